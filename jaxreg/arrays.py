@@ -1,0 +1,55 @@
+"""What every layer needs to treat NumPy arrays, JAX arrays and pytrees of them alike."""
+
+import dataclasses
+from typing import Any, TypeAlias, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array: TypeAlias = Any
+"""A NumPy or JAX array. Which one a caller gets back follows from the data passed in."""
+
+T = TypeVar("T")
+
+
+def namespace(*values: object) -> Any:
+    """`jax.numpy` if any value is a JAX array, otherwise `numpy`."""
+    return jnp if any(isinstance(value, jax.Array) for value in values) else np
+
+
+def is_traced(tree: object) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def static(**options: Any) -> Any:
+    """A field of a `pytree` that is a choice, not a number: changing it recompiles."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field, static))
+def pytree(cls: type[T]) -> type[T]:
+    """Make a class a frozen dataclass and a JAX pytree.
+
+    Unlike with `jax.tree_util.register_dataclass`, rebuilding skips `__post_init__`. So a class may check
+    its numbers there, and still hold the gradients or axis specifications that JAX puts in their place.
+    """
+    cls = dataclasses.dataclass(frozen=True)(cls)
+    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+    choices = tuple(field.name for field in fields if field.metadata.get("static"))
+    numbers = tuple(field.name for field in fields if field.name not in choices)
+
+    def flatten(self: T) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(self, name) for name in numbers], tuple(getattr(self, name) for name in choices)
+
+    def flatten_with_keys(self: T) -> tuple[list[Any], tuple[Any, ...]]:
+        leaves, chosen = flatten(self)
+        return list(zip(map(jax.tree_util.GetAttrKey, numbers), leaves, strict=True)), chosen
+
+    def unflatten(chosen: tuple[Any, ...], leaves: Any) -> T:
+        self = object.__new__(cls)
+        self.__dict__.update(zip(choices + numbers, (*chosen, *leaves), strict=True))
+        return self
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+    return cls

@@ -1,0 +1,21 @@
+"""Solving a traced batch whose members' data are drawn on demand, and never all held at once."""
+
+import jax
+
+from jaxreg.arrays import Array
+from jaxreg.fitting import implicit, staged
+from jaxreg.fitting.eager import Draw
+from jaxreg.solvers.problem import Problem, Solution
+
+CHUNK_CELLS = 2**22
+
+
+def solve_drawn(problem: Problem, size: int, draw: Draw, *, own_design: bool = False) -> Solution:
+    cells = problem.n_rows * (problem.X.shape[2] if own_design else 1)
+    n_chunks = -(-size // max(CHUNK_CELLS // max(cells, 1), 1))
+
+    @jax.checkpoint  # a gradient draws each chunk again instead of storing it
+    def solve_chunk(members: Array) -> Solution:
+        return implicit.solve(problem.replace(**draw(members)))
+
+    return staged.map_members(solve_chunk, size, -(-size // n_chunks))

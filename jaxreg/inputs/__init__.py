@@ -1,0 +1,1 @@
+"""The one door for user data: dtypes, shapes, names and checks."""

@@ -1,0 +1,79 @@
+"""From data as people hold them to numeric arrays."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from jaxreg.arrays import Array, is_traced
+
+MAX_DENSIFIED = 2**28
+
+
+def is_frame(value: object) -> bool:
+    return not isinstance(value, np.ndarray | jax.Array) and nw.dependencies.is_into_dataframe(value)
+
+
+def column_names(value: Any) -> tuple[str, ...] | None:
+    return tuple(map(str, nw.from_native(value).columns)) if is_frame(value) else None
+
+
+def to_array(name: str, value: Any) -> Array | None:
+    """A JAX array as it is, and anything else as a NumPy array of numbers, with NaN where a value is missing."""
+    if value is None:
+        return None
+    if isinstance(value, list | tuple) and is_traced(value):
+        value = jnp.asarray(value)
+    elif isinstance(value, np.ma.MaskedArray):
+        value = value.astype(float).filled(np.nan)
+    elif not isinstance(value, np.ndarray | jax.Array):
+        value = _to_numpy(name, value)
+    if value.dtype == object and not any(isinstance(item, str | bytes) for item in value.flat):
+        try:
+            value = value.astype(float)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} must hold numbers: {error}") from None
+    if not (value.dtype.kind in "fiub" or jnp.issubdtype(value.dtype, jnp.floating)):
+        raise ValueError(f"{name} must hold real numbers, but has dtype {value.dtype}")
+    return np.asarray(value) if isinstance(value, np.matrix) else value
+
+
+def check_same_index(arguments: Mapping[str, Any]) -> None:
+    """Rows are matched by position, so pandas objects that would match differently by label are refused."""
+    pandas = nw.dependencies.is_pandas_like_dataframe, nw.dependencies.is_pandas_like_series
+    labelled = [(name, value.index) for name, value in arguments.items() if any(test(value) for test in pandas)]
+    for name, index in labelled[1:]:
+        if len(index) == len(labelled[0][1]) and not index.equals(labelled[0][1]):
+            raise ValueError(
+                f"{labelled[0][0]} and {name} have different pandas indexes; align them, or pass "
+                f"{name}.to_numpy() to match rows by position"
+            )
+
+
+def _to_numpy(name: str, value: Any) -> np.ndarray:
+    if is_frame(value):
+        frame = nw.from_native(value, eager_only=True)
+        columns = [_numbers(f"{name} column {column.name!r}", column) for column in frame.iter_columns()]
+        return np.stack(columns, axis=1) if columns else np.empty((len(frame), 0))
+    if nw.dependencies.is_into_series(value):
+        return _numbers(name, nw.from_native(value, series_only=True))
+    if hasattr(value, "toarray"):
+        if math.prod(value.shape) > MAX_DENSIFIED:
+            raise ValueError(f"{name} is sparse with shape {value.shape}; at most {MAX_DENSIFIED:,} cells are densified")
+        return value.toarray()
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be rectangular: {error}") from None
+
+
+def _numbers(name: str, column: Any) -> np.ndarray:
+    if column.dtype == nw.Object:
+        return np.asarray(to_array(name, column.to_numpy()))
+    if not (column.dtype.is_numeric() or column.dtype == nw.Boolean):
+        raise ValueError(f"{name} must hold numbers, but has type {column.dtype}; encode it first")
+    return column.cast(nw.Float64).to_numpy()

@@ -1,0 +1,46 @@
+"""The precision rule: NumPy data get float64 and NumPy results; JAX data and tracers keep JAX's dtype."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.arrays import Array, is_traced
+
+
+class Route(NamedTuple):
+    on_host: bool
+    traced: bool
+    dtype: Any
+
+    @classmethod
+    def of(cls, data: Sequence[Array | None], others: object = None) -> "Route":
+        """The route for `data`, X first. Of the `others`, such as a model or a key, only tracers matter."""
+        traced = is_traced((data, others))
+        in_jax = [array for array in data if isinstance(array, jax.Array)]
+        if not traced and not in_jax:
+            return cls(on_host=True, traced=False, dtype=np.dtype(np.float64))
+        dtypes = [jax.dtypes.canonicalize_dtype(array.dtype) for array in (data[0], *in_jax) if array is not None]
+        widths = [dtype.itemsize for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
+        double = max(widths, default=jax.dtypes.canonicalize_dtype(float).itemsize) == 8
+        return cls(on_host=False, traced=traced, dtype=np.dtype(np.float64 if double else np.float32))
+
+    @property
+    def xp(self) -> Any:
+        return np if self.on_host else jnp
+
+    def cast(self, value: Any) -> Array:
+        return self.xp.asarray(value, self.dtype)
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Concrete data are fitted at once, even inside a caller's `jax.jit`, and NumPy data in float64."""
+        with contextlib.ExitStack() as stack:
+            if not self.traced:
+                stack.enter_context(jax.core.eval_context())
+            if self.on_host:
+                stack.enter_context(jax.enable_x64(True))
+            yield

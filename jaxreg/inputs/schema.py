@@ -1,0 +1,54 @@
+"""What a fit remembers about its data, so that it can name its results and read new rows."""
+
+import dataclasses
+from typing import Any
+
+from jaxreg.arrays import Array, namespace
+from jaxreg.inputs.convert import column_names, to_array
+from jaxreg.models.features import Polynomial
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    n_columns: int
+    columns: tuple[str, ...] | None  # of a dataframe
+    features: Polynomial | None
+    intercept: bool
+    has_offset: bool
+
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        columns = self.columns or tuple(f"x{j}" for j in range(self.n_columns))
+        return columns if self.features is None else self.features.names(columns)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of all coefficients, the intercept first."""
+        return ("intercept",) * self.intercept + self.feature_names
+
+    def read(self, X: Any) -> Array:
+        """New rows as an array (..., m, columns). A dataframe's columns are matched by name."""
+        given, X = column_names(X), to_array("X", X)
+        if X is None or X.ndim == 0:
+            raise ValueError("X must have shape (rows, columns)")
+        if given is not None and self.columns is not None:
+            if missing := [name for name in self.columns if name not in given]:
+                raise ValueError(f"X lacks the columns {missing}")
+            X = X[:, [given.index(name) for name in self.columns]]
+        if X.ndim == 1 and self.n_columns == 1:
+            X = X[:, None]
+        if X.ndim == 1 or X.shape[-1] != self.n_columns:
+            raise ValueError(f"X must have shape (rows, {self.n_columns}), as in the fit, but has shape {X.shape}")
+        return X
+
+    def expand(self, X: Array) -> Array:
+        return X if self.features is None else self.features.expand(X)
+
+
+def log_exposure(exposure: Array, link: str) -> Array:
+    """The offset that `exposure` stands for: -inf at 0, with a finite gradient, and NaN below."""
+    if link != "log":
+        raise ValueError(f"exposure needs a log link, but the link is {link!r}; use offset")
+    xp = namespace(exposure)
+    logarithm = xp.log(xp.where(exposure > 0, exposure, 1))
+    return xp.where(exposure > 0, logarithm, xp.where(exposure == 0, -xp.inf, xp.nan)).astype(exposure.dtype)

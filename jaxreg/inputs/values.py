@@ -1,0 +1,35 @@
+"""Errors that name the first bad value of one concrete problem. In a batch, the solver gives a status instead."""
+
+import numpy as np
+
+from jaxreg.inputs.data import Data
+from jaxreg.inputs.schema import Schema
+from jaxreg.models.families import Family
+
+
+def check_values(family: Family, data: Data, schema: Schema) -> None:
+    X, y, weights, offset, exposure = (None if array is None else np.asarray(array[0]) for array in data)
+    assert X is not None and y is not None
+    counted = np.ones(len(y), bool)
+    if weights is not None:
+        _require("weights", weights, np.isfinite(weights) & (weights >= 0), "finite and non-negative")
+        counted = weights > 0
+    if exposure is not None:
+        counted &= (exposure != 0) | (y != 0)
+        positive = np.isfinite(exposure) & (exposure > 0)
+        _require("exposure", exposure, positive | ~counted, "finite and positive, or 0 on a row with no events")
+    if not counted.any():
+        raise ValueError("weights are all zero" if exposure is None else "every row has zero weight or zero exposure")
+    _require("y", y, family.in_support(y) | ~counted, f"{family.support} for the {type(family).__name__} family")
+    if offset is not None:
+        _require("offset", offset, np.isfinite(offset) | ~counted, "finite")
+    if not (finite := np.isfinite(X)).all() and (bad := ~finite & counted[:, None]).any():
+        column = np.argwhere(bad)[0, 1]
+        label = column if schema.columns is None else repr(schema.columns[column])
+        _require(f"X column {label}", X[:, column], ~bad[:, column], "finite")
+
+
+def _require(name: str, values: np.ndarray, valid: np.ndarray, wanted: str) -> None:
+    if not valid.all():
+        row = np.argmin(valid)
+        raise ValueError(f"{name} must be {wanted}, but row {row} is {values[row]}")

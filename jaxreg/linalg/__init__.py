@@ -1,0 +1,1 @@
+"""Numerical kernels. A tile of problems keeps its members on the last axis, where they vectorise."""

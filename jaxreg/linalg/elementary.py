@@ -1,0 +1,62 @@
+"""Elementary functions that the solvers' inner loops need faster, or truer in the tails, than JAX has them."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
+
+
+@jax.custom_jvp
+def log(x: Array) -> Array:
+    """`jnp.log`, to within two units in the last place.
+
+    JAX 0.10 takes float64 logarithms one at a time on a CPU, which also keeps the rest of the loop around them
+    from being vectorised. Reporting a fit's objective would then cost a third as much as finding the fit.
+    """
+    if x.dtype != jnp.float64:
+        return jnp.log(x)
+    bits = lax.bitcast_convert_type(x, jnp.int64)
+    exponent = (bits - _SQRT_HALF_BITS) >> 52
+    mantissa = lax.bitcast_convert_type(bits - (exponent << 52), x.dtype)  # from sqrt(1/2) to sqrt(2)
+    value = _log_ratio((mantissa - 1) / (mantissa + 1), terms=10)
+    value += exponent.astype(jnp.int32).astype(x.dtype) * math.log(2)
+    return jnp.where(x > 0, jnp.where(x < jnp.inf, value, x), jnp.where(x == 0, -jnp.inf, x * jnp.nan))
+
+
+log.defjvps(lambda tangent, _, x: tangent / x)
+
+
+def softplus_tail(x: Array) -> Array:
+    """`log(1 + exp(-|x|))`, which is what softplus adds to `max(x, 0)`."""
+    small = jnp.exp(-jnp.abs(x))
+    return _log_ratio(small / (2 + small), terms=16 if x.dtype == jnp.float64 else 8)
+
+
+@jax.custom_jvp
+def logistic_slope(logit: Array, y: Array) -> Array:
+    """`sigmoid(logit) - y`, without the cancellation in either tail."""
+    small = jnp.exp(-jnp.abs(logit))
+    tail = small / (1 + small)
+    return jnp.where(logit > 0, (1 - y) - tail, tail - y)
+
+
+@jax.custom_jvp
+def logistic_curvature(logit: Array) -> Array:
+    """`sigmoid(logit) * sigmoid(-logit)`."""
+    small = jnp.exp(-jnp.abs(logit))
+    return small / jnp.square(1 + small)
+
+
+logistic_slope.defjvps(lambda tangent, _, logit, y: logistic_curvature(logit) * tangent, lambda tangent, *_: -tangent)
+logistic_curvature.defjvps(lambda tangent, value, logit: -jnp.tanh(logit / 2) * value * tangent)
+
+
+def _log_ratio(s: Array, terms: int) -> Array:
+    """`log((1 + s) / (1 - s))` by its power series."""
+    square, total = s * s, jnp.zeros_like(s)
+    for term in reversed(range(terms)):
+        total = total * square + 2 / (2 * term + 1)
+    return s * total

@@ -1,0 +1,1 @@
+"""What is fitted: families, links, penalties, features and solver options."""

@@ -1,0 +1,77 @@
+"""Links between a mean and its linear predictor, `eta`."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy import special
+
+from jaxreg.arrays import Array, namespace
+
+Function = Callable[[Array], Array]
+
+
+class Link(NamedTuple):
+    eta: Function
+    mean: Function
+    """Takes NumPy arrays too, so that predicting compiles nothing."""
+    log_mean: Function
+    log_complement: Function
+    """`log(1 - mean)`."""
+    asymptotes: tuple[float, float] = (-math.inf, math.inf)
+    """The means that `eta` nears as it runs down and up without end. Responses out there can separate."""
+
+
+def _sigmoid(eta: Array) -> Array:
+    if namespace(eta) is jnp:
+        return jax.nn.sigmoid(eta)
+    small = np.exp(-np.abs(eta))
+    return np.where(eta > 0, 1, small) / (1 + small)
+
+
+def _normal_cdf(eta: Array) -> Array:
+    from scipy.special import ndtr  # slow to import, and only this link needs it
+
+    return special.ndtr(eta) if namespace(eta) is jnp else ndtr(eta)
+
+
+def _cloglog_mean(eta: Array) -> Array:
+    xp = namespace(eta)
+    return -xp.expm1(-xp.exp(xp.minimum(eta, 5)))
+
+
+def _cloglog_log_mean(eta: Array) -> Array:
+    # Outside these limits the result is eta or 0 to within rounding, and the derivatives would overflow.
+    low, high = math.log(jnp.finfo(eta.dtype).eps), math.log(math.log(jnp.finfo(eta.dtype).max) / 3)
+    return jnp.where(eta < low, eta, jax.nn.log1mexp(jnp.exp(jnp.clip(eta, low - 1, high))))
+
+
+def _plain(eta: Function, mean: Function) -> Link:
+    return Link(eta, mean, lambda eta: jnp.log(mean(eta)), lambda eta: jnp.log1p(-mean(eta)))
+
+
+LINKS = {
+    "identity": _plain(lambda mean: mean, lambda eta: eta),
+    "inverse": _plain(lambda mean: 1 / mean, lambda eta: 1 / eta),
+    # The logarithm is undefined for a negative eta, which keeps a fit off the mirror image.
+    "sqrt": _plain(jnp.sqrt, lambda eta: eta * eta)._replace(log_mean=lambda eta: 2 * jnp.log(eta)),
+    "log": Link(
+        jnp.log,
+        lambda eta: namespace(eta).exp(eta),
+        lambda eta: eta,
+        lambda eta: jax.nn.log1mexp(-eta),
+        (0, math.inf),
+    ),
+    "logit": Link(special.logit, _sigmoid, jax.nn.log_sigmoid, lambda eta: jax.nn.log_sigmoid(-eta), (0, 1)),
+    "probit": Link(special.ndtri, _normal_cdf, special.log_ndtr, lambda eta: special.log_ndtr(-eta), (0, 1)),
+    "cloglog": Link(
+        lambda mean: jnp.log(-jnp.log1p(-mean)),
+        _cloglog_mean,
+        _cloglog_log_mean,
+        lambda eta: -jnp.exp(eta),
+        (0, 1),
+    ),
+}

@@ -1,0 +1,36 @@
+"""The solvers that a model can ask for, and their settings."""
+
+import dataclasses
+
+from jaxreg.arrays import Array, pytree
+from jaxreg.models.numbers import check_number
+
+
+@pytree
+class Solver:
+    """Settings that all solvers share.
+
+    Attributes:
+        tol: The error allowed, relative to the largest standardised coefficient. None is 1e-8 for one fit and
+            1e-6 for each member of a batch in float64, and 1e-4 in float32.
+        max_steps: How many quadratic models of the loss may be tried before a fit is `NOT_CONVERGED`.
+    """
+
+    _: dataclasses.KW_ONLY
+    tol: Array | None = None
+    max_steps: Array = 200
+
+    def __post_init__(self) -> None:
+        if self.tol is not None:
+            check_number(self, "tol", "a positive number", lambda tol: (tol > 0) & (tol.ndim == 0))
+        check_number(self, "max_steps", "a positive integer", lambda n: (n >= 1) & (n % 1 == 0) & (n.ndim == 0))
+
+
+@pytree
+class Newton(Solver):
+    """Newton's method with a line search; proximal Newton under an L1 term. Least squares takes one step."""
+
+
+@pytree
+class ProximalGradient(Solver):
+    """Accelerated proximal gradient with restarts, which works on X itself and never forms its Gram matrix."""

@@ -1,0 +1,1 @@
+"""Studies made of many refits: the bootstrap and the bias-variance decomposition."""

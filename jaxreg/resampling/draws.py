@@ -1,0 +1,123 @@
+"""Resamples, as weights. Resample `i` depends on the key, `i` and the rows alone.
+
+Draw `j` of resample `i` is a hash of the counter `(i, j)`. All arithmetic is in 32 bits, so that neither x64
+nor JAX's choice of generator changes the stream.
+"""
+
+from numbers import Integral
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg.arrays import Array, is_traced, namespace, pytree, static
+
+Scheme = Literal["pairs", "bayesian"]
+WeightKind = Literal["prior", "frequency"]
+
+MAX_UNITS = 2**31 - 1
+
+
+def key_words(key: Any) -> Array:
+    """The two 32-bit words of a seed or a JAX key. A seed gives the same words as `jax.random.key(seed)`."""
+    if isinstance(key, Integral) and not isinstance(key, bool):
+        if not 0 <= int(key) < 2**32:
+            raise ValueError(f"key must be in [0, 2**32), got {key}")
+        return np.array([0, int(key)], np.uint32)
+    if isinstance(key, jax.Array | np.ndarray):
+        if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ():
+            words = jax.random.key_data(key)
+            return words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
+        if key.dtype == np.uint32 and key.shape == (2,):
+            return key
+        if jnp.issubdtype(key.dtype, jnp.integer) and key.shape == ():
+            return jnp.array([0, key], jnp.uint32) if is_traced(key) else key_words(int(key))
+    raise ValueError(f"key must be an int in [0, 2**32) or one JAX key, got {key!r}")
+
+
+def check_count(name: str, count: Any) -> int:
+    if isinstance(count, bool) or not isinstance(count, Integral) or not 1 <= int(count) <= MAX_UNITS:
+        raise ValueError(f"{name} must be an integer from 1 to {MAX_UNITS:,}, got {count!r}")
+    return int(count)
+
+
+@pytree
+class Resampler:
+    """Draws from the units of a dataset: its rows of positive weight or, with frequency weights, their repeats."""
+
+    words: Array
+    weights: Array  # (n,)
+    scheme: Scheme = static()
+    weight_kind: WeightKind = static()
+    every_row: bool = static()  # known to count once each, so that units are rows
+
+    @classmethod
+    def of(cls, words: Array, weights: Array, scheme: Scheme, weight_kind: WeightKind) -> "Resampler":
+        if scheme not in ("pairs", "bayesian"):
+            raise ValueError(f"scheme must be 'pairs' or 'bayesian', got {scheme!r}")
+        if weight_kind not in ("prior", "frequency"):
+            raise ValueError(f"weight_kind must be 'prior' or 'frequency', got {weight_kind!r}")
+        concrete = not is_traced(weights)
+        if concrete and weight_kind == "frequency":
+            if (weights % 1 > 0).any():
+                raise ValueError(f"frequency weights must be whole numbers, but row {(weights % 1 > 0).argmax()} is not")
+            if weights.sum() > MAX_UNITS:
+                raise ValueError(f"frequency weights sum to {weights.sum():,.0f}; the limit is {MAX_UNITS:,}")
+        every_row = concrete and weight_kind == "prior" and namespace(weights) is np and bool((weights > 0).all())
+        return cls(words, weights, scheme, weight_kind, every_row)
+
+    @jax.jit
+    def draw(self, resamples: Array) -> Array:
+        """The weights (T, n) of the resamples with these indices (T,)."""
+        n, width = len(self.weights), len(resamples)
+        prior = self.weight_kind == "prior"
+        units = (self.weights > 0 if prior else self.weights).astype(jnp.int32)
+        total = np.uint32(n) if self.every_row else units.sum(dtype=jnp.int32).astype(jnp.uint32)
+
+        def row_of(unit: Array) -> Array:
+            if self.every_row:
+                return unit
+            if prior:
+                return jnp.argsort(units == 0, stable=True).astype(jnp.int32)[unit]
+            return jnp.minimum(jnp.searchsorted(jnp.cumsum(units, dtype=jnp.int32), unit, side="right"), n - 1)
+
+        def add_block(block: Array, counts: Array) -> Array:
+            """Add the next `n` draws of each resample."""
+            draws = block * np.uint32(n) + lax.broadcasted_iota(jnp.uint32, (width, n), 1)
+            bits = threefry(self.words, resamples.astype(jnp.uint32)[:, None], draws)
+            if self.scheme == "pairs":
+                unit, amount = multiply_high(bits, total), (draws < total).astype(counts.dtype)
+            else:
+                uniform = ((bits >> 9).astype(counts.dtype) + 0.5) / 2**23
+                unit, amount = draws, jnp.where(draws < total, -jnp.log(uniform), 0)
+            cells = row_of(unit.astype(jnp.int32)) + n * jnp.arange(width, dtype=jnp.int32)[:, None]
+            return counts.at[cells.ravel()].add(amount.ravel(), mode="promise_in_bounds", wrap_negative_indices=False)
+
+        counts = jnp.zeros(width * n, jnp.int32 if self.scheme == "pairs" else self.weights.dtype)
+        if prior:
+            counts = add_block(jnp.uint32(0), counts)
+        else:
+            counts = lax.fori_loop(np.uint32(0), (total + np.uint32(n - 1)) // np.uint32(n), add_block, counts)
+        counts = counts.reshape(width, n).astype(self.weights.dtype)
+        return counts * self.weights[None] if prior else counts
+
+
+def threefry(words: Array, first: Array, second: Array) -> Array:
+    """The first word of Threefry-2x32 (Salmon et al., 2011). JAX's own is not unrolled on a CPU, and is slower."""
+    keys = (words[0], words[1], words[0] ^ words[1] ^ np.uint32(0x1BD11BDA))
+    first, second = first + keys[0], second + keys[1]
+    for group in range(1, 6):
+        for rotation in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+            first += second
+            second = ((second << rotation) | (second >> (32 - rotation))) ^ first
+        first, second = first + keys[group % 3], second + (keys[(group + 1) % 3] + np.uint32(group))
+    return first
+
+
+def multiply_high(bits: Array, bound: Array) -> Array:
+    """`bits * bound >> 32`, which maps random bits to an integer below `bound`."""
+    low, high, bound_low, bound_high = bits & 0xFFFF, bits >> 16, bound & 0xFFFF, bound >> 16
+    middle = high * bound_low + (low * bound_low >> 16)
+    return high * bound_high + (middle >> 16) + ((low * bound_high + (middle & 0xFFFF)) >> 16)

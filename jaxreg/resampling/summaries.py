@@ -1,0 +1,28 @@
+"""Summaries over refits, some of which may have failed."""
+
+from jaxreg.arrays import Array, namespace
+
+
+def mean_and_variance(values: Array, used: Array) -> tuple[Array, Array, Array]:
+    """The mean, unbiased variance and number of the `used` values, along the first axis. NaN if too few."""
+    xp = namespace(values)
+    count = xp.broadcast_to(used, values.shape).sum(0).astype(values.dtype)
+    mean = xp.where(used, values, 0).sum(0) / xp.maximum(count, 1)
+    variance = xp.square(xp.where(used, values, mean[None]) - mean[None]).sum(0) / xp.maximum(count - 1, 1)
+    return xp.where(count > 0, mean, xp.nan), xp.where(count > 1, variance, xp.nan), count
+
+
+def quantile(values: Array, used: Array, level: float) -> Array:
+    """The quantile of the `used` values along the first axis, as NumPy's, where values may be infinite."""
+    xp = namespace(values)
+    ordered = xp.sort(xp.where(used, values, xp.inf), axis=0)
+    count = used.sum(0)
+    position = level * xp.maximum(count - 1, 0).astype(values.dtype)
+    below, above = (
+        xp.take_along_axis(ordered, index.astype(int)[None], axis=0)[0]
+        for index in (xp.floor(position), xp.ceil(position))
+    )
+    finite = xp.isfinite(below) & xp.isfinite(above)
+    between = xp.where(finite, below, 0) + position % 1 * (xp.where(finite, above, 0) - xp.where(finite, below, 0))
+    outer = below if level < 0.5 else above
+    return xp.where(count > 0, xp.where(finite, between, outer), xp.nan)

@@ -1,0 +1,18 @@
+"""What each dtype can promise."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+WORST_ERROR = 1e-4
+
+
+def default_tol(dtype: DTypeLike, *, batch: bool) -> float:
+    if dtype == jnp.float64:
+        return 1e-6 if batch else 1e-8
+    return WORST_ERROR / 4  # the rest is left for rounding
+
+
+def is_resolved(amplification: Array, condition: Array) -> Array:
+    """Whether rounding leaves the coefficients meaningful, given the conditioning of the basis and of the Hessian."""
+    return 2 * jnp.finfo(condition.dtype).eps * amplification * jnp.sqrt(condition) <= WORST_ERROR

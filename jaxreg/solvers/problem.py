@@ -1,0 +1,99 @@
+"""What goes into the solvers and what comes out."""
+
+import dataclasses
+import enum
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg.arrays import Array, pytree, static
+from jaxreg.models.families import Family
+from jaxreg.models.features import Polynomial
+
+
+class Status(enum.IntEnum):
+    """How a fit ended. Only `OK` is an estimate."""
+
+    OK = 0
+    INVALID_INPUT = 1
+    """NaN, infinite or out-of-range data, or negative or all-zero weights."""
+    SEPARATED = 2
+    """No finite optimum: the fit improves without end as some coefficients grow."""
+    BOUNDARY = 3
+    """The optimum is on the edge of the mean's range."""
+    NOT_CONVERGED = 4
+    ILL_CONDITIONED = 5
+    """The answer is beyond the dtype's precision."""
+
+
+@pytree
+class Problem:
+    """A batch of problems. Every array leads with an axis of the batch's size, or of 1 where it is shared.
+
+    There are `k` coefficients: the intercept, if any, and then one for each feature.
+    """
+
+    X: Array  # (B, n, p), before features are computed
+    y: Array  # (B, n)
+    weights: Array  # (B, n)
+    offset: Array  # (B, n)
+    start: Array  # (B, k), NaN for a cold start
+    l1: Array | None  # (B, k)
+    l2: Array | None  # (B, k)
+    tol: Array | None  # (B,); None until the size of the batch, and so the default, is known
+    max_steps: Array  # (B,), a whole number in the dtype of the rest
+    family: Family
+    features: Polynomial | None = static()
+    intercept: bool = static()
+    standardize: bool = static()
+    matrix_free: bool = static()
+
+    @property
+    def size(self) -> int:
+        return max(leaf.shape[0] for leaf in jax.tree.leaves(self))
+
+    @property
+    def n_rows(self) -> int:
+        return self.X.shape[1]
+
+    @property
+    def n_coef(self) -> int:
+        return self.start.shape[1]
+
+    @property
+    def dtype(self) -> Any:
+        """What to solve in. Large NumPy inputs keep their own dtype until they are cut into tiles."""
+        return self.start.dtype
+
+    @property
+    def proximal(self) -> bool:
+        return self.l1 is not None or self.matrix_free
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def select(self, members: Any) -> Self:
+        """Some of the members, by a slice or an array of indices. What is shared stays shared."""
+        return jax.tree.map(lambda leaf: leaf if len(leaf) == 1 else leaf[members], self)
+
+    def design(self) -> Array:
+        """The features, after a column of ones if there is an intercept: (B, n, k)."""
+        features = self.X if self.features is None else self.features.expand(self.X)
+        return jnp.pad(features, ((0, 0), (0, 0), (1, 0)), constant_values=1) if self.intercept else features
+
+
+class Solution(NamedTuple):
+    coef: Array
+    """(B, k), in the user's units. A separated member holds its limits, which are infinite where it diverges."""
+    objective: Array
+    status: Array
+    n_steps: Array
+    null_vector: Array
+    """(B, k): a generic direction that changes no fitted value. It is 0 in every coefficient the data determine."""
+
+    @classmethod
+    def failed(cls, problem: Problem, status: Status) -> "Solution":
+        nothing = jnp.zeros((problem.size, problem.n_coef), problem.dtype)
+        statuses = jnp.full(problem.size, status.value, jnp.int32)
+        return cls(nothing, nothing[:, 0], statuses, jnp.zeros_like(statuses), nothing)

@@ -1,0 +1,80 @@
+"""What one problem's data leave undetermined: collinear columns, and coefficients that run off to infinity."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreg.linalg.products import matmul
+from jaxreg.models.families import Family
+from jaxreg.solvers.basis import Scaling, Whitening, is_intercept, standardise_exactly, whiten
+
+
+class NullSpace(NamedTuple):
+    """The directions, among the unpenalised coefficients, that change no fitted value on some set of rows."""
+
+    scaling: Scaling
+    whitening: Whitening
+    free: Array  # (k, 1): the unpenalised coefficients
+
+    @classmethod
+    def of(cls, design: Array, share: Array, free: Array, intercept: bool) -> "NullSpace":
+        scaling = standardise_exactly(design, share, intercept)
+        columns = jnp.where((share > 0) & free.T, scaling.columns(design)[0], 0)
+        return cls(scaling, whiten(columns, share, scaling), free)
+
+    def project(self, standard: Array) -> Array:
+        """The part of `standard` (k, 1) that lies in this space."""
+        return jnp.where(self.free, self.whitening.null_part(jnp.where(self.free, standard, 0)), 0)
+
+    def direction(self, standard: Array) -> Array:
+        """`project`, in the user's units, with exact zeros where rounding alone is left."""
+        eps = jnp.finfo(standard.dtype).eps
+        noise = jnp.maximum(eps**0.5, 16 * eps * self.whitening.amplification) * jnp.abs(standard).max()
+        part = self.project(standard)
+        part = jnp.where(jnp.abs(part) > noise, part, 0)
+        coef = self.scaling.to_user(part)
+        terms = jnp.abs(part).sum() + jnp.abs(coef * self.scaling.centre).sum()
+        cancelled = is_intercept(len(coef), self.scaling.intercept) & (jnp.abs(coef) <= eps**0.5 * terms)
+        return jnp.where(cancelled, 0, coef)
+
+    def generic_direction(self) -> Array:
+        """One direction that stands for the whole space: what is orthogonal to it is orthogonal to all."""
+        generic = np.random.default_rng(0).uniform(-1, 1, self.free.shape)
+        return self.direction(jnp.asarray(generic, self.scaling.scale.dtype))
+
+    def shortest(self, coef: Array, standardize: bool) -> Array:
+        """The equivalent of the user's `coef` that a vanishing ridge penalty would choose."""
+        standard = self.scaling.from_user(coef)
+        excess = standard
+        if not standardize:
+            scale, free = self.scaling.scale, self.free
+            # The shortest raw coefficients lie in the raw row space. Kept columns go first, as QR is greedy.
+            order = jnp.argsort(~self.whitening.kept, stable=True)
+            raw_rows = jnp.linalg.qr((self.whitening.row_space * scale)[:, order])[0]
+            raw_rows = jnp.where(self.whitening.kept[order][None], raw_rows, 0)
+            excess = standard - scale * matmul(raw_rows, matmul(raw_rows.T, jnp.where(free, standard / scale, 0)))
+        return jnp.where(self.scaling.constant, 0, coef - self.scaling.to_user(self.project(excess)))
+
+
+def outward(family: Family, y: Array, weights: Array) -> Array:
+    """For each row, the way (-1 or 1) in which eta can go on for ever while the loss falls, or 0."""
+    low, high = family.functions.asymptotes
+    return jnp.where(weights > 0, (y >= high).astype(y.dtype) - (y <= low).astype(y.dtype), 0)
+
+
+def separating_direction(design: Array, share: Array, pull: Array, step: Array, free: Array, intercept: bool) -> Array:
+    """A direction (k, 1) that proves separation, found from a Newton `step`; or zero if there is no proof.
+
+    On separated data, steps come to push some rows outward and leave the others where they are. The proof is
+    a direction that pushes those rows and is exactly null on the rest. A far-out row fails that test.
+    """
+    push = pull * matmul(design[0], step)
+    pushed = push > 1e-3
+    rest = jnp.where(pushed, 0, share)
+    settled = jnp.where(rest > 0, jnp.abs(matmul(design[0], step)), 0).max() <= 1e-3
+    space = NullSpace.of(design, rest / jnp.where(rest.any(), rest.sum(), 1), free, intercept)
+    standard = space.scaling.from_user(step)
+    proven = pull * matmul(design[0], space.scaling.to_user(space.project(standard))) > push / 2
+    return jnp.where(settled & pushed.any() & (proven | ~pushed).all(), space.direction(standard), 0)
