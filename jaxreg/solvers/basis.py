@@ -9,17 +9,19 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxreg.arrays import pytree, static
 from jaxreg.linalg.products import einsum, matmul
 
 
-class Scaling(NamedTuple):
+@pytree
+class Scaling:
     """Each array is (k, B). The intercept's column has centre 0 and scale 1."""
 
     centre: Array
     scale: Array
     spread: Array  # the weighted standard deviation; it differs from `scale` if nothing is centred
     constant: Array  # columns that hold nothing beyond the intercept, and are zeroed
-    intercept: bool
+    intercept: bool = static()
 
     def columns(self, design: Array) -> Array:
         """From the user's design (B, n, k) to the standard one."""
