@@ -49,7 +49,8 @@ class Batch:
         self.first = self._tile(0)
         self.frame = self.pooled = None
         if tiles.shares_design(self.first):
-            self.frame, self.pooled = tiles.prepare(self.first if draw is None else self.problem)
+            self.typical = self.first if draw is None else self.problem
+            self.frame, self.pooled = tiles.prepare(self.typical)
 
     def solve_like_a_member(self, problem: Problem) -> Solution:
         """Solve a problem on the batch's own X by the program that is compiled for its tiles anyway."""
@@ -63,6 +64,8 @@ class Batch:
             pilot = _gather([pilot], 1, self.on_host)
             start = None if pilot.status[0] else pilot.coef
         changes = {} if start is None else {"start": self._place_if_shared(start)}
+        if changes and self.frame is not None and self.frame.curvature is not None:
+            self.frame, _ = tiles.prepare(self.typical.replace(**changes))
         x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
         def work(begin: int) -> Solution:

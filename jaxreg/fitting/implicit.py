@@ -11,7 +11,7 @@ from jax import lax
 from jaxreg.arrays import Array
 from jaxreg.fitting import staged, tiles
 from jaxreg.linalg.inverse import identity_like, invert
-from jaxreg.linalg.products import Design, matmul
+from jaxreg.linalg.products import SharedDesign, matmul
 from jaxreg.models.families import derivative
 from jaxreg.solvers.basis import standardise_exactly
 from jaxreg.solvers.problem import Problem, Solution, Status
@@ -47,10 +47,10 @@ def _tangent(problem: Problem, change: Problem, solution: Solution) -> tuple[Arr
     _, (push, objective) = jax.jvp(lambda problem: _Terms(problem, coef, ok).optimality(), (problem,), (change,))
 
     # Solving in standard coefficients keeps the Hessian well scaled. Any fixed basis gives the same derivative.
-    scaling = standardise_exactly(*lax.stop_gradient((terms.design[None], terms.share[:, None])), problem.intercept)
+    scaling = standardise_exactly(*lax.stop_gradient((terms.design, terms.share[:, None])), problem.intercept)
     to_user = scaling.to_user(jnp.eye(len(coef), dtype=coef.dtype))
     moving = ~scaling.constant[:, 0] & ((coef != 0) | (terms.l1 == 0))
-    hessian = Design(scaling.columns(terms.design[None])).gram(terms.curvatures()[:, None])[..., 0]
+    hessian = SharedDesign(scaling.rows(terms.design)).gram(terms.curvatures()[:, None])[..., 0]
     hessian += jnp.diag(terms.l2 / jnp.square(scaling.scale[:, 0]))
     # Collinear columns leave flat directions, in which nothing pushes. A trace of curvature keeps them still.
     flat = jnp.where(solution.null_vector.any(), jnp.finfo(coef.dtype).eps ** 0.6 * jnp.diagonal(hessian).max(), 0)
@@ -69,12 +69,12 @@ class _Terms:
         X, y, weights, offset = problem.X[0], problem.y[0], problem.weights[0], problem.offset[0]
 
         # A row of weight 0 still has a derivative in that weight, unless its loss is not finite.
-        design = lax.stop_gradient(problem.design()[0])
+        design = lax.stop_gradient(problem.design()[0].T)
         eta, loose_y = lax.stop_gradient((matmul(design, coef) + offset, y))
         finite = jnp.isfinite(family.loss(eta, loose_y) + family.slope(eta, loose_y) + jnp.square(design).sum(1))
         usable = ok & family.in_support(y) & finite
 
-        self.design = problem.replace(X=jnp.where(usable[:, None], X, 0)[None]).design()[0]
+        self.design = problem.replace(X=jnp.where(usable[:, None], X, 0)[None]).design()[0].T
         self.y = jnp.where(usable, y, family.typical_mean)
         typical = family.functions.eta(jnp.asarray(family.typical_mean, coef.dtype))
         self.eta = jnp.where(usable, matmul(self.design, coef) + jnp.where(usable, offset, 0), typical)

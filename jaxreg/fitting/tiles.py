@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array
+from jaxreg.solvers.frames import Frame, shared_frame
 from jaxreg.solvers.precision import default_tol
 from jaxreg.solvers.problem import Problem, Solution, Status
-from jaxreg.solvers.quick import Frame, share_frame, solve_quickly
+from jaxreg.solvers.quick import solve_quickly
 
 CACHED_CELLS = 2**18  # a tile's largest arrays then stay in a CPU's cache
 MIN_SHARED_TILE = 32  # narrower matrix products are inefficient
@@ -61,7 +62,7 @@ def pool(tile: Problem) -> Array:
 @jax.jit
 def prepare(tile: Problem) -> tuple[Frame, Array]:
     pooled = pool(tile)
-    return share_frame(tile, pooled[0]), pooled
+    return shared_frame(tile, pooled), pooled
 
 
 @jax.jit

@@ -1,5 +1,6 @@
 """Elementary functions that the solvers' inner loops need faster, or truer in the tails, than JAX has them."""
 
+import itertools
 import math
 
 import jax
@@ -31,32 +32,35 @@ log.defjvps(lambda tangent, _, x: tangent / x)
 
 def softplus_tail(x: Array) -> Array:
     """`log(1 + exp(-|x|))`, which is what softplus adds to `max(x, 0)`."""
-    small = jnp.exp(-jnp.abs(x))
-    return _log_ratio(small / (2 + small), terms=16 if x.dtype == jnp.float64 else 8)
+    tail = _tail(x)
+    return _log_ratio(tail / (2 - tail), terms=16 if x.dtype == jnp.float64 else 8)
 
 
 @jax.custom_jvp
 def logistic_slope(logit: Array, y: Array) -> Array:
     """`sigmoid(logit) - y`, without the cancellation in either tail."""
-    small = jnp.exp(-jnp.abs(logit))
-    tail = small / (1 + small)
-    return jnp.where(logit > 0, (1 - y) - tail, tail - y)
+    return jnp.where(logit > 0, 1 - y, -y) + jnp.where(logit > 0, -1, 1).astype(y.dtype) * _tail(logit)
 
 
 @jax.custom_jvp
 def logistic_curvature(logit: Array) -> Array:
     """`sigmoid(logit) * sigmoid(-logit)`."""
-    small = jnp.exp(-jnp.abs(logit))
-    return small / jnp.square(1 + small)
+    tail = _tail(logit)
+    return tail * (1 - tail)
 
 
 logistic_slope.defjvps(lambda tangent, _, logit, y: logistic_curvature(logit) * tangent, lambda tangent, *_: -tangent)
 logistic_curvature.defjvps(lambda tangent, value, logit: -jnp.tanh(logit / 2) * value * tangent)
 
 
+def _tail(logit: Array) -> Array:
+    return 1 / (1 + jnp.exp(jnp.abs(logit)))
+
+
 def _log_ratio(s: Array, terms: int) -> Array:
     """`log((1 + s) / (1 - s))` by its power series."""
-    square, total = s * s, jnp.zeros_like(s)
-    for term in reversed(range(terms)):
-        total = total * square + 2 / (2 * term + 1)
-    return s * total
+    power, coefficients = s * s, [2 / (2 * term + 1) for term in range(terms)]
+    while len(coefficients) > 1:  # Estrin's scheme, whose short chains of dependence suit a pipeline
+        pairs = itertools.zip_longest(coefficients[::2], coefficients[1::2])
+        power, coefficients = power * power, [low if high is None else low + high * power for low, high in pairs]
+    return s * coefficients[0]

@@ -1,6 +1,7 @@
 """Resamples, as weights. Resample `i` depends on the key, `i` and the rows alone.
 
-Draw `j` of resample `i` is a hash of the counter `(i, j)`. All arithmetic is in 32 bits, so that neither x64
+Draws `2 j` and `2 j + 1` of resample `i` are the hash of the counter `(i, j)`.
+ All arithmetic is in 32 bits, so that neither x64
 nor JAX's choice of generator changes the stream.
 """
 
@@ -71,7 +72,7 @@ class Resampler:
     @jax.jit
     def draw(self, resamples: Array) -> Array:
         """The weights (T, n) of the resamples with these indices (T,)."""
-        n, width = len(self.weights), len(resamples)
+        n, half, width = len(self.weights), (len(self.weights) + 1) // 2, len(resamples)
         prior = self.weight_kind == "prior"
         units = (self.weights > 0 if prior else self.weights).astype(jnp.int32)
         total = np.uint32(n) if self.every_row else units.sum(dtype=jnp.int32).astype(jnp.uint32)
@@ -81,31 +82,34 @@ class Resampler:
                 return unit
             if prior:
                 return jnp.argsort(units == 0, stable=True).astype(jnp.int32)[unit]
-            return jnp.minimum(jnp.searchsorted(jnp.cumsum(units, dtype=jnp.int32), unit, side="right"), n - 1)
+            return jnp.searchsorted(jnp.cumsum(units, dtype=jnp.int32), unit, side="right").astype(jnp.int32)
 
         def add_block(block: Array, counts: Array) -> Array:
-            """Add the next `n` draws of each resample."""
-            draws = block * np.uint32(n) + lax.broadcasted_iota(jnp.uint32, (width, n), 1)
-            bits = threefry(self.words, resamples.astype(jnp.uint32)[:, None], draws)
+            """Add the next `2 * half` draws of each resample."""
+            counters = block * np.uint32(half) + lax.broadcasted_iota(jnp.uint32, (width, half, 1), 1)
+            second = lax.broadcasted_iota(jnp.uint32, (1, 1, 2), 2)
+            words = threefry(self.words, resamples.astype(jnp.uint32)[:, None, None], counters)
+            draws, bits = 2 * counters + second, jnp.where(second == 0, *words)
             if self.scheme == "pairs":
                 unit, amount = multiply_high(bits, total), (draws < total).astype(counts.dtype)
             else:
                 uniform = ((bits >> 9).astype(counts.dtype) + 0.5) / 2**23
                 unit, amount = draws, jnp.where(draws < total, -jnp.log(uniform), 0)
-            cells = row_of(unit.astype(jnp.int32)) + n * jnp.arange(width, dtype=jnp.int32)[:, None]
+            cells = jnp.minimum(row_of(unit.astype(jnp.int32)), n - 1)
+            cells += n * jnp.arange(width, dtype=jnp.int32)[:, None, None]
             return counts.at[cells.ravel()].add(amount.ravel(), mode="promise_in_bounds", wrap_negative_indices=False)
 
         counts = jnp.zeros(width * n, jnp.int32 if self.scheme == "pairs" else self.weights.dtype)
         if prior:
             counts = add_block(jnp.uint32(0), counts)
         else:
-            counts = lax.fori_loop(np.uint32(0), (total + np.uint32(n - 1)) // np.uint32(n), add_block, counts)
+            counts = lax.fori_loop(np.uint32(0), (total + np.uint32(2 * half - 1)) // np.uint32(2 * half), add_block, counts)
         counts = counts.reshape(width, n).astype(self.weights.dtype)
         return counts * self.weights[None] if prior else counts
 
 
-def threefry(words: Array, first: Array, second: Array) -> Array:
-    """The first word of Threefry-2x32 (Salmon et al., 2011). JAX's own is not unrolled on a CPU, and is slower."""
+def threefry(words: Array, first: Array, second: Array) -> tuple[Array, Array]:
+    """Threefry-2x32 (Salmon et al., 2011). JAX's own is not unrolled on a CPU, and is slower."""
     keys = (words[0], words[1], words[0] ^ words[1] ^ np.uint32(0x1BD11BDA))
     first, second = first + keys[0], second + keys[1]
     for group in range(1, 6):
@@ -113,7 +117,7 @@ def threefry(words: Array, first: Array, second: Array) -> Array:
             first += second
             second = ((second << rotation) | (second >> (32 - rotation))) ^ first
         first, second = first + keys[group % 3], second + (keys[(group + 1) % 3] + np.uint32(group))
-    return first
+    return first, second
 
 
 def multiply_high(bits: Array, bound: Array) -> Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreg.arrays import pytree, static
-from jaxreg.linalg.products import einsum, matmul
+from jaxreg.linalg.products import OwnDesigns, matmul
 
 
 @pytree
@@ -24,8 +24,12 @@ class Scaling:
     intercept: bool = static()
 
     def columns(self, design: Array) -> Array:
-        """From the user's design (B, n, k) to the standard one."""
-        return (design - self.centre.T[:, None]) * jnp.where(self.constant, 0, 1 / self.scale).T[:, None]
+        """From the user's transposed design (B, k, n) to the standard one."""
+        return (design - self.centre.T[..., None]) * jnp.where(self.constant, 0, 1 / self.scale).T[..., None]
+
+    def rows(self, design: Array) -> Array:
+        """The same for one design (n, k)."""
+        return self.columns(design.T[None])[0].T
 
     def to_user(self, standard: Array) -> Array:
         coef = standard / self.scale
@@ -45,33 +49,31 @@ def shift_intercept(coef: Array, shift: Array) -> Array:
     return coef + jnp.where(is_intercept(len(coef), True), shift[None], 0)
 
 
-def standardise(design: Array, share: Array, intercept: bool) -> Scaling:
-    """The scaling of a finite `design` (B, n, k), by row weights `share` (n, B) that sum to 1."""
-    share = jnp.broadcast_to(share, design.shape[1::-1])
-    mean = einsum("bnk,nb->kb", design, share)
-    variance = einsum("bnk,nb->kb", jnp.square(design - mean.T[:, None]), share)
-    ones = is_intercept(len(mean), intercept)
-    scale = jnp.sqrt(variance if intercept else variance + mean * mean)
-    # Differences in the last bit are rounding, not data; and too small a variance has lost bits to underflow.
-    limits = jnp.finfo(design.dtype)
-    constant = ~ones & (scale <= limits.eps * jnp.abs(mean) + limits.tiny**0.5 / limits.eps)
-    centre = jnp.where(ones | (not intercept), 0, mean)
-    return Scaling(centre, jnp.where(ones | constant, 1, scale), jnp.sqrt(variance), constant, intercept)
+def standardise(design: OwnDesigns, share: Array, intercept: bool) -> Scaling:
+    """The scaling of a finite `design`, by row weights `share` (B, n) that sum to 1."""
+    mean = design.transposed_times(share)
+    variance = OwnDesigns(jnp.square(design.columns - mean.T[..., None])).transposed_times(share)
+    limits = jnp.finfo(mean.dtype)
+    spread = jnp.where(variance > limits.tiny / limits.eps, jnp.sqrt(variance), 0)  # or bits were lost to underflow
+    return _scaling(mean, spread, intercept)
 
 
-def standardise_exactly(design: Array, share: Array, intercept: bool) -> Scaling:
-    """`standardise` for one design, in which no square overflows and a constant column has exactly no spread."""
-    ones = is_intercept(design.shape[2], intercept)
-    anchor = design[0, jnp.argmax(share)][:, None]
-    moved = jnp.where(share[None] > 0, design - anchor.T[None], 0)
-    reach = jnp.abs(moved[0]).max(0)[:, None]
-    reach = jnp.where(reach > 0, reach, 1)
-    inner = standardise(moved / reach.T[None], share, intercept=True)
-    mean = anchor + reach * einsum("nk,nb->kb", moved[0] / reach.T, share)
-    rounding = jnp.finfo(design.dtype).eps * jnp.abs(mean)
-    spread = jnp.where(reach * inner.spread > rounding, reach * inner.spread, 0)
-    scale = spread if intercept else jnp.hypot(spread, mean)
-    constant = ~ones & (scale == 0)
+def standardise_exactly(rows: Array, share: Array, intercept: bool) -> Scaling:
+    """`standardise` for `rows` (n, k) and `share` (n, 1), in which no square overflows and no constant varies."""
+    anchor = rows[jnp.argmax(share)][:, None]
+    moved = jnp.where(share > 0, rows - anchor.T, 0)
+    reach = jnp.abs(moved).max(0)[:, None]
+    moved /= jnp.where(reach > 0, reach, 1).T
+    mean = matmul(moved.T, share)
+    spread = jnp.sqrt(matmul(jnp.square(moved - mean.T).T, share))
+    return _scaling(anchor + reach * mean, reach * spread, intercept)
+
+
+def _scaling(mean: Array, spread: Array, intercept: bool) -> Scaling:
+    # Differences in the last bit are rounding, not data.
+    spread = jnp.where(spread <= jnp.finfo(mean.dtype).eps * jnp.abs(mean), 0, spread)
+    ones, scale = is_intercept(len(mean), intercept), spread if intercept else jnp.hypot(spread, mean)
+    constant = ~ones & ((scale == 0) | (scale == jnp.inf))
     centre = jnp.where(ones | (not intercept), 0, mean)
     return Scaling(centre, jnp.where(ones | constant, 1, scale), spread, constant, intercept)
 

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreg.linalg.products import Design, matmul
+from jaxreg.linalg.products import SharedDesign, matmul
 from jaxreg.models.families import ANY
 from jaxreg.solvers.basis import Whitening, is_intercept, shift_intercept, standardise_exactly, whiten
+from jaxreg.solvers.least_squares import solve_least_squares
 from jaxreg.solvers.newton import Limits, Stepper, minimise
 from jaxreg.solvers.objective import Objective, Response, Rows, cold_start, standard_penalties, summarise, warm_start
 from jaxreg.solvers.precision import is_resolved
@@ -39,7 +40,7 @@ def solve_carefully(problem: Problem) -> Solution:
     """Solve a batch of one."""
     family, weights = problem.family, problem.weights.T
     counted = weights != 0
-    design = jnp.where(counted[None], problem.design(), 0)
+    design = jnp.where(counted, problem.design()[0].T, 0)
     y, offset = jnp.where(counted, problem.y.T, family.typical_mean), jnp.where(counted, problem.offset.T, 0)
     valid = family.in_support(y).all() & jnp.isfinite(offset).all() & jnp.isfinite(design).all() & counted.any()
     for numbers in (weights, problem.l1, problem.l2):
@@ -47,7 +48,7 @@ def solve_carefully(problem: Problem) -> Solution:
             valid &= (jnp.isfinite(numbers) & (numbers >= 0)).all()
 
     weights /= weights.max()
-    rows = Rows(family, Design(design), y, weights / weights.sum(), offset, jnp.ones(1, y.dtype))
+    rows = Rows(family, SharedDesign(design), y, weights / weights.sum(), offset, jnp.ones(1, y.dtype))
     return lax.cond(valid, lambda: _solve(problem, rows), lambda: Solution.failed(problem, Status.INVALID_INPUT))
 
 
@@ -65,10 +66,10 @@ class _Round(NamedTuple):
 
 def _solve(problem: Problem, rows: Rows) -> Solution:
     family, intercept, design = problem.family, problem.intercept, rows.design.rows
-    rows, response = summarise(rows, intercept)
+    rows, response = summarise(rows, rows.weights, intercept)
     at_edge = ~jnp.isfinite(response.intercept + response.magnitude)
     typical = family.functions.eta(jnp.full(1, family.typical_mean, design.dtype))
-    fallback = Response(response.level, typical, jnp.ones_like(typical), jnp.ones_like(typical))
+    fallback = Response(response.level, typical, *[jnp.ones_like(typical)] * 4)
     response = jax.tree.map(lambda usual, other: jnp.where(at_edge, other, usual), response, fallback)
 
     scaling = standardise_exactly(design, rows.weights, intercept)
@@ -85,7 +86,7 @@ def _solve(problem: Problem, rows: Rows) -> Solution:
     r = k if problem.l2 is not None else min(problem.n_rows, k)
     blank = Whitening(*(jnp.zeros(shape, design.dtype) for shape in [(k, r), (r, k), (k, r)]), jnp.zeros(r, bool))
     starts = jnp.hstack([cold_start(problem, response), warm_start(problem, scaling, response)])
-    values = rows.value(rows.eta(scaling.to_user(starts)))
+    values = rows.value(rows.design.times(scaling.to_user(starts)))
     start = scaling.to_user(jnp.where(values[1] < values[0], starts[:, 1:], starts[:, :1]))
     end = _Round(start, zero, no, no, jnp.int32(0), jnp.zeros_like(start), None if problem.proximal else blank)
     end = advance(end) if family.quadratic else lax.while_loop(unfinished, advance, end)
@@ -107,7 +108,7 @@ def _solve(problem: Problem, rows: Rows) -> Solution:
             lambda: (end.coef, jnp.zeros_like(end.coef)),
         )
 
-    on_edge = rows.reaches_edge(rows.eta(end.coef))[0] if family.eta_range != ANY else no
+    on_edge = rows.reaches_edge(rows.design.times(end.coef))[0] if family.eta_range != ANY else no
     coef = shift_intercept(coef, response.level) if intercept else coef
     causes = {
         Status.BOUNDARY: on_edge,
@@ -125,34 +126,37 @@ def _round(problem: Problem, rows: Rows, response: Response, spread: Array, free
     family, intercept, design, first = problem.family, problem.intercept, rows.design.rows, last.n_steps == 0
     share, level = rows.weights, jnp.ones((), design.dtype)
     if not family.quadratic:
-        working = rows.curvatures(rows.eta(last.coef))
+        working = rows.curvatures(rows.design.times(last.coef))
         level = jnp.where(jnp.isfinite(working.sum()) & (working.sum() > 0), working.sum(), 1)
         # The first basis is made for the prior weights, since those decide the rank.
         share = jnp.where(first | problem.proximal, share, working / level + jnp.finfo(level.dtype).eps ** 2 * share)
     scaling = standardise_exactly(design, share, intercept)
-    columns = jnp.where(rows.weights[None] > 0, scaling.columns(design), 0)
+    columns = jnp.where(rows.weights > 0, scaling.rows(design), 0)
     l1, l2 = standard_penalties(problem, scaling, spread)
     start, first_basis = scaling.from_user(last.coef), last.first_basis
 
     stepper: Stepper
     if first_basis is None:
-        objective = Objective(rows._replace(design=Design(columns)), l1, l2, None, jnp.ones_like(level))
-        stepper = ProximalStepper(objective, start.shape, problem.matrix_free, exact=True)
+        objective = Objective(rows._replace(design=SharedDesign(columns)), l1, l2, intercept)
+        stepper = ProximalStepper(objective, objective.rows, problem.matrix_free, exact=True)
     else:
-        whitening = whiten(columns[0], share, scaling, None if l2 is None else l2 / level)
+        whitening = whiten(columns, share, scaling, None if l2 is None else l2 / level)
         first_basis = jax.tree.map(lambda new, old: jnp.where(first, new, old), whitening, first_basis)
-        rotated = rows._replace(design=Design(matmul(columns, whitening.to_standard[None])))
-        objective = Objective(rotated, l1, l2, Design(whitening.to_standard[None]), whitening.amplification)
+        rotated = rows._replace(design=SharedDesign(matmul(columns, whitening.to_standard)))
+        objective = Objective(rotated, l1, l2, intercept, SharedDesign(whitening.to_standard), whitening.amplification, ~whitening.kept)
         start = matmul(whitening.from_standard, start)
         if not intercept:  # get as near to a constant eta as the columns allow
             start = jnp.where(first, rotated.design.transposed_times(share * response.intercept[None]), start)
-        stepper = NewtonStepper(objective, rotated, start.shape, pinned=~whitening.kept)
+        stepper = NewtonStepper(objective, design.dtype)
 
     left = problem.max_steps[0] - last.n_steps.astype(design.dtype)
     max_condition = float(jnp.finfo(design.dtype).eps) ** -0.5
     limits = Limits(problem.tol, left if family.quadratic else jnp.minimum(left, STEPS_PER_ROUND), max_condition)
-    outcome = minimise(objective, stepper, start, response, limits, intercept=intercept)
-    coef, converged = scaling.to_user(outcome.standard), outcome.converged[0]
+    if family.quadratic and not problem.proximal:
+        outcome = solve_least_squares(objective, response, limits)
+    else:
+        outcome = minimise(objective, stepper, start, response, limits)
+    coef, converged = scaling.to_user(objective.standard(outcome.coef)), outcome.converged[0]
     resolved = is_resolved(objective.amplification, jnp.where(converged, outcome.condition[0], 1))
     if first_basis is not None:  # a direction that the working weights lost was not solved for
         resolved &= whitening.kept.sum() >= first_basis.kept.sum()
@@ -162,7 +166,7 @@ def _round(problem: Problem, rows: Rows, response: Response, spread: Array, free
         pull = outward(family, rows.y, rows.weights)
         # If the fit itself has every row on its own side, it is a better witness than the last step.
         complete = free.all() & ((pull * rows.design.times(coef) > 1e-3) | (rows.weights == 0)).all()
-        witness = jnp.where(complete, coef, scaling.to_user(outcome.step))
+        witness = jnp.where(complete, coef, scaling.to_user(objective.standard(outcome.step)))
         direction = lax.cond(
             converged,
             lambda: direction,

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Protocol
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreg.solvers.basis import is_intercept
 from jaxreg.solvers.objective import Objective, Response, Rows
 
 RUNNING, CONVERGED, STOPPED = 0.0, 1.0, 2.0
@@ -23,33 +22,36 @@ class Point(NamedTuple):
     coef: Array  # (k, B)
     standard: Array
     gradient: Array  # of the loss alone
-    bend: Array  # (B,): the change in gradient along the step that led here, times that step
+    step: Array  # that led here
+    change: Array  # in the gradient, over that step
     wanted: Array  # (B,): the members that need a step
+    first: Array  # whether this is the start
 
 
 class Proposal(NamedTuple):
     step: Array
-    bend: Array  # as in `Point`, but as the model predicts it
+    bend: Array  # (B,): the change in gradient that the model predicts over the step, times the step
     model: Any
 
 
+class Verdict(NamedTuple):
+    error: Array  # what may be left after this step, relative to the coefficients
+    outlook: Array  # what that is likely to be after the next
+    stale: Array  # whether the next step needs a new Hessian
+    condition: Array  # an estimate of the Hessian's condition number
+
+
 class Stepper(Protocol):
-    def blank(self) -> Any:
-        """A model of the right shapes, to be replaced on the first turn."""
+    def first_model(self, start: Array) -> tuple[Any, bool]:
+        """A model to begin with, and whether it must be built before it is used."""
 
-    def build(self, model: Any, rows: Rows, eta: Array, wanted: Array) -> Any:
-        """The model with the Hessian at `eta`."""
-
-    def is_stale(self, model: Any, rate: Array) -> Array:
-        """Whether each member needs a new Hessian, given the ratio of its last two steps."""
+    def build(self, model: Any, rows: Rows, product: Array, wanted: Array) -> Any:
+        """The model with the Hessian at the coefficients whose `product` with the design is given."""
 
     def propose(self, model: Any, point: Point) -> Proposal: ...
 
-    def doubt(self, model: Any, rate: Array) -> Array:
-        """The error that may be left after a step, as a multiple of the step."""
-
-    def condition(self, model: Any) -> Array:
-        """An estimate of the Hessian's condition number."""
+    def judge(self, model: Any, size: Array, rate: Array, tol: Array) -> Verdict:
+        """What follows from a step of this relative `size`, which is `rate` times the last."""
 
 
 class Limits(NamedTuple):
@@ -59,8 +61,8 @@ class Limits(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    standard: Array  # (k, B)
-    step: Array  # the last one proposed, in standard coefficients
+    coef: Array  # (k, B)
+    step: Array  # the last one proposed
     objective: Array
     converged: Array
     n_steps: Array
@@ -75,7 +77,6 @@ class _Progress(NamedTuple):
     value: Array  # the objective at `coef`, and in the end at `coef + step`
     decrease: Array  # what the step would gain if the loss were linear
     size: Array  # of the step, relative to the coefficients
-    rate: Array  # the ratio of the last two steps
     ready: Array  # 1 once float32 passes have no more to give
     stale: Array  # 1 if the Hessian must be rebuilt
     condition: Array
@@ -96,8 +97,6 @@ def minimise(
     start: Array,
     response: Response,
     limits: Limits,
-    *,
-    intercept: bool,
     rough: Rows | None = None,
 ) -> Outcome:
     """Minimise from `start` (k, B). `rough` is the float32 data, and is only for a convex loss with no edge."""
@@ -106,25 +105,14 @@ def minimise(
 
     def evaluate(coef: Array, precise: Array) -> tuple[Array, Array, Array]:
         def exactly() -> tuple[Array, Array, Array]:
-            eta = rows.eta(coef)
-            return eta.astype((rough or rows).y.dtype), rows.gradient(eta), rows.value(eta)
+            product = rows.design.times(coef)
+            return product.astype((rough or rows).y.dtype), rows.gradient(product), rows.value(product)
 
         def roughly(rough: Rows) -> tuple[Array, Array, Array]:
-            eta = rough.eta(coef)
-            return eta, rough.gradient(eta).astype(dtype), jnp.zeros(coef.shape[1], dtype)
+            product = rough.design.times(coef.astype(rough.y.dtype))
+            return product, rough.gradient(product).astype(dtype), jnp.zeros(coef.shape[1], dtype)
 
         return exactly() if rough is None else lax.cond(precise, exactly, lambda: roughly(rough))
-
-    def measure(coef: Array, standard: Array, step: Array, move: Array) -> tuple[Array, Array]:
-        """A step's size relative to the coefficients, and the size that one rounding error would have."""
-        slopes = jnp.where(is_intercept(len(standard), intercept), 0, standard + move)
-        scale = jnp.maximum(_largest(slopes), 1e-3 * response.spread)
-        reach = _largest(coef + step) + response.magnitude + jnp.finfo(dtype).tiny / eps**2
-        scale = jnp.maximum(scale, eps * reach)
-        size = _largest(move) / scale
-        if objective.rotation is not None:  # huge coefficients of near-collinear columns must not hide a step
-            size = jnp.maximum(size, _largest(step) / reach)
-        return size, reach / scale
 
     def advance(state: _State) -> _State:
         last = _Progress(*state.progress)
@@ -133,11 +121,12 @@ def minimise(
 
         coef = state.coef + state.step
         standard = objective.standard(coef)
-        eta, gradient, loss = evaluate(coef, precise)
+        product, gradient, loss = evaluate(coef, precise)
         value = loss + objective.penalty(standard)
 
         # The line search. Slopes judge a step even where the objective's values differ only by rounding.
-        bend = ((gradient - state.gradient) * state.step).sum(0)
+        change = gradient - state.gradient
+        bend = (change * state.step).sum(0)
         better = (bend <= 1.9 * last.decrease) | (last.ready > 0)
         if rough is None:
             better &= (value <= last.value + eps**0.5 * jnp.abs(last.value)) | (last.size < SMALL_STEP)
@@ -145,38 +134,32 @@ def minimise(
 
         model = lax.cond(
             jnp.any(accepted & (last.stale > 0)),
-            lambda: stepper.build(state.model, rough or rows, eta, accepted),
+            lambda: stepper.build(state.model, rough or rows, product, accepted),
             lambda: state.model,
         )
-        step, predicted_bend, model = stepper.propose(model, Point(coef, standard, gradient, bend, accepted))
-        move = objective.standard(step)
-        decrease = -(gradient * step).sum(0) - objective.penalty_change(standard, move)
-        size, rounding = measure(coef, standard, step, move)
+        step, predicted_bend, model = stepper.propose(model, Point(coef, standard, gradient, state.step, change, accepted, first))
+        decrease = -(gradient * step).sum(0) - objective.penalty_change(standard, objective.standard(step))
+        size, rounding = objective.measure(coef + step, step, response)
 
-        # Once a member is ready, float32 noise fills its steps, and their ratio says nothing.
-        noisy = (last.ready == 1) & (rough is not None)
-        rate = jnp.where(noisy, last.rate, jnp.where(first, 1, jnp.fmin(size / last.size, 1)))
-        doubt, condition = stepper.doubt(model, rate), stepper.condition(model)
-        predicted = value - decrease + predicted_bend / 2
-        if rows.family.quadratic:  # after one long step to a close fit, the predicted objective has cancelled
-            doubt = jnp.minimum(doubt * jnp.fmax(value / jnp.abs(predicted), 1), jnp.maximum(doubt, 1))
-        at_floor = size <= 4 * eps * objective.amplification * rounding
-        converged = precise & ((size * doubt <= limits.tol) | at_floor) & jnp.isfinite(doubt)
-        sound = jnp.isfinite(size) & (condition <= limits.max_condition)
-
-        stalled = (rate > 0.7) & (size < SMALL_STEP / 10)
-        nearly = (size * rate * doubt <= limits.tol) | (size * rate <= 4 * rough_eps * rounding) | stalled
-        ready = jnp.where(precise, 2 * (size <= 10 * limits.tol), jnp.maximum(last.ready, nearly))
+        rate = jnp.where(first, 1, jnp.fmin(size / last.size, 1))
+        verdict = stepper.judge(model, size, rate, limits.tol)
+        at_floor = (size <= 4 * eps * objective.amplification * rounding) & (verdict.error < jnp.inf)
+        converged = precise & ((verdict.error <= limits.tol) | at_floor)
+        sound = jnp.isfinite(size) & (verdict.condition <= limits.max_condition)
+        if rough is None:
+            ready = size <= 10 * limits.tol
+        else:
+            stalled = (size * rate <= 4 * rough_eps * rounding) | ((rate > 0.7) & (size < SMALL_STEP / 10))
+            ready = (last.ready > 0) | (verdict.outlook <= limits.tol) | stalled
         moved = _Progress(
             phase=jnp.where(sound, jnp.where(converged, CONVERGED, RUNNING), STOPPED),
             n_steps=last.n_steps + 1,
-            value=jnp.where(converged, jnp.maximum(predicted, 0), value),
+            value=jnp.where(converged, jnp.maximum(value - decrease + predicted_bend / 2, 0), value),
             decrease=decrease,
             size=size,
-            rate=rate,
-            ready=jnp.where(precise & (rough is not None), 2, ready),
-            stale=stepper.is_stale(model, jnp.where(first, 0, rate)) & (size > SMALL_STEP),
-            condition=condition,
+            ready=ready,
+            stale=verdict.stale,
+            condition=verdict.condition,
         )
 
         # A refused step shrinks to where the slope would vanish if it changed linearly.
@@ -202,19 +185,15 @@ def minimise(
         return jnp.any(_Progress(*state.progress).phase == RUNNING) & (state.turn < limits.max_steps)
 
     zero, nothing = jnp.zeros(start.shape[1], dtype), jnp.zeros_like(start)
-    progress = _Progress(*[zero] * len(_Progress._fields))._replace(stale=zero + 1)
-    state = _State(start, nothing, nothing, _pack(progress, dtype), stepper.blank(), jnp.zeros((), dtype))
+    model, unbuilt = stepper.first_model(start)
+    progress = _Progress(*[zero] * len(_Progress._fields))._replace(stale=zero + unbuilt)
+    state = _State(start, nothing, nothing, _pack(progress, dtype), model, jnp.zeros((), dtype))
     state = lax.while_loop(unfinished, advance, state)
 
     end = _Progress(*state.progress)
     converged = end.phase == CONVERGED
-    standard = objective.standard(state.coef + jnp.where(converged[None], state.step, 0))
-    steps = end.n_steps.astype(jnp.int32)
-    return Outcome(standard, objective.standard(state.step), end.value, converged, steps, end.condition)
-
-
-def _largest(values: Array) -> Array:
-    return jnp.abs(values).max(0)
+    coef = state.coef + jnp.where(converged[None], state.step, 0)
+    return Outcome(coef, state.step, end.value, converged, end.n_steps.astype(jnp.int32), end.condition)
 
 
 def _pack(progress: _Progress, dtype: Any) -> Array:

@@ -1,74 +1,64 @@
-"""A tile of problems as the Newton loop sees it: in the solver's coordinates, with members on the last axis."""
+"""A tile of problems as the solvers see it: in their own coordinates, with members on the last axis."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreg.linalg.products import Design
+from jaxreg.arrays import pytree, static
+from jaxreg.linalg.inverse import diagonal, identity_like, invert
+from jaxreg.linalg.products import Design, SharedDesign, inner, matmul
 from jaxreg.models.families import ANY, Family, derivative
 from jaxreg.solvers.basis import Scaling, is_intercept, shift_intercept
 from jaxreg.solvers.problem import Problem
 
 
 class Rows(NamedTuple):
-    """The data. A row of weight 0 counts for nothing, whatever its loss."""
+    """The data, laid out as the design likes them. A row of weight 0 counts for nothing, whatever its loss.
+
+    Methods take the `product` of the design and the coefficients, and add the offset to it themselves.
+    """
 
     family: Family
     design: Design
-    y: Array  # (n, B)
-    weights: Array  # (n, B)
-    offset: Array  # (n, B)
+    y: Array
+    weights: Array
+    offset: Array
     total: Array  # (B,), the sum of the weights
 
-    def eta(self, coef: Array) -> Array:
-        return self.design.times(coef.astype(self.y.dtype)) + self.offset
+    def value(self, product: Array) -> Array:
+        return self._weigh(self.family.loss, product).sum(self.design.row_axis) / self.total
 
-    def value(self, eta: Array) -> Array:
-        return self._weigh(self.family.loss(eta, jnp.broadcast_to(self.y, eta.shape))).sum(0) / self.total
+    def gradient(self, product: Array) -> Array:
+        return self.design.transposed_times(self._weigh(self.family.slope, product)) / self.total[None]
 
-    def gradient(self, eta: Array) -> Array:
-        slopes = self._weigh(self.family.slope(eta, jnp.broadcast_to(self.y, eta.shape)))
-        return self.design.transposed_times(slopes) / self.total[None]
+    def curvatures(self, product: Array) -> Array:
+        """The rows' weights in the Hessian, times `total`."""
+        return self._weigh(self.family.curvature, product)
 
-    def curvatures(self, eta: Array) -> Array:
-        """The rows' weights in the Hessian, times `total`. For least squares they are shared if the weights are."""
-        if self.family.quadratic:
-            return self.weights
-        return self._weigh(self.family.curvature(eta, jnp.broadcast_to(self.y, eta.shape)))
+    def averages(self, *values: Array) -> list[Array]:
+        """Weighted means (B,) of values that are finite on every row."""
+        axis = self.design.row_axis
+        if axis == 0 and all(each.shape[1] == 1 for each in values):
+            return list(matmul(jnp.hstack(values).T, self.weights) / self.total[None])
+        return [inner(self.weights, each, axis) / self.total for each in values]
 
-    def reaches_edge(self, eta: Array) -> Array:
+    def reaches_edge(self, product: Array) -> Array:
         """Whether any row's mean is on or beyond the edge of its range."""
-        low, high = self.family.eta_range
-        eta = jnp.where(self.weights == 0, jnp.nan, eta)
-        margin = 8 * jnp.finfo(eta.dtype).eps ** 0.65 * jnp.nanmax(jnp.abs(eta), 0, keepdims=True)
-        return ((eta <= low + margin) | (eta >= high - margin)).any(0)
+        (low, high), axis = self.family.eta_range, self.design.row_axis
+        eta = jnp.where(self.weights == 0, jnp.nan, product + self.offset)
+        margin = 8 * jnp.finfo(eta.dtype).eps ** 0.65 * jnp.nanmax(jnp.abs(eta), axis, keepdims=True)
+        return ((eta <= low + margin) | (eta >= high - margin)).any(axis)
 
-    def _weigh(self, values: Array) -> Array:
+    def _weigh(self, function: Callable[[Array, Array], Array], product: Array) -> Array:
+        eta, members = product + self.offset, 1 - self.design.row_axis
+        if self.y.shape == eta.shape:
+            values = function(eta, self.y)
+        else:  # unlike broadcasting, this computes what depends on y alone only once
+            values = jax.vmap(function, (members, None), members)(eta, self.y.squeeze(members))
         return jnp.where(self.weights == 0, 0, self.weights * values)
-
-
-class Objective(NamedTuple):
-    rows: Rows
-    l1: Array | None  # (k, B), on standard coefficients
-    l2: Array | None
-    rotation: Design | None  # from the solver's coefficients to standard ones
-    amplification: Array  # of rounding errors by that rotation
-
-    def standard(self, coef: Array) -> Array:
-        return coef if self.rotation is None else self.rotation.times(coef)
-
-    def penalty_change(self, standard: Array, move: Array) -> Array:
-        """How much the penalty grows from `standard` to `standard + move`, free of cancellation."""
-        change = jnp.zeros_like(move)
-        if self.l1 is not None:
-            change += self.l1 * (jnp.abs(standard + move) - jnp.abs(standard))
-        if self.l2 is not None:
-            change += self.l2 * move * (standard + move / 2)
-        return change.sum(0)
-
-    def penalty(self, standard: Array) -> Array:
-        return self.penalty_change(jnp.zeros_like(standard), standard)
 
 
 class Response(NamedTuple):
@@ -76,37 +66,86 @@ class Response(NamedTuple):
 
     level: Array  # taken out of y beforehand, so that a large mean costs least squares no digits
     intercept: Array  # a feasible start; not finite if the mean response is on the edge of its range
+    curvature: Array  # the mean weight of a row in the Hessian
+    skew: Array  # its derivative in eta, over its square
     spread: Array  # of the working response
-    magnitude: Array  # likewise, but about zero
+    magnitude: Array  # its root mean square
 
 
-def summarise(rows: Rows, intercept: bool) -> tuple[Rows, Response]:
-    """Describe the response, and centre it if the fit is least squares."""
-    family = rows.family
+@pytree
+class Objective:
+    rows: Rows
+    l1: Array | None  # (k, B), on standard coefficients
+    l2: Array | None
+    intercept: bool = static()
+    rotation: SharedDesign | None = None  # from the solver's coefficients to standard ones
+    amplification: Array | float = 1.0  # of rounding errors, by that rotation
+    pinned: Array | None = None  # (k,): coordinates that are absent from the design, and stay at 0
 
-    def average(values: Array) -> Array:
-        return (rows.weights * values).sum(0) / rows.total
+    def standard(self, coef: Array) -> Array:
+        return coef if self.rotation is None else self.rotation.times(coef)
 
-    y = rows.y - rows.offset if family.quadratic else rows.y
-    mean = average(y)
-    spread = jnp.sqrt(average(jnp.square(y - mean[None])))
-    zero = jnp.zeros_like(mean)
+    def penalty_change(self, standard: Array, move: Array) -> Array:
+        """How much the penalty grows from `standard` to `standard + move`."""
+        changes = [] if self.l1 is None else [self.l1 * (jnp.abs(standard + move) - jnp.abs(standard))]
+        changes += [] if self.l2 is None else [self.l2 * move * (standard + move / 2)]
+        return sum(changes[1:], changes[0]).sum(0) if changes else jnp.zeros(move.shape[1], move.dtype)
+
+    def penalty(self, standard: Array) -> Array:
+        return self.penalty_change(jnp.zeros_like(standard), standard)
+
+    def ridge_gradient(self, standard: Array) -> Array:
+        if self.l2 is None:
+            return jnp.zeros((1, 1), standard.dtype)
+        return self.l2 * standard if self.rotation is None else self.rotation.transposed_times(self.l2 * standard)
+
+    def invert_hessian(self, rows: Rows, curvatures: Array) -> tuple[Array, Array]:
+        """The inverse (k, k, B), in the dtype of `rows`, and an estimate (B,) of the condition number."""
+        hessian = rows.design.gram(curvatures) / rows.total[None, None]
+        level = diagonal(hessian).max(0)
+        if self.l2 is not None:
+            ridge = identity_like(self.l2) * self.l2[None] if self.rotation is None else self.rotation.gram(self.l2)
+            hessian += ridge.astype(hessian.dtype)
+        if self.pinned is not None:
+            level = jnp.where(level > 0, level, 1)
+            hessian += identity_like(hessian) * jnp.where(self.pinned[:, None], level[None], 0)[None]
+        inverse = invert(hessian)
+        return inverse, (level * jnp.abs(diagonal(inverse)).max(0)).astype(self.rows.y.dtype)
+
+    def measure(self, coef: Array, step: Array, response: Response) -> tuple[Array, Array]:
+        """The size of a `step` to `coef`, relative to the largest standard coefficient; and that of `coef` itself."""
+        limits = jnp.finfo(coef.dtype)
+        standard = self.standard(coef)
+        slopes = jnp.where(is_intercept(len(standard), self.intercept), 0, standard)
+        reach = _largest(coef) + response.magnitude + limits.tiny / limits.eps**2
+        scale = jnp.maximum(_largest(slopes), jnp.maximum(1e-3 * response.spread, limits.eps * reach))
+        size = _largest(self.standard(step)) / scale
+        if self.rotation is not None:  # the huge coefficients of near-collinear columns must not hide a step
+            size = jnp.maximum(size, _largest(step) / reach)
+        return size, reach / scale
+
+
+def summarise(rows: Rows, share: Array, intercept: bool) -> tuple[Rows, Response]:
+    """Describe the response. For least squares, also take out its offset, and its mean under the weights `share`."""
+    family, axis = rows.family, rows.design.row_axis
     if family.quadratic:
-        level = mean if intercept else zero
-        centred = rows._replace(y=y - level[None], offset=jnp.zeros((1, 1), y.dtype))
-        return centred, Response(level, zero, spread, spread + jnp.abs(mean - level))
+        y = rows.y - rows.offset
+        level = inner(share, y, axis) if intercept else jnp.zeros(1, y.dtype)
+        rows = rows._replace(y=y - jnp.expand_dims(level, axis), offset=jnp.zeros((1, 1), y.dtype))
+        mean, square = rows.averages(rows.y, jnp.square(rows.y))
+        return rows, Response(level, mean, jnp.ones_like(mean), jnp.zeros_like(mean), _root(square - mean * mean), _root(square))
 
-    low, _ = family.eta_range
+    shifts = jnp.exp(rows.offset) if family.link == "log" else rows.offset
+    mean, square, shift = rows.averages(rows.y, jnp.square(rows.y), shifts)
     if family.eta_range != ANY:  # start inside the range on every row
-        inward = 1 if low == 0 else -1
-        offset = inward * jnp.where(rows.weights > 0, inward * rows.offset, jnp.inf).min(0)
+        inward = 1 if family.eta_range[0] == 0 else -1
+        shift = inward * jnp.where(rows.weights > 0, inward * rows.offset, jnp.inf).min(axis)
     elif family.link == "log":
-        offset = jnp.log(average(jnp.exp(rows.offset)))
-    else:
-        offset = average(rows.offset)
-    stretch = jnp.abs(derivative(family.functions.eta, mean))
-    start = family.functions.eta(mean) - offset
-    return rows, Response(zero, start, stretch * spread, stretch * (spread + jnp.abs(mean)))
+        shift = jnp.log(shift)
+    eta, stretch = family.functions.eta(mean), jnp.abs(derivative(family.functions.eta, mean))
+    spread, magnitude = stretch * _root(square - mean * mean), stretch * _root(square)
+    curvature, rise = jax.jvp(lambda eta: family.curvature(eta, mean), (eta,), (jnp.ones_like(eta),))
+    return rows, Response(jnp.zeros_like(mean), eta - shift, curvature, rise / curvature / curvature, spread, magnitude)
 
 
 def standard_penalties(problem: Problem, scaling: Scaling, spread: Array) -> tuple[Array | None, Array | None]:
@@ -127,3 +166,11 @@ def warm_start(problem: Problem, scaling: Scaling, response: Response) -> Array:
     start = scaling.from_user(problem.start.T)
     start = shift_intercept(start, -response.level) if problem.intercept else start
     return jnp.where(jnp.isfinite(start), start, cold_start(problem, response))
+
+
+def _largest(values: Array) -> Array:
+    return jnp.abs(values).max(0)
+
+
+def _root(values: Array) -> Array:
+    return jnp.sqrt(jnp.maximum(values, 0))

@@ -13,6 +13,6 @@ def default_tol(dtype: DTypeLike, *, batch: bool) -> float:
     return WORST_ERROR / 4  # the rest is left for rounding
 
 
-def is_resolved(amplification: Array, condition: Array) -> Array:
+def is_resolved(amplification: Array | float, condition: Array) -> Array:
     """Whether rounding leaves the coefficients meaningful, given the conditioning of the basis and of the Hessian."""
     return 2 * jnp.finfo(condition.dtype).eps * amplification * jnp.sqrt(condition) <= WORST_ERROR

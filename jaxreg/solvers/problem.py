@@ -78,9 +78,10 @@ class Problem:
         return jax.tree.map(lambda leaf: leaf if len(leaf) == 1 else leaf[members], self)
 
     def design(self) -> Array:
-        """The features, after a column of ones if there is an intercept: (B, n, k)."""
-        features = self.X if self.features is None else self.features.expand(self.X)
-        return jnp.pad(features, ((0, 0), (0, 0), (1, 0)), constant_values=1) if self.intercept else features
+        """The features, after a column of ones if there is an intercept, transposed: (B, k, n)."""
+        columns = (self.X if self.features is None else self.features.expand(self.X)).mT
+        ones = jnp.ones((len(columns), int(self.intercept), self.n_rows), columns.dtype)
+        return jnp.concatenate([ones, columns], axis=1)
 
 
 class Solution(NamedTuple):

@@ -3,144 +3,100 @@
 Whatever is out of the ordinary, from a NaN to a collinear column, comes back as `NOT_CONVERGED`.
 """
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreg.linalg.products import Design, matmul
-from jaxreg.solvers.basis import (
-    Scaling,
-    is_intercept,
-    shift_intercept,
-    standardise,
-    standardise_exactly,
-    whiten,
-)
-from jaxreg.solvers.newton import Limits, Stepper, minimise
-from jaxreg.solvers.objective import Objective, Rows, standard_penalties, summarise, warm_start
+from jaxreg.linalg.products import matmul
+from jaxreg.models.families import ANY
+from jaxreg.solvers.basis import is_intercept, shift_intercept
+from jaxreg.solvers.frames import Frame, own_frame
+from jaxreg.solvers.least_squares import solve_least_squares
+from jaxreg.solvers.newton import Limits, Outcome, Stepper, minimise
+from jaxreg.solvers.objective import Objective, Response, Rows, standard_penalties, summarise, warm_start
 from jaxreg.solvers.precision import is_resolved
 from jaxreg.solvers.problem import Problem, Solution, Status
 from jaxreg.solvers.proximal import ProximalStepper
-from jaxreg.solvers.smooth import NewtonStepper
+from jaxreg.solvers.smooth import NewtonStepper, Reuse
 
 MAX_NEWTON_STEPS = 25
 MAX_PROXIMAL_STEPS = 100
 
 
-class Frame(NamedTuple):
-    """A design made ready for the solver. When X is shared, that is done once for the whole batch."""
-
-    scaling: Scaling
-    design: Design
-    rough: Design | None  # in float32
-    row_length: Array  # (B,), the longest
-    blanked: Array | None = None  # (n, 1): rows that were zeroed, and that no member may weight
-    powers: Array | None = None  # (2 k, n): standard columns and their squares, for each member's own spread
-    rotation: Design | None = None
-    from_standard: Array | None = None
-    amplification: Array | float = 1.0
-
-
-def share_frame(problem: Problem, pooled: Array) -> Frame:
-    """The frame of a shared X, for members whose weights are typically `pooled` (n,)."""
-    design = problem.design()
-    finite = jnp.isfinite(design[0]).all(1, keepdims=True)
-    share = jnp.where(finite, pooled[:, None], 0)
-    share /= share.sum()
-    scaling = standardise_exactly(design, share, problem.intercept)
-    standard = scaling.columns(design)
-    blanked = ~(jnp.abs(standard[0]).max(1, keepdims=True) < 1e8)
-    rows = standard = jnp.where(blanked[None], 0, standard)
-
-    extras = {}
-    if problem.standardize and (problem.l1 is not None or problem.l2 is not None):
-        extras["powers"] = jnp.concatenate([standard[0].T, jnp.square(standard[0].T)])
-    if not problem.proximal:
-        # Whitened columns leave every member a Hessian near the identity, which float32 can handle.
-        _, ridge = standard_penalties(problem, scaling, scaling.spread)
-        whitening = whiten(standard[0], share, scaling, None if ridge is None else ridge.min(1, keepdims=True))
-        rows = matmul(standard, whitening.to_standard[None])
-        extras["rotation"] = Design.shared(whitening.to_standard[None], pairs=ridge is not None)
-        extras.update(from_standard=whitening.from_standard, amplification=whitening.amplification)
-
-    pairs = not problem.proximal
-    rough = Design.shared(rows.astype(jnp.float32), pairs=pairs) if _starts_roughly(problem) else None
-    exact = Design.shared(rows, pairs=pairs and rough is None)
-    return Frame(scaling, exact, rough, _row_length(rows), blanked, **extras)
-
-
 def solve_quickly(problem: Problem, frame: Frame | None) -> Solution:
-    """Solve a tile, with the frame of its shared X or, given None, with one for each member."""
-    family, members, k = problem.family, problem.size, problem.n_coef
-    weights, y, offset = problem.weights.T, problem.y.T, problem.offset.T
-    total = weights.sum(0)
-    shared = frame is not None
-    frame = frame or _own_frame(problem, weights / total[None])
-    scaling = frame.scaling
+    """Solve a tile, in the frame of its shared X or, given None, in one for each member."""
+    frame = frame or own_frame(problem)
+    rows, response = summarise(_checked_rows(problem, frame), frame.share, problem.intercept)
+    spread, valid = _own_spread(problem, frame, rows)
+    l1, l2 = standard_penalties(problem, frame.scaling, spread)
+    objective = Objective(rows, l1, l2, problem.intercept, frame.rotation, frame.amplification)
 
-    usable = family.in_support(y) & jnp.isfinite(offset)
-    y, offset = jnp.where(usable, y, family.typical_mean), jnp.where(jnp.isfinite(offset), offset, 0)
-    if frame.blanked is not None:
-        usable &= ~frame.blanked
-    valid = jnp.where(usable, jnp.minimum(weights, 0), -jnp.abs(weights)).min(0) == 0
-    rows, response = summarise(Rows(family, frame.design, y, weights, offset, total), problem.intercept)
-    valid &= jnp.isfinite(response.intercept + response.magnitude) & (total > 0)
-
-    spread = scaling.spread
-    if frame.powers is not None:
-        mean, square = jnp.split(matmul(frame.powers, weights) / total[None], 2)
-        variance = square - mean * mean
-        spread = scaling.scale * jnp.sqrt(jnp.maximum(variance, 0))
-        cancelled = variance <= jnp.finfo(y.dtype).eps ** 0.25 * square
-        valid &= ~(cancelled & ~is_intercept(k, problem.intercept)).any(0)
-    l1, l2 = standard_penalties(problem, scaling, spread)
-    objective = Objective(rows, l1, l2, frame.rotation, jnp.asarray(frame.amplification, y.dtype))
     strengths = [part for part in (l1, l2) if part is not None]
+    ordinary = valid & ~frame.scaling.constant
     for part in strengths:
-        valid &= (part >= 0).all(0)
+        ordinary &= part >= 0
+    if problem.proximal:  # which would not notice if unpenalised columns were collinear
+        ordinary &= (sum(strengths, jnp.zeros_like(spread)) > 0) | is_intercept(problem.n_coef, problem.intercept)
+    ordinary = ordinary.all(0) & jnp.isfinite(response.intercept + response.magnitude)
 
-    start = warm_start(problem, scaling, response)
-    start = start if frame.from_standard is None else matmul(frame.from_standard, start)
-    rough = None
+    outcome = _minimise(problem, frame, objective, response, ordinary)
+    coef = frame.scaling.to_user(objective.standard(outcome.coef))
+    coef = shift_intercept(coef, response.level) if problem.intercept else coef
+    settled = ordinary & outcome.converged & is_resolved(frame.amplification, outcome.condition)
+    settled &= jnp.isfinite(coef.sum(0))
+    if problem.family.eta_range != ANY:
+        settled &= ~rows.reaches_edge(rows.design.times(outcome.coef))
+    status = jnp.where(settled, Status.OK.value, Status.NOT_CONVERGED.value).astype(jnp.int32)
+    solution = Solution(coef.T, outcome.objective, status, outcome.n_steps, jnp.zeros_like(coef.T))
+    return Solution(*(jnp.broadcast_to(part, (problem.size, *part.shape[1:])) for part in solution))
+
+
+def _checked_rows(problem: Problem, frame: Frame) -> Rows:
+    """The rows, where a bad value is NaN for the members that weight it and harmless for the others."""
+    family, axis = problem.family, frame.design.row_axis
+    y, weights, offset = (part.T if axis == 0 else part for part in (problem.y, problem.weights, problem.offset))
+    usable = family.in_support(y) & jnp.isfinite(offset) & (True if frame.blanked is None else ~frame.blanked)
+    y, offset = jnp.where(family.in_support(y), y, family.typical_mean), jnp.where(jnp.isfinite(offset), offset, 0)
+    spoilt = (weights < 0) | (~usable & (weights != 0))
+    # The NaN goes in whichever array is the members' own already.
+    if weights.shape == spoilt.shape:
+        weights = jnp.where(spoilt, jnp.nan, weights)
+    else:
+        y = jnp.where(spoilt, jnp.nan, y)
+    return Rows(family, frame.design, y, weights, offset, weights.sum(axis))
+
+
+def _own_spread(problem: Problem, frame: Frame, rows: Rows) -> tuple[Array, Array]:
+    """Each member's standard deviations (k, B), and whether each survived being taken from shared moments."""
+    if frame.powers is None:
+        return frame.scaling.spread, jnp.full((1, 1), True)
+    mean, square = jnp.split(matmul(frame.powers, rows.weights) / rows.total[None], 2)
+    variance = square - mean * mean
+    sound = (variance > jnp.finfo(mean.dtype).eps ** 0.25 * square) | is_intercept(len(mean), problem.intercept)
+    return frame.scaling.scale * jnp.sqrt(jnp.maximum(variance, 0)), sound
+
+
+def _minimise(problem: Problem, frame: Frame, objective: Objective, response: Response, ordinary: Array) -> Outcome:
+    rows, rough = objective.rows, None
     if frame.rough is not None:
-        rough = Rows(family, frame.rough, *(part.astype(jnp.float32) for part in rows[2:]))
+        rough = Rows(rows.family, frame.rough, *(part.astype(jnp.float32) for part in rows[2:]))
+    dtype = (rough or rows).y.dtype
+    max_steps = jnp.minimum(problem.max_steps.min(), MAX_PROXIMAL_STEPS if problem.proximal else MAX_NEWTON_STEPS)
+    limits = Limits(problem.tol, max_steps, float(jnp.finfo(dtype).eps) ** -0.65)
 
     stepper: Stepper
     if problem.proximal:
-        stepper = ProximalStepper(objective, (k, members), problem.matrix_free, pooled=shared)
-        # Nothing here would notice if unpenalised columns were collinear.
-        valid &= ((sum(strengths, jnp.zeros_like(spread)) > 0) | is_intercept(k, problem.intercept)).all(0)
+        pooled = rows.design.row_axis == 0 and not problem.matrix_free
+        stepper = ProximalStepper(objective, rough or rows, problem.matrix_free, pooled)
+    elif rows.family.quadratic:
+        return solve_least_squares(objective, response, limits)
+    elif rough is None:
+        stepper = NewtonStepper(objective, dtype)
     else:
-        stepper = NewtonStepper(objective, rough or rows, (k, members), frame.row_length)
-    max_steps = jnp.minimum(problem.max_steps.min(), MAX_PROXIMAL_STEPS if problem.proximal else MAX_NEWTON_STEPS)
-    limits = Limits(problem.tol, max_steps, float(jnp.finfo((rough or rows).y.dtype).eps) ** -0.65)
-    start = jnp.broadcast_to(jnp.where(valid[None], start, jnp.nan), (k, members))
-    outcome = minimise(objective, stepper, start, response, limits, intercept=problem.intercept, rough=rough)
+        cold = jnp.isnan(problem.start[:, -1]) & problem.intercept
+        guess = None if frame.curvature is None else jnp.where(frame.curvature > 0, frame.curvature, response.curvature)
+        stepper = NewtonStepper(objective, dtype, Reuse(frame.row_length, guess, jnp.where(cold, response.skew, 0)))
 
-    settled = outcome.converged & is_resolved(objective.amplification, outcome.condition)
-    settled &= ~scaling.constant.any(0)
-    coef = scaling.to_user(outcome.standard)
-    coef = shift_intercept(coef, response.level) if problem.intercept else coef
-    settled &= jnp.isfinite(coef).all(0)
-    if family.eta_range != (-jnp.inf, jnp.inf):
-        coefs = outcome.standard if frame.from_standard is None else matmul(frame.from_standard, outcome.standard)
-        settled &= ~rows.reaches_edge(rows.eta(coefs))
-    status = jnp.where(settled, Status.OK.value, Status.NOT_CONVERGED.value).astype(jnp.int32)
-    return Solution(coef.T, outcome.objective, status, outcome.n_steps, jnp.zeros_like(coef.T))
-
-
-def _own_frame(problem: Problem, share: Array) -> Frame:
-    design = jnp.where(share.T[..., None] == 0, 0, problem.design())
-    scaling = standardise(design, share, problem.intercept)
-    rows = jnp.where(share.T[..., None] == 0, 0, scaling.columns(design))
-    rough = Design(rows.astype(jnp.float32)) if _starts_roughly(problem) else None
-    return Frame(scaling, Design(rows), rough, _row_length(rows))
-
-
-def _starts_roughly(problem: Problem) -> bool:
-    return problem.family.canonical and (problem.proximal or not problem.family.quadratic)
-
-
-def _row_length(rows: Array) -> Array:
-    return jnp.sqrt(jnp.square(rows).sum(2).max(1))
+    start = warm_start(problem, frame.scaling, response)
+    start = start if frame.from_standard is None else matmul(frame.from_standard, start)
+    start = jnp.broadcast_to(jnp.where(ordinary[None], start, jnp.nan), (problem.n_coef, problem.size))
+    return minimise(objective, stepper, start, response, limits, rough)

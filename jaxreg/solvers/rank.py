@@ -21,7 +21,7 @@ class NullSpace(NamedTuple):
     @classmethod
     def of(cls, design: Array, share: Array, free: Array, intercept: bool) -> "NullSpace":
         scaling = standardise_exactly(design, share, intercept)
-        columns = jnp.where((share > 0) & free.T, scaling.columns(design)[0], 0)
+        columns = jnp.where((share > 0) & free.T, scaling.rows(design), 0)
         return cls(scaling, whiten(columns, share, scaling), free)
 
     def project(self, standard: Array) -> Array:
@@ -70,11 +70,11 @@ def separating_direction(design: Array, share: Array, pull: Array, step: Array, 
     On separated data, steps come to push some rows outward and leave the others where they are. The proof is
     a direction that pushes those rows and is exactly null on the rest. A far-out row fails that test.
     """
-    push = pull * matmul(design[0], step)
+    push = pull * matmul(design, step)
     pushed = push > 1e-3
     rest = jnp.where(pushed, 0, share)
-    settled = jnp.where(rest > 0, jnp.abs(matmul(design[0], step)), 0).max() <= 1e-3
+    settled = jnp.where(rest > 0, jnp.abs(matmul(design, step)), 0).max() <= 1e-3
     space = NullSpace.of(design, rest / jnp.where(rest.any(), rest.sum(), 1), free, intercept)
     standard = space.scaling.from_user(step)
-    proven = pull * matmul(design[0], space.scaling.to_user(space.project(standard))) > push / 2
+    proven = pull * matmul(design, space.scaling.to_user(space.project(standard))) > push / 2
     return jnp.where(settled & pushed.any() & (proven | ~pushed).all(), space.direction(standard), 0)

@@ -1,88 +1,82 @@
-"""Newton steps for a smooth objective. For least squares the first is exact, and any more refine it."""
+"""Newton steps for a smooth objective.
+
+A Hessian costs several passes over the data, so under a canonical link it is kept for as long as it serves. That
+is safe because moving eta by `d` then changes a row's curvature by a factor of at most `exp(d)`.
+"""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreg.linalg.inverse import diagonal, identity_like, invert
 from jaxreg.linalg.products import apply
-from jaxreg.solvers.newton import Point, Proposal
+from jaxreg.solvers.basis import shift_intercept
+from jaxreg.solvers.newton import Point, Proposal, Verdict
 from jaxreg.solvers.objective import Objective, Rows
 
-MAX_DRIFT = 5.0
-SLOW_RATE = 0.15
+MAX_DRIFT = 5.0  # in eta. Without it, a long step into the flat tail of separated data would pass for convergence
+SLOW_RATE = 0.1
+SAFETY = 3.0
 
 
 class Inverse(NamedTuple):
     matrix: Array  # (k, k, B)
     condition: Array  # (B,)
-    drift: Array  # (B,): how far the coefficients have gone since the Hessian was taken
+    drift: Array  # how far the coefficients will be, after this step, from where the Hessian was taken
+    lag: Array  # the same, halfway through the step
+    sensitivity: Array  # the rate of convergence that was seen, for each unit of lag
+
+
+class Reuse(NamedTuple):
+    """What is known that saves taking Hessians."""
+
+    row_length: Array  # a bound on the design's row norms
+    guess: Array | None  # (B,): a multiple of the identity that will do for the first step
+    skew: Array  # (B,): for a start at the null model, the curvature's derivative over its square; otherwise 0
 
 
 class NewtonStepper(NamedTuple):
-    """
-    Attributes:
-        rows: The data that Hessians are taken from, which may be the float32 copy.
-        row_length: A bound on the design's row norms, or None to take a new Hessian at every step.
-        pinned: Coordinates (k,) that are absent from the design and stay at 0.
-    """
-
     objective: Objective
-    rows: Rows
-    shape: tuple[int, int]
-    row_length: Array | None = None
-    pinned: Array | None = None
+    dtype: jnp.dtype  # of the Hessian
+    reuse: Reuse | None = None
 
-    def blank(self) -> Inverse:
-        k, members = self.shape
-        if self.rows.family.quadratic:  # members that differ only in y share one Hessian
-            ridge = 1 if self.objective.l2 is None else self.objective.l2.shape[1]
-            members = max(len(self.rows.design.rows), self.rows.weights.shape[1], ridge)
-        dtype = self.objective.rows.y.dtype
-        matrix = jnp.zeros((k, k, members), self.rows.y.dtype)
-        return Inverse(matrix, jnp.zeros(members, dtype), jnp.zeros(self.shape[1], dtype))
+    def first_model(self, start: Array) -> tuple[Inverse, bool]:
+        ones = jnp.ones_like(start[0])
+        guess = self.reuse and self.reuse.guess
+        matrix = jnp.eye(len(start), dtype=ones.dtype)[..., None] / (ones if guess is None else guess * ones)[None, None]
+        return Inverse(matrix.astype(self.dtype), ones, *[jnp.inf * ones] * 3), guess is None
 
-    def build(self, model: Inverse, rows: Rows, eta: Array, wanted: Array) -> Inverse:
-        curvatures = rows.curvatures(eta)
-        curvatures = jnp.broadcast_to(curvatures, (len(curvatures), max(curvatures.shape[1], len(rows.design.rows))))
-        hessian = rows.design.gram(curvatures) / rows.total[None, None]
-        level = diagonal(hessian).max(0)
-        ridge, rotation = self.objective.l2, self.objective.rotation
-        if ridge is not None:
-            term = identity_like(ridge) * ridge[None] if rotation is None else rotation.gram(ridge)
-            hessian += term.astype(hessian.dtype)
-        if self.pinned is not None:
-            level = jnp.where(level > 0, level, 1)
-            hessian += identity_like(hessian) * jnp.where(self.pinned[:, None], level[None], 0)[None]
-        inverse = invert(hessian)
-        condition = level * jnp.abs(diagonal(inverse)).max(0)
-        return Inverse(inverse, condition.astype(model.condition.dtype), jnp.zeros_like(model.drift))
-
-    def is_stale(self, model: Inverse, rate: Array) -> Array:
-        family = self.rows.family
-        if family.quadratic or self.row_length is None or not family.canonical:
-            return jnp.full(rate.shape, not family.quadratic)
-        # Under a canonical link, moving eta by d changes a row's curvature by at most exp(d). Without this
-        # bound, a long step into the flat tail of separated data would pass for convergence.
-        return (rate > SLOW_RATE) | (model.drift * self.row_length > MAX_DRIFT)
+    def build(self, model: Inverse, rows: Rows, product: Array, wanted: Array) -> Inverse:
+        matrix, condition = self.objective.invert_hessian(rows, rows.curvatures(product))
+        return model._replace(matrix=matrix, condition=condition, drift=jnp.zeros_like(model.drift))
 
     def propose(self, model: Inverse, point: Point) -> Proposal:
-        gradient, ridge, rotation = point.gradient, self.objective.l2, self.objective.rotation
-        if ridge is not None:
-            pull = ridge * point.standard
-            gradient += pull if rotation is None else rotation.transposed_times(pull)
-        step = -apply(model.matrix, gradient.astype(model.matrix.dtype)).astype(gradient.dtype)
-        bend = -(gradient * step).sum(0)
-        if ridge is not None:
-            bend -= (ridge * jnp.square(self.objective.standard(step))).sum(0)
-        return Proposal(step, bend, model._replace(drift=model.drift + jnp.sqrt(jnp.square(step).sum(0))))
+        objective = self.objective
+        gradient = point.gradient + objective.ridge_gradient(point.standard)
+        step = -apply(model.matrix, gradient)
+        bend = -((gradient + objective.ridge_gradient(objective.standard(step))) * step).sum(0)
+        if self.reuse is None:
+            return Proposal(step, bend, model)
 
-    def doubt(self, model: Inverse, rate: Array) -> Array:
-        if self.rows.family.quadratic:
-            # The model is exact but for rounding. The wide margin refines until only rounding is left.
-            return jnp.minimum(1e5 * jnp.finfo(model.matrix.dtype).eps * model.condition, 1)
-        return jnp.maximum(2 * rate / (1 - jnp.minimum(rate, 0.9)), 0.05)
+        # From the null model, Newton's step gets the slopes about right, but ignores that spreading eta out
+        # moves the mean. Correcting the intercept for that saves a step or two.
+        step = shift_intercept(step, jnp.where(point.first, -self.reuse.skew * bend / 2, 0))
+        length, last_length = (jnp.sqrt(jnp.square(each).sum(0)) for each in (step, point.step))
+        seen = jnp.where(model.lag < jnp.inf, length / last_length / model.lag, jnp.inf)
+        sensitivity = jnp.where(model.sensitivity < jnp.inf, jnp.fmax(seen, model.sensitivity / 2), seen)
+        return Proposal(step, bend, Inverse(*model[:2], model.drift + length, model.drift + length / 2, sensitivity))
 
-    def condition(self, model: Inverse) -> Array:
-        return model.condition
+    def judge(self, model: Inverse, size: Array, rate: Array, tol: Array) -> Verdict:
+        if self.reuse is None:
+            error = size * jnp.maximum(2 * rate / (1 - jnp.minimum(rate, 0.9)), 0.1)
+            return Verdict(error, error, jnp.full(size.shape, True), model.condition)
+
+        bound, rounding = self.reuse.row_length, 16 * jnp.finfo(self.dtype).eps * model.condition
+        likely, safe = jnp.fmin(model.sensitivity, bound / SAFETY**2), jnp.fmin(SAFETY * model.sensitivity, bound)
+        holds = bound * model.drift <= MAX_DRIFT
+        contraction = jnp.minimum(safe * model.lag + rounding, 0.9)
+        error = jnp.where(holds, size * contraction / (1 - contraction), jnp.inf)
+        kept_rate = likely * model.drift + rounding
+        outlook = jnp.where(holds, size * (likely * model.lag + rounding) * (safe * model.drift + rounding), jnp.inf)
+        slow = (jnp.maximum(kept_rate, jnp.where(model.lag > model.drift / 1.5, rate, 0)) > SLOW_RATE) & (outlook * kept_rate > tol)
+        return Verdict(error, outlook, ~holds | slow, model.condition)

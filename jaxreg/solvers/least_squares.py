@@ -1,0 +1,46 @@
+"""Least squares, with or without a ridge term: the normal equations, refined for as long as that helps.
+
+Refinement takes its residuals from the rows themselves, so the result is as accurate as one by QR.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreg.linalg.products import apply
+from jaxreg.solvers.newton import Limits, Outcome
+from jaxreg.solvers.objective import Objective, Response
+
+MAX_REFINEMENTS = 4
+MARGIN = 1e4  # refining is cheap, so it goes on until the error is well inside the tolerance
+
+
+def solve_least_squares(objective: Objective, response: Response, limits: Limits) -> Outcome:
+    rows = objective.rows
+    inverse, condition = objective.invert_hessian(rows, rows.weights)
+    contraction = 16 * jnp.finfo(inverse.dtype).eps * condition
+    sound = condition <= limits.max_condition
+
+    def improve(coef: Array, gradient: Array, value: Array) -> tuple[Array, Array, Array]:
+        """The minimum and its objective, from any point; and their error as a multiple of the tolerance."""
+        step = -apply(inverse, gradient)
+        least = jnp.maximum(value + (gradient * step).sum(0) / 2, 0)
+        size, rounding = objective.measure(coef + step, step, response)
+        cancelled = jnp.where(size > 4 * jnp.finfo(size.dtype).eps * rounding, jnp.fmax(value / least, 1), 0)
+        return coef + step, least, contraction * jnp.maximum(size, jnp.minimum(size, 1) ** 2 * cancelled) / limits.tol
+
+    def refine(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        coef, _, _, count = state
+        standard, eta = objective.standard(coef), rows.design.times(coef)
+        gradient = rows.gradient(eta) + objective.ridge_gradient(standard)
+        return *improve(coef, gradient, rows.value(eta) + objective.penalty(standard)), count + 1
+
+    def unfinished(state: tuple[Array, Array, Array, Array]) -> Array:
+        _, _, error, count = state
+        return (sound & (error > 1 / MARGIN)).any() & (count <= MAX_REFINEMENTS)
+
+    gradient = -rows.design.transposed_times(rows.weights * rows.y) / rows.total[None]
+    gradient = jnp.broadcast_to(gradient, (len(gradient), max(gradient.shape[1], len(condition))))
+    first = improve(jnp.zeros_like(gradient), gradient, jnp.square(response.magnitude) / 2)
+    coef, value, error, count = lax.while_loop(unfinished, refine, (*first, jnp.int32(1)))
+    converged = sound & (error <= 1) | (sound & (count > MAX_REFINEMENTS) & jnp.isfinite(coef).all(0))
+    return Outcome(coef, jnp.zeros_like(coef), value, converged, jnp.full(len(value), count), condition)
