@@ -1,6 +1,7 @@
 """What every layer needs to treat NumPy arrays, JAX arrays and pytrees of them alike."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
 import jax
@@ -20,6 +21,15 @@ def namespace(*values: object) -> Any:
 
 def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def iterate(unfinished: Callable[[T], Array], advance: Callable[[T], T], state: T) -> T:
+    """`lax.while_loop`, or a plain loop if the state is all NumPy."""
+    if namespace(*jax.tree.leaves(state)) is jnp:
+        return jax.lax.while_loop(unfinished, advance, state)
+    while unfinished(state):
+        state = advance(state)
+    return state
 
 
 def static(**options: Any) -> Any:

@@ -4,15 +4,15 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, namespace
+from jaxreg.arrays import Array
 from jaxreg.fitting import tiles
-from jaxreg.solvers import careful
+from jaxreg.solvers.careful import solve_carefully
+from jaxreg.solvers.frames import Frame
 from jaxreg.solvers.problem import Problem, Solution
 
 Draw = Callable[[Array], dict[str, Array]]
@@ -21,9 +21,9 @@ Draw = Callable[[Array], dict[str, Array]]
 MAX_PADDED_ROWS = 2**14
 MAX_WORKING_BYTES = 2**29
 
-_settle = jax.jit(careful.settle)
-_solve_carefully = jax.jit(careful.solve_carefully)
+_solve_carefully = jax.jit(solve_carefully)
 _select = jax.jit(Problem.select)
+_prepare = jax.jit(tiles.prepare)
 
 
 def solve_one(problem: Problem) -> Solution:
@@ -42,30 +42,32 @@ class Batch:
     def __init__(self, problem: Problem, size: int, draw: Draw | None = None, *, own_design: bool = False) -> None:
         own_design = own_design or len(problem.X) > 1
         self.size, self.draw, self.on_host = size, draw, isinstance(problem.start, np.ndarray)
+        self.problem = tiles.with_tolerance(problem, batch=True)
         self.width = tiles.tile_size(problem, size, own_design=own_design)
         affordable = MAX_WORKING_BYTES // (self.width * tiles.member_bytes(problem, own_design=own_design))
-        self.workers = max(1, min(os.cpu_count() or 1, affordable))
-        self.problem = jax.tree.map(self._place_if_shared, tiles.with_tolerance(problem, batch=True))
+        # Two threads to a core, so that one has a tile waiting while the other is in Python.
+        self.workers = max(1, min(2 * (os.cpu_count() or 1), affordable))
+        self.placed = jax.tree.map(lambda leaf: _place(leaf) if len(leaf) == 1 else leaf, self.problem)
         self.first = self._tile(0)
-        self.frame = self.pooled = None
+        # What the members are like, for the design that they share.
+        self.typical = None
         if tiles.shares_design(self.first):
-            self.typical = self.first if draw is None else self.problem
-            self.frame, self.pooled = tiles.prepare(self.typical)
+            self.typical = self.problem if draw else self.problem.select(slice(self.width))
+        self.frame = self._prepare()
 
     def solve_like_a_member(self, problem: Problem) -> Solution:
         """Solve a problem on the batch's own X by the program that is compiled for its tiles anyway."""
-        problem = tiles.with_tolerance(problem, batch=False)
-        tile = self.first.replace(weights=self._repeated(problem.weights), tol=self._place_if_shared(problem.tol))
-        return _gather([self._solve(tile, 1)], 1, self.on_host)
+        tol = _place(tiles.with_tolerance(problem, batch=False).tol)
+        return _gather([self._solve(self._uniform_tile(problem.weights).replace(tol=tol), 1)], 1, self.on_host)
 
     def solve(self, start: Array | None = None) -> Solution:
-        if start is None and tiles.shares_data(self.first) and self.size > 2 * self.width:
-            pilot = tiles.attempt(self.first.replace(weights=self._repeated(self.pooled)), self.frame)
-            pilot = _gather([pilot], 1, self.on_host)
+        """Solve every member; from `start` (1, k) if that is given."""
+        if start is None and self.frame and tiles.wants_pilot(self.first, self.size):
+            pilot = _gather([tiles.attempt(self._uniform_tile(self.frame.share.T), self.frame)], 1, self.on_host)
             start = None if pilot.status[0] else pilot.coef
-        changes = {} if start is None else {"start": self._place_if_shared(start)}
-        if changes and self.frame is not None and self.frame.curvature is not None:
-            self.frame, _ = tiles.prepare(self.typical.replace(**changes))
+        changes = {} if start is None else {"start": _place(start)}
+        if changes and self.frame and self.frame.curvature is not None:
+            self.frame = self._prepare(start=start)
         x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
         def work(begin: int) -> Solution:
@@ -78,28 +80,39 @@ class Batch:
         with ThreadPoolExecutor(self.workers) as pool:
             return _gather(list(pool.map(work, range(0, self.size, self.width))), self.size, self.on_host)
 
+    def _prepare(self, **changes: Array) -> Frame | None:
+        if self.typical is None:
+            return None
+        if not self.on_host:
+            return _prepare(self.typical.replace(**changes))
+        with np.errstate(all="ignore"):
+            return jax.device_put(tiles.prepare(_fresh(self.typical.replace(**changes))))
+
     def _solve(self, tile: Problem, count: int) -> Solution:
         solution = tiles.attempt(tile, self.frame)
         if np.asarray(solution.status)[:count].any():
-            solution = jax.block_until_ready(_settle(tile, solution, np.int32(min(count, self.width))))
+            solution = jax.block_until_ready(tiles.settle(tile, solution, np.int32(min(count, self.width))))
         return solution
 
     def _tile(self, begin: int) -> Problem:
         """A tile that runs past the end repeats the last member."""
         members = np.minimum(np.arange(begin, begin + self.width, dtype=np.int32), self.size - 1)
         if self.draw is not None:
-            return self.problem.replace(**self.draw(members))
+            return self.placed.replace(**self.draw(members))
         if not self.on_host:
-            return _select(self.problem, members)
+            return _select(self.placed, members)
         whole = begin + self.width <= self.size
-        return _fresh(self.problem.select(slice(begin, begin + self.width) if whole else members))
+        return _fresh(self.placed.select(slice(begin, begin + self.width) if whole else members))
 
-    def _repeated(self, weights: Array) -> Array:
-        xp = np if self.on_host else jnp
-        return xp.broadcast_to(xp.asarray(weights, self.problem.dtype), self.first.weights.shape)
+    def _uniform_tile(self, weights: Array) -> Problem:
+        """The first tile, with these weights (1, n) for all its members."""
+        xp, like = np if self.on_host else jnp, self.first.weights
+        weights = xp.broadcast_to(xp.asarray(weights, like.dtype), like.shape)
+        return self.first.replace(weights=weights if len(like) > 1 else like)
 
-    def _place_if_shared(self, leaf: Any) -> Array:
-        return jax.device_put(_fresh_array(leaf)) if self.on_host and len(leaf) == 1 else leaf
+
+def _fresh(problem: Problem) -> Problem:
+    return jax.tree.map(_fresh_array, problem)
 
 
 def _fresh_array(leaf: Array) -> Array:
@@ -107,15 +120,15 @@ def _fresh_array(leaf: Array) -> Array:
     return leaf.astype(np.float64, copy=False).view() if isinstance(leaf, np.ndarray) else leaf
 
 
-def _fresh(problem: Problem) -> Problem:
-    return jax.tree.map(_fresh_array, problem)
+def _place(leaf: Array) -> Array:
+    return jax.device_put(_fresh_array(leaf)) if isinstance(leaf, np.ndarray) else leaf
 
 
 def _pad_rows(problem: Problem) -> Problem:
     """Add rows of weight 0 up to one of two sizes in each octave, so that a new size seldom compiles."""
     n = problem.n_rows
-    step = 1 << max(n - 1, 1).bit_length() >> 2
-    padded = max(128, -(-n // max(step, 1)) * step)
+    step = max(1 << (n - 1).bit_length() >> 2, 1)
+    padded = max(128, -(-n // step) * step)
     if n > MAX_PADDED_ROWS or n < problem.n_coef or padded == n:
         return problem
 
@@ -128,11 +141,12 @@ def _pad_rows(problem: Problem) -> Problem:
 
 
 def _gather(solutions: list[Solution], size: int, on_host: bool) -> Solution:
-    if on_host:
-        return Solution(*(np.concatenate([np.asarray(part) for part in parts])[:size] for parts in zip(*solutions)))
-    return _concatenate(solutions, size)
+    if not on_host:
+        return _concatenate(solutions, size)
+    fields = zip(*solutions, strict=True)
+    return Solution(*(np.concatenate([np.asarray(part) for part in parts])[:size] for parts in fields))
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _concatenate(solutions: list[Solution], size: int) -> Solution:
-    return jax.tree.map(lambda *parts: namespace(*parts).concatenate(parts)[:size], *solutions)
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:size], *solutions)

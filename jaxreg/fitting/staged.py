@@ -9,8 +9,8 @@ from jax.custom_batching import custom_vmap
 
 from jaxreg.arrays import Array
 from jaxreg.fitting import tiles
-from jaxreg.solvers.careful import settle
 from jaxreg.solvers.problem import Problem, Solution, Status
+from jaxreg.solvers.quick import solve_quickly
 
 
 def map_members(function: Callable[[Array], Solution], size: int, width: int) -> Solution:
@@ -28,14 +28,14 @@ def solve(problem: Problem) -> Solution:
     width = tiles.tile_size(problem, size, own_design=len(problem.X) > 1)
     first, frame = problem.select(jnp.minimum(jnp.arange(width), size - 1)), None
     if tiles.shares_design(first):
-        frame, pooled = tiles.prepare(first)
-        if tiles.shares_data(first) and size > 2 * width:
-            pilot = tiles.attempt(first.replace(weights=jnp.broadcast_to(pooled, first.weights.shape)), frame)
-            problem = problem.replace(start=jnp.where(pilot.status[0] == Status.OK.value, pilot.coef[:1], problem.start))
+        if tiles.wants_pilot(first, size):
+            pilot = solve_quickly(first.select(slice(1)).replace(weights=tiles.pool(first)), None)
+            problem = problem.replace(start=jnp.where(pilot.status[0] == Status.OK.value, pilot.coef, problem.start))
+        frame = tiles.prepare(first.replace(start=problem.start[:1]))
 
     def solve_tile(members: Array) -> Solution:
         tile = problem.select(members)
-        return settle(tile, tiles.attempt(tile, frame), size - members[0])
+        return tiles.settle(tile, tiles.attempt(tile, frame), size - members[0])
 
     return map_members(solve_tile, size, width)
 

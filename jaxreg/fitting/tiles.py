@@ -2,15 +2,16 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax import lax
 
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, namespace
+from jaxreg.solvers.careful import solve_carefully
 from jaxreg.solvers.frames import Frame, shared_frame
 from jaxreg.solvers.precision import default_tol
 from jaxreg.solvers.problem import Problem, Solution, Status
 from jaxreg.solvers.quick import solve_quickly
 
-CACHED_CELLS = 2**18  # a tile's largest arrays then stay in a CPU's cache
+CACHED_BYTES = 14 * 2**20  # a tile then stays in a CPU's cache
 MIN_SHARED_TILE = 32  # narrower matrix products are inefficient
 MAX_TILE = 1024
 MAX_TILE_BYTES = 2**28
@@ -18,10 +19,9 @@ MAX_TILE_BYTES = 2**28
 
 def tile_size(problem: Problem, size: int, *, own_design: bool) -> int:
     """A power of two, so that batches of many sizes share one compiled program."""
-    n, k = problem.n_rows, problem.n_coef
-    cells = n * k if own_design else n
-    wanted = max(CACHED_CELLS // cells, 1 if own_design else MIN_SHARED_TILE)
-    limit = min(wanted, MAX_TILE, MAX_TILE_BYTES // member_bytes(problem, own_design=own_design), 2 * size - 1)
+    each = member_bytes(problem, own_design=own_design)
+    wanted = max(CACHED_BYTES // each, 1 if own_design else MIN_SHARED_TILE)
+    limit = min(wanted, MAX_TILE, MAX_TILE_BYTES // each, 2 * size - 1)
     return 1 << (max(limit, 1).bit_length() - 1)
 
 
@@ -29,23 +29,23 @@ def member_bytes(problem: Problem, *, own_design: bool) -> int:
     """Roughly the working memory of one member of a tile."""
     n, k = problem.n_rows, problem.n_coef
     has_hessian = not problem.proximal or (own_design and not problem.matrix_free)
-    return problem.dtype.itemsize * (6 * n + 20 * k + 4 * n * k * own_design + 4 * k * k * has_hessian)
+    return problem.dtype.itemsize * (6 * n + 20 * k + 8 * n * k * own_design + 4 * k * k * has_hessian)
 
 
 def with_tolerance(problem: Problem, *, batch: bool) -> Problem:
     if problem.tol is not None:
         return problem
-    return problem.replace(tol=np.full(1, default_tol(problem.dtype, batch=batch), problem.dtype))
+    return problem.replace(tol=namespace(problem.start).full(1, default_tol(problem.dtype, batch=batch), problem.dtype))
 
 
 def shares_design(tile: Problem) -> bool:
     return len(tile.X) == 1 < tile.size and has_quick_path(tile)
 
 
-def shares_data(tile: Problem) -> bool:
-    """Whether members differ only in weights or penalty, so that one's answer is a good start for the rest."""
+def wants_pilot(tile: Problem, size: int) -> bool:
+    """Whether members differ only in weights or penalty, so that one fit's answer is a good start for many."""
     iterative = tile.proximal or not tile.family.quadratic
-    return shares_design(tile) and len(tile.y) == len(tile.offset) == len(tile.start) == 1 and iterative
+    return len(tile.y) == len(tile.offset) == len(tile.start) == 1 and iterative and size > 2 * tile.size
 
 
 def has_quick_path(tile: Problem) -> bool:
@@ -56,15 +56,33 @@ def has_quick_path(tile: Problem) -> bool:
 def pool(tile: Problem) -> Array:
     """The mean weights (1, n) of a tile's sound members."""
     shares = tile.weights / tile.weights.sum(1, keepdims=True)
-    return jnp.where((shares >= 0).all(1, keepdims=True), shares, 0).mean(0, keepdims=True)
+    return namespace(shares).where((shares >= 0).all(1, keepdims=True), shares, 0).mean(0, keepdims=True)
 
 
-@jax.jit
-def prepare(tile: Problem) -> tuple[Frame, Array]:
-    pooled = pool(tile)
-    return shared_frame(tile, pooled), pooled
+def prepare(tile: Problem) -> Frame:
+    return shared_frame(tile, pool(tile).T)
 
 
 @jax.jit
 def attempt(tile: Problem, frame: Frame | None) -> Solution:
-    return solve_quickly(tile, frame) if has_quick_path(tile) else Solution.failed(tile, Status.NOT_CONVERGED)
+    return solve_quickly(_cast(tile), frame) if has_quick_path(tile) else Solution.failed(tile, Status.NOT_CONVERGED)
+
+
+@jax.jit
+def settle(tile: Problem, solution: Solution, count: Array) -> Solution:
+    """Solve again, one at a time, each of the tile's first `count` members that `attempt` left unsettled."""
+
+    def redo(state: tuple[Solution, Array]) -> tuple[Solution, Array]:
+        solution, pending = state
+        member = jnp.argmax(pending)
+        own = solve_carefully(_cast(tile.select(member[None])))
+        solution = jax.tree.map(lambda batch, new: batch.at[member].set(new[0]), solution, own)
+        return solution, pending.at[member].set(False)
+
+    pending = (solution.status != Status.OK.value) & (jnp.arange(tile.size, dtype=jnp.int32) < count)
+    return lax.while_loop(lambda state: state[1].any(), redo, (solution, pending))[0]
+
+
+def _cast(tile: Problem) -> Problem:
+    """Drawn data arrive as they were drawn, as counts or in float32, which saves a pass over them."""
+    return jax.tree.map(lambda leaf: leaf.astype(tile.dtype), tile)

@@ -13,7 +13,7 @@ def invert(matrix: Array) -> Array:
     LAPACK is never handed a batch: on JAX 0.10, two such calls at once can deadlock.
     """
     if len(matrix) <= MAX_SWEEP_SIZE:
-        return _sweep(matrix)[0]
+        return _sweep(matrix)
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     inverses = lax.map(lambda own: solve_positive(own, identity), jnp.moveaxis(matrix, -1, 0))
     return jnp.moveaxis(inverses, 0, -1)
@@ -34,33 +34,20 @@ def identity_like(matrix: Array) -> Array:
     return jnp.eye(len(matrix), dtype=matrix.dtype)[..., None]
 
 
-def cholesky_pair(matrix: Array) -> tuple[Array, Array]:
-    """For one matrix (k, k), the upper triangular R with `R.T @ R == matrix`, and its inverse."""
-    _, unit, updates, roots = _sweep(matrix[..., None])
-    updates, roots = updates[..., 0], roots[:, 0, 0]
-    # Beyond its pivot, an update is a row of R. Before it, it holds the pivot column's regression on the rest.
-    return (jnp.triu(updates, 1) + jnp.diag(1 / roots)) / unit.T, (jnp.diag(roots) - jnp.tril(updates, -1).T) * unit
-
-
-def _sweep(matrix: Array) -> tuple[Array, Array, Array, Array]:
-    """The sweep operator, as one symmetric rank-one update for each pivot, across all members at once.
-
-    Returns the inverse; and the diagonal scaling, the updates and the pivots' inverse roots that led to it.
-    """
+def _sweep(matrix: Array) -> Array:
+    """The sweep operator, written as one symmetric rank-one update for each pivot, across all members at once."""
     k = len(matrix)
-    index = jnp.arange(k + 1, dtype=jnp.uint32)
+    index = jnp.arange(k, dtype=jnp.uint32)[:, None]
 
-    def eliminate(carry: tuple[Array, Array], j: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    def eliminate(j: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         # The update is carried to the next turn. Computed where it is used, XLA would not vectorise it.
         swept, update = carry
         swept -= update[:, None] * update[None]
         row = lax.dynamic_index_in_dim(swept, j, keepdims=False)
-        root = lax.rsqrt(lax.dynamic_index_in_dim(row, j))
-        update = jnp.where(index[:k, None] == j, row - 1, row) * root
-        return (swept, update), (update, root)
+        return swept, jnp.where(index == j, row - 1, row) * lax.rsqrt(lax.dynamic_index_in_dim(row, j))
 
     # This form of the update cancels unless the pivots are near 1, so the diagonal is scaled to that first.
     unit = lax.rsqrt(diagonal(matrix))
     units = unit[:, None] * unit[None]
-    (swept, _), (updates, roots) = lax.scan(eliminate, (matrix * units, jnp.zeros_like(unit)), index)
-    return (2 * identity_like(matrix) - swept) * units, unit, updates[:k], roots[:k]
+    swept, _ = lax.fori_loop(jnp.uint32(0), jnp.uint32(k + 1), eliminate, (matrix * units, jnp.zeros_like(unit)))
+    return (2 * identity_like(matrix) - swept) * units

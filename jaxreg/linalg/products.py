@@ -9,14 +9,25 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
+
+from jaxreg.arrays import Array, namespace
 
 # Without this, GPUs and TPUs round float32 operands to TF32 or bfloat16.
 einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
-matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 MAX_PAIR_BYTES = 2**28
 MAX_UNROLLED = 32
+MAX_OWN_PAIRED = 16
+
+
+def matmul(first: Array, second: Array) -> Array:
+    """`first @ second`. NumPy arrays give one back, but stay clear of BLAS, whose idle threads would slow XLA's."""
+    if namespace(first, second) is jnp:
+        return jnp.matmul(first, second, precision=lax.Precision.HIGHEST)
+    if second.shape[1] == 1 or first.size * second.shape[1] <= 2**18:
+        return np.einsum("ij,jk->ik", first, second)
+    return np.asarray(jnp.matmul(first, second, precision=lax.Precision.HIGHEST))
 
 
 class SharedDesign(NamedTuple):
@@ -27,12 +38,10 @@ class SharedDesign(NamedTuple):
     pairs: Array | None = None  # (k (k + 1) / 2, n): the products of every two columns
 
     @classmethod
-    def for_many(cls, rows: Array, *, pairs: bool) -> "SharedDesign":
+    def for_many(cls, columns: Array, *, pairs: bool) -> "SharedDesign":
         """With `pairs`, and room for them, the Gram matrices of a whole tile are one matrix product."""
-        first, second = np.triu_indices(rows.shape[1])
-        if not pairs or len(first) * len(rows) * rows.dtype.itemsize > MAX_PAIR_BYTES:
-            return cls(rows, rows.T)
-        return cls(rows, rows.T, rows.T[first] * rows.T[second])
+        pairs &= columns.size * len(columns) // 2 * columns.dtype.itemsize <= MAX_PAIR_BYTES
+        return cls(columns.T, columns, _pairs(columns) if pairs else None)
 
     @property
     def row_axis(self) -> int:
@@ -48,14 +57,17 @@ class SharedDesign(NamedTuple):
     def transposed_times(self, values: Array) -> Array:
         return einsum("nk,nb->kb", self.rows, values) if self.columns is None else matmul(self.columns, values)
 
+    def moments(self, weights: Array, values: Array) -> Array:
+        """`transposed_times(weights * values)`. A factor that is shared goes on the design, the smaller of the two."""
+        own, other = (weights, values) if values.shape[1] == 1 else (values, weights)
+        if self.columns is None or other.shape[1] > 1:
+            return self.transposed_times(weights * values)
+        return matmul(self.columns * other.T, own)
+
     def gram(self, weights: Array) -> Array:
         """`X.T @ diag(weights) @ X`, as (k, k, B)."""
         if self.pairs is not None:
-            k = self.rows.shape[1]
-            first, second = np.triu_indices(k)
-            slot = np.zeros((k, k), np.int32)
-            slot[first, second] = slot[second, first] = np.arange(len(first))
-            return matmul(self.pairs, weights)[slot]
+            return _unpack(matmul(self.pairs, weights), self.n_columns)
         if weights.shape[1] > 1:  # one at a time, since a weighted copy of the design for each would not fit
             return jnp.moveaxis(lax.map(lambda own: self.gram(own[:, None])[..., 0], weights.T), 0, -1)
         return self.transposed_times(self.rows * weights)[..., None]
@@ -65,6 +77,13 @@ class OwnDesigns(NamedTuple):
     """A design for each member. Values for the rows are (B, n)."""
 
     columns: Array  # (B, k, n)
+    pairs: Array | None = None  # (B, k (k + 1) / 2, n)
+
+    @classmethod
+    def for_grams(cls, columns: Array) -> "OwnDesigns":
+        """A narrow design's Gram matrix is faster as one product with its pairs of columns."""
+        members, k, _ = columns.shape
+        return cls(columns, _pairs(columns) if members > 1 and k <= MAX_OWN_PAIRED else None)
 
     @property
     def row_axis(self) -> int:
@@ -80,7 +99,12 @@ class OwnDesigns(NamedTuple):
     def transposed_times(self, values: Array) -> Array:
         return einsum("bkn,bn->bk", self.columns, jnp.broadcast_to(values, self.columns.shape[::2])).T
 
+    def moments(self, weights: Array, values: Array) -> Array:
+        return self.transposed_times(weights * values)
+
     def gram(self, weights: Array) -> Array:
+        if self.pairs is not None:
+            return _unpack(OwnDesigns(self.pairs).transposed_times(weights), self.n_columns)
         return einsum("bin,bjn->ijb", self.columns * weights[:, None], self.columns)
 
 
@@ -103,3 +127,19 @@ def apply(matrix: Array, vector: Array) -> Array:
     # XLA's reductions over a leading axis are ten times slower than this.
     terms = zip(lax.split(matrix.astype(vector.dtype), [1] * len(matrix)), lax.split(vector, [1] * len(matrix)), strict=True)
     return reduce(lax.add, (lax.mul(row, entry[None]) for row, entry in terms))[0]
+
+
+def _pairs(columns: Array) -> Array:
+    """From (..., k, n) to (..., k (k + 1) / 2, n). Gathering whole rows of a matrix is the one fast way."""
+    *batch, k, n = columns.shape
+    starts, flat = np.arange(0, columns.size // n, k, dtype=np.int32)[:, None], columns.reshape(-1, n)
+    first, second = (flat[(starts + index.astype(np.int32)).ravel()] for index in np.triu_indices(k))
+    return (first * second).reshape(*batch, -1, n)
+
+
+def _unpack(triangle: Array, k: int) -> Array:
+    """From (k (k + 1) / 2, B), in the order of `_pairs`, to (k, k, B)."""
+    first, second = np.triu_indices(k)
+    slot = np.zeros((k, k), np.int32)
+    slot[first, second] = slot[second, first] = np.arange(len(first))
+    return triangle[slot]

@@ -76,7 +76,7 @@ class Bootstrap:
         with route.entered():
             resampler = jax.tree.map(lambda leaf: leaf[...], self.resampler)  # JAX must see new array objects
             weights = resampler.draw((i % size).astype(np.int32).reshape(-1))
-            return route.xp.array(weights).reshape(*i.shape, -1)
+            return route.xp.array(weights, route.dtype).reshape(*i.shape, -1)
 
     def __repr__(self) -> str:
         if is_traced(self) or np.ndim(self.fit.status):

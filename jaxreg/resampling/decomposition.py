@@ -111,7 +111,7 @@ def bias_variance(
         X_test, rows = route.cast(X_test), {name: route.cast(value)[0] for name, value in rows.items()}
         truth, noise = rows.pop("mean_test"), rows.pop("noise")
         problem = build_problem(model, data._replace(exposure=data.exposure), None, route, batch=False)
-        draw = functools.partial(world.draw, route.xp.array(words), route.dtype)
+        draw = functools.partial(world.draw, route.xp.array(words))
         if world.fixed_design:
             problem = problem.replace(X=route.cast(draw(np.zeros(1, np.int32), with_design=True)["X"]))
         if route.traced:
@@ -149,10 +149,9 @@ class _World:
             self.fixed_design = False
         self._sample_many = jax.jit(self._sample_each, static_argnums=2)
 
-    def draw(self, words: Array, dtype: Any, replicates: Array, with_design: bool = False) -> dict[str, Array]:
+    def draw(self, words: Array, replicates: Array, with_design: bool = False) -> dict[str, Array]:
         with jax.enable_x64(self.x64):
-            drawn = self._sample_many(words[...], replicates, with_design or not self.fixed_design)
-        return {name: array.astype(dtype) for name, array in drawn.items()}
+            return self._sample_many(words[...], replicates, with_design or not self.fixed_design)
 
     def _sample_each(self, words: Array, replicates: Array, with_design: bool) -> dict[str, Array]:
         key = jax.random.wrap_key_data(words, impl="threefry2x32")

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.arrays import Array, is_traced, namespace, pytree, static
+from jaxreg.arrays import Array, is_traced, pytree, static
 
 Scheme = Literal["pairs", "bayesian"]
 WeightKind = Literal["prior", "frequency"]
@@ -52,7 +52,7 @@ class Resampler:
     weights: Array  # (n,)
     scheme: Scheme = static()
     weight_kind: WeightKind = static()
-    every_row: bool = static()  # known to count once each, so that units are rows
+    unweighted: bool = static()  # known to have all weights 1, which spares looking up the row of each draw
 
     @classmethod
     def of(cls, words: Array, weights: Array, scheme: Scheme, weight_kind: WeightKind) -> "Resampler":
@@ -66,46 +66,55 @@ class Resampler:
                 raise ValueError(f"frequency weights must be whole numbers, but row {(weights % 1 > 0).argmax()} is not")
             if weights.sum() > MAX_UNITS:
                 raise ValueError(f"frequency weights sum to {weights.sum():,.0f}; the limit is {MAX_UNITS:,}")
-        every_row = concrete and weight_kind == "prior" and namespace(weights) is np and bool((weights > 0).all())
-        return cls(words, weights, scheme, weight_kind, every_row)
+        unweighted = concrete and bool((weights == 1).all())
+        return cls(words, weights, scheme, weight_kind, unweighted)
 
     @jax.jit
     def draw(self, resamples: Array) -> Array:
-        """The weights (T, n) of the resamples with these indices (T,)."""
+        """The weights (T, n) of the resamples with these indices (T,); integers, if they are plain counts."""
         n, half, width = len(self.weights), (len(self.weights) + 1) // 2, len(resamples)
-        prior = self.weight_kind == "prior"
+        prior = self.weight_kind == "prior" or self.unweighted
+        dtype = jnp.int32 if self.scheme == "pairs" else self.weights.dtype
         units = (self.weights > 0 if prior else self.weights).astype(jnp.int32)
-        total = np.uint32(n) if self.every_row else units.sum(dtype=jnp.int32).astype(jnp.uint32)
+        total = np.uint32(n) if self.unweighted else units.sum(dtype=jnp.int32).astype(jnp.uint32)
 
         def row_of(unit: Array) -> Array:
-            if self.every_row:
+            if self.unweighted:
                 return unit
             if prior:
                 return jnp.argsort(units == 0, stable=True).astype(jnp.int32)[unit]
             return jnp.searchsorted(jnp.cumsum(units, dtype=jnp.int32), unit, side="right").astype(jnp.int32)
 
-        def add_block(block: Array, counts: Array) -> Array:
-            """Add the next `2 * half` draws of each resample."""
+        def cells_and_amounts(block: Array) -> tuple[Array, Array]:
+            """Where the next `2 * half` draws of each resample fall, and what each adds there."""
             counters = block * np.uint32(half) + lax.broadcasted_iota(jnp.uint32, (width, half, 1), 1)
             second = lax.broadcasted_iota(jnp.uint32, (1, 1, 2), 2)
             words = threefry(self.words, resamples.astype(jnp.uint32)[:, None, None], counters)
             draws, bits = 2 * counters + second, jnp.where(second == 0, *words)
             if self.scheme == "pairs":
-                unit, amount = multiply_high(bits, total), (draws < total).astype(counts.dtype)
+                unit, amount = multiply_high(bits, total), jnp.int32(1)
             else:
-                uniform = ((bits >> 9).astype(counts.dtype) + 0.5) / 2**23
-                unit, amount = draws, jnp.where(draws < total, -jnp.log(uniform), 0)
-            cells = jnp.minimum(row_of(unit.astype(jnp.int32)), n - 1)
-            cells += n * jnp.arange(width, dtype=jnp.int32)[:, None, None]
-            return counts.at[cells.ravel()].add(amount.ravel(), mode="promise_in_bounds", wrap_negative_indices=False)
+                unit, amount = draws, -jnp.log(((bits >> 9).astype(dtype) + 0.5) / 2**23)
+            rows = jnp.minimum(row_of(unit.astype(jnp.int32)), n - 1)
+            cells = rows + n * jnp.arange(width, dtype=jnp.int32)[:, None, None]
+            return jnp.where(draws < total, cells, width * n), amount  # a surplus draw goes to a spare cell
 
-        counts = jnp.zeros(width * n, jnp.int32 if self.scheme == "pairs" else self.weights.dtype)
+        def add_block(block: Array, counts: Array) -> Array:
+            # The condition always holds. It keeps XLA from fusing the hash into the scatter, where it runs at half speed.
+            blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(cells_and_amounts, block))
+            cells, amount = lax.cond(resamples[0] >= 0, lambda: cells_and_amounts(block), lambda: blank)
+            amount = amount.ravel() if amount.ndim else 1
+            return counts.at[cells.ravel()].add(amount, mode="promise_in_bounds", wrap_negative_indices=False)
+
+        counts = jnp.zeros(width * n + 1, dtype)
         if prior:
             counts = add_block(jnp.uint32(0), counts)
         else:
             counts = lax.fori_loop(np.uint32(0), (total + np.uint32(2 * half - 1)) // np.uint32(2 * half), add_block, counts)
-        counts = counts.reshape(width, n).astype(self.weights.dtype)
-        return counts * self.weights[None] if prior else counts
+        counts = counts[:-1].reshape(width, n)
+        if self.unweighted:
+            return counts
+        return counts.astype(self.weights.dtype) * (self.weights[None] if prior else 1)
 
 
 def threefry(words: Array, first: Array, second: Array) -> tuple[Array, Array]:

@@ -7,9 +7,9 @@ and accuracy are stated; and the solver's own, which are the standard ones or a 
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
 
-from jaxreg.arrays import pytree, static
+from jaxreg.arrays import Array, namespace, pytree, static
 from jaxreg.linalg.products import OwnDesigns, matmul
 
 
@@ -23,9 +23,10 @@ class Scaling:
     constant: Array  # columns that hold nothing beyond the intercept, and are zeroed
     intercept: bool = static()
 
-    def columns(self, design: Array) -> Array:
-        """From the user's transposed design (B, k, n) to the standard one."""
-        return (design - self.centre.T[..., None]) * jnp.where(self.constant, 0, 1 / self.scale).T[..., None]
+    def columns(self, design: Array, absent: Array | bool = False) -> Array:
+        """From the user's transposed design (B, k, n) to the standard one, with zeros where it is `absent`."""
+        zeroed = self.constant.T[..., None] | absent
+        return namespace(design).where(zeroed, 0, design - self.centre.T[..., None]) / self.scale.T[..., None]
 
     def rows(self, design: Array) -> Array:
         """The same for one design (n, k)."""
@@ -42,11 +43,11 @@ class Scaling:
 
 def is_intercept(k: int, intercept: bool) -> Array:
     """A mask (k, 1)."""
-    return jnp.arange(k)[:, None] < int(intercept)
+    return np.arange(k)[:, None] < int(intercept)
 
 
 def shift_intercept(coef: Array, shift: Array) -> Array:
-    return coef + jnp.where(is_intercept(len(coef), True), shift[None], 0)
+    return coef + namespace(coef, shift).where(is_intercept(len(coef), True), shift[None], 0)
 
 
 def standardise(design: OwnDesigns, share: Array, intercept: bool) -> Scaling:
@@ -60,22 +61,24 @@ def standardise(design: OwnDesigns, share: Array, intercept: bool) -> Scaling:
 
 def standardise_exactly(rows: Array, share: Array, intercept: bool) -> Scaling:
     """`standardise` for `rows` (n, k) and `share` (n, 1), in which no square overflows and no constant varies."""
-    anchor = rows[jnp.argmax(share)][:, None]
-    moved = jnp.where(share > 0, rows - anchor.T, 0)
-    reach = jnp.abs(moved).max(0)[:, None]
-    moved /= jnp.where(reach > 0, reach, 1).T
+    xp = namespace(rows)
+    anchor = rows[xp.argmax(share)][:, None]
+    moved = xp.where(share > 0, rows - anchor.T, 0)
+    reach = xp.abs(moved).max(0)[:, None]
+    moved /= xp.where(reach > 0, reach, 1).T
     mean = matmul(moved.T, share)
-    spread = jnp.sqrt(matmul(jnp.square(moved - mean.T).T, share))
+    spread = xp.sqrt(matmul(xp.square(moved - mean.T).T, share))
     return _scaling(anchor + reach * mean, reach * spread, intercept)
 
 
 def _scaling(mean: Array, spread: Array, intercept: bool) -> Scaling:
+    xp = namespace(mean)
     # Differences in the last bit are rounding, not data.
-    spread = jnp.where(spread <= jnp.finfo(mean.dtype).eps * jnp.abs(mean), 0, spread)
-    ones, scale = is_intercept(len(mean), intercept), spread if intercept else jnp.hypot(spread, mean)
-    constant = ~ones & ((scale == 0) | (scale == jnp.inf))
-    centre = jnp.where(ones | (not intercept), 0, mean)
-    return Scaling(centre, jnp.where(ones | constant, 1, scale), spread, constant, intercept)
+    spread = xp.where(spread <= xp.finfo(mean.dtype).eps * xp.abs(mean), 0, spread)
+    ones, scale = is_intercept(len(mean), intercept), spread if intercept else xp.hypot(spread, mean)
+    constant = ~ones & ((scale == 0) | (scale == xp.inf))
+    centre = xp.where(ones | (not intercept), 0, mean)
+    return Scaling(centre, xp.where(ones | constant, 1, scale), spread, constant, intercept)
 
 
 class Whitening(NamedTuple):

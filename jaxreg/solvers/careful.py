@@ -22,20 +22,6 @@ from jaxreg.solvers.smooth import NewtonStepper
 STEPS_PER_ROUND = 20
 
 
-def settle(problem: Problem, solution: Solution, count: Array) -> Solution:
-    """Solve again, one at a time, each of a tile's first `count` members that the quick path left unsettled."""
-
-    def redo(state: tuple[Solution, Array]) -> tuple[Solution, Array]:
-        solution, pending = state
-        member = jnp.argmax(pending)
-        own = solve_carefully(problem.select(member[None]))
-        solution = jax.tree.map(lambda batch, new: batch.at[member].set(new[0]), solution, own)
-        return solution, pending.at[member].set(False)
-
-    pending = (solution.status != Status.OK.value) & (jnp.arange(len(solution.status), dtype=jnp.int32) < count)
-    return lax.while_loop(lambda state: state[1].any(), redo, (solution, pending))[0]
-
-
 def solve_carefully(problem: Problem) -> Solution:
     """Solve a batch of one."""
     family, weights = problem.family, problem.weights.T

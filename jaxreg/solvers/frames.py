@@ -1,13 +1,15 @@
-"""Designs made ready for the quick path. When X is shared, that is done once for the whole batch."""
+"""Designs made ready for the quick path."""
 
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
 
-from jaxreg.linalg.inverse import cholesky_pair
-from jaxreg.linalg.products import Design, OwnDesigns, SharedDesign, inner, matmul
-from jaxreg.solvers.basis import Scaling, standardise
+from jaxreg.arrays import Array, iterate, namespace
+from jaxreg.linalg.products import Design, OwnDesigns, SharedDesign, matmul
+from jaxreg.models.families import Family
+from jaxreg.solvers.basis import Scaling, standardise, standardise_exactly
 from jaxreg.solvers.objective import standard_penalties
 from jaxreg.solvers.problem import Problem
 
@@ -33,79 +35,90 @@ def own_frame(problem: Problem) -> Frame:
     """Each member's design, standardised by its own weights."""
     share = problem.weights / problem.weights.sum(1, keepdims=True)
     absent = share[:, None] == 0
-    columns = jnp.where(absent, 0, problem.design())
+    columns = problem.replace(X=jnp.where(absent.mT, 0, problem.X)).design()
     scaling = standardise(OwnDesigns(columns), share, problem.intercept)
-    columns = jnp.where(absent, 0, scaling.columns(columns))
-    rough = OwnDesigns(columns.astype(jnp.float32)) if _starts_roughly(problem) else None
-    return Frame(scaling, share, OwnDesigns(columns), rough, jnp.sqrt(jnp.square(columns).sum(1).max(1)))
+    columns = scaling.columns(columns, absent)
+    copy = columns.astype(jnp.float32)
+    row_length = jnp.sqrt(OwnDesigns(jnp.square(copy)).times(jnp.ones_like(copy[..., 0].T)).max(1)).astype(columns.dtype)
+    rough = OwnDesigns.for_grams(copy) if _starts_roughly(problem) else None
+    return Frame(scaling, share, OwnDesigns(columns), rough, row_length)
 
 
 def shared_frame(problem: Problem, pooled: Array) -> Frame:
-    """The one design of members whose weights are typically `pooled` (1, n)."""
-    columns = problem.design()
-    finite = jnp.isfinite(columns[0]).all(0, keepdims=True)
-    share = jnp.where(finite, pooled, 0)
-    share /= share.sum()
-    scaling = standardise(OwnDesigns(jnp.where(share[None] == 0, 0, columns)), share, problem.intercept)
-    columns = scaling.columns(columns)[0]
-    blanked = ~(jnp.abs(columns) < MAX_STANDARD_VALUE).all(0, keepdims=True)
-    columns = jnp.where(blanked, 0, columns)
+    """The one design of members whose weights are typically `pooled` (n, 1).
 
-    rows, powers, whitening = columns.T, None, {}
-    if problem.standardize and (problem.l1 is not None or problem.l2 is not None):
-        powers = jnp.concatenate([columns, jnp.square(columns)])
+    This runs once for a batch. It takes NumPy arrays as well, since it would take far longer to compile than to run.
+    """
+    xp, rows = namespace(problem.X), problem.design()[0].T
+    share = xp.where(xp.isfinite(rows).all(1, keepdims=True), pooled, 0)
+    share = share / share.sum()
+    scaling = standardise_exactly(rows, share, problem.intercept)
+    rows = scaling.rows(rows)
+    blanked = ~(xp.abs(rows) < MAX_STANDARD_VALUE).all(1, keepdims=True)
+    rows = xp.where(blanked, 0, rows)
+
+    penalised = problem.l1 is not None or problem.l2 is not None
+    powers = xp.concatenate([rows.T, xp.square(rows.T)]) if problem.standardize and penalised else None
+    rotation = from_standard = curvature = None
+    amplification = xp.ones((), rows.dtype)
     if not problem.proximal:
         _, ridge = standard_penalties(problem, scaling, scaling.spread)
-        working, curvature = share, None
+        working = share
         if _starts_roughly(problem) and ridge is None:
-            working, curvature = _working_weights(problem, columns, scaling, share)
-        rows, to_standard, from_standard = _whiten(rows, working.T, None if ridge is None else ridge.min(1))
+            working, curvature = _working_weights(problem, rows, scaling, share)
+        rows, to_standard, from_standard = _whiten(rows, working, None if ridge is None else ridge.min(1, keepdims=True))
+        rotation = SharedDesign.for_many(to_standard.T, pairs=ridge is not None)
         # Where a column's spread is small beside its mean, its rounding is large beside its spread.
-        coarseness = 1 + 1e-4 * jnp.abs(scaling.centre) / scaling.scale
-        whitening = {
-            "rotation": SharedDesign.for_many(to_standard, pairs=ridge is not None),
-            "from_standard": from_standard,
-            "curvature": curvature,
-            "amplification": jnp.abs(coarseness * to_standard).max(),
-        }
+        amplification = xp.abs((1 + 1e-4 * xp.abs(scaling.centre) / scaling.scale) * to_standard).max()
 
-    pairs = not problem.proximal
-    rough = SharedDesign.for_many(rows.astype(jnp.float32), pairs=pairs) if _starts_roughly(problem) else None
-    exact = SharedDesign.for_many(rows, pairs=pairs and rough is None)
-    row_length = jnp.sqrt(inner(rows, rows, 1).max(keepdims=True))
-    return Frame(scaling, share.T, exact, rough, row_length, blanked.T, powers, **whitening)
+    exact, rough, row_length = _lay_out(rows.T, _starts_roughly(problem), not problem.proximal)
+    return Frame(scaling, share, exact, rough, row_length, blanked, powers, rotation, from_standard, amplification, curvature)
 
 
-def _working_weights(problem: Problem, columns: Array, scaling: Scaling, share: Array) -> tuple[Array, Array]:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _lay_out(columns: Array, rough: bool, pairs: bool) -> tuple[SharedDesign, SharedDesign | None, Array]:
+    copy = SharedDesign.for_many(columns.astype(jnp.float32), pairs=pairs) if rough else None
+    row_length = jnp.sqrt(jnp.square(columns).sum(0).max(keepdims=True))
+    return SharedDesign.for_many(columns, pairs=pairs and not rough), copy, row_length
+
+
+def _working_weights(problem: Problem, rows: Array, scaling: Scaling, share: Array) -> tuple[Array, Array]:
     """The rows' shares in the Hessian at the first member's start, and its level; for a cold start, `share` and 0."""
-    eta = matmul(scaling.from_user(problem.start[:1].T).T, columns) + problem.offset[:1]
-    working = jnp.where(share == 0, 0, share * problem.family.curvature(eta, jnp.zeros_like(eta)))
-    level = working.sum(1)
-    warm = (level > 0) & (level < jnp.inf)
-    return jnp.where(warm[None], working / level[None], share), jnp.where(warm, level, 0)
+    xp = namespace(rows)
+    eta = (rows * scaling.from_user(problem.start[:1].T).T).sum(1, keepdims=True) + problem.offset[:1].T
+    working = xp.where(share == 0, 0, share * xp.asarray(_curvature(problem.family, eta)))
+    level = working.sum(0)
+    warm = (level > 0) & (level < xp.inf)
+    return xp.where(warm[None], working / level[None], share), xp.where(warm, level, 0)
+
+
+@jax.jit
+def _curvature(family: Family, eta: Array) -> Array:
+    """Under a canonical link it does not depend on y."""
+    return family.curvature(eta, jnp.full_like(eta, family.typical_mean))
 
 
 def _whiten(rows: Array, share: Array, ridge: Array | None) -> tuple[Array, Array, Array]:
     """Orthonormal columns, which leave every member a Hessian that float32 can handle; and the maps to and from.
 
-    This is shifted Cholesky QR, repeated until it holds. LAPACK would be slower here, since its threads go on
-    spinning for as long as a small batch takes.
+    This is shifted Cholesky QR, repeated until it holds. It keeps the intercept as the first coordinate.
     """
-    identity = jnp.eye(rows.shape[1], dtype=rows.dtype)
-    shift = 8 * len(identity) * jnp.finfo(rows.dtype).eps
+    xp, (n, k) = namespace(rows), rows.shape
+    identity, shift = xp.eye(k, dtype=rows.dtype), 4 * (k + n**0.5) * float(xp.finfo(rows.dtype).eps)
 
     def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
         whitened, to_standard, from_standard, _, count = state
-        gram = SharedDesign(whitened).gram(share)
+        gram = matmul(whitened.T * share.T, whitened)
         if ridge is not None:
-            gram += SharedDesign(to_standard).gram(ridge[:, None])
-        factor, inverse = cholesky_pair(gram[..., 0] * (1 + shift * identity))
-        to_standard = matmul(to_standard, inverse)
-        again = shift * jnp.square(inverse).max() > 1e-3
+            gram = gram + matmul(to_standard.T * xp.maximum(ridge.T, 0), to_standard)
+        gram = xp.where(xp.isfinite(gram).all(), gram, 0)
+        factor = xp.linalg.cholesky(gram + shift * identity * xp.maximum(gram, 1)).T
+        inverse = xp.linalg.inv(factor)
+        to_standard, again = matmul(to_standard, inverse), shift * xp.square(inverse).max() > 1e-3
         return matmul(rows, to_standard), to_standard, matmul(factor, from_standard), again, count + 1
 
-    state = (rows, identity, identity, jnp.asarray(True), jnp.int32(0))
-    return lax.while_loop(lambda state: state[3] & (state[4] < MAX_WHITENING_ROUNDS), improve, state)[:3]
+    state = (rows, identity, identity, xp.asarray(True), xp.int32(0))
+    return iterate(lambda state: state[3] & (state[4] < MAX_WHITENING_ROUNDS), improve, state)[:3]
 
 
 def _starts_roughly(problem: Problem) -> bool:

@@ -38,7 +38,7 @@ def solve_least_squares(objective: Objective, response: Response, limits: Limits
         _, _, error, count = state
         return (sound & (error > 1 / MARGIN)).any() & (count <= MAX_REFINEMENTS)
 
-    gradient = -rows.design.transposed_times(rows.weights * rows.y) / rows.total[None]
+    gradient = -rows.design.moments(rows.weights, rows.y) / rows.total[None]
     gradient = jnp.broadcast_to(gradient, (len(gradient), max(gradient.shape[1], len(condition))))
     first = improve(jnp.zeros_like(gradient), gradient, jnp.square(response.magnitude) / 2)
     coef, value, error, count = lax.while_loop(unfinished, refine, (*first, jnp.int32(1)))

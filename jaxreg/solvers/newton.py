@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxreg.solvers.objective import Objective, Response, Rows
 
 RUNNING, CONVERGED, STOPPED = 0.0, 1.0, 2.0
+MARGIN = 4
 SMALL_STEP = 1e-3  # relative to the coefficients; such a step hardly changes the Hessian
 
 
@@ -150,7 +151,7 @@ def minimise(
             ready = size <= 10 * limits.tol
         else:
             stalled = (size * rate <= 4 * rough_eps * rounding) | ((rate > 0.7) & (size < SMALL_STEP / 10))
-            ready = (last.ready > 0) | (verdict.outlook <= limits.tol) | stalled
+            ready = (last.ready > 0) | (verdict.outlook <= limits.tol / MARGIN) | stalled
         moved = _Progress(
             phase=jnp.where(sound, jnp.where(converged, CONVERGED, RUNNING), STOPPED),
             n_steps=last.n_steps + 1,

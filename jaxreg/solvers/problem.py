@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from jaxreg.arrays import Array, pytree, static
+from jaxreg.arrays import Array, namespace, pytree, static
 from jaxreg.models.families import Family
 from jaxreg.models.features import Polynomial
 
@@ -80,8 +80,9 @@ class Problem:
     def design(self) -> Array:
         """The features, after a column of ones if there is an intercept, transposed: (B, k, n)."""
         columns = (self.X if self.features is None else self.features.expand(self.X)).mT
-        ones = jnp.ones((len(columns), int(self.intercept), self.n_rows), columns.dtype)
-        return jnp.concatenate([ones, columns], axis=1)
+        xp = namespace(columns)
+        ones = xp.ones((len(columns), int(self.intercept), self.n_rows), columns.dtype)
+        return xp.concatenate([ones, columns], axis=1)
 
 
 class Solution(NamedTuple):

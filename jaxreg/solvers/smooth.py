@@ -15,7 +15,7 @@ from jaxreg.solvers.newton import Point, Proposal, Verdict
 from jaxreg.solvers.objective import Objective, Rows
 
 MAX_DRIFT = 5.0  # in eta. Without it, a long step into the flat tail of separated data would pass for convergence
-SLOW_RATE = 0.1
+RATE_PER_COLUMN = 0.005  # a new Hessian pays if the kept one converges more slowly than this, times k
 SAFETY = 3.0
 
 
@@ -78,5 +78,5 @@ class NewtonStepper(NamedTuple):
         error = jnp.where(holds, size * contraction / (1 - contraction), jnp.inf)
         kept_rate = likely * model.drift + rounding
         outlook = jnp.where(holds, size * (likely * model.lag + rounding) * (safe * model.drift + rounding), jnp.inf)
-        slow = (jnp.maximum(kept_rate, jnp.where(model.lag > model.drift / 1.5, rate, 0)) > SLOW_RATE) & (outlook * kept_rate > tol)
+        slow = (jnp.maximum(kept_rate, jnp.where(model.lag > model.drift / 1.5, rate, 0)) > min(RATE_PER_COLUMN * len(model.matrix), 0.4)) & (outlook * kept_rate > tol)
         return Verdict(error, outlook, ~holds | slow, model.condition)

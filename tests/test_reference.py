@@ -1,0 +1,69 @@
+"""Answers from R and NIST, read from the folder beside the checkout."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxreg
+
+FOLDER = Path(__file__).parents[2] / "shared" / "reference"
+FAMILIES = {"gaussian": jaxreg.Gaussian, "binomial": jaxreg.Binomial, "poisson": jaxreg.Poisson}
+NIST_DIGITS = {"nist_filip": 7, "nist_wampler5": 5.5}
+
+CASES = [path.stem for path in sorted(FOLDER.glob("*.json")) if json.loads(path.read_text())["loss"] in FAMILIES]
+ABSENT = pytest.param(None, marks=pytest.mark.skip(reason="../shared/reference is absent"))
+
+
+def load(name):
+    case = json.loads((FOLDER / f"{name}.json").read_text())
+    header, *lines = (FOLDER / case["data"]).read_text().splitlines()
+    columns = dict(zip(header.replace('"', "").split(","), np.loadtxt(lines, delimiter=",").T, strict=True))
+    penalty = case.get("penalty")
+    model = jaxreg.Model(
+        FAMILIES[case["loss"]](case["link"]),
+        penalty and jaxreg.ElasticNet(penalty["alpha"], penalty["l1_ratio"]),
+        intercept=case["intercept"],
+        standardize=penalty["standardize"] if penalty else True,
+    )
+    X = np.column_stack([columns[column] for column in case["x"]])
+    return model, X, columns[case["y"]], {key: columns[case[key]] for key in ("weights", "offset") if key in case}, case["expected"]
+
+
+@pytest.mark.parametrize("name", CASES or [ABSENT])
+def test_reference_case(name):
+    model, X, y, extras, expected = load(name)
+    if expected.get("separated"):
+        with pytest.raises(jaxreg.FitError, match="SEPARATED"):
+            jaxreg.fit(model, X, y, **extras)
+        return
+
+    fit = jaxreg.fit(model, X, y, **extras)
+    if "objective" in expected:
+        assert fit.objective == pytest.approx(expected["objective"], rel=1e-10)
+    else:
+        total = extras["weights"].sum() if "weights" in extras else len(y)
+        assert 2 * total * fit.objective == pytest.approx(expected["deviance"], rel=1e-7, abs=1e-12)
+    if "coef" not in expected:
+        np.testing.assert_allclose(fit.predict(X[:5]), expected["fitted_first5"], rtol=1e-10)
+        assert not fit.identified.all()
+        return
+
+    got, wanted = np.append(fit.intercept, fit.coef), np.append(expected["intercept"], expected["coef"])
+    if name.startswith("nist"):
+        np.testing.assert_allclose(got, wanted, rtol=10.0 ** -NIST_DIGITS.get(name, 9))
+    else:
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-8 * np.abs(wanted).max())
+    np.testing.assert_array_equal(got == 0, wanted == 0)
+    assert fit.identified.all()
+
+
+@pytest.mark.parametrize("name", ["hitters_lasso", "brca_logit_ridge_raw", "nist_longley"] if CASES else [ABSENT])
+def test_refits_of_ill_conditioned_real_data_equal_single_fits(name):
+    model, X, y, _, _ = load(name)
+    boot = jaxreg.bootstrap(model, X, y, n_resamples=32, key=1)
+    for i, weights in enumerate(boot.resample_weights(np.arange(32))):
+        single, scale = jaxreg.fit(model, X, y, weights=weights), X.std(0)
+        gap = np.abs((boot.fits.coef[i] - single.coef) * scale).max()
+        assert gap <= 1e-6 * np.abs(single.coef * scale).max()
