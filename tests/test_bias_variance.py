@@ -67,7 +67,7 @@ def test_failed_replicates_are_counted_and_left_out():
     ("changes", "message"),
     [
         ({"sample": lambda key: X}, r"must return \(X, y\)"),
-        ({"sample": lambda key: (X, np.random.default_rng(int(key[0])).normal(size=N))}, "JAX function"),
+        ({"sample": lambda key: (X, np.random.default_rng(int(jax.random.bits(key))).normal(size=N))}, "JAX function"),
         ({"X_test": X_TEST[:, :2]}, r"shape \(rows, 3\)"),
         ({"mean_test": np.zeros(5)}, "mean_test must have shape"),
         ({"noise": -1}, "noise is a variance"),

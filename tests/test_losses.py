@@ -60,7 +60,7 @@ def test_deviances_match_scikit_learn(power):
 
 def test_tweedie_is_differentiable_in_its_power_at_the_named_families():
     for power in (1.0, 2.0):
-        above, below = (losses.tweedie_deviance(0.3, 2.5, power + h) for h in (1e-5, -1e-5))
+        above, below = (float(losses.tweedie_deviance(0.3, 2.5, power + h)) for h in (1e-5, -1e-5))
         assert jax.grad(losses.tweedie_deviance, 2)(0.3, 2.5, power) == pytest.approx((above - below) / 2e-5, rel=1e-7)
 
 

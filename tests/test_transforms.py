@@ -87,7 +87,7 @@ def test_bootstrap_and_bias_variance_under_jit():
 
         return jaxreg.bias_variance(Model(), sample, X, 0 * y, n_replicates=500).variance.mean()
 
-    value, slope = jax.jit(jax.value_and_grad(variance))(2.0)
+    value, slope = map(float, jax.jit(jax.value_and_grad(variance))(2.0))
     assert value == pytest.approx(4 * 5 / 120, rel=0.1)
     assert slope == pytest.approx(value, rel=1e-3)
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreg.arrays import Array, namespace
+from jaxreg.linalg.products import MAX_UNROLLED
 from jaxreg.solvers.careful import solve_carefully
 from jaxreg.solvers.frames import Frame, shared_frame
 from jaxreg.solvers.precision import default_tol
@@ -28,7 +29,7 @@ def tile_size(problem: Problem, size: int, *, own_design: bool) -> int:
 def member_bytes(problem: Problem, *, own_design: bool) -> int:
     """Roughly the working memory of one member of a tile."""
     n, k = problem.n_rows, problem.n_coef
-    has_hessian = not problem.proximal or (own_design and not problem.matrix_free)
+    has_hessian = not problem.proximal or ((own_design or k <= MAX_UNROLLED) and not problem.matrix_free)
     return problem.dtype.itemsize * (6 * n + 20 * k + 8 * n * k * own_design + 4 * k * k * has_hessian)
 
 

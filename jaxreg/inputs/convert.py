@@ -1,7 +1,7 @@
 """From data as people hold them to numeric arrays."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,16 @@ def is_frame(value: object) -> bool:
 
 def column_names(value: Any) -> tuple[str, ...] | None:
     return tuple(map(str, nw.from_native(value).columns)) if is_frame(value) else None
+
+
+def select_columns(X: Any, names: Sequence[str]) -> Any:
+    """These columns of a dataframe, in this order. Anything else has no names, and is returned as it is."""
+    given = column_names(X)
+    if given is None:
+        return X
+    if missing := [name for name in names if name not in given]:
+        raise ValueError(f"X lacks the columns {missing}")
+    return nw.from_native(X, eager_only=True)[:, [given.index(name) for name in names]].to_native()
 
 
 def to_array(name: str, value: Any) -> Array | None:

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from jaxreg.arrays import Array, namespace
-from jaxreg.inputs.convert import column_names, to_array
+from jaxreg.inputs.convert import select_columns, to_array
 from jaxreg.models.features import Polynomial
 
 
@@ -28,13 +28,9 @@ class Schema:
 
     def read(self, X: Any) -> Array:
         """New rows as an array (..., m, columns). A dataframe's columns are matched by name."""
-        given, X = column_names(X), to_array("X", X)
+        X = to_array("X", X if self.columns is None else select_columns(X, self.columns))
         if X is None or X.ndim == 0:
             raise ValueError("X must have shape (rows, columns)")
-        if given is not None and self.columns is not None:
-            if missing := [name for name in self.columns if name not in given]:
-                raise ValueError(f"X lacks the columns {missing}")
-            X = X[:, [given.index(name) for name in self.columns]]
         if X.ndim == 1 and self.n_columns == 1:
             X = X[:, None]
         if X.ndim == 1 or X.shape[-1] != self.n_columns:

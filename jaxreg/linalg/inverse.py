@@ -15,13 +15,11 @@ def invert(matrix: Array) -> Array:
     if len(matrix) <= MAX_SWEEP_SIZE:
         return _sweep(matrix)
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    inverses = lax.map(lambda own: solve_positive(own, identity), jnp.moveaxis(matrix, -1, 0))
-    return jnp.moveaxis(inverses, 0, -1)
 
+    def invert_one(own: Array) -> Array:
+        return cho_solve((lax.linalg.cholesky(own, symmetrize_input=False), True), identity)
 
-def solve_positive(matrix: Array, right: Array) -> Array:
-    """Solve one positive definite system by Cholesky's factorisation."""
-    return cho_solve((lax.linalg.cholesky(matrix, symmetrize_input=False), True), right)
+    return jnp.moveaxis(lax.map(invert_one, jnp.moveaxis(matrix, -1, 0)), 0, -1)
 
 
 def diagonal(matrix: Array) -> Array:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxreg.arrays import Array, namespace
 
@@ -109,6 +110,11 @@ class OwnDesigns(NamedTuple):
 
 
 Design = SharedDesign | OwnDesigns
+
+
+def generic_vector(k: int, dtype: DTypeLike) -> Array:
+    """A fixed (k, 1) that lies in no subspace that data are likely to single out."""
+    return jnp.asarray(np.random.default_rng(0).standard_normal((k, 1)), dtype)
 
 
 def inner(first: Array, second: Array, axis: int) -> Array:

@@ -53,7 +53,7 @@ class Family(abc.ABC):
         if self.eta_range == ANY:
             return curvature
         # The loss is linear on rows whose response lies on the edge, and these alone may hold up a column.
-        return jnp.maximum(curvature, 1e-6 * jnp.square(self.slope(eta, y)) / (1 + self.loss(eta, y)))
+        return jnp.maximum(curvature, 1e-6 * jnp.square(self.slope(eta, y)) / (1 + jnp.abs(self.loss(eta, y))))
 
     @property
     def functions(self) -> Link:

@@ -52,11 +52,16 @@ def shift_intercept(coef: Array, shift: Array) -> Array:
 
 def standardise(design: OwnDesigns, share: Array, intercept: bool) -> Scaling:
     """The scaling of a finite `design`, by row weights `share` (B, n) that sum to 1."""
+    limits, n = jnp.finfo(share.dtype), share.shape[1]
     mean = design.transposed_times(share)
     variance = OwnDesigns(jnp.square(design.columns - mean.T[..., None])).transposed_times(share)
-    limits = jnp.finfo(mean.dtype)
-    spread = jnp.where(variance > limits.tiny / limits.eps, jnp.sqrt(variance), 0)  # or bits were lost to underflow
-    return _scaling(mean, spread, intercept)
+    # A spread that may be the mean's own rounding, or has lost bits to underflow, is NaN: for the careful path to
+    # judge. The exception is a constant column, where one row accounts for all of that rounding.
+    reliable = variance > jnp.square((4 + n / 4) * limits.eps * mean) + limits.tiny / limits.eps
+    rounding = jnp.take_along_axis(design.columns, jnp.argmax(share, 1)[:, None, None], 2)[..., 0].T - mean
+    constant = (jnp.abs(rounding) <= 64 * limits.eps * jnp.abs(mean)) & (variance <= 1.01 * rounding * rounding)
+    constant |= is_intercept(len(mean), intercept)
+    return _scaling(mean, jnp.where(constant, 0, jnp.where(reliable, jnp.sqrt(variance), jnp.nan)), intercept)
 
 
 def standardise_exactly(rows: Array, share: Array, intercept: bool) -> Scaling:
@@ -76,7 +81,7 @@ def _scaling(mean: Array, spread: Array, intercept: bool) -> Scaling:
     # Differences in the last bit are rounding, not data.
     spread = xp.where(spread <= xp.finfo(mean.dtype).eps * xp.abs(mean), 0, spread)
     ones, scale = is_intercept(len(mean), intercept), spread if intercept else xp.hypot(spread, mean)
-    constant = ~ones & ((scale == 0) | (scale == xp.inf))
+    constant = ~ones & (scale == 0)
     centre = xp.where(ones | (not intercept), 0, mean)
     return Scaling(centre, xp.where(ones | constant, 1, scale), spread, constant, intercept)
 

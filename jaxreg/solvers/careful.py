@@ -45,6 +45,7 @@ class _Round(NamedTuple):
     objective: Array
     converged: Array
     resolved: Array
+    stuck: Array  # another round would not help
     n_steps: Array
     direction: Array  # along which the data are separated, or zero
     first_basis: Whitening | None
@@ -66,7 +67,7 @@ def _solve(problem: Problem, rows: Rows) -> Solution:
         return _round(problem, rows, response, scaling.spread, free, last)
 
     def unfinished(last: _Round) -> Array:
-        return ~last.converged & ~last.direction.any() & (last.n_steps.astype(design.dtype) < problem.max_steps[0])
+        return ~last.converged & ~last.stuck & ~last.direction.any() & (last.n_steps.astype(design.dtype) < problem.max_steps[0])
 
     k, zero, no = problem.n_coef, jnp.zeros((), design.dtype), jnp.asarray(False)
     r = k if problem.l2 is not None else min(problem.n_rows, k)
@@ -74,7 +75,7 @@ def _solve(problem: Problem, rows: Rows) -> Solution:
     starts = jnp.hstack([cold_start(problem, response), warm_start(problem, scaling, response)])
     values = rows.value(rows.design.times(scaling.to_user(starts)))
     start = scaling.to_user(jnp.where(values[1] < values[0], starts[:, 1:], starts[:, :1]))
-    end = _Round(start, zero, no, no, jnp.int32(0), jnp.zeros_like(start), None if problem.proximal else blank)
+    end = _Round(start, zero, no, no, no, jnp.int32(0), jnp.zeros_like(start), None if problem.proximal else blank)
     end = advance(end) if family.quadratic else lax.while_loop(unfinished, advance, end)
 
     def without_null_space(space: NullSpace) -> tuple[Array, Array]:
@@ -123,13 +124,14 @@ def _round(problem: Problem, rows: Rows, response: Response, spread: Array, free
 
     stepper: Stepper
     if first_basis is None:
+        l1 = jnp.where(scaling.constant, 1, 0 * scaling.scale if l1 is None else l1)  # which keeps them inactive
         objective = Objective(rows._replace(design=SharedDesign(columns)), l1, l2, intercept)
         stepper = ProximalStepper(objective, objective.rows, problem.matrix_free, exact=True)
     else:
         whitening = whiten(columns, share, scaling, None if l2 is None else l2 / level)
         first_basis = jax.tree.map(lambda new, old: jnp.where(first, new, old), whitening, first_basis)
         rotated = rows._replace(design=SharedDesign(matmul(columns, whitening.to_standard)))
-        objective = Objective(rotated, l1, l2, intercept, SharedDesign(whitening.to_standard), whitening.amplification, ~whitening.kept)
+        objective = Objective(rotated, l1, l2, intercept, SharedDesign(whitening.to_standard), whitening.amplification, ~whitening.kept[:, None])
         start = matmul(whitening.from_standard, start)
         if not intercept:  # get as near to a constant eta as the columns allow
             start = jnp.where(first, rotated.design.transposed_times(share * response.intercept[None]), start)
@@ -137,26 +139,35 @@ def _round(problem: Problem, rows: Rows, response: Response, spread: Array, free
 
     left = problem.max_steps[0] - last.n_steps.astype(design.dtype)
     max_condition = float(jnp.finfo(design.dtype).eps) ** -0.5
+    if problem.proximal:  # only float64 can tell collinear columns, which are allowed, from nearly collinear ones
+        max_condition = math.inf if design.dtype == jnp.float64 else max_condition / 4
     limits = Limits(problem.tol, left if family.quadratic else jnp.minimum(left, STEPS_PER_ROUND), max_condition)
     if family.quadratic and not problem.proximal:
         outcome = solve_least_squares(objective, response, limits)
     else:
         outcome = minimise(objective, stepper, start, response, limits)
     coef, converged = scaling.to_user(objective.standard(outcome.coef)), outcome.converged[0]
+    step = scaling.to_user(objective.standard(outcome.step))
     resolved = is_resolved(objective.amplification, jnp.where(converged, outcome.condition[0], 1))
+    stuck = ~first & ~converged & (outcome.n_steps[0] == 1) & (left > 1)
+    if family.quadratic:
+        stuck = ~(outcome.condition[0] <= max_condition)
     if first_basis is not None:  # a direction that the working weights lost was not solved for
-        resolved &= whitening.kept.sum() >= first_basis.kept.sum()
+        lost = whitening.kept.sum() < first_basis.kept.sum()
+        coef, stuck = jnp.where(lost, last.coef, coef), stuck | lost
 
+    # A basis for the working weights hardly sees rows that have run off into a tail. A step must be small for them too.
+    converged &= first | (jnp.abs(step * spread).max() <= 1e-3 * jnp.abs(coef * spread).max() + 1e-6 * response.spread[0])
     direction = jnp.zeros_like(coef)
     if math.isfinite(family.functions.asymptotes[0]):
         pull = outward(family, rows.y, rows.weights)
         # If the fit itself has every row on its own side, it is a better witness than the last step.
         complete = free.all() & ((pull * rows.design.times(coef) > 1e-3) | (rows.weights == 0)).all()
-        witness = jnp.where(complete, coef, scaling.to_user(objective.standard(outcome.step)))
+        witness = jnp.where(complete, coef, step)
         direction = lax.cond(
-            converged,
+            converged & first,
             lambda: direction,
             lambda: separating_direction(design, rows.weights, pull, witness, free, intercept),
         )
     n_steps = last.n_steps + outcome.n_steps[0]
-    return _Round(coef, outcome.objective[0], converged, resolved, n_steps, direction, first_basis)
+    return _Round(coef, outcome.objective[0], converged, resolved & ~stuck, stuck, n_steps, direction, first_basis)

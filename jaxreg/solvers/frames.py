@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg.arrays import Array, iterate, namespace
-from jaxreg.linalg.products import Design, OwnDesigns, SharedDesign, matmul
+from jaxreg.linalg.products import MAX_UNROLLED, Design, OwnDesigns, SharedDesign, matmul
 from jaxreg.models.families import Family
 from jaxreg.solvers.basis import Scaling, standardise, standardise_exactly
 from jaxreg.solvers.objective import standard_penalties
@@ -53,8 +53,9 @@ def shared_frame(problem: Problem, pooled: Array) -> Frame:
     share = xp.where(xp.isfinite(rows).all(1, keepdims=True), pooled, 0)
     share = share / share.sum()
     scaling = standardise_exactly(rows, share, problem.intercept)
+    varies = scaling.constant.T & (rows != rows[xp.argmax(share)][None])
     rows = scaling.rows(rows)
-    blanked = ~(xp.abs(rows) < MAX_STANDARD_VALUE).all(1, keepdims=True)
+    blanked = (varies | ~(xp.abs(rows) < MAX_STANDARD_VALUE)).any(1, keepdims=True)
     rows = xp.where(blanked, 0, rows)
 
     penalised = problem.l1 is not None or problem.l2 is not None
@@ -63,15 +64,16 @@ def shared_frame(problem: Problem, pooled: Array) -> Frame:
     amplification = xp.ones((), rows.dtype)
     if not problem.proximal:
         _, ridge = standard_penalties(problem, scaling, scaling.spread)
-        working = share
+        working, diagonal = share, xp.where(scaling.constant, 1, 0 * scaling.scale if ridge is None else ridge.min(1, keepdims=True))
         if _starts_roughly(problem) and ridge is None:
             working, curvature = _working_weights(problem, rows, scaling, share)
-        rows, to_standard, from_standard = _whiten(rows, working, None if ridge is None else ridge.min(1, keepdims=True))
+        rows, to_standard, from_standard = _whiten(rows, working, diagonal)
         rotation = SharedDesign.for_many(to_standard.T, pairs=ridge is not None)
         # Where a column's spread is small beside its mean, its rounding is large beside its spread.
         amplification = xp.abs((1 + 1e-4 * xp.abs(scaling.centre) / scaling.scale) * to_standard).max()
 
-    exact, rough, row_length = _lay_out(rows.T, _starts_roughly(problem), not problem.proximal)
+    own_hessians = not problem.proximal or (problem.n_coef <= MAX_UNROLLED and not problem.matrix_free)
+    exact, rough, row_length = _lay_out(rows.T, _starts_roughly(problem), own_hessians)
     return Frame(scaling, share, exact, rough, row_length, blanked, powers, rotation, from_standard, amplification, curvature)
 
 
@@ -98,7 +100,7 @@ def _curvature(family: Family, eta: Array) -> Array:
     return family.curvature(eta, jnp.full_like(eta, family.typical_mean))
 
 
-def _whiten(rows: Array, share: Array, ridge: Array | None) -> tuple[Array, Array, Array]:
+def _whiten(rows: Array, share: Array, ridge: Array) -> tuple[Array, Array, Array]:
     """Orthonormal columns, which leave every member a Hessian that float32 can handle; and the maps to and from.
 
     This is shifted Cholesky QR, repeated until it holds. It keeps the intercept as the first coordinate.
@@ -108,9 +110,7 @@ def _whiten(rows: Array, share: Array, ridge: Array | None) -> tuple[Array, Arra
 
     def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
         whitened, to_standard, from_standard, _, count = state
-        gram = matmul(whitened.T * share.T, whitened)
-        if ridge is not None:
-            gram = gram + matmul(to_standard.T * xp.maximum(ridge.T, 0), to_standard)
+        gram = matmul(whitened.T * share.T, whitened) + matmul(to_standard.T * xp.maximum(ridge.T, 0), to_standard)
         gram = xp.where(xp.isfinite(gram).all(), gram, 0)
         factor = xp.linalg.cholesky(gram + shift * identity * xp.maximum(gram, 1)).T
         inverse = xp.linalg.inv(factor)

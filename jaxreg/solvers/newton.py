@@ -144,8 +144,8 @@ def minimise(
 
         rate = jnp.where(first, 1, jnp.fmin(size / last.size, 1))
         verdict = stepper.judge(model, size, rate, limits.tol)
-        at_floor = (size <= 4 * eps * objective.amplification * rounding) & (verdict.error < jnp.inf)
-        converged = precise & ((verdict.error <= limits.tol) | at_floor)
+        at_floor = (size <= 4 * eps * objective.amplification * rounding) & (verdict.error <= 20 * size)
+        converged = precise & ((verdict.error <= limits.tol / 2) | at_floor)
         sound = jnp.isfinite(size) & (verdict.condition <= limits.max_condition)
         if rough is None:
             ready = size <= 10 * limits.tol
@@ -187,7 +187,7 @@ def minimise(
 
     zero, nothing = jnp.zeros(start.shape[1], dtype), jnp.zeros_like(start)
     model, unbuilt = stepper.first_model(start)
-    progress = _Progress(*[zero] * len(_Progress._fields))._replace(stale=zero + unbuilt)
+    progress = _Progress(*[zero] * len(_Progress._fields))._replace(stale=zero + int(unbuilt))
     state = _State(start, nothing, nothing, _pack(progress, dtype), model, jnp.zeros((), dtype))
     state = lax.while_loop(unfinished, advance, state)
 

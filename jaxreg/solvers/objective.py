@@ -80,7 +80,7 @@ class Objective:
     intercept: bool = static()
     rotation: SharedDesign | None = None  # from the solver's coefficients to standard ones
     amplification: Array | float = 1.0  # of rounding errors, by that rotation
-    pinned: Array | None = None  # (k,): coordinates that are absent from the design, and stay at 0
+    pinned: Array | None = None  # (k, B): coordinates that are absent from the design, and stay at 0
 
     def standard(self, coef: Array) -> Array:
         return coef if self.rotation is None else self.rotation.times(coef)
@@ -108,7 +108,7 @@ class Objective:
             hessian += ridge.astype(hessian.dtype)
         if self.pinned is not None:
             level = jnp.where(level > 0, level, 1)
-            hessian += identity_like(hessian) * jnp.where(self.pinned[:, None], level[None], 0)[None]
+            hessian += identity_like(hessian) * jnp.where(self.pinned, level[None], 0)[None]
         inverse = invert(hessian)
         return inverse, (level * jnp.abs(diagonal(inverse)).max(0)).astype(self.rows.y.dtype)
 
@@ -135,7 +135,7 @@ def summarise(rows: Rows, share: Array, intercept: bool) -> tuple[Rows, Response
         mean, square = rows.averages(rows.y, jnp.square(rows.y))
         return rows, Response(level, mean, jnp.ones_like(mean), jnp.zeros_like(mean), _root(square - mean * mean), _root(square))
 
-    shifts = jnp.exp(rows.offset) if family.link == "log" else rows.offset
+    shifts = jnp.exp(jnp.minimum(rows.offset, 60)) if family.link == "log" else rows.offset
     mean, square, shift = rows.averages(rows.y, jnp.square(rows.y), shifts)
     if family.eta_range != ANY:  # start inside the range on every row
         inward = 1 if family.eta_range[0] == 0 else -1
@@ -165,7 +165,7 @@ def warm_start(problem: Problem, scaling: Scaling, response: Response) -> Array:
     """The start that was asked for, in standard coefficients, and the cold one where that is NaN."""
     start = scaling.from_user(problem.start.T)
     start = shift_intercept(start, -response.level) if problem.intercept else start
-    return jnp.where(jnp.isfinite(start), start, cold_start(problem, response))
+    return jnp.where(jnp.isfinite(start) & ~scaling.constant, start, cold_start(problem, response))
 
 
 def _largest(values: Array) -> Array:

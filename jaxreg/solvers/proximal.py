@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jaxreg.linalg.products import SharedDesign, apply
+from jaxreg.linalg.products import SharedDesign, apply, generic_vector
 from jaxreg.solvers.active_set import finish, least_subgradient
 from jaxreg.solvers.newton import Point, Proposal, Verdict
 from jaxreg.solvers.objective import Objective, Rows
@@ -15,6 +14,7 @@ from jaxreg.solvers.objective import Objective, Rows
 POWER_STEPS = 20
 STEPS_PER_CHECK = 4
 MAX_CHECKS = 250
+SAFETY = 3.0
 
 
 class Quadratic(NamedTuple):
@@ -23,7 +23,8 @@ class Quadratic(NamedTuple):
     stiffness: Array  # (B,): a multiplier on it, which fits a pooled Hessian to each member
     bend: Array  # what the model predicted for the last step
     gain: Array  # the greatest ratio of a step to its optimality residual: one over the least curvature met
-    doubt: Array
+    doubt: Array  # the error that may be left, as a multiple of the step
+    condition: Array  # of the active columns, where that is known
 
 
 class ProximalStepper(NamedTuple):
@@ -45,7 +46,7 @@ class ProximalStepper(NamedTuple):
         width = 1 if self.pooled else members
         shape = self.rows.design.times(start.astype(dtype)).shape if self.matrix_free else (k, k, width)
         zero = jnp.zeros(members, start.dtype)
-        return Quadratic(jnp.zeros(shape, dtype), jnp.zeros(width, dtype), zero, zero, zero, zero), True
+        return Quadratic(jnp.zeros(shape, dtype), jnp.zeros(width, dtype), zero, zero, zero, zero, zero + 1), True
 
     def build(self, model: Quadratic, rows: Rows, product: Array, wanted: Array) -> Quadratic:
         axis, k = rows.design.row_axis, rows.design.n_columns
@@ -59,61 +60,74 @@ class ProximalStepper(NamedTuple):
         def power_step(_: Array, vector: Array) -> Array:
             return self._times(hessian, vector / jnp.sqrt(jnp.square(vector).sum(0, keepdims=True)))
 
-        generic = jnp.asarray(np.random.default_rng(0).standard_normal((k, 1)), shares.dtype)
+        generic = generic_vector(k, shares.dtype)
         vector = lax.fori_loop(0, POWER_STEPS, power_step, jnp.broadcast_to(generic, (k, len(model.norm))))
         stiffness = (totals / rows.total).astype(model.stiffness.dtype)
         norm = 1.1 * jnp.sqrt(jnp.square(vector).sum(0))
         return model._replace(hessian=hessian, norm=norm, stiffness=stiffness, bend=jnp.zeros_like(stiffness))
 
     def propose(self, model: Quadratic, point: Point) -> Proposal:
-        origin, stiffness, dtype = point.coef, model.stiffness, model.hessian.dtype
-        l1, l2 = (jnp.zeros((1, 1), origin.dtype) if l is None else l for l in (self.objective.l1, self.objective.l2))
         if self.pooled:  # Barzilai and Borwein's rule: match the curvature seen along the last step
             bend = (point.change * point.step).sum(0)
-            stiffness *= jnp.where(point.wanted & (model.bend > 0) & (bend > 0), jnp.clip(bend / model.bend, 0.5, 2), 1)
+            seen = point.wanted & (model.bend > 0) & (bend > 0)
+            model = model._replace(stiffness=model.stiffness * jnp.where(seen, jnp.clip(bend / model.bend, 0.5, 2), 1))
+        before = self._residual(point.coef, point.gradient)
+        eps, lipschitz = jnp.finfo(before.dtype).eps, model.stiffness * model.norm.astype(before.dtype)
+        rounding = 4 * eps * lipschitz * jnp.abs(point.coef).max(0)
+        # Among collinear columns the optimum is not unique, and to chase rounding errors would be to drift.
+        wanted = point.wanted & (before > jnp.where(model.condition > eps**-0.5, rounding, 0))
 
-        def residual(step: Array, change: Array) -> Array:
-            coef = origin + step
-            return jnp.abs(least_subgradient(coef, point.gradient + change + l2 * coef, l1)).max(0)
-
-        before = residual(jnp.zeros_like(origin), jnp.zeros_like(origin))
-        lipschitz = stiffness * model.norm.astype(origin.dtype)
-        # No arithmetic gets below this, and along a flat direction the attempt would drift.
-        floor = 4 * jnp.finfo(origin.dtype).eps * lipschitz * jnp.abs(origin).max(0)
-        wanted = point.wanted & (before > floor)
-
-        # The step is found in units of the residual and of the Hessian's norm, which suit any dtype.
-        unit, sign = jnp.where(wanted, before, jnp.inf)[None], jnp.sign(origin)
-        slope = point.gradient + l2 * origin + l1 * sign
-        kink = -origin * lipschitz[None] / jnp.where(wanted, before, 1)[None]
-        parts = ((slope - l1 * (1 + sign)) / unit, (slope + l1 * (1 - sign)) / unit, kink, l2 / lipschitz[None])
-        scaled = _Kinked(*(jnp.broadcast_to(part, origin.shape).astype(dtype) for part in parts))
-        found = _accelerate(lambda step: self._times(model.hessian, step) / model.norm[None], scaled, 1e-3 if self.exact else 0.1)
-        step = jnp.where(found == scaled.kink, -origin, found.astype(origin.dtype) * (before / lipschitz)[None])
-
-        def change_by(step: Array) -> Array:
-            return stiffness[None] * self._times(model.hessian, step.astype(dtype)).astype(step.dtype)
-
+        step, condition = self._descend(model, point, jnp.where(wanted, before, 0), lipschitz), model.condition
         if self.exact:
-            design = self.rows.design
-            assert isinstance(design, SharedDesign)
+            step, condition = lax.cond(wanted[0], lambda: self._finish(model, point, step), lambda: (step, condition))
 
-            def block(columns: Array) -> Array:
-                if self.matrix_free:
-                    return stiffness[0] * SharedDesign(design.rows[:, columns]).gram(model.hessian)[..., 0]
-                return stiffness[0] * model.hessian[columns[:, None], columns[None], 0]
-
-            coef, gradient = origin + step, point.gradient + change_by(step)
-            step = lax.cond(wanted[0], lambda: finish(block, coef, gradient, l1, l2, len(design.rows)) - origin, lambda: step)
-
-        change, length = change_by(step), jnp.abs(step).max(0)
+        change, length = self._change(model, step), jnp.abs(step).max(0)
         bend, gain = (change * step).sum(0), jnp.fmax(model.gain, length / before)
-        doubt = jnp.where(wanted, jnp.where(residual(step, change) <= before / 2, gain * before / length, jnp.inf), 1)
-        return Proposal(step, bend, model._replace(stiffness=stiffness, bend=bend, gain=gain, doubt=doubt))
+        solved = self._residual(point.coef + step, point.gradient + change) <= jnp.maximum(before / 2, rounding if self.exact else 0)
+        doubt = jnp.where(wanted, jnp.where(solved, SAFETY * (1 if self.exact else gain * before / length), jnp.inf), 1)
+        return Proposal(step, bend, model._replace(bend=bend, gain=gain, doubt=doubt, condition=condition))
 
     def judge(self, model: Quadratic, size: Array, rate: Array, tol: Array) -> Verdict:
         stale = (size > (0 if self.exact else 1e-2)) & (not self.rows.family.quadratic)
-        return Verdict(size * model.doubt, size * model.doubt * rate, stale, jnp.ones_like(size))
+        return Verdict(size * model.doubt, size * model.doubt * rate, stale, model.condition)
+
+    @property
+    def _penalties(self) -> tuple[Array, Array]:
+        none, objective = jnp.zeros((1, 1), self.objective.rows.y.dtype), self.objective
+        return none if objective.l1 is None else objective.l1, none if objective.l2 is None else objective.l2
+
+    def _residual(self, coef: Array, gradient: Array) -> Array:
+        l1, l2 = self._penalties
+        return jnp.abs(least_subgradient(coef, gradient + l2 * coef, l1)).max(0)
+
+    def _descend(self, model: Quadratic, point: Point, residual: Array, lipschitz: Array) -> Array:
+        """The step by FISTA, found in units of the `residual` and the Hessian's norm so that float32 can hold it."""
+        (l1, l2), origin, sign = self._penalties, point.coef, jnp.sign(point.coef)
+        slope = point.gradient + l2 * origin + l1 * sign
+        unit, length = jnp.where(residual > 0, residual, jnp.inf)[None], (residual / lipschitz)[None]
+        left, right = (slope - l1 * (1 + sign)) / unit, (slope + l1 * (1 - sign)) / unit
+        parts = (left, right, jnp.where(length > 0, -origin / length, 1), l2 / lipschitz[None])
+        separable = _Kinked(*(jnp.broadcast_to(part, origin.shape).astype(model.norm.dtype) for part in parts))
+        goal = 1e-3 if self.exact else 0.1
+        found = _accelerate(lambda step: self._times(model.hessian, step) / model.norm[None], separable, goal)
+        return jnp.where(found == separable.kink, -origin, found.astype(origin.dtype) * length)
+
+    def _finish(self, model: Quadratic, point: Point, step: Array) -> tuple[Array, Array]:
+        design = self.rows.design
+        assert isinstance(design, SharedDesign)
+
+        def block(columns: Array) -> Array:
+            if self.matrix_free:
+                return model.stiffness[0] * SharedDesign(design.rows[:, columns]).gram(model.hessian)[..., 0]
+            return model.stiffness[0] * model.hessian[columns[:, None], columns[None], 0]
+
+        gradient = point.gradient + self._change(model, step)
+        coef, condition = finish(block, point.coef + step, gradient, *self._penalties, len(design.rows))
+        return coef - point.coef, condition
+
+    def _change(self, model: Quadratic, step: Array) -> Array:
+        """In the model's gradient, over `step`."""
+        return model.stiffness[None] * self._times(model.hessian, step.astype(model.norm.dtype)).astype(step.dtype)
 
     def _times(self, hessian: Array, vector: Array) -> Array:
         design = self.rows.design

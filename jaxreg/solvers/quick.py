@@ -6,7 +6,7 @@ Whatever is out of the ordinary, from a NaN to a collinear column, comes back as
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreg.linalg.products import matmul
+from jaxreg.linalg.products import generic_vector, matmul
 from jaxreg.models.families import ANY
 from jaxreg.solvers.basis import is_intercept, shift_intercept
 from jaxreg.solvers.frames import Frame, own_frame
@@ -27,15 +27,17 @@ def solve_quickly(problem: Problem, frame: Frame | None) -> Solution:
     frame = frame or own_frame(problem)
     rows, response = summarise(_checked_rows(problem, frame), frame.share, problem.intercept)
     spread, valid = _own_spread(problem, frame, rows)
+    constant = frame.scaling.constant
     l1, l2 = standard_penalties(problem, frame.scaling, spread)
-    objective = Objective(rows, l1, l2, problem.intercept, frame.rotation, frame.amplification)
+    objective = Objective(rows, l1, l2, problem.intercept, frame.rotation, frame.amplification, constant)
 
     strengths = [part for part in (l1, l2) if part is not None]
-    ordinary = valid & ~frame.scaling.constant
+    free = sum(strengths, jnp.zeros_like(spread)) == 0
+    ordinary = (valid | constant) & jnp.isfinite(frame.scaling.scale)
     for part in strengths:
         ordinary &= part >= 0
     if problem.proximal:  # which would not notice if unpenalised columns were collinear
-        ordinary &= (sum(strengths, jnp.zeros_like(spread)) > 0) | is_intercept(problem.n_coef, problem.intercept)
+        ordinary &= ~free | constant | is_intercept(problem.n_coef, problem.intercept)
     ordinary = ordinary.all(0) & jnp.isfinite(response.intercept + response.magnitude)
 
     outcome = _minimise(problem, frame, objective, response, ordinary)
@@ -46,7 +48,8 @@ def solve_quickly(problem: Problem, frame: Frame | None) -> Solution:
     if problem.family.eta_range != ANY:
         settled &= ~rows.reaches_edge(rows.design.times(outcome.coef))
     status = jnp.where(settled, Status.OK.value, Status.NOT_CONVERGED.value).astype(jnp.int32)
-    solution = Solution(coef.T, outcome.objective, status, outcome.n_steps, jnp.zeros_like(coef.T))
+    null_vector = frame.scaling.to_user(jnp.where(free & constant, generic_vector(problem.n_coef, coef.dtype), 0))
+    solution = Solution(coef.T, outcome.objective, status, outcome.n_steps, null_vector.T)
     return Solution(*(jnp.broadcast_to(part, (problem.size, *part.shape[1:])) for part in solution))
 
 
@@ -85,7 +88,9 @@ def _minimise(problem: Problem, frame: Frame, objective: Objective, response: Re
 
     stepper: Stepper
     if problem.proximal:
-        pooled = rows.design.row_axis == 0 and not problem.matrix_free
+        # A Hessian for each member is better while it is small, unless they would all be the same.
+        same = rows.family.quadratic and len(problem.weights) == 1
+        pooled = rows.design.row_axis == 0 and not problem.matrix_free and (same or (rough or rows).design.pairs is None)
         stepper = ProximalStepper(objective, rough or rows, problem.matrix_free, pooled)
     elif rows.family.quadratic:
         return solve_least_squares(objective, response, limits)

@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaxreg.linalg.products import matmul
+from jaxreg.linalg.products import generic_vector, matmul
 from jaxreg.models.families import Family
 from jaxreg.solvers.basis import Scaling, Whitening, is_intercept, standardise_exactly, whiten
 
@@ -41,8 +40,7 @@ class NullSpace(NamedTuple):
 
     def generic_direction(self) -> Array:
         """One direction that stands for the whole space: what is orthogonal to it is orthogonal to all."""
-        generic = np.random.default_rng(0).uniform(-1, 1, self.free.shape)
-        return self.direction(jnp.asarray(generic, self.scaling.scale.dtype))
+        return self.direction(generic_vector(len(self.free), self.scaling.scale.dtype))
 
     def shortest(self, coef: Array, standardize: bool) -> Array:
         """The equivalent of the user's `coef` that a vanishing ridge penalty would choose."""
