@@ -34,7 +34,7 @@ def _solve_jvp(primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Solut
         return _tangent(problem.select(member[None]), change.select(member[None]), own)
 
     width = tiles.tile_size(problem, problem.size, own_design=True)
-    coef, objective = staged.map_members(jax.vmap(member_tangent), problem.size, width)  # type: ignore[arg-type,misc]
+    coef, objective = staged.map_members(jax.vmap(member_tangent), problem.size, width)
     discrete = np.zeros(problem.size, jax.dtypes.float0)
     return solution, Solution(coef, objective, discrete, discrete, jnp.zeros_like(coef))
 

@@ -7,17 +7,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, T
 from jaxreg.fitting import tiles
 from jaxreg.solvers.problem import Problem, Solution, Status
-from jaxreg.solvers.quick import solve_quickly
 
 
-def map_members(function: Callable[[Array], Solution], size: int, width: int) -> Solution:
-    """Call `function` on the indices of `width` members at a time. The last call repeats the last member."""
-    members = jnp.minimum(jnp.arange(-(-size // width) * width, dtype=jnp.int32), size - 1)
-    solutions = lax.map(function, members.reshape(-1, width))
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:size], solutions)
+def map_members(function: Callable[[Array], T], size: int, width: int) -> T:
+    """Call `function` on the indices of `width` members at a time, and join the results."""
+    return _flatten(lax.map(function, _tile_indices(size, width)), size)
 
 
 @custom_vmap
@@ -26,18 +23,19 @@ def solve(problem: Problem) -> Solution:
     size = problem.size
     problem = tiles.with_tolerance(problem, batch=size > 1)
     width = tiles.tile_size(problem, size, own_design=len(problem.X) > 1)
-    first, frame = problem.select(jnp.minimum(jnp.arange(width), size - 1)), None
-    if tiles.shares_design(first):
-        if tiles.wants_pilot(first, size):
-            pilot = solve_quickly(first.select(slice(1)).replace(weights=tiles.pool(first)), None)
-            problem = problem.replace(start=jnp.where(pilot.status[0] == Status.OK.value, pilot.coef, problem.start))
-        frame = tiles.prepare(first.replace(start=problem.start[:1]))
+    members = _tile_indices(size, width)
+    first = problem.select(members[0])
+    frame = tiles.prepare(first) if tiles.shares_design(first) else None
 
-    def solve_tile(members: Array) -> Solution:
-        tile = problem.select(members)
-        return tiles.settle(tile, tiles.attempt(tile, frame), size - members[0])
+    def solve_tile(start: Array, members: Array) -> tuple[Array, Solution]:
+        tile = problem.replace(start=start).select(members)
+        solution = tiles.attempt(tile, frame)
+        if frame and tiles.wants_pilot(first, size):  # a pilot of its own would have to be compiled too
+            ok = (solution.status == Status.OK.value)[:, None]
+            start = jnp.where(jnp.isnan(start), jnp.mean(solution.coef, 0, keepdims=True, where=ok), start)
+        return start, tiles.settle(tile, solution, size - members[0])
 
-    return map_members(solve_tile, size, width)
+    return _flatten(lax.scan(solve_tile, problem.start, members)[1], size)
 
 
 @solve.def_vmap
@@ -56,3 +54,12 @@ def _solve_mapped(size: int, mapped: Sequence[Problem], problem: Problem) -> tup
 
         solution = lax.map(solve_batch, jnp.arange(size))
     return solution, Solution(*[True] * len(solution))
+
+
+def _tile_indices(size: int, width: int) -> Array:
+    """(tiles, width). The last tile repeats the last member."""
+    return jnp.minimum(jnp.arange(-(-size // width) * width, dtype=jnp.int32), size - 1).reshape(-1, width)
+
+
+def _flatten(results: T, size: int) -> T:
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:size], results)

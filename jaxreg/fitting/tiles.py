@@ -54,14 +54,10 @@ def has_quick_path(tile: Problem) -> bool:
     return tile.size > 1 if tile.proximal else tile.l2 is not None or tile.n_coef <= tile.n_rows
 
 
-def pool(tile: Problem) -> Array:
-    """The mean weights (1, n) of a tile's sound members."""
-    shares = tile.weights / tile.weights.sum(1, keepdims=True)
-    return namespace(shares).where((shares >= 0).all(1, keepdims=True), shares, 0).mean(0, keepdims=True)
-
-
 def prepare(tile: Problem) -> Frame:
-    return shared_frame(tile, pool(tile).T)
+    """The frame of a shared X, for the mean weights of the tile's sound members."""
+    shares = tile.weights / tile.weights.sum(1, keepdims=True)
+    return shared_frame(tile, namespace(shares).where((shares >= 0).all(1, keepdims=True), shares, 0).mean(0)[:, None])
 
 
 @jax.jit

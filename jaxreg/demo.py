@@ -1,0 +1,88 @@
+"""A bootstrap and a bias-variance study on real data: `python -m jaxreg.demo`."""
+
+import importlib.util
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxreg
+from jaxreg.data import rand_health
+from jaxreg.text import table
+
+N_RESAMPLES = 2000
+N_SURVEYS, SURVEY_SIZE = 1000, 2000
+DEGREES = range(6)
+PICTURE = "jaxreg_demo.png"
+
+
+def bootstrap_visits(X: np.ndarray, visits: np.ndarray, names: tuple[str, ...]) -> jaxreg.Bootstrap:
+    print(f"Poisson regression of doctor visits on {len(visits):,} rows of the RAND Health Insurance Experiment")
+    print("(public domain; collected by the RAND Corporation, in Cameron and Trivedi's extract)\n")
+    seconds = []
+    for _ in range(2):
+        began = time.perf_counter()
+        boot = jaxreg.bootstrap(jaxreg.Model(jaxreg.Poisson()), X, visits, n_resamples=N_RESAMPLES, key=0)
+        seconds.append(time.perf_counter() - began)
+
+    lower, upper = boot.interval(0.95).T
+    print(table(("intercept", *names), {"coef": boot.fit.params, "se": boot.se, "2.5%": lower, "97.5%": upper}))
+    print(f"\n{N_RESAMPLES:,} refits, {boot.n_failed} failed, in {seconds[1]:.2f} s: ", end="")
+    print(f"{N_RESAMPLES / seconds[1]:,.0f} refits a second (the first call, which compiles, took {seconds[0]:.1f} s)")
+    return boot
+
+
+def sweep_degrees(diseases: np.ndarray, visits: np.ndarray) -> dict[str, np.ndarray]:
+    """Treat the data as a whole population, in which the true mean at each level of disease is known."""
+    levels, level, people = np.unique(diseases, return_inverse=True, return_counts=True)
+    mean = np.bincount(level, visits) / people
+    noise = np.bincount(level, (visits - mean[level]) ** 2) / people
+
+    def survey(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        rows = jax.random.randint(key, (SURVEY_SIZE,), 0, len(visits))
+        return jnp.asarray(diseases)[rows], jnp.asarray(visits)[rows]
+
+    parts = []
+    for degree in DEGREES:
+        model = jaxreg.Model(features=jaxreg.Polynomial(degree))
+        split = jaxreg.bias_variance(model, survey, levels, mean, noise=noise, n_replicates=N_SURVEYS, key=0)
+        parts.append(np.average([split.bias2, split.variance, split.noise, split.error], axis=1, weights=people))
+    columns = dict(zip(("bias^2", "variance", "noise", "error"), np.transpose(parts), strict=True))
+
+    print(f"\nVisits as a polynomial in chronic disease, fitted to {N_SURVEYS:,} surveys of {SURVEY_SIZE:,} rows\n")
+    marks = np.where(columns["error"] == columns["error"].min(), "<- least", "")
+    print(table([f"degree {degree}" for degree in DEGREES], {**columns, "": marks}))
+    return columns
+
+
+def save_picture(boot: jaxreg.Bootstrap, names: tuple[str, ...], sweep: dict[str, np.ndarray]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    left.axvline(1, color="0.7", linewidth=1)
+    left.hlines(names, *np.exp(boot.interval(0.95)[1:].T))
+    left.plot(np.exp(boot.fit.coef), names, "o", markersize=4)
+    left.invert_yaxis()
+    left.set(title="Rate ratios, with 95% bootstrap intervals", xlabel="Factor on visits, for one unit more")
+
+    right.plot(DEGREES, sweep["bias^2"] + sweep["variance"], "ko-", label="Sum: the error beyond noise")
+    right.plot(DEGREES, sweep["bias^2"], "s--", label="Squared bias")
+    right.plot(DEGREES, sweep["variance"], "^--", label="Variance")
+    right.set(title="Bias and variance", xlabel="Polynomial degree", ylabel="Visits squared", xticks=DEGREES)
+    right.legend(frameon=False)
+    figure.savefig(PICTURE, dpi=120)
+    print(f"\nSaved {PICTURE}")
+
+
+def main() -> None:
+    X, visits, names = rand_health()
+    boot = bootstrap_visits(X, visits, names)
+    sweep = sweep_degrees(X[:, names.index("disea")], visits)
+    if importlib.util.find_spec("matplotlib"):
+        save_picture(boot, names, sweep)
+
+
+if __name__ == "__main__":
+    main()
