@@ -14,7 +14,9 @@ HEADINGS = ("Workload", "Fits", "jaxreg", "Fastest peer", "Ratio", "Target", "Er
 def row(name: str, variant: str, shape: str, results: dict[str, Result]) -> list[str]:
     def entry(who: str) -> str:
         result = results[who]
-        return f"{who} {1e3 * result.per_fit:.3g}" + ("" if result.error <= ACCURACY else f" (error {result.error:.0e})")
+        return f"{who} {1e3 * result.per_fit:.3g}" + (
+            "" if result.error <= ACCURACY else f" (error {result.error:.0e})"
+        )
 
     ours, workload = results["jaxreg"], WORKLOADS[name]
     fastest = min(workload.peers, key=lambda who: results[who].per_fit)

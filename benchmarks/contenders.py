@@ -108,7 +108,9 @@ def glmax(job: Job, weights: Weights, tol: float) -> Run:
         X, y = X[rows], y[rows]
     y = y[:4096]
     tile = min(1 << tile.bit_length() - 1, len(y))
-    each = jax.jit(jax.vmap(lambda X, y: glmax.fit(family, X, y, fitter=fitter).params.beta, (0 if X.ndim == 3 else None, 0)))
+    each = jax.jit(
+        jax.vmap(lambda X, y: glmax.fit(family, X, y, fitter=fitter).params.beta, (0 if X.ndim == 3 else None, 0))
+    )
     starts = range(0, len(y) - tile + 1, tile)
 
     def run() -> np.ndarray:

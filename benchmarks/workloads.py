@@ -63,7 +63,7 @@ class Workload:
         y = {"gaussian": np.log1p(visits), "binomial": 1.0 * (visits > 0), "poisson": visits}[self.family]
         if self.kind == "bootstrap":
             return Job(self.family, X, y, self.size, self.alpha / 5)
-        rows = rng.integers(len(y), size=(self.size // 4, 1000))
+        rows = rng.integers(len(y), size=(self.size // 8, 2000))
         return Job(self.family, X[rows if self.kind == "datasets" else rows[0]], y[rows], len(rows))
 
 

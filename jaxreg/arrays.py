@@ -23,6 +23,11 @@ def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def x64_enabled() -> bool:
+    """In this thread."""
+    return jax.dtypes.canonicalize_dtype(np.float64) == np.float64
+
+
 def iterate(unfinished: Callable[[T], Array], advance: Callable[[T], T], state: T) -> T:
     """`lax.while_loop`, or a plain loop if the state is all NumPy."""
     if namespace(*jax.tree.leaves(state)) is jnp:

@@ -12,7 +12,9 @@ def table(labels: Sequence[str], columns: Mapping[str, Any]) -> str:
     cells = [["", *columns], *([labels[i], *(_cell(column[i]) for column in columns.values())] for i in shown)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = [
-        "  ".join([row[0].ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(row[1:], widths[1:], strict=True))])
+        "  ".join(
+            [row[0].ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(row[1:], widths[1:], strict=True))]
+        )
         for row in cells
     ]
     if len(labels) > MAX_ROWS:

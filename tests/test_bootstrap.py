@@ -52,7 +52,10 @@ def resamples(weights, indices, key=0, kind="prior"):
 
 
 def test_the_hash_is_threefry_and_the_scaling_exact():
-    words, (first, second) = np.array([12345, 678], np.uint32), np.random.default_rng(0).integers(2**32, size=(2, 99), dtype=np.uint32)
+    words, (first, second) = (
+        np.array([12345, 678], np.uint32),
+        np.random.default_rng(0).integers(2**32, size=(2, 99), dtype=np.uint32),
+    )
     expected = jax.extend.random.threefry_2x32(words, np.concatenate([first, second]))
     np.testing.assert_array_equal(np.concatenate(draws.threefry(jax.numpy.asarray(words), first, second)), expected)
     np.testing.assert_array_equal(draws.multiply_high(first, second), first.astype(np.uint64) * second >> 32)
@@ -96,7 +99,9 @@ def test_separated_and_lost_columns_are_counted_and_never_just_dropped():
     assert boot.n_failed == (event != other).sum()
     for i in np.flatnonzero(event != other)[:20]:
         assert boot.fits.limit[i, 2] == (np.inf if event[i] else -np.inf)
-        np.testing.assert_allclose(boot.fits.limit[i, :2], fit(model, x[4:], y[4:], weights=weights[i, 4:]).params, atol=1e-6)
+        np.testing.assert_allclose(
+            boot.fits.limit[i, :2], fit(model, x[4:], y[4:], weights=weights[i, 4:]).params, atol=1e-6
+        )
 
     np.testing.assert_array_equal(boot.interval()[2], [-np.inf, np.inf])
     np.testing.assert_allclose(boot.interval()[:2], np.quantile(boot.fits.limit[:, :2], [0.025, 0.975], axis=0).T)

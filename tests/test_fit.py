@@ -88,7 +88,9 @@ def test_polynomial_features_are_scikit_learns():
     peer = preprocessing.PolynomialFeatures(3, include_bias=False).fit(X)
     result = fit(Model(features=jaxreg.Polynomial(3)), X, y)
     assert result.feature_names == tuple(peer.get_feature_names_out())
-    np.testing.assert_allclose(result.coef, sm.OLS(y, sm.add_constant(peer.transform(X))).fit(method="qr").params[1:], rtol=1e-7)
+    np.testing.assert_allclose(
+        result.coef, sm.OLS(y, sm.add_constant(peer.transform(X))).fit(method="qr").params[1:], rtol=1e-7
+    )
     np.testing.assert_allclose(result.predict(X), peer.transform(X) @ result.coef + result.intercept, atol=1e-10)
     assert fit(Model(features=jaxreg.Polynomial(0)), X, y).predict(X[:1]) == pytest.approx(y.mean())
 
@@ -115,7 +117,9 @@ def test_exposure():
             forgetful()
 
     unexposed = np.where(y == 0, 0, years)
-    assert_same_fit(fit(POISSON, X, y, exposure=unexposed), fit(POISSON, X[y > 0], y[y > 0], exposure=years[y > 0]), X, 2e-8)
+    assert_same_fit(
+        fit(POISSON, X, y, exposure=unexposed), fit(POISSON, X[y > 0], y[y > 0], exposure=years[y > 0]), X, 2e-8
+    )
     with pytest.raises(ValueError, match=r"exposure must be finite and positive.* row \d+ is 0"):
         fit(POISSON, X, y, exposure=np.where(y == 1, 0, years))
     with pytest.raises(ValueError, match="exposure needs a log link"):

@@ -85,7 +85,9 @@ def test_each_member_has_its_own_status():
     weights[7, 1:], Y[7, 0] = 0, 3
     fits = fit_many(model, X, Y, weights=weights)
 
-    np.testing.assert_array_equal(fits.status[:8], [Status.OK, *[Status.INVALID_INPUT] * 5, Status.SEPARATED, Status.OK])
+    np.testing.assert_array_equal(
+        fits.status[:8], [Status.OK, *[Status.INVALID_INPUT] * 5, Status.SEPARATED, Status.OK]
+    )
     np.testing.assert_array_equal(np.isnan(fits.params).all(1), ~fits.ok)
     np.testing.assert_array_equal(np.isnan(fits.predict(X[9])).all(1), ~fits.ok)
     np.testing.assert_array_equal(fits.identified[0], [False, True, False, True, True])

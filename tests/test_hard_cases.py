@@ -88,7 +88,9 @@ def test_collinear_columns_get_the_minimum_norm(standardize):
 
     centred = np.delete(X - X.mean(0), 4, 1)
     unit = centred.std(0) if standardize else 1
-    np.testing.assert_allclose(result.coef, np.insert(np.linalg.pinv(centred / unit, 1e-10) @ y / unit, 4, 0), atol=1e-12)
+    np.testing.assert_allclose(
+        result.coef, np.insert(np.linalg.pinv(centred / unit, 1e-10) @ y / unit, 4, 0), atol=1e-12
+    )
     np.testing.assert_array_equal(result.identified, [False] * 6 + [True])
     assert result.estimable(X).all()
     assert not result.estimable(X[:6] + np.eye(6))[:5].any()
@@ -112,7 +114,13 @@ def test_a_repeated_column_under_the_lasso():
 def test_rows_of_weight_zero_may_hold_anything():
     X, y = simulate("poisson", n=30)
     junk = np.array([1e30, np.nan, -np.inf])
-    padded = fit(POISSON, np.vstack([X, np.tile(junk[:, None], 4)]), [*y, *junk], weights=[1] * 30 + [0] * 3, offset=[0] * 30 + [*junk])
+    padded = fit(
+        POISSON,
+        np.vstack([X, np.tile(junk[:, None], 4)]),
+        [*y, *junk],
+        weights=[1] * 30 + [0] * 3,
+        offset=[0] * 30 + [*junk],
+    )
     assert_same_fit(padded, fit(POISSON, X, y), X, 1e-12)
 
 
@@ -134,7 +142,9 @@ def test_float32_is_right_or_says_that_it_is_not():
         X, y = np.column_stack([years, years**2]), (rng.normal(size=21) + np.arange(21) ** 2 / 50).astype(np.float32)
         try:
             got = fit(Model(), jnp.asarray(X), jnp.asarray(y))
-            np.testing.assert_allclose(got.coef * X.std(0), exact := fit(Model(), X, y).coef * X.std(0), atol=1e-4 * abs(exact).max())
+            np.testing.assert_allclose(
+                got.coef * X.std(0), exact := fit(Model(), X, y).coef * X.std(0), atol=1e-4 * abs(exact).max()
+            )
             statuses.add(Status.OK)
         except FitError as error:
             statuses.add(error.status)

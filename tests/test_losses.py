@@ -68,7 +68,9 @@ def test_tweedie_is_differentiable_in_its_power_at_the_named_families():
 def test_cross_entropy_at_zero_and_in_the_tails(logit):
     expected = [-special.log_expit(logit), -special.expit(-logit), special.expit(logit) * special.expit(-logit)]
     np.testing.assert_allclose(derivatives(losses.cross_entropy, logit, 1.0), expected, rtol=1e-14)
-    np.testing.assert_allclose(derivatives(losses.cross_entropy, -logit, 0.0), np.multiply(expected, [1, -1, 1]), rtol=1e-14)
+    np.testing.assert_allclose(
+        derivatives(losses.cross_entropy, -logit, 0.0), np.multiply(expected, [1, -1, 1]), rtol=1e-14
+    )
 
 
 def test_cross_entropy_at_infinity_and_in_float32():
@@ -119,6 +121,10 @@ def test_softmax_cross_entropy():
 
 def test_the_vectorised_logarithm_matches_numpy():
     rng = np.random.default_rng(2)
-    x = np.concatenate([np.exp(rng.uniform(-700, 700, 5000)), 1 + rng.uniform(-0.5, 1, 5000), 1 + np.arange(-9, 9) * 1e-15])
+    x = np.concatenate(
+        [np.exp(rng.uniform(-700, 700, 5000)), 1 + rng.uniform(-0.5, 1, 5000), 1 + np.arange(-9, 9) * 1e-15]
+    )
     np.testing.assert_allclose(jax.jit(elementary.log)(x), np.log(x), rtol=5e-16)
-    np.testing.assert_array_equal(elementary.log(jnp.array([0, jnp.inf, -1, jnp.nan])), [-np.inf, np.inf, np.nan, np.nan])
+    np.testing.assert_array_equal(
+        elementary.log(jnp.array([0, jnp.inf, -1, jnp.nan])), [-np.inf, np.inf, np.nan, np.nan]
+    )

@@ -28,7 +28,13 @@ def load(name):
         standardize=penalty["standardize"] if penalty else True,
     )
     X = np.column_stack([columns[column] for column in case["x"]])
-    return model, X, columns[case["y"]], {key: columns[case[key]] for key in ("weights", "offset") if key in case}, case["expected"]
+    return (
+        model,
+        X,
+        columns[case["y"]],
+        {key: columns[case[key]] for key in ("weights", "offset") if key in case},
+        case["expected"],
+    )
 
 
 @pytest.mark.parametrize("name", CASES or [ABSENT])

@@ -16,6 +16,8 @@ def solve_drawn(problem: Problem, size: int, draw: Draw, *, own_design: bool = F
 
     @jax.checkpoint  # a gradient draws each chunk again instead of storing it
     def solve_chunk(members: Array) -> Solution:
-        return implicit.solve(problem.replace(**{name: own.astype(problem.dtype) for name, own in draw(members).items()}))
+        return implicit.solve(
+            problem.replace(**{name: own.astype(problem.dtype) for name, own in draw(members).items()})
+        )
 
     return staged.map_members(solve_chunk, size, -(-size // n_chunks))

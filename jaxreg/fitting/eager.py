@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, x64_enabled
 from jaxreg.fitting import tiles
 from jaxreg.solvers.careful import solve_carefully
 from jaxreg.solvers.frames import Frame
@@ -68,7 +68,7 @@ class Batch:
         changes = {} if start is None else {"start": _place(start)}
         if changes and self.frame and self.frame.curvature is not None:
             self.frame = self._prepare(start=start)
-        x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        x64 = x64_enabled()
 
         def work(begin: int) -> Solution:
             with jax.enable_x64(x64):  # a thread does not inherit it

@@ -31,7 +31,9 @@ def raise_if_failed(fit: Fit, data: Data) -> None:
 def _explain(fit: Fit, status: Status) -> str:
     if status is Status.SEPARATED:
         diverging = [
-            f"{name} to {limit:+}" for name, limit in zip(fit.names, np.asarray(fit.limit), strict=True) if np.isinf(limit)
+            f"{name} to {limit:+}"
+            for name, limit in zip(fit.names, np.asarray(fit.limit), strict=True)
+            if np.isinf(limit)
         ]
         listed = ", ".join(diverging[:8]) + (f" and {len(diverging) - 8} more" if len(diverging) > 8 else "")
         return (

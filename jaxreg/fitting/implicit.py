@@ -65,7 +65,8 @@ class _Terms:
     """One member's objective at `coef`, in the user's units, with harmless numbers wherever a row cannot count."""
 
     def __init__(self, problem: Problem, coef: Array, ok: Array) -> None:
-        self.family, self.coef = family, _ = problem.family, coef
+        self.family = family = problem.family
+        self.coef = coef
         X, y, weights, offset = problem.X[0], problem.y[0], problem.weights[0], problem.offset[0]
 
         # A row of weight 0 still has a derivative in that weight, unless its loss is not finite.
@@ -76,7 +77,7 @@ class _Terms:
 
         self.design = problem.replace(X=jnp.where(usable[:, None], X, 0)[None]).design()[0].T
         self.y = jnp.where(usable, y, family.typical_mean)
-        typical = family.functions.eta(jnp.asarray(family.typical_mean, coef.dtype))
+        typical = family.typical_eta(coef.dtype)
         self.eta = jnp.where(usable, matmul(self.design, coef) + jnp.where(usable, offset, 0), typical)
         weights = jnp.where(ok, jnp.where(usable, weights, 0), 1)
         self.share = weights / weights.sum()

@@ -158,7 +158,9 @@ class Fit:
         if is_traced(self) or not hasattr(self.status, "shape"):
             return f"Fit({self.family}, coef={self.coef})"
         if self.status.ndim:
-            return f"{self.status.size:,} fits of {self.family}, {len(self.names)} coefficients each: {tally(self.status)}"
+            return (
+                f"{self.status.size:,} fits of {self.family}, {len(self.names)} coefficients each: {tally(self.status)}"
+            )
         columns = {"coef": np.asarray(self.params)}
         if self.ok and not self.identified.all():
             columns[" "] = np.where(self.identified, "", "not identified")
@@ -204,7 +206,7 @@ def tally(statuses: Array) -> str:
 
 @jax.jit
 def _mean_loss(family: Family, eta: Array, y: Array, weights: Array, offset: Array) -> Array:
-    typical = family.functions.eta(jnp.asarray(family.typical_mean, eta.dtype))
+    typical = family.typical_eta(eta.dtype)
     eta, y = jnp.broadcast_arrays(eta + offset, y)
     ignored = (weights == 0) & ~jnp.isfinite(jax.lax.stop_gradient(family.loss(eta, y)))
     loss = family.loss(jnp.where(ignored, typical, eta), jnp.where(ignored, family.typical_mean, y))

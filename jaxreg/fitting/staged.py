@@ -1,6 +1,7 @@
 """Solving traced data: the walk over tiles is part of the compiled program, and a caller's `vmap` joins it."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,19 +41,13 @@ def solve(problem: Problem) -> Solution:
 
 @solve.def_vmap
 def _solve_mapped(size: int, mapped: Sequence[Problem], problem: Problem) -> tuple[Solution, Solution]:
-    leaves, structure = jax.tree.flatten(problem)
-    flags = jax.tree.leaves(mapped)
-    if all(leaf.shape[flag] == 1 for leaf, flag in zip(leaves, map(int, flags), strict=True)):
-        # Many single problems are one batch.
-        batch = structure.unflatten(leaf[:, 0] if flag else leaf for leaf, flag in zip(leaves, flags, strict=True))
-        solution = jax.tree.map(lambda leaf: leaf[:, None], solve(batch))
-    else:
-        # Each is a batch already. Merging them would copy what is shared along one axis but not the other.
-        def solve_batch(index: Array) -> Solution:
-            own = (leaf[index] if flag else leaf for leaf, flag in zip(leaves, flags, strict=True))
-            return solve(structure.unflatten(own))
+    def take(index: Any) -> Problem:
+        return jax.tree.map(lambda leaf, is_mapped: leaf[index] if is_mapped else leaf, problem, mapped[0])
 
-        solution = lax.map(solve_batch, jnp.arange(size))
+    if jax.eval_shape(lambda: take(0)).size == 1:  # many single problems are one batch
+        solution = jax.tree.map(lambda leaf: leaf[:, None], solve(take((slice(None), 0))))
+    else:  # each is a batch already; merging them would copy what is shared along one axis but not the other
+        solution = lax.map(lambda index: solve(take(index)), jnp.arange(size))
     return solution, Solution(*[True] * len(solution))
 
 

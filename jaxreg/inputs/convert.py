@@ -39,7 +39,7 @@ def to_array(name: str, value: Any) -> Array | None:
     if isinstance(value, list | tuple) and is_traced(value):
         value = jnp.asarray(value)
     elif isinstance(value, np.ma.MaskedArray):
-        value = value.astype(float).filled(np.nan)
+        value = np.ma.filled(value.astype(float), np.nan)
     elif not isinstance(value, np.ndarray | jax.Array):
         value = _to_numpy(name, value)
     if value.dtype == object and not any(isinstance(item, str | bytes) for item in value.flat):
@@ -73,7 +73,9 @@ def _to_numpy(name: str, value: Any) -> np.ndarray:
         return _numbers(name, nw.from_native(value, series_only=True))
     if hasattr(value, "toarray"):
         if math.prod(value.shape) > MAX_DENSIFIED:
-            raise ValueError(f"{name} is sparse with shape {value.shape}; at most {MAX_DENSIFIED:,} cells are densified")
+            raise ValueError(
+                f"{name} is sparse with shape {value.shape}; at most {MAX_DENSIFIED:,} cells are densified"
+            )
         return value.toarray()
     try:
         return np.asarray(value)

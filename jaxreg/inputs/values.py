@@ -8,8 +8,8 @@ from jaxreg.models.families import Family
 
 
 def check_values(family: Family, data: Data, schema: Schema) -> None:
-    X, y, weights, offset, exposure = (None if array is None else np.asarray(array[0]) for array in data)
-    assert X is not None and y is not None
+    X, y = np.asarray(data.X[0]), np.asarray(data.y[0])
+    weights, offset, exposure = (None if array is None else np.asarray(array[0]) for array in data[2:])
     counted = np.ones(len(y), bool)
     if weights is not None:
         _require("weights", weights, np.isfinite(weights) & (weights >= 0), "finite and non-negative")

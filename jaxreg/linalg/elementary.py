@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -59,7 +60,8 @@ def _tail(logit: Array) -> Array:
 
 def _log_ratio(s: Array, terms: int) -> Array:
     """`log((1 + s) / (1 - s))` by its power series."""
-    power, coefficients = s * s, [2 / (2 * term + 1) for term in range(terms)]
+    coefficients: list[Any] = [2 / (2 * term + 1) for term in range(terms)]
+    power = s * s
     while len(coefficients) > 1:  # Estrin's scheme, whose short chains of dependence suit a pipeline
         pairs = itertools.zip_longest(coefficients[::2], coefficients[1::2])
         power, coefficients = power * power, [low if high is None else low + high * power for low, high in pairs]

@@ -7,6 +7,7 @@ Shapes: `n` rows, `k` columns, `B` members; an axis of length 1 in place of `B` 
 from functools import partial, reduce
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -17,7 +18,8 @@ from jaxreg.arrays import Array, namespace
 # Without this, GPUs and TPUs round float32 operands to TF32 or bfloat16.
 einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
-MAX_PAIR_BYTES = 2**28
+MAX_KEPT_PAIR_BYTES = 2**23
+MAX_PAIRED = 128
 MAX_UNROLLED = 32
 MAX_OWN_PAIRED = 16
 
@@ -41,8 +43,13 @@ class SharedDesign(NamedTuple):
     @classmethod
     def for_many(cls, columns: Array, *, pairs: bool) -> "SharedDesign":
         """With `pairs`, and room for them, the Gram matrices of a whole tile are one matrix product."""
-        pairs &= columns.size * len(columns) // 2 * columns.dtype.itemsize <= MAX_PAIR_BYTES
+        pairs &= columns.size * len(columns) // 2 * columns.dtype.itemsize <= MAX_KEPT_PAIR_BYTES
         return cls(columns.T, columns, _pairs(columns) if pairs else None)
+
+    def block(self, start: Array, size: int) -> "SharedDesign":
+        """Some of the rows. Their pairs are as quick to make again as to copy."""
+        columns = None if self.columns is None else cut(self.columns, start, size, 1)
+        return SharedDesign(cut(self.rows, start, size, 0), columns)
 
     @property
     def row_axis(self) -> int:
@@ -65,10 +72,14 @@ class SharedDesign(NamedTuple):
             return self.transposed_times(weights * values)
         return matmul(self.columns * other.T, own)
 
+    def makes_pairs(self, members: int) -> bool:
+        """Whether `gram` will make the pairs for itself."""
+        return self.pairs is None and self.columns is not None and members >= 8 and self.n_columns <= MAX_PAIRED
+
     def gram(self, weights: Array) -> Array:
         """`X.T @ diag(weights) @ X`, as (k, k, B)."""
-        if self.pairs is not None:
-            return _unpack(matmul(self.pairs, weights), self.n_columns)
+        if self.pairs is not None or self.makes_pairs(weights.shape[1]):
+            return _unpack(matmul(_pairs(self.columns) if self.pairs is None else self.pairs, weights), self.n_columns)
         if weights.shape[1] > 1:  # one at a time, since a weighted copy of the design for each would not fit
             return jnp.moveaxis(lax.map(lambda own: self.gram(own[:, None])[..., 0], weights.T), 0, -1)
         return self.transposed_times(self.rows * weights)[..., None]
@@ -85,6 +96,9 @@ class OwnDesigns(NamedTuple):
         """A narrow design's Gram matrix is faster as one product with its pairs of columns."""
         members, k, _ = columns.shape
         return cls(columns, _pairs(columns) if members > 1 and k <= MAX_OWN_PAIRED else None)
+
+    def block(self, start: Array, size: int) -> "OwnDesigns":
+        return jax.tree.map(lambda part: cut(part, start, size, 2), self)
 
     @property
     def row_axis(self) -> int:
@@ -112,6 +126,10 @@ class OwnDesigns(NamedTuple):
 Design = SharedDesign | OwnDesigns
 
 
+def cut(array: Array, start: Array, size: int, axis: int) -> Array:
+    return lax.dynamic_slice_in_dim(array, start, size, axis, allow_negative_indices=False)
+
+
 def generic_vector(k: int, dtype: DTypeLike) -> Array:
     """A fixed (k, 1) that lies in no subspace that data are likely to single out."""
     return jnp.asarray(np.random.default_rng(0).standard_normal((k, 1)), dtype)
@@ -131,7 +149,9 @@ def apply(matrix: Array, vector: Array) -> Array:
     if len(matrix) > MAX_UNROLLED:
         return (matrix.astype(vector.dtype) * vector[:, None]).sum(0)
     # XLA's reductions over a leading axis are ten times slower than this.
-    terms = zip(lax.split(matrix.astype(vector.dtype), [1] * len(matrix)), lax.split(vector, [1] * len(matrix)), strict=True)
+    terms = zip(
+        lax.split(matrix.astype(vector.dtype), [1] * len(matrix)), lax.split(vector, [1] * len(matrix)), strict=True
+    )
     return reduce(lax.add, (lax.mul(row, entry[None]) for row, entry in terms))[0]
 
 

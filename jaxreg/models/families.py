@@ -7,6 +7,7 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxreg import losses
 from jaxreg.arrays import Array, pytree, static
@@ -54,6 +55,9 @@ class Family(abc.ABC):
             return curvature
         # The loss is linear on rows whose response lies on the edge, and these alone may hold up a column.
         return jnp.maximum(curvature, 1e-6 * jnp.square(self.slope(eta, y)) / (1 + jnp.abs(self.loss(eta, y))))
+
+    def typical_eta(self, dtype: DTypeLike) -> Array:
+        return self.functions.eta(jnp.asarray(self.typical_mean, dtype))
 
     @property
     def functions(self) -> Link:
@@ -153,5 +157,4 @@ def _x_log_x(x: Array) -> Array:
 def _weighted(family: Family, weight: Array, function: Function, eta: Array) -> Array:
     """`weight * function(eta)`, and 0 with finite derivatives where the weight is 0 and the function undefined."""
     absent = (weight == 0) & ~jnp.isfinite(function(lax.stop_gradient(eta)))
-    typical = family.functions.eta(jnp.asarray(family.typical_mean, eta.dtype))
-    return weight * function(jnp.where(absent, typical, eta))
+    return weight * function(jnp.where(absent, family.typical_eta(eta.dtype), eta))

@@ -134,7 +134,9 @@ def bootstrap(
         problem = build_problem(model, data, start, route, batch=False)
         if route.on_host:
             check_values(model.family, data, schema)
-        resampler = Resampler.of(route.xp.array(words), route.xp.array(problem.weights[0], route.dtype), scheme, weight_kind)
+        resampler = Resampler.of(
+            route.xp.array(words), route.xp.array(problem.weights[0], route.dtype), scheme, weight_kind
+        )
         placed = jax.device_put(jax.tree.map(lambda leaf: leaf[...], resampler))
 
         def draw(resamples: Array) -> dict[str, Array]:

@@ -1,7 +1,6 @@
 """The bias-variance decomposition, in a simulated world whose truth is known."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,17 +12,17 @@ from jaxreg.fitting import eager
 from jaxreg.fitting.drawn import solve_drawn
 from jaxreg.fitting.errors import FitError
 from jaxreg.fitting.result import Fit, tally
-from jaxreg.inputs.convert import to_array
 from jaxreg.inputs.data import build_problem, read_data, read_rows
 from jaxreg.inputs.route import Route
+from jaxreg.models.features import Polynomial
 from jaxreg.models.model import Model
 from jaxreg.resampling.draws import check_count, key_words
 from jaxreg.resampling.summaries import mean_and_variance
-from jaxreg.solvers.problem import Status
+from jaxreg.resampling.worlds import Sample, World
+from jaxreg.solvers.problem import Problem, Solution, Status
 from jaxreg.text import table
 
-Sample = Callable[[jax.Array], tuple[Any, Any]]
-
+COLUMN_STEP = 4
 PREDICTION_CELLS = 2**22
 
 
@@ -95,30 +94,25 @@ def bias_variance(
         FitError: If every replicate fails.
     """
     size, words = check_count("n_replicates", n_replicates), key_words(key)
-    world = _World(sample)
-    data, schema = read_data(model, *world.blank, weights, offset, exposure, batch=False)
+    world = World(sample, words)
+    data, schema = read_data(model, world.blank_X, world.blank_y, weights, offset, exposure, batch=False)
     if schema.has_offset and offset_test is None and exposure_test is None:
         raise ValueError("the training sets have an offset or exposure, so pass offset_test or exposure_test too")
     X_test = schema.read(X_test)
     if X_test.ndim != 2:
         raise ValueError(f"X_test must have shape (m, p), but has shape {X_test.shape}")
     given = {"mean_test": mean_test, "noise": noise, "offset": offset_test, "exposure": exposure_test}
-    rows = {name: read_rows(name, value, len(X_test), batch=False) for name, value in given.items() if value is not None}
+    rows: dict[str, Array] = {
+        name: read_rows(name, value, len(X_test), batch=False) for name, value in given.items() if value is not None
+    }
     route = Route.of([X_test], (model, key, data, rows, world.constants))
     _check_truth(X_test, rows["mean_test"], rows["noise"])
 
     with route.entered():
         X_test, rows = route.cast(X_test), {name: route.cast(value)[0] for name, value in rows.items()}
         truth, noise = rows.pop("mean_test"), rows.pop("noise")
-        problem = build_problem(model, data._replace(exposure=data.exposure), None, route, batch=False)
-        draw = functools.partial(world.draw, route.xp.array(words))
-        if world.fixed_design:
-            problem = problem.replace(X=route.cast(draw(np.zeros(1, np.int32), with_design=True)["X"]))
-        if route.traced:
-            solution = solve_drawn(problem, size, draw, own_design=not world.fixed_design)
-        else:
-            solution = eager.Batch(problem, size, draw, own_design=not world.fixed_design).solve()
-        fits = Fit.from_solution(solution, model.family, schema)
+        problem = build_problem(model, data, None, route, batch=False)
+        fits = Fit.from_solution(_fit_replicates(problem, world, size, route), model.family, schema)
         if not route.traced and not fits.ok.any():
             raise FitError(f"every replicate failed: {tally(fits.status)}", Status(int(fits.status[0])))
 
@@ -130,44 +124,32 @@ def bias_variance(
         return BiasVariance(route.xp.square(mean - truth) - variance / count, variance, noise, mean, fits)
 
 
-class _World:
-    """A user's `sample`, which runs under the user's own x64 setting whatever the fit's."""
+def _fit_replicates(problem: Problem, world: World, size: int, route: Route) -> Solution:
+    k, features, draw = problem.n_coef, problem.features, world.draw
+    if world.fixed_design:
+        problem = problem.replace(X=route.cast(world.design()))
+    elif features is not None and not route.traced and k < problem.n_rows - COLUMN_STEP:
+        # Columns of zeros change no fit. With them, a loop over degrees compiles once for every four.
+        spare = -k % COLUMN_STEP
 
-    def __init__(self, sample: Sample) -> None:
-        self.sample, self.x64 = sample, jax.config.jax_enable_x64  # type: ignore[attr-defined]
-        keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0, impl="threefry2x32")))
-        try:
-            program, shapes = jax.make_jaxpr(jax.vmap(_pair(sample)), return_shape=True)(keys)
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-            raise ValueError("sample must be a JAX function of its key: use jax.random and jax.numpy in it") from error
-        self.constants = program.consts
-        self.blank = [np.broadcast_to(0.0, shape.shape[1:]) for shape in shapes]
-        try:
-            jax.eval_shape(jax.vmap(_pair(sample), out_axes=(None, 0)), keys)
-            self.fixed_design = True
-        except ValueError:
-            self.fixed_design = False
-        self._sample_many = jax.jit(self._sample_each, static_argnums=2)
+        def widen(array: Array | None) -> Array | None:
+            return None if array is None else route.xp.pad(array, ((0, 0), (0, spare)), mode="edge")
 
-    def draw(self, words: Array, replicates: Array, with_design: bool = False) -> dict[str, Array]:
-        with jax.enable_x64(self.x64):
-            return self._sample_many(words[...], replicates, with_design or not self.fixed_design)
+        def draw(replicates: Array) -> dict[str, Array]:
+            drawn = world.draw(replicates)
+            return {**drawn, "X": _expand(drawn["X"], features, spare, route.dtype)}
 
-    def _sample_each(self, words: Array, replicates: Array, with_design: bool) -> dict[str, Array]:
-        key = jax.random.wrap_key_data(words, impl="threefry2x32")
-        X, y = jax.vmap(lambda i: _pair(self.sample)(jax.random.fold_in(key, i)))(replicates)
-        y = y.reshape(len(replicates), -1)
-        return {"X": X.reshape(*y.shape, -1), "y": y} if with_design else {"y": y}
+        problem = problem.replace(features=None, start=widen(problem.start), l1=widen(problem.l1), l2=widen(problem.l2))
+
+    if route.traced:
+        return solve_drawn(problem, size, draw, own_design=not world.fixed_design)
+    solution = eager.Batch(problem, size, draw, own_design=not world.fixed_design).solve()
+    return solution._replace(coef=solution.coef[:, :k], null_vector=solution.null_vector[:, :k])
 
 
-def _pair(sample: Sample) -> Sample:
-    def checked(key: jax.Array) -> tuple[Array, Array]:
-        drawn = sample(key)
-        if not isinstance(drawn, tuple | list) or len(drawn) != 2:
-            raise ValueError(f"sample must return (X, y), got {type(drawn).__name__}")
-        return jnp.asarray(to_array("X", drawn[0])), jnp.asarray(to_array("y", drawn[1]))
-
-    return checked
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _expand(X: Array, features: Polynomial, spare: int, dtype: Any) -> Array:
+    return jnp.pad(features.expand(X.astype(dtype)), ((0, 0), (0, 0), (0, spare)))
 
 
 def _check_truth(X_test: Array, mean_test: Array, noise: Array) -> None:

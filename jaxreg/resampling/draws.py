@@ -63,7 +63,9 @@ class Resampler:
         concrete = not is_traced(weights)
         if concrete and weight_kind == "frequency":
             if (weights % 1 > 0).any():
-                raise ValueError(f"frequency weights must be whole numbers, but row {(weights % 1 > 0).argmax()} is not")
+                raise ValueError(
+                    f"frequency weights must be whole numbers, but row {(weights % 1 > 0).argmax()} is not"
+                )
             if weights.sum() > MAX_UNITS:
                 raise ValueError(f"frequency weights sum to {weights.sum():,.0f}; the limit is {MAX_UNITS:,}")
         unweighted = concrete and bool((weights == 1).all())
@@ -100,7 +102,7 @@ class Resampler:
             return jnp.where(draws < total, cells, width * n), amount  # a surplus draw goes to a spare cell
 
         def add_block(block: Array, counts: Array) -> Array:
-            # The condition always holds. It keeps XLA from fusing the hash into the scatter, where it runs at half speed.
+            # The condition always holds. It keeps XLA from fusing the hash with a reshape, which halves its speed.
             blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(cells_and_amounts, block))
             cells, amount = lax.cond(resamples[0] >= 0, lambda: cells_and_amounts(block), lambda: blank)
             amount = amount.ravel() if amount.ndim else 1
@@ -110,7 +112,9 @@ class Resampler:
         if prior:
             counts = add_block(jnp.uint32(0), counts)
         else:
-            counts = lax.fori_loop(np.uint32(0), (total + np.uint32(2 * half - 1)) // np.uint32(2 * half), add_block, counts)
+            counts = lax.fori_loop(
+                np.uint32(0), (total + np.uint32(2 * half - 1)) // np.uint32(2 * half), add_block, counts
+            )
         counts = counts[:-1].reshape(width, n)
         if self.unweighted:
             return counts

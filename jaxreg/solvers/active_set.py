@@ -14,7 +14,9 @@ def least_subgradient(coef: Array, gradient: Array, l1: Array) -> Array:
     return gradient + jnp.where(coef == 0, jnp.clip(-gradient, -l1, l1), l1 * jnp.sign(coef))
 
 
-def finish(block: Callable[[Array], Array], coef: Array, gradient: Array, l1: Array, l2: Array, n_rows: int) -> tuple[Array, Array]:
+def finish(
+    block: Callable[[Array], Array], coef: Array, gradient: Array, l1: Array, l2: Array, n_rows: int
+) -> tuple[Array, Array]:
     """Improve `coef` (k, 1), at which the loss has `gradient`. `block(columns)` is the Hessian on those columns.
 
     A lasso has no more non-zeros than rows. So on wide data only that many columns, and a margin, take part.
@@ -54,5 +56,6 @@ def _walk(hessian: Array, start: Array, start_gradient: Array, l1: Array) -> tup
         optimal = (length == 1) & jnp.all((moved != 0) | (jnp.abs(gradient) <= l1)) | (arrived & ~entering.any())
         return jnp.where(sound, moved, coef), pivot, length == 1, sound & (length > 0) & ~optimal, count + 1
 
-    state = (start, jnp.ones((), start.dtype), jnp.asarray(False), jnp.asarray(True), jnp.int32(0))
-    return lax.while_loop(lambda state: state[3] & (state[4] < 4 * len(start) + 20), advance, state)[:2]
+    state: tuple[Array, ...] = (start, jnp.ones((), start.dtype), jnp.asarray(False), jnp.asarray(True), jnp.int32(0))
+    coef, pivot, *_ = lax.while_loop(lambda state: state[3] & (state[4] < 4 * len(start) + 20), advance, state)
+    return coef, pivot

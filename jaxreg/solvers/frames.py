@@ -39,7 +39,9 @@ def own_frame(problem: Problem) -> Frame:
     scaling = standardise(OwnDesigns(columns), share, problem.intercept)
     columns = scaling.columns(columns, absent)
     copy = columns.astype(jnp.float32)
-    row_length = jnp.sqrt(OwnDesigns(jnp.square(copy)).times(jnp.ones_like(copy[..., 0].T)).max(1)).astype(columns.dtype)
+    row_length = jnp.sqrt(OwnDesigns(jnp.square(copy)).times(jnp.ones_like(copy[..., 0].T)).max(1)).astype(
+        columns.dtype
+    )
     rough = OwnDesigns.for_grams(copy) if _starts_roughly(problem) else None
     return Frame(scaling, share, OwnDesigns(columns), rough, row_length)
 
@@ -64,7 +66,10 @@ def shared_frame(problem: Problem, pooled: Array) -> Frame:
     amplification = xp.ones((), rows.dtype)
     if not problem.proximal:
         _, ridge = standard_penalties(problem, scaling, scaling.spread)
-        working, diagonal = share, xp.where(scaling.constant, 1, 0 * scaling.scale if ridge is None else ridge.min(1, keepdims=True))
+        working, diagonal = (
+            share,
+            xp.where(scaling.constant, 1, 0 * scaling.scale if ridge is None else ridge.min(1, keepdims=True)),
+        )
         if _starts_roughly(problem) and ridge is None:
             working, curvature = _working_weights(problem, rows, scaling, share)
         rows, to_standard, from_standard = _whiten(rows, working, diagonal)
@@ -74,7 +79,9 @@ def shared_frame(problem: Problem, pooled: Array) -> Frame:
 
     own_hessians = not problem.proximal or (problem.n_coef <= MAX_UNROLLED and not problem.matrix_free)
     exact, rough, row_length = _lay_out(rows.T, _starts_roughly(problem), own_hessians)
-    return Frame(scaling, share, exact, rough, row_length, blanked, powers, rotation, from_standard, amplification, curvature)
+    return Frame(
+        scaling, share, exact, rough, row_length, blanked, powers, rotation, from_standard, amplification, curvature
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

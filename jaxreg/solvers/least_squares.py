@@ -16,7 +16,8 @@ MARGIN = 1e4  # refining is cheap, so it goes on until the error is well inside 
 
 def solve_least_squares(objective: Objective, response: Response, limits: Limits) -> Outcome:
     rows = objective.rows
-    inverse, condition = objective.invert_hessian(rows, rows.weights)
+    gradient = -rows.design.moments(rows.weights, rows.y) / rows.total[None]
+    inverse, condition = objective.invert_hessian(rows, jnp.zeros_like(gradient))
     contraction = 16 * jnp.finfo(inverse.dtype).eps * condition
     sound = condition <= limits.max_condition
 
@@ -30,15 +31,15 @@ def solve_least_squares(objective: Objective, response: Response, limits: Limits
 
     def refine(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         coef, _, _, count = state
-        standard, eta = objective.standard(coef), rows.design.times(coef)
-        gradient = rows.gradient(eta) + objective.ridge_gradient(standard)
-        return *improve(coef, gradient, rows.value(eta) + objective.penalty(standard)), count + 1
+        standard, (value, gradient) = objective.standard(coef), rows.value_and_gradient(coef)
+        return *improve(
+            coef, gradient + objective.ridge_gradient(standard), value + objective.penalty(standard)
+        ), count + 1
 
     def unfinished(state: tuple[Array, Array, Array, Array]) -> Array:
         _, _, error, count = state
         return (sound & (error > 1 / MARGIN)).any() & (count <= MAX_REFINEMENTS)
 
-    gradient = -rows.design.moments(rows.weights, rows.y) / rows.total[None]
     gradient = jnp.broadcast_to(gradient, (len(gradient), max(gradient.shape[1], len(condition))))
     first = improve(jnp.zeros_like(gradient), gradient, jnp.square(response.magnitude) / 2)
     coef, value, error, count = lax.while_loop(unfinished, refine, (*first, jnp.int32(1)))

@@ -8,12 +8,14 @@ only a pass at full precision can declare a member converged.
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
-from jaxreg.solvers.objective import Objective, Response, Rows
+from jaxreg.arrays import Array
+from jaxreg.solvers.objective import Objective, Response
+from jaxreg.solvers.rows import Rows
 
 RUNNING, CONVERGED, STOPPED = 0.0, 1.0, 2.0
-MARGIN = 4
+MARGIN = 4  # a float32 pass too many costs far less than a second one at full precision
 SMALL_STEP = 1e-3  # relative to the coefficients; such a step hardly changes the Hessian
 
 
@@ -46,8 +48,8 @@ class Stepper(Protocol):
     def first_model(self, start: Array) -> tuple[Any, bool]:
         """A model to begin with, and whether it must be built before it is used."""
 
-    def build(self, model: Any, rows: Rows, product: Array, wanted: Array) -> Any:
-        """The model with the Hessian at the coefficients whose `product` with the design is given."""
+    def build(self, model: Any, coef: Array, wanted: Array) -> Any:
+        """The model with the Hessian at `coef`."""
 
     def propose(self, model: Any, point: Point) -> Proposal: ...
 
@@ -104,16 +106,13 @@ def minimise(
     rows, dtype = objective.rows, start.dtype
     eps, rough_eps = float(jnp.finfo(dtype).eps), float(jnp.finfo(jnp.float32).eps)
 
-    def evaluate(coef: Array, precise: Array) -> tuple[Array, Array, Array]:
-        def exactly() -> tuple[Array, Array, Array]:
-            product = rows.design.times(coef)
-            return product.astype((rough or rows).y.dtype), rows.gradient(product), rows.value(product)
-
-        def roughly(rough: Rows) -> tuple[Array, Array, Array]:
-            product = rough.design.times(coef.astype(rough.y.dtype))
-            return product, rough.gradient(product).astype(dtype), jnp.zeros(coef.shape[1], dtype)
-
-        return exactly() if rough is None else lax.cond(precise, exactly, lambda: roughly(rough))
+    def evaluate(coef: Array, precise: Array) -> tuple[Array, Array]:
+        if rough is None:
+            return rows.value_and_gradient(coef)
+        unknown = jnp.zeros_like(coef[0])
+        return lax.cond(
+            precise, rows.value_and_gradient, lambda coef: (unknown, rough.gradient(coef).astype(dtype)), coef
+        )
 
     def advance(state: _State) -> _State:
         last = _Progress(*state.progress)
@@ -122,7 +121,7 @@ def minimise(
 
         coef = state.coef + state.step
         standard = objective.standard(coef)
-        product, gradient, loss = evaluate(coef, precise)
+        loss, gradient = evaluate(coef, precise)
         value = loss + objective.penalty(standard)
 
         # The line search. Slopes judge a step even where the objective's values differ only by rounding.
@@ -135,10 +134,12 @@ def minimise(
 
         model = lax.cond(
             jnp.any(accepted & (last.stale > 0)),
-            lambda: stepper.build(state.model, rough or rows, product, accepted),
+            lambda: stepper.build(state.model, coef, accepted),
             lambda: state.model,
         )
-        step, predicted_bend, model = stepper.propose(model, Point(coef, standard, gradient, state.step, change, accepted, first))
+        step, predicted_bend, model = stepper.propose(
+            model, Point(coef, standard, gradient, state.step, change, accepted, first)
+        )
         decrease = -(gradient * step).sum(0) - objective.penalty_change(standard, objective.standard(step))
         size, rounding = objective.measure(coef + step, step, response)
 

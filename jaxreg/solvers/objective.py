@@ -1,6 +1,5 @@
 """A tile of problems as the solvers see it: in their own coordinates, with members on the last axis."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,56 +8,11 @@ from jax import Array
 
 from jaxreg.arrays import pytree, static
 from jaxreg.linalg.inverse import diagonal, identity_like, invert
-from jaxreg.linalg.products import Design, SharedDesign, inner, matmul
-from jaxreg.models.families import ANY, Family, derivative
+from jaxreg.linalg.products import SharedDesign, inner
+from jaxreg.models.families import ANY, derivative
 from jaxreg.solvers.basis import Scaling, is_intercept, shift_intercept
 from jaxreg.solvers.problem import Problem
-
-
-class Rows(NamedTuple):
-    """The data, laid out as the design likes them. A row of weight 0 counts for nothing, whatever its loss.
-
-    Methods take the `product` of the design and the coefficients, and add the offset to it themselves.
-    """
-
-    family: Family
-    design: Design
-    y: Array
-    weights: Array
-    offset: Array
-    total: Array  # (B,), the sum of the weights
-
-    def value(self, product: Array) -> Array:
-        return self._weigh(self.family.loss, product).sum(self.design.row_axis) / self.total
-
-    def gradient(self, product: Array) -> Array:
-        return self.design.transposed_times(self._weigh(self.family.slope, product)) / self.total[None]
-
-    def curvatures(self, product: Array) -> Array:
-        """The rows' weights in the Hessian, times `total`."""
-        return self._weigh(self.family.curvature, product)
-
-    def averages(self, *values: Array) -> list[Array]:
-        """Weighted means (B,) of values that are finite on every row."""
-        axis = self.design.row_axis
-        if axis == 0 and all(each.shape[1] == 1 for each in values):
-            return list(matmul(jnp.hstack(values).T, self.weights) / self.total[None])
-        return [inner(self.weights, each, axis) / self.total for each in values]
-
-    def reaches_edge(self, product: Array) -> Array:
-        """Whether any row's mean is on or beyond the edge of its range."""
-        (low, high), axis = self.family.eta_range, self.design.row_axis
-        eta = jnp.where(self.weights == 0, jnp.nan, product + self.offset)
-        margin = 8 * jnp.finfo(eta.dtype).eps ** 0.65 * jnp.nanmax(jnp.abs(eta), axis, keepdims=True)
-        return ((eta <= low + margin) | (eta >= high - margin)).any(axis)
-
-    def _weigh(self, function: Callable[[Array, Array], Array], product: Array) -> Array:
-        eta, members = product + self.offset, 1 - self.design.row_axis
-        if self.y.shape == eta.shape:
-            values = function(eta, self.y)
-        else:  # unlike broadcasting, this computes what depends on y alone only once
-            values = jax.vmap(function, (members, None), members)(eta, self.y.squeeze(members))
-        return jnp.where(self.weights == 0, 0, self.weights * values)
+from jaxreg.solvers.rows import Rows
 
 
 class Response(NamedTuple):
@@ -99,9 +53,9 @@ class Objective:
             return jnp.zeros((1, 1), standard.dtype)
         return self.l2 * standard if self.rotation is None else self.rotation.transposed_times(self.l2 * standard)
 
-    def invert_hessian(self, rows: Rows, curvatures: Array) -> tuple[Array, Array]:
+    def invert_hessian(self, rows: Rows, coef: Array) -> tuple[Array, Array]:
         """The inverse (k, k, B), in the dtype of `rows`, and an estimate (B,) of the condition number."""
-        hessian = rows.design.gram(curvatures) / rows.total[None, None]
+        hessian = rows.hessian(coef)
         level = diagonal(hessian).max(0)
         if self.l2 is not None:
             ridge = identity_like(self.l2) * self.l2[None] if self.rotation is None else self.rotation.gram(self.l2)
@@ -133,7 +87,9 @@ def summarise(rows: Rows, share: Array, intercept: bool) -> tuple[Rows, Response
         level = inner(share, y, axis) if intercept else jnp.zeros(1, y.dtype)
         rows = rows._replace(y=y - jnp.expand_dims(level, axis), offset=jnp.zeros((1, 1), y.dtype))
         mean, square = rows.averages(rows.y, jnp.square(rows.y))
-        return rows, Response(level, mean, jnp.ones_like(mean), jnp.zeros_like(mean), _root(square - mean * mean), _root(square))
+        return rows, Response(
+            level, mean, jnp.ones_like(mean), jnp.zeros_like(mean), _root(square - mean * mean), _root(square)
+        )
 
     shifts = jnp.exp(jnp.minimum(rows.offset, 60)) if family.link == "log" else rows.offset
     mean, square, shift = rows.averages(rows.y, jnp.square(rows.y), shifts)
@@ -154,6 +110,11 @@ def standard_penalties(problem: Problem, scaling: Scaling, spread: Array) -> tup
     l1 = None if problem.l1 is None else problem.l1.T * unit
     l2 = None if problem.l2 is None else problem.l2.T * unit * unit
     return l1, l2
+
+
+def unpenalised(scaling: Scaling, l1: Array | None, l2: Array | None) -> Array:
+    """A mask (k, B)."""
+    return sum((part for part in (l1, l2) if part is not None), jnp.zeros_like(scaling.scale)) == 0
 
 
 def cold_start(problem: Problem, response: Response) -> Array:

@@ -9,7 +9,8 @@ from jax import Array, lax
 from jaxreg.linalg.products import SharedDesign, apply, generic_vector
 from jaxreg.solvers.active_set import finish, least_subgradient
 from jaxreg.solvers.newton import Point, Proposal, Verdict
-from jaxreg.solvers.objective import Objective, Rows
+from jaxreg.solvers.objective import Objective
+from jaxreg.solvers.rows import Rows
 
 POWER_STEPS = 20
 STEPS_PER_CHECK = 4
@@ -48,14 +49,14 @@ class ProximalStepper(NamedTuple):
         zero = jnp.zeros(members, start.dtype)
         return Quadratic(jnp.zeros(shape, dtype), jnp.zeros(width, dtype), zero, zero, zero, zero, zero + 1), True
 
-    def build(self, model: Quadratic, rows: Rows, product: Array, wanted: Array) -> Quadratic:
-        axis, k = rows.design.row_axis, rows.design.n_columns
-        shares = rows.curvatures(product)
+    def build(self, model: Quadratic, coef: Array, wanted: Array) -> Quadratic:
+        rows, axis, k = self.rows, self.rows.design.row_axis, len(coef)
+        shares = rows.curvatures(coef)
         totals = shares.sum(axis)
         shares = jnp.where(jnp.expand_dims(wanted & (totals > 0), axis), shares / jnp.expand_dims(totals, axis), 0)
         if self.pooled:
             shares = shares.sum(1, keepdims=True) / wanted.sum(dtype=shares.dtype)
-        hessian = shares if self.matrix_free else rows.design.gram(shares)
+        hessian = shares if self.matrix_free else rows.gram(shares)
 
         def power_step(_: Array, vector: Array) -> Array:
             return self._times(hessian, vector / jnp.sqrt(jnp.square(vector).sum(0, keepdims=True)))
@@ -83,7 +84,9 @@ class ProximalStepper(NamedTuple):
 
         change, length = self._change(model, step), jnp.abs(step).max(0)
         bend, gain = (change * step).sum(0), jnp.fmax(model.gain, length / before)
-        solved = self._residual(point.coef + step, point.gradient + change) <= jnp.maximum(before / 2, rounding if self.exact else 0)
+        solved = self._residual(point.coef + step, point.gradient + change) <= jnp.maximum(
+            before / 2, rounding if self.exact else 0
+        )
         doubt = jnp.where(wanted, jnp.where(solved, SAFETY * (1 if self.exact else gain * before / length), jnp.inf), 1)
         return Proposal(step, bend, model._replace(bend=bend, gain=gain, doubt=doubt, condition=condition))
 
@@ -162,5 +165,5 @@ def _accelerate(hessian_times: Callable[[Array], Array], separable: _Kinked, goa
         return new, new + (age / (age + 3))[None] * (new - step), age + 1, unfinished, state[4] + 1
 
     zero = jnp.zeros_like(separable.kink)
-    state = (zero, zero, zero[0], jnp.asarray(True), jnp.int32(0))
+    state: tuple[Array, ...] = (zero, zero, zero[0], jnp.asarray(True), jnp.int32(0))
     return lax.while_loop(lambda state: state[3] & (state[4] < MAX_CHECKS), check, state)[0]

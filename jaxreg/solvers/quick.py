@@ -6,16 +6,17 @@ Whatever is out of the ordinary, from a NaN to a collinear column, comes back as
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreg.linalg.products import generic_vector, matmul
+from jaxreg.linalg.products import MAX_UNROLLED, generic_vector, matmul
 from jaxreg.models.families import ANY
 from jaxreg.solvers.basis import is_intercept, shift_intercept
 from jaxreg.solvers.frames import Frame, own_frame
 from jaxreg.solvers.least_squares import solve_least_squares
 from jaxreg.solvers.newton import Limits, Outcome, Stepper, minimise
-from jaxreg.solvers.objective import Objective, Response, Rows, standard_penalties, summarise, warm_start
+from jaxreg.solvers.objective import Objective, Response, standard_penalties, summarise, unpenalised, warm_start
 from jaxreg.solvers.precision import is_resolved
 from jaxreg.solvers.problem import Problem, Solution, Status
 from jaxreg.solvers.proximal import ProximalStepper
+from jaxreg.solvers.rows import Rows
 from jaxreg.solvers.smooth import NewtonStepper, Reuse
 
 MAX_NEWTON_STEPS = 25
@@ -31,11 +32,10 @@ def solve_quickly(problem: Problem, frame: Frame | None) -> Solution:
     l1, l2 = standard_penalties(problem, frame.scaling, spread)
     objective = Objective(rows, l1, l2, problem.intercept, frame.rotation, frame.amplification, constant)
 
-    strengths = [part for part in (l1, l2) if part is not None]
-    free = sum(strengths, jnp.zeros_like(spread)) == 0
+    free = unpenalised(frame.scaling, l1, l2)
     ordinary = (valid | constant) & jnp.isfinite(frame.scaling.scale)
-    for part in strengths:
-        ordinary &= part >= 0
+    for strength in (l1, l2):
+        ordinary &= True if strength is None else strength >= 0
     if problem.proximal:  # which would not notice if unpenalised columns were collinear
         ordinary &= ~free | constant | is_intercept(problem.n_coef, problem.intercept)
     ordinary = ordinary.all(0) & jnp.isfinite(response.intercept + response.magnitude)
@@ -46,7 +46,7 @@ def solve_quickly(problem: Problem, frame: Frame | None) -> Solution:
     settled = ordinary & outcome.converged & is_resolved(frame.amplification, outcome.condition)
     settled &= jnp.isfinite(coef.sum(0))
     if problem.family.eta_range != ANY:
-        settled &= ~rows.reaches_edge(rows.design.times(outcome.coef))
+        settled &= ~rows.reaches_edge(outcome.coef)
     status = jnp.where(settled, Status.OK.value, Status.NOT_CONVERGED.value).astype(jnp.int32)
     null_vector = frame.scaling.to_user(jnp.where(free & constant, generic_vector(problem.n_coef, coef.dtype), 0))
     solution = Solution(coef.T, outcome.objective, status, outcome.n_steps, null_vector.T)
@@ -90,16 +90,16 @@ def _minimise(problem: Problem, frame: Frame, objective: Objective, response: Re
     if problem.proximal:
         # A Hessian for each member is better while it is small, unless they would all be the same.
         same = rows.family.quadratic and len(problem.weights) == 1
-        pooled = rows.design.row_axis == 0 and not problem.matrix_free and (same or (rough or rows).design.pairs is None)
+        pooled = rows.design.row_axis == 0 and not problem.matrix_free and (same or problem.n_coef > MAX_UNROLLED)
         stepper = ProximalStepper(objective, rough or rows, problem.matrix_free, pooled)
     elif rows.family.quadratic:
         return solve_least_squares(objective, response, limits)
     elif rough is None:
-        stepper = NewtonStepper(objective, dtype)
+        stepper = NewtonStepper(objective, rows)
     else:
         cold = jnp.isnan(problem.start[:, -1]) & problem.intercept
         guess = None if frame.curvature is None else jnp.where(frame.curvature > 0, frame.curvature, response.curvature)
-        stepper = NewtonStepper(objective, dtype, Reuse(frame.row_length, guess, jnp.where(cold, response.skew, 0)))
+        stepper = NewtonStepper(objective, rough, Reuse(frame.row_length, guess, jnp.where(cold, response.skew, 0)))
 
     start = warm_start(problem, frame.scaling, response)
     start = start if frame.from_standard is None else matmul(frame.from_standard, start)

@@ -12,7 +12,8 @@ from jax import Array
 from jaxreg.linalg.products import apply
 from jaxreg.solvers.basis import shift_intercept
 from jaxreg.solvers.newton import Point, Proposal, Verdict
-from jaxreg.solvers.objective import Objective, Rows
+from jaxreg.solvers.objective import Objective
+from jaxreg.solvers.rows import Rows
 
 MAX_DRIFT = 5.0  # in eta. Without it, a long step into the flat tail of separated data would pass for convergence
 RATE_PER_COLUMN = 0.005  # a new Hessian pays if the kept one converges more slowly than this, times k
@@ -37,17 +38,19 @@ class Reuse(NamedTuple):
 
 class NewtonStepper(NamedTuple):
     objective: Objective
-    dtype: jnp.dtype  # of the Hessian
+    rows: Rows  # that Hessians are taken from, which may be the float32 copy
     reuse: Reuse | None = None
 
     def first_model(self, start: Array) -> tuple[Inverse, bool]:
         ones = jnp.ones_like(start[0])
         guess = self.reuse and self.reuse.guess
-        matrix = jnp.eye(len(start), dtype=ones.dtype)[..., None] / (ones if guess is None else guess * ones)[None, None]
-        return Inverse(matrix.astype(self.dtype), ones, *[jnp.inf * ones] * 3), guess is None
+        matrix = (
+            jnp.eye(len(start), dtype=ones.dtype)[..., None] / (ones if guess is None else guess * ones)[None, None]
+        )
+        return Inverse(matrix.astype(self.rows.y.dtype), ones, *[jnp.inf * ones] * 3), guess is None
 
-    def build(self, model: Inverse, rows: Rows, product: Array, wanted: Array) -> Inverse:
-        matrix, condition = self.objective.invert_hessian(rows, rows.curvatures(product))
+    def build(self, model: Inverse, coef: Array, wanted: Array) -> Inverse:
+        matrix, condition = self.objective.invert_hessian(self.rows, coef)
         return model._replace(matrix=matrix, condition=condition, drift=jnp.zeros_like(model.drift))
 
     def propose(self, model: Inverse, point: Point) -> Proposal:
@@ -71,12 +74,15 @@ class NewtonStepper(NamedTuple):
             error = size * jnp.maximum(2 * rate / (1 - jnp.minimum(rate, 0.9)), 0.1)
             return Verdict(error, error, jnp.full(size.shape, True), model.condition)
 
-        bound, rounding = self.reuse.row_length, 16 * jnp.finfo(self.dtype).eps * model.condition
+        bound, rounding = self.reuse.row_length, 16 * float(jnp.finfo(self.rows.y.dtype).eps) * model.condition
         likely, safe = jnp.fmin(model.sensitivity, bound / SAFETY**2), jnp.fmin(SAFETY * model.sensitivity, bound)
         holds = bound * model.drift <= MAX_DRIFT
         contraction = jnp.minimum(safe * model.lag + rounding, 0.9)
         error = jnp.where(holds, size * contraction / (1 - contraction), jnp.inf)
         kept_rate = likely * model.drift + rounding
         outlook = jnp.where(holds, size * (likely * model.lag + rounding) * (safe * model.drift + rounding), jnp.inf)
-        slow = (jnp.maximum(kept_rate, jnp.where(model.lag > model.drift / 1.5, rate, 0)) > min(RATE_PER_COLUMN * len(model.matrix), 0.4)) & (outlook * kept_rate > tol)
+        slow = (
+            jnp.maximum(kept_rate, jnp.where(model.lag > model.drift / 1.5, rate, 0))
+            > min(RATE_PER_COLUMN * len(model.matrix), 0.4)
+        ) & (outlook * kept_rate > tol)
         return Verdict(error, outlook, ~holds | slow, model.condition)
