@@ -30,7 +30,7 @@ def solve_one(problem: Problem) -> Solution:
     on_host = isinstance(problem.start, np.ndarray)
     problem = tiles.with_tolerance(problem, batch=False)
     problem = _fresh(_pad_rows(problem)) if on_host else problem
-    solution = tiles.attempt(problem, None) if tiles.has_quick_path(problem) else None
+    solution = _attempt(problem, None) if tiles.has_quick_path(problem) else None
     if solution is None or np.asarray(solution.status).any():
         solution = _solve_carefully(problem)
     return _gather([solution], 1, on_host)
@@ -63,7 +63,7 @@ class Batch:
     def solve(self, start: Array | None = None) -> Solution:
         """Solve every member; from `start` (1, k) if that is given."""
         if start is None and self.frame and tiles.wants_pilot(self.first, self.size):
-            pilot = _gather([tiles.attempt(self._uniform_tile(self.frame.share.T), self.frame)], 1, self.on_host)
+            pilot = _gather([_attempt(self._uniform_tile(self.frame.share.T), self.frame)], 1, self.on_host)
             start = None if pilot.status[0] else pilot.coef
         changes = {} if start is None else {"start": _place(start)}
         if changes and self.frame and self.frame.curvature is not None:
@@ -89,7 +89,7 @@ class Batch:
             return jax.device_put(tiles.prepare(_fresh(self.typical.replace(**changes))))
 
     def _solve(self, tile: Problem, count: int) -> Solution:
-        solution = tiles.attempt(tile, self.frame)
+        solution = _attempt(tile, self.frame)
         if np.asarray(solution.status)[:count].any():
             solution = jax.block_until_ready(tiles.settle(tile, solution, np.int32(min(count, self.width))))
         return solution
@@ -109,6 +109,11 @@ class Batch:
         xp, like = np if self.on_host else jnp, self.first.weights
         weights = xp.broadcast_to(xp.asarray(weights, like.dtype), like.shape)
         return self.first.replace(weights=weights if len(like) > 1 else like)
+
+
+def _attempt(tile: Problem, frame: Frame | None) -> Solution:
+    with jax.default_matmul_precision("default"):  # see `linalg.products`
+        return tiles.attempt(tile, frame)
 
 
 def _fresh(problem: Problem) -> Problem:

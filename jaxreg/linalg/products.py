@@ -4,7 +4,7 @@ Shapes: `n` rows, `k` columns, `B` members; an axis of length 1 in place of `B` 
 (k, B). Arrays with a value for each row are laid out as their design multiplies them fastest.
 """
 
-from functools import partial, reduce
+from functools import reduce
 from typing import NamedTuple
 
 import jax
@@ -15,22 +15,32 @@ from jax.typing import DTypeLike
 
 from jaxreg.arrays import Array, namespace
 
-# Without this, GPUs and TPUs round float32 operands to TF32 or bfloat16.
-einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
-
 MAX_KEPT_PAIR_BYTES = 2**23
 MAX_PAIRED = 128
 MAX_UNROLLED = 32
 MAX_OWN_PAIRED = 16
 
 
+def _precision() -> lax.Precision | None:
+    """Full precision, without which GPUs and TPUs round float32 operands to TF32 or bfloat16.
+
+    A CPU always has it, and from JAX 0.12 takes slower kernels if asked. So the eager driver does not ask.
+    """
+    waived = jax.config.jax_default_matmul_precision == "default" and jax.default_backend() == "cpu"
+    return None if waived else lax.Precision.HIGHEST
+
+
+def einsum(subscripts: str, *operands: Array) -> Array:
+    return jnp.einsum(subscripts, *operands, precision=_precision())
+
+
 def matmul(first: Array, second: Array) -> Array:
     """`first @ second`. NumPy arrays give one back, but stay clear of BLAS, whose idle threads would slow XLA's."""
     if namespace(first, second) is jnp:
-        return jnp.matmul(first, second, precision=lax.Precision.HIGHEST)
+        return jnp.matmul(first, second, precision=_precision())
     if second.shape[1] == 1 or first.size * second.shape[1] <= 2**18:
         return np.einsum("ij,jk->ik", first, second)
-    return np.asarray(jnp.matmul(first, second, precision=lax.Precision.HIGHEST))
+    return np.asarray(jnp.matmul(first, second, precision=_precision()))
 
 
 class SharedDesign(NamedTuple):
