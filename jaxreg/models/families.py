@@ -92,6 +92,9 @@ class Gaussian(Family):
     def loss(self, eta: Array, y: Array) -> Array:
         return losses.squared(self.functions.mean(eta), y)
 
+    def slope(self, eta: Array, y: Array) -> Array:
+        return eta - y if self.canonical else Family.slope(self, eta, y)
+
     def curvature(self, eta: Array, y: Array) -> Array:
         # Gauss-Newton weights: under a curved link the true second derivative can be negative.
         return jnp.square(derivative(self.functions.mean, eta))

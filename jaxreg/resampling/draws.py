@@ -99,23 +99,25 @@ class Resampler:
                 unit, amount = draws, -jnp.log(((bits >> 9).astype(dtype) + 0.5) / 2**23)
             rows = jnp.minimum(row_of(unit.astype(jnp.int32)), n - 1)
             cells = rows + n * jnp.arange(width, dtype=jnp.int32)[:, None, None]
-            return jnp.where(draws < total, cells, width * n), amount  # a surplus draw goes to a spare cell
+            return jnp.where(draws < total, cells, width * n), amount  # a surplus draw falls outside, and is dropped
 
         def add_block(block: Array, counts: Array) -> Array:
             # The condition always holds. It keeps XLA from fusing the hash with a reshape, which halves its speed.
-            blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(cells_and_amounts, block))
-            cells, amount = lax.cond(resamples[0] >= 0, lambda: cells_and_amounts(block), lambda: blank)
+            shapes = jax.eval_shape(cells_and_amounts, block)
+            cells, amount = lax.cond(
+                resamples[0] >= 0, cells_and_amounts, lambda _: jax.tree.map(jnp.zeros_like, shapes), block
+            )
             amount = amount.ravel() if amount.ndim else 1
-            return counts.at[cells.ravel()].add(amount, mode="promise_in_bounds", wrap_negative_indices=False)
+            return counts.at[cells.ravel()].add(amount, mode="drop", wrap_negative_indices=False)
 
-        counts = jnp.zeros(width * n + 1, dtype)
+        counts = jnp.zeros(width * n, dtype)
         if prior:
             counts = add_block(jnp.uint32(0), counts)
         else:
             counts = lax.fori_loop(
                 np.uint32(0), (total + np.uint32(2 * half - 1)) // np.uint32(2 * half), add_block, counts
             )
-        counts = counts[:-1].reshape(width, n)
+        counts = counts.reshape(width, n)
         if self.unweighted:
             return counts
         return counts.astype(self.weights.dtype) * (self.weights[None] if prior else 1)
