@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import optimize
-from support import assert_same_fit, optimality, simulate
+from support import FAMILIES, assert_same_fit, optimality, simulate
 
 import jaxreg
 from jaxreg import L1, L2, FitError, Model, Status, fit, fit_many
@@ -149,3 +149,14 @@ def test_float32_is_right_or_says_that_it_is_not():
         except FitError as error:
             statuses.add(error.status)
     assert statuses == {Status.OK, Status.ILL_CONDITIONED}
+
+
+@pytest.mark.parametrize("family", ["gaussian", "binomial"])
+def test_ridge_on_very_wide_data(family):
+    X, y = simulate(family, n=30, p=20_000)
+    weights, factor = np.arange(30) % 5, np.append([0, 3], np.ones(19_998))
+    for alpha in (1e-3, 100.0):
+        model = Model(FAMILIES[family], L2(alpha, factor=factor))
+        result = fit(model, X, y, weights=weights)
+        assert optimality(family, model, result, X, y, weights)[0] < 1e-9
+        assert result.identified.all()

@@ -29,7 +29,9 @@ def tile_size(problem: Problem, size: int, *, own_design: bool) -> int:
 def member_bytes(problem: Problem, *, own_design: bool) -> int:
     """Roughly the working memory of one member of a tile."""
     n, k = problem.n_rows, problem.n_coef
-    has_hessian = not problem.proximal or ((own_design or k <= MAX_UNROLLED) and not problem.matrix_free)
+    has_hessian = (
+        (own_design or k <= MAX_UNROLLED) and not problem.matrix_free if problem.proximal else not problem.wide
+    )
     return problem.dtype.itemsize * (6 * n + 20 * k + 8 * n * k * own_design + 4 * k * k * has_hessian)
 
 
@@ -50,8 +52,10 @@ def wants_pilot(tile: Problem, size: int) -> bool:
 
 
 def has_quick_path(tile: Problem) -> bool:
-    """One lasso is as fast the careful way. With more columns than rows and no penalty, there is no other."""
-    return tile.size > 1 if tile.proximal else tile.l2 is not None or tile.n_coef <= tile.n_rows
+    """One lasso is as fast the careful way. A smooth problem needs a Hessian that is regular, and not huge."""
+    if tile.proximal:
+        return tile.size > 1
+    return tile.n_coef <= tile.n_rows or (tile.l2 is not None and not tile.wide)
 
 
 def prepare(tile: Problem) -> Frame:

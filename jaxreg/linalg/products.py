@@ -26,7 +26,8 @@ def _precision() -> lax.Precision | None:
 
     A CPU always has it, and from JAX 0.12 takes slower kernels if asked. So the eager driver does not ask.
     """
-    waived = jax.config.jax_default_matmul_precision == "default" and jax.default_backend() == "cpu"
+    ambient = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    waived = ambient == "default" and jax.default_backend() == "cpu"
     return None if waived else lax.Precision.HIGHEST
 
 
@@ -51,10 +52,10 @@ class SharedDesign(NamedTuple):
     pairs: Array | None = None  # (k (k + 1) / 2, n): the products of every two columns
 
     @classmethod
-    def for_many(cls, columns: Array, *, pairs: bool) -> "SharedDesign":
+    def for_many(cls, rows: Array, *, pairs: bool) -> "SharedDesign":
         """With `pairs`, and room for them, the Gram matrices of a whole tile are one matrix product."""
-        pairs &= columns.size * len(columns) // 2 * columns.dtype.itemsize <= MAX_KEPT_PAIR_BYTES
-        return cls(columns.T, columns, _pairs(columns) if pairs else None)
+        pairs &= rows.size * rows.shape[1] // 2 * rows.dtype.itemsize <= MAX_KEPT_PAIR_BYTES
+        return cls(rows, rows.T, _pairs(rows.T) if pairs else None)
 
     def block(self, start: Array, size: int) -> "SharedDesign":
         """Some of the rows. Their pairs are as quick to make again as to copy."""
@@ -165,6 +166,7 @@ def apply(matrix: Array, vector: Array) -> Array:
     return reduce(lax.add, (lax.mul(row, entry[None]) for row, entry in terms))[0]
 
 
+@jax.jit
 def _pairs(columns: Array) -> Array:
     """From (..., k, n) to (..., k (k + 1) / 2, n). Gathering whole rows of a matrix is the one fast way."""
     *batch, k, n = columns.shape

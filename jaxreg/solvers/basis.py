@@ -4,7 +4,6 @@ Coefficients come in three kinds: the user's; standard ones, for centred and sca
 and accuracy are stated; and the solver's own, which are the standard ones or a rotation that whitens the design.
 """
 
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -84,40 +83,3 @@ def _scaling(mean: Array, spread: Array, intercept: bool) -> Scaling:
     constant = ~ones & (scale == 0)
     centre = xp.where(ones | (not intercept), 0, mean)
     return Scaling(centre, xp.where(ones | constant, 1, scale), spread, constant, intercept)
-
-
-class Whitening(NamedTuple):
-    """A rotation under which the weighted design, with its ridge term, has orthonormal columns."""
-
-    to_standard: Array  # (k, r); a column is zero where the rank has run out
-    from_standard: Array  # (r, k)
-    row_space: Array  # (k, r), orthonormal, with the same zero columns
-    kept: Array  # (r,)
-
-    @property
-    def amplification(self) -> Array:
-        """By how much rounding errors grow on the way back to standard coefficients."""
-        return jnp.sqrt(jnp.square(self.to_standard).sum(0).max())
-
-    def null_part(self, standard: Array) -> Array:
-        """The part of `standard` (k, B) that changes no fitted value."""
-        return standard - matmul(self.row_space, matmul(self.row_space.T, standard))
-
-
-def whiten(columns: Array, share: Array, scaling: Scaling, ridge: Array | None = None) -> Whitening:
-    """Factorise standard `columns` (n, k), with weights `share` (n, 1) and a diagonal `ridge` (k, 1)."""
-    n, k = columns.shape
-    matrix, length = columns * jnp.sqrt(share), jnp.ones((k, 1), columns.dtype)
-    if ridge is not None:
-        length = jnp.sqrt(1 + ridge)
-        matrix = jnp.concatenate([matrix, jnp.diag(jnp.sqrt(ridge[:, 0]))]) / length.T
-    matrix = jnp.where(jnp.isfinite(matrix), matrix, 0)  # LAPACK prints complaints about NaN
-    _, singular, directions = jnp.linalg.svd(jnp.linalg.qr(matrix, mode="r"), full_matrices=False)
-
-    # A direction is null if the factorisation's rounding, or that of the data before centring, explains it.
-    magnitude = jnp.where(scaling.constant, 0, jnp.abs(scaling.centre) / scaling.scale) / length
-    noise = (64 + n**0.5) * singular[0] + jnp.linalg.norm(directions * magnitude.T, axis=1)
-    kept = singular > jnp.finfo(columns.dtype).eps * noise
-    directions = jnp.where(kept[:, None], directions, 0)
-    singular = jnp.where(kept, singular, 1)[:, None]
-    return Whitening((directions / singular).T / length, directions * singular * length.T, directions.T, kept)

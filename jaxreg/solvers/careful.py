@@ -26,7 +26,7 @@ def solve_carefully(problem: Problem) -> Solution:
             valid &= (jnp.isfinite(numbers) & (numbers >= 0)).all()
 
     weights /= weights.max()
-    rows = Rows(family, SharedDesign(design), y, weights / weights.sum(), offset, jnp.ones(1, y.dtype))
+    rows = Rows(family, SharedDesign(design), y, weights / weights.sum(), offset)
     return lax.cond(
         valid, lambda: _solve(problem, design, rows), lambda: Solution.failed(problem, Status.INVALID_INPUT)
     )
@@ -73,7 +73,8 @@ def _shortest(rounds: Rounds, end: Round) -> tuple[Array, Array]:
 
         return lax.cond(space.whitening.kept.sum() < space.free.sum(), shortest, unique)
 
-    if end.first_basis is not None:  # it took in the ridge term, and so has no null direction that is penalised
+    if end.first_basis is not None and (problem.l2 is None or not problem.wide):
+        # That basis took in the ridge term, and so has no null direction that is penalised.
         return within(NullSpace(rounds.scaling, end.first_basis, jnp.ones_like(free)))
     return lax.cond(
         (free & ~is_intercept(problem.n_coef, problem.intercept)).any(),

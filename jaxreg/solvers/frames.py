@@ -1,6 +1,5 @@
 """Designs made ready for the quick path."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -73,22 +72,18 @@ def shared_frame(problem: Problem, pooled: Array) -> Frame:
         if _starts_roughly(problem) and ridge is None:
             working, curvature = _working_weights(problem, rows, scaling, share)
         rows, to_standard, from_standard = _whiten(rows, working, diagonal)
-        rotation = SharedDesign.for_many(to_standard.T, pairs=ridge is not None)
+        rotation = SharedDesign.for_many(to_standard, pairs=ridge is not None)
         # Where a column's spread is small beside its mean, its rounding is large beside its spread.
         amplification = xp.abs((1 + 1e-4 * xp.abs(scaling.centre) / scaling.scale) * to_standard).max()
 
     own_hessians = not problem.proximal or (problem.n_coef <= MAX_UNROLLED and not problem.matrix_free)
-    exact, rough, row_length = _lay_out(rows.T, _starts_roughly(problem), own_hessians)
+    exact, rough = SharedDesign.for_many(rows, pairs=own_hessians and not _starts_roughly(problem)), None
+    if _starts_roughly(problem):
+        rough = SharedDesign.for_many(rows.astype(xp.float32), pairs=own_hessians)
+    row_length = xp.sqrt(xp.square(rows).sum(1).max(keepdims=True))
     return Frame(
         scaling, share, exact, rough, row_length, blanked, powers, rotation, from_standard, amplification, curvature
     )
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _lay_out(columns: Array, rough: bool, pairs: bool) -> tuple[SharedDesign, SharedDesign | None, Array]:
-    copy = SharedDesign.for_many(columns.astype(jnp.float32), pairs=pairs) if rough else None
-    row_length = jnp.sqrt(jnp.square(columns).sum(0).max(keepdims=True))
-    return SharedDesign.for_many(columns, pairs=pairs and not rough), copy, row_length
 
 
 def _working_weights(problem: Problem, rows: Array, scaling: Scaling, share: Array) -> tuple[Array, Array]:

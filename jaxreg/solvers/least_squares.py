@@ -16,7 +16,7 @@ MARGIN = 1e4  # refining is cheap, so it goes on until the error is well inside 
 
 def solve_least_squares(objective: Objective, response: Response, limits: Limits) -> Outcome:
     rows = objective.rows
-    gradient = -rows.design.moments(rows.weights, rows.y) / rows.total[None]
+    gradient = -rows.design.moments(rows.weights, rows.y)
     inverse, condition = objective.invert_hessian(rows, jnp.zeros_like(gradient))
     contraction = 16 * jnp.finfo(inverse.dtype).eps * condition
     sound = condition <= limits.max_condition

@@ -70,6 +70,11 @@ class Problem:
     def proximal(self) -> bool:
         return self.l1 is not None or self.matrix_free
 
+    @property
+    def wide(self) -> bool:
+        """Whether a k by k matrix would dwarf the data."""
+        return self.n_coef > max(3 * self.n_rows, 512)
+
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 

@@ -63,7 +63,7 @@ class ProximalStepper(NamedTuple):
 
         generic = generic_vector(k, shares.dtype)
         vector = lax.fori_loop(0, POWER_STEPS, power_step, jnp.broadcast_to(generic, (k, len(model.norm))))
-        stiffness = (totals / rows.total).astype(model.stiffness.dtype)
+        stiffness = totals.astype(model.stiffness.dtype)
         norm = 1.1 * jnp.sqrt(jnp.square(vector).sum(0))
         return model._replace(hessian=hessian, norm=norm, stiffness=stiffness, bend=jnp.zeros_like(stiffness))
 

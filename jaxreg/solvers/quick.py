@@ -56,7 +56,8 @@ def solve_quickly(problem: Problem, frame: Frame | None) -> Solution:
 def _checked_rows(problem: Problem, frame: Frame) -> Rows:
     """The rows, where a bad value is NaN for the members that weight it and harmless for the others."""
     family, axis = problem.family, frame.design.row_axis
-    y, weights, offset = (part.T if axis == 0 else part for part in (problem.y, problem.weights, problem.offset))
+    shares = problem.weights * (1 / jnp.abs(problem.weights.sum(1, keepdims=True)))
+    y, weights, offset = (part.T if axis == 0 else part for part in (problem.y, shares, problem.offset))
     usable = family.in_support(y) & jnp.isfinite(offset) & (True if frame.blanked is None else ~frame.blanked)
     y, offset = jnp.where(family.in_support(y), y, family.typical_mean), jnp.where(jnp.isfinite(offset), offset, 0)
     spoilt = (weights < 0) | (~usable & (weights != 0))
@@ -65,14 +66,14 @@ def _checked_rows(problem: Problem, frame: Frame) -> Rows:
         weights = jnp.where(spoilt, jnp.nan, weights)
     else:
         y = jnp.where(spoilt, jnp.nan, y)
-    return Rows(family, frame.design, y, weights, offset, weights.sum(axis))
+    return Rows(family, frame.design, y, weights, offset)
 
 
 def _own_spread(problem: Problem, frame: Frame, rows: Rows) -> tuple[Array, Array]:
     """Each member's standard deviations (k, B), and whether each survived being taken from shared moments."""
     if frame.powers is None:
         return frame.scaling.spread, jnp.full((1, 1), True)
-    mean, square = jnp.split(matmul(frame.powers, rows.weights) / rows.total[None], 2)
+    mean, square = jnp.split(matmul(frame.powers, rows.weights), 2)
     variance = square - mean * mean
     sound = (variance > jnp.finfo(mean.dtype).eps ** 0.25 * square) | is_intercept(len(mean), problem.intercept)
     return frame.scaling.scale * jnp.sqrt(jnp.maximum(variance, 0)), sound

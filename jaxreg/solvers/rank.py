@@ -7,7 +7,8 @@ from jax import Array
 
 from jaxreg.linalg.products import generic_vector, matmul
 from jaxreg.models.families import Family
-from jaxreg.solvers.basis import Scaling, Whitening, is_intercept, standardise_exactly, whiten
+from jaxreg.solvers.basis import Scaling, is_intercept, standardise_exactly
+from jaxreg.solvers.whitening import Whitening, whiten
 
 
 class NullSpace(NamedTuple):

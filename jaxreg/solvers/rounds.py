@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreg.linalg.products import SharedDesign, matmul
-from jaxreg.solvers.basis import Scaling, Whitening, standardise_exactly, whiten
+from jaxreg.solvers.basis import Scaling, standardise_exactly
 from jaxreg.solvers.least_squares import solve_least_squares
 from jaxreg.solvers.newton import Limits, Outcome, minimise
 from jaxreg.solvers.objective import Objective, Response, cold_start, standard_penalties, warm_start
@@ -22,6 +22,7 @@ from jaxreg.solvers.proximal import ProximalStepper
 from jaxreg.solvers.rank import outward, separating_direction
 from jaxreg.solvers.rows import Rows
 from jaxreg.solvers.smooth import NewtonStepper
+from jaxreg.solvers.whitening import Whitening, whiten, whiten_wide
 
 STEPS_PER_ROUND = 20
 
@@ -65,7 +66,7 @@ class Rounds(NamedTuple):
         basis = None
         if not problem.proximal:
             ridge = None if problem.l2 is None else problem.l2.T
-            shapes = jax.eval_shape(whiten, self.design, self.rows.weights, self.scaling, ridge)
+            shapes = jax.eval_shape(self._whiten, self.design, self.rows.weights, self.scaling, ridge)
             basis = jax.tree.map(jnp.zeros_like, shapes)
         no = jnp.asarray(False)
         return Round(start, jnp.zeros((), dtype), no, no, no, jnp.int32(0), jnp.zeros((k, 1), dtype), basis)
@@ -78,7 +79,8 @@ class Rounds(NamedTuple):
         else:
             scaling, objective, outcome, basis = self._newton_steps(last, limits)
             first_basis = jax.tree.map(lambda new, old: jnp.where(first, new, old), basis, last.first_basis)
-            lost = basis.kept.sum() < first_basis.kept.sum()  # a direction that was then not solved for
+            # A direction that the working weights lost was not solved for. A wide basis has spare ones.
+            lost = (basis.kept.sum() < first_basis.kept.sum()) & (not self.problem.wide)
         coef = jnp.where(lost, last.coef, scaling.to_user(objective.standard(outcome.coef)))
         step, converged = scaling.to_user(objective.standard(outcome.step)), outcome.converged[0]
 
@@ -116,7 +118,7 @@ class Rounds(NamedTuple):
             scaling = standardise_exactly(self.design, share, problem.intercept)
 
         columns, (_, l2) = self._columns(scaling), standard_penalties(problem, scaling, self.scaling.spread)
-        basis = whiten(columns, share, scaling, None if l2 is None else l2 / level)
+        basis = self._whiten(columns, share, scaling, None if l2 is None else l2 / level)
         rows = self.rows._replace(design=SharedDesign(matmul(columns, basis.to_standard)))
         rotation, pinned = SharedDesign(basis.to_standard), ~basis.kept[:, None]
         objective = Objective(rows, None, l2, problem.intercept, rotation, basis.amplification, pinned)
@@ -132,6 +134,11 @@ class Rounds(NamedTuple):
             minimise(objective, NewtonStepper(objective, rows), start, self.response, limits),
             basis,
         )
+
+    def _whiten(self, columns: Array, share: Array, scaling: Scaling, ridge: Array | None) -> Whitening:
+        if ridge is not None and self.problem.wide:
+            return whiten_wide(columns, share, ridge)
+        return whiten(columns, share, scaling, ridge)
 
     def _separation(self, coef: Array, step: Array) -> Array:
         rows = self.rows

@@ -21,19 +21,17 @@ class Rows(NamedTuple):
     family: Family
     design: Design
     y: Array
-    weights: Array
+    weights: Array  # each member's sum to 1
     offset: Array
-    total: Array  # (B,), the sum of the weights
 
     def gradient(self, coef: Array) -> Array:
-        return self._sum(coef, lambda rows, eta: rows._gradient(eta)) / self.total[None]
+        return self._sum(coef, lambda rows, eta: rows._gradient(eta))
 
     def value_and_gradient(self, coef: Array) -> tuple[Array, Array]:
         def both(rows: Rows, eta: Array) -> tuple[Array, Array]:
             return rows._weigh(rows.family.loss, eta).sum(rows.design.row_axis), rows._gradient(eta)
 
-        value, gradient = self._sum(coef, both)
-        return value / self.total, gradient / self.total[None]
+        return self._sum(coef, both)
 
     def hessian(self, coef: Array) -> Array:
         """(k, k, B). For least squares, members that have the same design and weights share one."""
@@ -43,24 +41,24 @@ class Rows(NamedTuple):
 
         (k, members), design = coef.shape, self.design
         pairs = k * k // 16 if isinstance(design, SharedDesign) and design.makes_pairs(members) else 0
-        return self._sum(coef, gram, pairs) / self.total[None, None]
+        return self._sum(coef, gram, pairs)
 
     def gram(self, weights: Array) -> Array:
         """The design's Gram matrices (k, k, B) under other weights."""
         members = weights.shape[1 - self.design.row_axis]
         zero = jnp.zeros((self.design.n_columns, members), weights.dtype)
-        return self._replace(family=Gaussian(), weights=weights, total=jnp.ones(1, weights.dtype)).hessian(zero)
+        return self._replace(family=Gaussian(), weights=weights).hessian(zero)
 
     def curvatures(self, coef: Array) -> Array:
-        """The rows' weights in the Hessian, times `total`."""
+        """The rows' weights in the Hessian."""
         return self._weigh(self.family.curvature, self._eta(coef))
 
     def averages(self, *values: Array) -> list[Array]:
         """Weighted means (B,) of values that are finite on every row."""
         axis = self.design.row_axis
         if axis == 0 and all(each.shape[1] == 1 for each in values):
-            return list(matmul(jnp.hstack(values).T, self.weights) / self.total[None])
-        return [inner(self.weights, each, axis) / self.total for each in values]
+            return list(matmul(jnp.hstack(values).T, self.weights))
+        return [inner(self.weights, each, axis) for each in values]
 
     def reaches_edge(self, coef: Array) -> Array:
         """Whether any row's mean is on or beyond the edge of its range."""
@@ -100,9 +98,7 @@ class Rows(NamedTuple):
             )
             # The last block overlaps the one before.
             fresh = jnp.expand_dims(start + jnp.arange(size, dtype=index.dtype) >= index * size, 1 - axis)
-            rows = Rows(
-                self.family, self.design.block(start, size), y, jnp.where(fresh, weights, 0), offset, self.total
-            )
+            rows = Rows(self.family, self.design.block(start, size), y, jnp.where(fresh, weights, 0), offset)
             return function(rows, rows._eta(coef))
 
         zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, jnp.int32(0)))

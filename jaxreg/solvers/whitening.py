@@ -1,0 +1,68 @@
+"""Orthogonal bases for one design, with its rank, by QR and SVD."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreg.linalg.products import matmul
+from jaxreg.solvers.basis import Scaling
+
+
+class Whitening(NamedTuple):
+    """A rotation under which the weighted design, with its ridge term, has orthonormal columns."""
+
+    to_standard: Array  # (k, r); a column is zero where the rank has run out
+    from_standard: Array  # (r, k)
+    row_space: Array  # (k, r), orthonormal, with the same zero columns
+    kept: Array  # (r,)
+
+    @property
+    def amplification(self) -> Array:
+        """By how much rounding errors grow on the way back to standard coefficients."""
+        return jnp.sqrt(jnp.square(self.to_standard).sum(0).max())
+
+    def null_part(self, standard: Array) -> Array:
+        """The part of `standard` (k, B) that changes no fitted value."""
+        return standard - matmul(self.row_space, matmul(self.row_space.T, standard))
+
+
+def whiten(columns: Array, share: Array, scaling: Scaling, ridge: Array | None = None) -> Whitening:
+    """Factorise standard `columns` (n, k), with weights `share` (n, 1) and a diagonal `ridge` (k, 1)."""
+    matrix, length = columns * jnp.sqrt(share), jnp.ones_like(scaling.scale)
+    if ridge is not None:
+        length = jnp.sqrt(1 + ridge)
+        matrix = jnp.concatenate([matrix, jnp.diag(jnp.sqrt(ridge[:, 0]))]) / length.T
+    magnitude = jnp.where(scaling.constant, 0, jnp.abs(scaling.centre) / scaling.scale) / length
+    singular, directions, kept = _factorise(matrix, magnitude)
+    return Whitening((directions / singular).T / length, directions * singular * length.T, directions.T, kept)
+
+
+def whiten_wide(columns: Array, share: Array, ridge: Array) -> Whitening:
+    """`whiten` in O(n^2 k) for a ridge problem with far more columns than rows. It has no `row_space`.
+
+    The optimum lies in the row space of the free columns, plus that of the others over their ridge: 2 n dimensions.
+    """
+    free = ridge == 0
+    unit = jnp.where(free, 0, 1 / jnp.sqrt(jnp.where(free, 1, ridge)))
+    spans = [part * jnp.linalg.qr(part * columns.T)[0] for part in (free.astype(unit.dtype), unit)]
+    span, weighted = jnp.hstack(spans), columns * jnp.sqrt(share)
+    matrix = jnp.concatenate([matmul(weighted, span), jnp.sqrt(ridge) * span])
+    length = jnp.maximum(jnp.linalg.norm(matrix, axis=0, keepdims=True), 1)
+    singular, directions, kept = _factorise(matrix / length, jnp.zeros_like(length.T))
+    to_standard = matmul(span / length, (directions / singular).T)
+    from_standard = matmul(matmul(weighted, to_standard).T, weighted) + (ridge * to_standard).T
+    return Whitening(to_standard, from_standard, jnp.zeros_like(to_standard), kept)
+
+
+def _factorise(matrix: Array, magnitude: Array) -> tuple[Array, Array, Array]:
+    """The singular values (r, 1), right singular vectors (r, k) and which are kept; 1 and 0 for those that are not.
+
+    A direction is null if rounding explains it: the factorisation's, or that of the data, whose columns had the
+    relative `magnitude` (k, 1) before they were centred.
+    """
+    matrix = jnp.where(jnp.isfinite(matrix), matrix, 0)  # LAPACK prints complaints about NaN
+    _, singular, directions = jnp.linalg.svd(jnp.linalg.qr(matrix, mode="r"), full_matrices=False)
+    noise = (64 + len(matrix) ** 0.5) * singular[0] + jnp.linalg.norm(directions * magnitude.T, axis=1)
+    kept = singular > jnp.finfo(matrix.dtype).eps * noise
+    return jnp.where(kept, singular, 1)[:, None], jnp.where(kept[:, None], directions, 0), kept
