@@ -116,3 +116,18 @@ def test_a_batch_of_one_keeps_its_axis():
     assert_same_fit(fits[-1], fit(Model(), X, y), X, 1e-6)
     with pytest.raises(IndexError):
         fits[1]
+
+
+@pytest.mark.usefixtures("quick_path_only")
+@pytest.mark.parametrize(
+    ("family", "options"), [("poisson", {}), ("gaussian", {"standardize": False}), ("gaussian", {"intercept": False})]
+)
+def test_a_collinear_shared_design_stays_on_the_quick_path(family, options):
+    (X, y), rng = simulate(family, p=2), np.random.default_rng(4)
+    X = np.column_stack([X, np.eye(3)[np.arange(120) % 3], X @ [2, -1], np.zeros(120)])
+    model, weights = Model(FAMILIES[family], **options), rng.poisson(1, (B, 120))
+    for member, own in zip(fit_many(model, X, y, weights=weights), weights, strict=True):
+        single = fit(model, X, y, weights=own)
+        assert_same_fit(member, single, X, 1e-6)
+        np.testing.assert_array_equal(member.identified, single.identified)
+        assert member.estimable(X).all()

@@ -11,8 +11,10 @@ import numpy as np
 
 from jaxreg.arrays import Array, x64_enabled
 from jaxreg.fitting import tiles
+from jaxreg.solvers.aliases import find_aliases
 from jaxreg.solvers.careful import solve_carefully
 from jaxreg.solvers.frames import Frame
+from jaxreg.solvers.precision import is_resolved
 from jaxreg.solvers.problem import Problem, Solution
 
 Draw = Callable[[Array], dict[str, Array]]
@@ -66,7 +68,7 @@ class Batch:
             pilot = _gather([_attempt(self._uniform_tile(self.frame.share.T), self.frame)], 1, self.on_host)
             start = None if pilot.status[0] else pilot.coef
         changes = {} if start is None else {"start": _place(start)}
-        if changes and self.frame and self.frame.curvature is not None:
+        if changes and self.frame and self.frame.rotation and self.frame.rotation.curvature is not None:
             self.frame = self._prepare(start=start)
         x64 = x64_enabled()
 
@@ -85,8 +87,12 @@ class Batch:
             return None
         if not self.on_host:
             return _prepare(self.typical.replace(**changes))
+        typical = _fresh(self.typical.replace(**changes))
         with np.errstate(all="ignore"):
-            return jax.device_put(tiles.prepare(_fresh(self.typical.replace(**changes))))
+            frame = tiles.prepare(typical)
+            if frame.rotation and typical.l2 is None and not is_resolved(frame.rotation.amplification, np.ones(())):
+                frame = tiles.prepare(typical, find_aliases(typical, frame.share))
+        return jax.device_put(frame)
 
     def _solve(self, tile: Problem, count: int) -> Solution:
         solution = _attempt(tile, self.frame)

@@ -6,6 +6,7 @@ from jax import lax
 
 from jaxreg.arrays import Array, namespace
 from jaxreg.linalg.products import MAX_UNROLLED
+from jaxreg.solvers.aliases import Aliases
 from jaxreg.solvers.careful import solve_carefully
 from jaxreg.solvers.frames import Frame, shared_frame
 from jaxreg.solvers.precision import default_tol
@@ -58,10 +59,12 @@ def has_quick_path(tile: Problem) -> bool:
     return tile.n_coef <= tile.n_rows or (tile.l2 is not None and not tile.wide)
 
 
-def prepare(tile: Problem) -> Frame:
+def prepare(tile: Problem, aliases: Aliases | None = None) -> Frame:
     """The frame of a shared X, for the mean weights of the tile's sound members."""
     shares = tile.weights / tile.weights.sum(1, keepdims=True)
-    return shared_frame(tile, namespace(shares).where((shares >= 0).all(1, keepdims=True), shares, 0).mean(0)[:, None])
+    return shared_frame(
+        tile, namespace(shares).where((shares >= 0).all(1, keepdims=True), shares, 0).mean(0)[:, None], aliases
+    )
 
 
 @jax.jit

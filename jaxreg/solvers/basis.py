@@ -4,7 +4,6 @@ Coefficients come in three kinds: the user's; standard ones, for centred and sca
 and accuracy are stated; and the solver's own, which are the standard ones or a rotation that whitens the design.
 """
 
-
 import jax.numpy as jnp
 import numpy as np
 

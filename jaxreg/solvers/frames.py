@@ -8,12 +8,22 @@ import jax.numpy as jnp
 from jaxreg.arrays import Array, iterate, namespace
 from jaxreg.linalg.products import MAX_UNROLLED, Design, OwnDesigns, SharedDesign, matmul
 from jaxreg.models.families import Family
+from jaxreg.solvers.aliases import Aliases
 from jaxreg.solvers.basis import Scaling, standardise, standardise_exactly
 from jaxreg.solvers.objective import standard_penalties
 from jaxreg.solvers.problem import Problem
 
 MAX_STANDARD_VALUE = 1e8
 MAX_WHITENING_ROUNDS = 3
+
+
+class Rotation(NamedTuple):
+    """Between standard coefficients and those of whitened columns."""
+
+    to_standard: SharedDesign
+    from_standard: Array
+    amplification: Array  # of rounding errors
+    curvature: Array | None  # if a multiple of the identity is a fair Hessian: that at the start, or else 0
 
 
 class Frame(NamedTuple):
@@ -24,10 +34,8 @@ class Frame(NamedTuple):
     row_length: Array  # (B,), the longest
     blanked: Array | None = None  # (n, 1): rows that were zeroed, and that no member may weight
     powers: Array | None = None  # (2 k, n): standard columns and their squares, for each member's own spread
-    rotation: SharedDesign | None = None
-    from_standard: Array | None = None
-    amplification: Array | float = 1.0
-    curvature: Array | None = None  # if a multiple of the identity is a fair Hessian: that at the start, or else 0
+    rotation: Rotation | None = None
+    aliases: Aliases | None = None
 
 
 def own_frame(problem: Problem) -> Frame:
@@ -38,14 +46,13 @@ def own_frame(problem: Problem) -> Frame:
     scaling = standardise(OwnDesigns(columns), share, problem.intercept)
     columns = scaling.columns(columns, absent)
     copy = columns.astype(jnp.float32)
-    row_length = jnp.sqrt(OwnDesigns(jnp.square(copy)).times(jnp.ones_like(copy[..., 0].T)).max(1)).astype(
-        columns.dtype
-    )
+    squared_lengths = OwnDesigns(jnp.square(copy)).times(jnp.ones_like(copy[..., 0].T))
+    row_length = jnp.sqrt(squared_lengths.max(1)).astype(columns.dtype)
     rough = OwnDesigns.for_grams(copy) if _starts_roughly(problem) else None
     return Frame(scaling, share, OwnDesigns(columns), rough, row_length)
 
 
-def shared_frame(problem: Problem, pooled: Array) -> Frame:
+def shared_frame(problem: Problem, pooled: Array, aliases: Aliases | None = None) -> Frame:
     """The one design of members whose weights are typically `pooled` (n, 1).
 
     This runs once for a batch. It takes NumPy arrays as well, since it would take far longer to compile than to run.
@@ -54,36 +61,47 @@ def shared_frame(problem: Problem, pooled: Array) -> Frame:
     share = xp.where(xp.isfinite(rows).all(1, keepdims=True), pooled, 0)
     share = share / share.sum()
     scaling = standardise_exactly(rows, share, problem.intercept)
-    varies = scaling.constant.T & (rows != rows[xp.argmax(share)][None])
+
+    # Beyond the pooled rows, a column may not be constant or aliased after all, or may be enormous.
+    odd = scaling.constant.T & (rows != rows[xp.argmax(share)][None])
     rows = scaling.rows(rows)
-    blanked = (varies | ~(xp.abs(rows) < MAX_STANDARD_VALUE)).any(1, keepdims=True)
+    blanked = (odd | ~(xp.abs(rows) < MAX_STANDARD_VALUE)).any(1, keepdims=True)
+    if aliases is not None:
+        blanked |= ((share == 0) & (xp.abs(matmul(rows, aliases.basis)) > 1e-12)).any(1, keepdims=True)
     rows = xp.where(blanked, 0, rows)
 
-    penalised = problem.l1 is not None or problem.l2 is not None
-    powers = xp.concatenate([rows.T, xp.square(rows.T)]) if problem.standardize and penalised else None
-    rotation = from_standard = curvature = None
-    amplification = xp.ones((), rows.dtype)
+    needs_spread = problem.standardize and any(part is not None for part in (problem.l1, problem.l2, aliases))
+    powers = xp.concatenate([rows.T, xp.square(rows.T)]) if needs_spread else None
+    rotation = None
     if not problem.proximal:
-        _, ridge = standard_penalties(problem, scaling, scaling.spread)
-        working, diagonal = (
-            share,
-            xp.where(scaling.constant, 1, 0 * scaling.scale if ridge is None else ridge.min(1, keepdims=True)),
-        )
-        if _starts_roughly(problem) and ridge is None:
-            working, curvature = _working_weights(problem, rows, scaling, share)
-        rows, to_standard, from_standard = _whiten(rows, working, diagonal)
-        rotation = SharedDesign.for_many(to_standard, pairs=ridge is not None)
-        # Where a column's spread is small beside its mean, its rounding is large beside its spread.
-        amplification = xp.abs((1 + 1e-4 * xp.abs(scaling.centre) / scaling.scale) * to_standard).max()
+        rows, rotation = _rotate(problem, rows, share, scaling, aliases)
 
     own_hessians = not problem.proximal or (problem.n_coef <= MAX_UNROLLED and not problem.matrix_free)
     exact, rough = SharedDesign.for_many(rows, pairs=own_hessians and not _starts_roughly(problem)), None
     if _starts_roughly(problem):
         rough = SharedDesign.for_many(rows.astype(xp.float32), pairs=own_hessians)
     row_length = xp.sqrt(xp.square(rows).sum(1).max(keepdims=True))
-    return Frame(
-        scaling, share, exact, rough, row_length, blanked, powers, rotation, from_standard, amplification, curvature
-    )
+    return Frame(scaling, share, exact, rough, row_length, blanked, powers, rotation, aliases)
+
+
+def _rotate(
+    problem: Problem, rows: Array, share: Array, scaling: Scaling, aliases: Aliases | None
+) -> tuple[Array, Rotation]:
+    xp, (_, ridge) = namespace(rows), standard_penalties(problem, scaling, scaling.spread)
+    curvature, absent = None, scaling.constant
+    if _starts_roughly(problem) and ridge is None:
+        share, curvature = _working_weights(problem, rows, scaling, share)
+    if aliases is not None:
+        rows, absent = xp.where(aliases.dropped.T, 0, rows), absent | aliases.dropped
+
+    diagonal = xp.zeros_like(scaling.scale) if ridge is None else ridge.min(1, keepdims=True)
+    rows, to_standard, from_standard = _whiten(rows, share, xp.where(absent, 1, diagonal))
+    if aliases is not None:
+        from_standard = matmul(from_standard, aliases.without_dropped())
+    # Where a column's spread is small beside its mean, its rounding is large beside its spread.
+    amplification = xp.abs((1 + 1e-4 * xp.abs(scaling.centre) / scaling.scale) * to_standard).max()
+    to_standard = SharedDesign.for_many(to_standard, pairs=ridge is not None)
+    return rows, Rotation(to_standard, from_standard, amplification, curvature)
 
 
 def _working_weights(problem: Problem, rows: Array, scaling: Scaling, share: Array) -> tuple[Array, Array]:

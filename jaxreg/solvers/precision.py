@@ -1,8 +1,9 @@
 """What each dtype can promise."""
 
 import jax.numpy as jnp
-from jax import Array
 from jax.typing import DTypeLike
+
+from jaxreg.arrays import Array
 
 WORST_ERROR = 1e-4
 
@@ -15,4 +16,4 @@ def default_tol(dtype: DTypeLike, *, batch: bool) -> float:
 
 def is_resolved(amplification: Array | float, condition: Array) -> Array:
     """Whether rounding leaves the coefficients meaningful, given the conditioning of the basis and of the Hessian."""
-    return 2 * jnp.finfo(condition.dtype).eps * amplification * jnp.sqrt(condition) <= WORST_ERROR
+    return 2 * jnp.finfo(condition.dtype).eps * amplification * condition**0.5 <= WORST_ERROR

@@ -28,9 +28,13 @@ def solve_quickly(problem: Problem, frame: Frame | None) -> Solution:
     frame = frame or own_frame(problem)
     rows, response = summarise(_checked_rows(problem, frame), frame.share, problem.intercept)
     spread, valid = _own_spread(problem, frame, rows)
-    constant = frame.scaling.constant
+    constant, aliases = frame.scaling.constant, frame.aliases
     l1, l2 = standard_penalties(problem, frame.scaling, spread)
-    objective = Objective(rows, l1, l2, problem.intercept, frame.rotation, frame.amplification, constant)
+    rotation, amplification = (
+        (frame.rotation.to_standard, frame.rotation.amplification) if frame.rotation else (None, 1.0)
+    )
+    pinned = constant if aliases is None else constant | aliases.dropped
+    objective = Objective(rows, l1, l2, problem.intercept, rotation, amplification, pinned)
 
     free = unpenalised(frame.scaling, l1, l2)
     ordinary = (valid | constant) & jnp.isfinite(frame.scaling.scale)
@@ -41,14 +45,18 @@ def solve_quickly(problem: Problem, frame: Frame | None) -> Solution:
     ordinary = ordinary.all(0) & jnp.isfinite(response.intercept + response.magnitude)
 
     outcome = _minimise(problem, frame, objective, response, ordinary)
-    coef = frame.scaling.to_user(objective.standard(outcome.coef))
+    standard = objective.standard(outcome.coef)
+    null_vector = frame.scaling.to_user(jnp.where(free & constant, generic_vector(problem.n_coef, problem.dtype), 0))
+    if aliases is not None:
+        unit = (spread if problem.standardize else 1) / frame.scaling.scale
+        standard, null_vector = aliases.shortest(standard, unit), aliases.null_vector
+    coef = frame.scaling.to_user(standard)
     coef = shift_intercept(coef, response.level) if problem.intercept else coef
-    settled = ordinary & outcome.converged & is_resolved(frame.amplification, outcome.condition)
+    settled = ordinary & outcome.converged & is_resolved(amplification, outcome.condition)
     settled &= jnp.isfinite(coef.sum(0))
     if problem.family.eta_range != ANY:
         settled &= ~rows.reaches_edge(outcome.coef)
     status = jnp.where(settled, Status.OK.value, Status.NOT_CONVERGED.value).astype(jnp.int32)
-    null_vector = frame.scaling.to_user(jnp.where(free & constant, generic_vector(problem.n_coef, coef.dtype), 0))
     solution = Solution(coef.T, outcome.objective, status, outcome.n_steps, null_vector.T)
     return Solution(*(jnp.broadcast_to(part, (problem.size, *part.shape[1:])) for part in solution))
 
@@ -99,10 +107,11 @@ def _minimise(problem: Problem, frame: Frame, objective: Objective, response: Re
         stepper = NewtonStepper(objective, rows)
     else:
         cold = jnp.isnan(problem.start[:, -1]) & problem.intercept
-        guess = None if frame.curvature is None else jnp.where(frame.curvature > 0, frame.curvature, response.curvature)
+        level = frame.rotation and frame.rotation.curvature
+        guess = None if level is None else jnp.where(level > 0, level, response.curvature)
         stepper = NewtonStepper(objective, rough, Reuse(frame.row_length, guess, jnp.where(cold, response.skew, 0)))
 
     start = warm_start(problem, frame.scaling, response)
-    start = start if frame.from_standard is None else matmul(frame.from_standard, start)
+    start = start if frame.rotation is None else matmul(frame.rotation.from_standard, start)
     start = jnp.broadcast_to(jnp.where(ordinary[None], start, jnp.nan), (problem.n_coef, problem.size))
     return minimise(objective, stepper, start, response, limits, rough)

@@ -46,10 +46,11 @@ class NullSpace(NamedTuple):
     def shortest(self, coef: Array, standardize: bool) -> Array:
         """The equivalent of the user's `coef` that a vanishing ridge penalty would choose."""
         standard = self.scaling.from_user(coef)
-        excess = standard
-        if not standardize:
-            scale, free = self.scaling.scale, self.free
-            # The shortest raw coefficients lie in the raw row space. Kept columns go first, as QR is greedy.
+        excess, scale, free = standard, self.scaling.scale, self.free
+        if standardize and not self.scaling.intercept:  # columns were scaled about 0, but a penalty sees their spread
+            scale = scale / jnp.maximum(self.scaling.spread, jnp.finfo(scale.dtype).eps ** 0.25 * scale)
+        if not (standardize and self.scaling.intercept):
+            # The shortest coefficients in those units lie in the row space in those units. Kept columns go first.
             order = jnp.argsort(~self.whitening.kept, stable=True)
             raw_rows = jnp.linalg.qr((self.whitening.row_space * scale)[:, order])[0]
             raw_rows = jnp.where(self.whitening.kept[order][None], raw_rows, 0)

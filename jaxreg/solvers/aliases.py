@@ -1,0 +1,55 @@
+"""Exactly collinear columns in a shared design, such as a full set of dummies beside the intercept.
+
+Left in, they would send every member down the careful path. Instead the quick path fits without the redundant
+columns, and then moves each member to its own solution of least norm.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.arrays import Array
+from jaxreg.linalg.inverse import invert
+from jaxreg.linalg.products import SharedDesign, apply
+from jaxreg.solvers.problem import Problem
+from jaxreg.solvers.rank import NullSpace
+
+
+class Aliases(NamedTuple):
+    basis: Array  # (k, d): null directions in standard coefficients, each 1 in one dropped column and 0 in the others
+    dropped: Array  # (k, 1), a mask
+    null_vector: Array  # (k, 1), in the user's units
+
+    def without_dropped(self) -> Array:
+        """The map (k, k) from standard coefficients to those that fit alike and are 0 in the dropped columns."""
+        identity = np.eye(len(self.basis))
+        return identity - self.basis @ identity[self.dropped[:, 0]]
+
+    def shortest(self, standard: Array, unit: Array) -> Array:
+        """The equivalent of `standard` (k, B) that makes `unit * standard` shortest."""
+        directions, weights = SharedDesign.for_many(self.basis, pairs=True), unit * unit
+        inverse = invert(directions.gram(weights))
+        return standard - directions.times(apply(inverse, directions.transposed_times(weights * standard)))
+
+
+def find_aliases(problem: Problem, share: np.ndarray) -> Aliases | None:
+    """The aliases among the rows of positive `share` (n, 1). For NumPy data only, as their number sets a shape."""
+    from scipy import linalg  # slow to import, and seldom needed
+
+    design = np.where(share > 0, problem.design()[0].T, 0)
+    row_space, constant, null_vector = map(np.asarray, _analyse(design, share.view(), problem.intercept))
+    # Constant columns are dropped in any case.
+    basis = linalg.null_space(np.vstack([row_space.T, np.diag(constant[:, 0])]), rcond=1e-3)
+    if not basis.size:
+        return None
+    chosen = np.sort(linalg.qr(basis.T, mode="r", pivoting=True)[1][: basis.shape[1]])
+    dropped = np.isin(np.arange(len(basis)), chosen)[:, None]
+    return Aliases(basis @ np.linalg.inv(basis[chosen]), dropped, null_vector)
+
+
+@jax.jit(static_argnums=2)
+def _analyse(design: Array, share: Array, intercept: bool) -> tuple[Array, Array, Array]:
+    space = NullSpace.of(design, share, jnp.full((design.shape[1], 1), True), intercept)
+    return space.whitening.row_space, space.scaling.constant, space.generic_direction()
