@@ -10,6 +10,7 @@ from support import FAMILIES, assert_same_fit, simulate
 
 import jaxreg
 from jaxreg import Model, Status, bootstrap, fit
+from jaxreg.fitting import tiles
 from jaxreg.resampling import draws
 
 
@@ -119,3 +120,21 @@ def test_other_failures_count_against_both_tails():
     assert (np.diff(boot.interval()) > np.diff(whole)).all()
     boot.fits.limit[:120] = np.nan
     assert np.isinf(boot.interval()).all()
+
+
+@pytest.mark.parametrize("penalty", [jaxreg.L2(0.1), jaxreg.ElasticNet(0.02, 1.0)])
+def test_a_penalised_refit_that_loses_a_column_stays_on_the_quick_path(penalty, monkeypatch):
+    monkeypatch.setattr(tiles, "settle", lambda tile, solution, count: solution)
+    X, y = simulate("gaussian")
+    X[2:, 0], X[:-1, 3] = 0, 0
+    model = Model(penalty=penalty)
+    boot = bootstrap(model, X, y, n_resamples=100, key=0)
+    weights = boot.resample_weights(np.arange(100))
+    np.testing.assert_array_equal(
+        boot.n_left_out, [0, (~weights[:, :2].any(1)).sum(), 0, 0, (weights[:, -1] == 0).sum()]
+    )
+    for refit, own in zip(boot.fits, weights, strict=True):
+        single = fit(model, X, y, weights=own)
+        assert_same_fit(refit, single, X, 1e-6)
+        assert refit.objective == pytest.approx(single.objective, rel=1e-9)
+        np.testing.assert_array_equal(refit.identified, single.identified)

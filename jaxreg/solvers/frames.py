@@ -33,7 +33,10 @@ class Frame(NamedTuple):
     rough: Design | None  # in float32
     row_length: Array  # (B,), the longest
     blanked: Array | None = None  # (n, 1): rows that were zeroed, and that no member may weight
-    powers: Array | None = None  # (2 k, n): standard columns and their squares, for each member's own spread
+    # (2 k, n): standard columns and their squares, for each member's own spread. A sparse column keeps its zeros,
+    # so that a member which has lost all its other values can tell.
+    powers: Array | None = None
+    sparse: Array | None = None  # (k, 1)
     rotation: Rotation | None = None
     aliases: Aliases | None = None
 
@@ -64,6 +67,8 @@ def shared_frame(problem: Problem, pooled: Array, aliases: Aliases | None = None
 
     # Beyond the pooled rows, a column may not be constant or aliased after all, or may be enormous.
     odd = scaling.constant.T & (rows != rows[xp.argmax(share)][None])
+    sparse = (share * (rows == 0)).sum(0, keepdims=True) > 0.5
+    zeros = xp.where(sparse, scaling.rows(xp.zeros_like(sparse, rows.dtype)), 0)
     rows = scaling.rows(rows)
     blanked = (odd | ~(xp.abs(rows) < MAX_STANDARD_VALUE)).any(1, keepdims=True)
     if aliases is not None:
@@ -71,7 +76,7 @@ def shared_frame(problem: Problem, pooled: Array, aliases: Aliases | None = None
     rows = xp.where(blanked, 0, rows)
 
     needs_spread = problem.standardize and any(part is not None for part in (problem.l1, problem.l2, aliases))
-    powers = xp.concatenate([rows.T, xp.square(rows.T)]) if needs_spread else None
+    powers = xp.concatenate([(rows - zeros).T, xp.square(rows - zeros).T]) if needs_spread else None
     rotation = None
     if not problem.proximal:
         rows, rotation = _rotate(problem, rows, share, scaling, aliases)
@@ -81,7 +86,7 @@ def shared_frame(problem: Problem, pooled: Array, aliases: Aliases | None = None
     if _starts_roughly(problem):
         rough = SharedDesign.for_many(rows.astype(xp.float32), pairs=own_hessians)
     row_length = xp.sqrt(xp.square(rows).sum(1).max(keepdims=True))
-    return Frame(scaling, share, exact, rough, row_length, blanked, powers, rotation, aliases)
+    return Frame(scaling, share, exact, rough, row_length, blanked, powers, sparse.T, rotation, aliases)
 
 
 def _rotate(

@@ -3,9 +3,12 @@
 Whatever is out of the ordinary, from a NaN to a collinear column, comes back as `NOT_CONVERGED`.
 """
 
-import jax.numpy as jnp
-from jax import Array
+from typing import NamedTuple
 
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.arrays import Array
 from jaxreg.linalg.products import MAX_UNROLLED, generic_vector, matmul
 from jaxreg.models.families import ANY
 from jaxreg.solvers.basis import is_intercept, shift_intercept
@@ -23,36 +26,39 @@ MAX_NEWTON_STEPS = 25
 MAX_PROXIMAL_STEPS = 100
 
 
+class _Columns(NamedTuple):
+    """The columns as each member's own rows hold them. All are (k, B)."""
+
+    spread: Array
+    sound: Array  # whether the spread survived being taken from shared moments
+    lost: Array  # zero on every row that the member weights
+
+
 def solve_quickly(problem: Problem, frame: Frame | None) -> Solution:
     """Solve a tile, in the frame of its shared X or, given None, in one for each member."""
     frame = frame or own_frame(problem)
     rows, response = summarise(_checked_rows(problem, frame), frame.share, problem.intercept)
-    spread, valid = _own_spread(problem, frame, rows)
-    constant, aliases = frame.scaling.constant, frame.aliases
-    l1, l2 = standard_penalties(problem, frame.scaling, spread)
-    rotation, amplification = (
-        (frame.rotation.to_standard, frame.rotation.amplification) if frame.rotation else (None, 1.0)
-    )
-    pinned = constant if aliases is None else constant | aliases.dropped
-    objective = Objective(rows, l1, l2, problem.intercept, rotation, amplification, pinned)
-
+    columns = _own_columns(problem, frame, rows)
+    l1, l2 = standard_penalties(problem, frame.scaling, columns.spread)
     free = unpenalised(frame.scaling, l1, l2)
-    ordinary = (valid | constant) & jnp.isfinite(frame.scaling.scale)
+
+    inert = frame.scaling.constant | columns.lost | is_intercept(problem.n_coef, problem.intercept)
+    ordinary = (columns.sound | inert) & jnp.isfinite(frame.scaling.scale)
     for strength in (l1, l2):
         ordinary &= True if strength is None else strength >= 0
     if problem.proximal:  # which would not notice if unpenalised columns were collinear
-        ordinary &= ~free | constant | is_intercept(problem.n_coef, problem.intercept)
+        ordinary &= ~free | inert
     ordinary = ordinary.all(0) & jnp.isfinite(response.intercept + response.magnitude)
 
+    # A lost column has no spread and so no penalty. Any penalty holds it at 0, and changes nothing else.
+    l1 = None if l1 is None else jnp.where(columns.lost, (response.curvature * response.magnitude)[None], l1)
+    l2 = None if l2 is None else jnp.where(columns.lost, 1, l2)
+    objective = _objective(problem, frame, rows, l1, l2)
     outcome = _minimise(problem, frame, objective, response, ordinary)
-    standard = objective.standard(outcome.coef)
-    null_vector = frame.scaling.to_user(jnp.where(free & constant, generic_vector(problem.n_coef, problem.dtype), 0))
-    if aliases is not None:
-        unit = (spread if problem.standardize else 1) / frame.scaling.scale
-        standard, null_vector = aliases.shortest(standard, unit), aliases.null_vector
-    coef = frame.scaling.to_user(standard)
+    coef, null_vector = _to_user(problem, frame, columns, objective.standard(outcome.coef), free)
     coef = shift_intercept(coef, response.level) if problem.intercept else coef
-    settled = ordinary & outcome.converged & is_resolved(amplification, outcome.condition)
+
+    settled = ordinary & outcome.converged & is_resolved(objective.amplification, outcome.condition)
     settled &= jnp.isfinite(coef.sum(0))
     if problem.family.eta_range != ANY:
         settled &= ~rows.reaches_edge(outcome.coef)
@@ -77,14 +83,21 @@ def _checked_rows(problem: Problem, frame: Frame) -> Rows:
     return Rows(family, frame.design, y, weights, offset)
 
 
-def _own_spread(problem: Problem, frame: Frame, rows: Rows) -> tuple[Array, Array]:
-    """Each member's standard deviations (k, B), and whether each survived being taken from shared moments."""
-    if frame.powers is None:
-        return frame.scaling.spread, jnp.full((1, 1), True)
+def _own_columns(problem: Problem, frame: Frame, rows: Rows) -> _Columns:
+    if frame.powers is None or frame.sparse is None:
+        return _Columns(frame.scaling.spread, np.ones((1, 1), bool), np.zeros((1, 1), bool))
     mean, square = jnp.split(matmul(frame.powers, rows.weights), 2)
     variance = square - mean * mean
-    sound = (variance > jnp.finfo(mean.dtype).eps ** 0.25 * square) | is_intercept(len(mean), problem.intercept)
-    return frame.scaling.scale * jnp.sqrt(jnp.maximum(variance, 0)), sound
+    sound = variance > jnp.finfo(problem.dtype).eps ** 0.25 * square
+    lost = (square == 0) & frame.sparse & (frame.aliases is None)
+    return _Columns(frame.scaling.scale * jnp.sqrt(jnp.maximum(variance, 0)), sound, lost)
+
+
+def _objective(problem: Problem, frame: Frame, rows: Rows, l1: Array | None, l2: Array | None) -> Objective:
+    pinned = frame.scaling.constant if frame.aliases is None else frame.scaling.constant | frame.aliases.dropped
+    if frame.rotation is None:
+        return Objective(rows, l1, l2, problem.intercept, pinned=pinned)
+    return Objective(rows, l1, l2, problem.intercept, frame.rotation.to_standard, frame.rotation.amplification, pinned)
 
 
 def _minimise(problem: Problem, frame: Frame, objective: Objective, response: Response, ordinary: Array) -> Outcome:
@@ -115,3 +128,13 @@ def _minimise(problem: Problem, frame: Frame, objective: Objective, response: Re
     start = start if frame.rotation is None else matmul(frame.rotation.from_standard, start)
     start = jnp.broadcast_to(jnp.where(ordinary[None], start, jnp.nan), (problem.n_coef, problem.size))
     return minimise(objective, stepper, start, response, limits, rough)
+
+
+def _to_user(problem: Problem, frame: Frame, columns: _Columns, standard: Array, free: Array) -> tuple[Array, Array]:
+    """The coefficients of least norm, and a generic direction that the data leave open."""
+    scaling, generic = frame.scaling, generic_vector(problem.n_coef, problem.dtype)
+    if frame.aliases is not None:
+        unit = (columns.spread if problem.standardize else 1) / scaling.scale
+        return scaling.to_user(frame.aliases.shortest(standard, unit)), frame.aliases.null_vector
+    null_vector = scaling.to_user(jnp.where(free & scaling.constant, generic, 0))
+    return jnp.where(columns.lost, 0, scaling.to_user(standard)), jnp.where(columns.lost, generic, null_vector)
