@@ -4,8 +4,11 @@ Each loss is `f(prediction, target, ...)`, with the prediction on the link scale
 must have the same shape. Values, slopes and curvatures in the prediction are right at zero and in the tails.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.typing import ArrayLike
@@ -70,7 +73,7 @@ def tweedie_deviance(prediction: ArrayLike, target: ArrayLike, power: ArrayLike)
     when `power < 2`.
     """
     log_mean, y = _pair(prediction, target)
-    power = _parameter("power", power, log_mean)
+    power = _parameter("power", power, log_mean, -math.inf)
     zero = (y == 0) & (power < 2)
     # Each branch sees harmless numbers where the other is chosen, so that neither leaks NaN into a gradient.
     log_y = log(jnp.where(zero, 1, y))
@@ -86,14 +89,14 @@ def pinball(prediction: ArrayLike, target: ArrayLike, tau: ArrayLike = 0.5) -> A
     Its slope at the kink is 0, the least of the subgradients there.
     """
     prediction, target = _pair(prediction, target)
-    tau, residual = _parameter("tau", tau, prediction), target - prediction
+    tau, residual = _parameter("tau", tau, prediction, 0, 1), target - prediction
     return jnp.where(residual > 0, tau, 1 - tau) * l1(residual)
 
 
 def huber(prediction: ArrayLike, target: ArrayLike, delta: ArrayLike = 1.0) -> Array:
     """`r**2 / 2` for residuals up to `delta`, and `delta * (|r| - delta / 2)` beyond."""
     prediction, target = _pair(prediction, target)
-    return optax.losses.huber_loss(prediction, target, delta=_parameter("delta", delta, prediction))
+    return optax.losses.huber_loss(prediction, target, delta=_parameter("delta", delta, prediction, 0))
 
 
 def l1(coef: ArrayLike) -> Array:
@@ -147,7 +150,9 @@ def _pair(prediction: ArrayLike, target: ArrayLike) -> tuple[Array, Array]:
     return prediction, target.astype(prediction.dtype)
 
 
-def _parameter(name: str, value: ArrayLike, prediction: Array) -> Array:
+def _parameter(name: str, value: ArrayLike, prediction: Array, low: float, high: float = math.inf) -> Array:
+    if not isinstance(value, Array) and not np.all((np.asarray(value) >= low) & (np.asarray(value) <= high)):
+        raise ValueError(f"{name} must be between {low} and {high}, got {value}")
     value = jnp.asarray(value, prediction.dtype)
     if jnp.broadcast_shapes(value.shape, prediction.shape) != prediction.shape:
         raise ValueError(f"{name} has shape {value.shape}, which does not broadcast to {prediction.shape}")

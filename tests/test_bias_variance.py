@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxreg
@@ -70,6 +71,10 @@ def test_failed_replicates_are_counted_and_left_out():
         ({"sample": lambda key: (X, np.random.default_rng(int(jax.random.bits(key))).normal(size=N))}, "JAX function"),
         ({"X_test": X_TEST[:, :2]}, r"shape \(rows, 3\)"),
         ({"mean_test": np.zeros(5)}, "mean_test must have shape"),
+        ({"sample": lambda key: (X, RNG.normal(size=N))}, "same X and y for every key"),
+        ({"weights": -np.ones(N)}, "weights must be finite and non-negative"),
+        ({"offset": 0.0, "offset_test": np.nan}, "offset_test must be finite"),
+        ({"n_replicates": 1}, "at least 2 replicates"),
         ({"noise": -1}, "noise is a variance"),
         ({"n_replicates": 0}, "n_replicates must be"),
     ],
@@ -77,3 +82,27 @@ def test_failed_replicates_are_counted_and_left_out():
 def test_bad_arguments(changes, message):
     with pytest.raises(ValueError, match=message):
         bias_variance(Model(), **{"sample": fixed_design, "X_test": X_TEST, "mean_test": truth(X_TEST), **changes})
+
+
+def test_a_fixed_design_keeps_its_names_and_its_digits():
+    frame = pd.DataFrame({"time": 1.7e9 + np.arange(N), "dose": X[:, 0]})
+    mean = np.arange(N) + X[:, 0]
+
+    def sample(key):
+        return frame, mean + 0.01 * jax.random.normal(key, (N,))
+
+    split = bias_variance(Model(), sample, frame[["dose", "time"]], mean, n_replicates=50)
+    assert split.fits.feature_names == ("time", "dose")
+    assert split.error.max() < 1e-4
+    assert not split.n_undetermined.any()
+
+
+def test_a_callback_in_sample_is_not_remembered():
+    for level in (1, 2):
+
+        def sample(key, level=level):
+            y = jax.pure_callback(lambda: np.full(N, level, np.float32), jnp.zeros(N))
+            return X, y + 1e-3 * jax.random.normal(key, (N,))
+
+        split = bias_variance(Model(), sample, X, np.zeros(N), n_replicates=50)
+        np.testing.assert_allclose(split.mean_prediction, level, atol=1e-3)

@@ -138,3 +138,18 @@ def test_a_penalised_refit_that_loses_a_column_stays_on_the_quick_path(penalty, 
         assert_same_fit(refit, single, X, 1e-6)
         assert refit.objective == pytest.approx(single.objective, rel=1e-9)
         np.testing.assert_array_equal(refit.identified, single.identified)
+
+
+def test_one_resample_and_huge_units():
+    X, y = simulate("gaussian")
+    assert_same_fit(bootstrap(Model(), X, y, n_resamples=1).fit, fit(Model(), X, y), X, 1e-8)
+    plain, huge = (bootstrap(Model(), X / unit, y, n_resamples=20).se for unit in (1, 1e200))
+    np.testing.assert_allclose(huge[1:] / 1e200, plain[1:], rtol=1e-6)
+
+
+def test_stacked_bootstraps_are_summarised_each_on_its_own():
+    boots = [bootstrap(Model(), *simulate("gaussian", seed=seed), n_resamples=20) for seed in range(3)]
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *boots)  # as `vmap` returns them
+    np.testing.assert_allclose(stacked.se, [boot.se for boot in boots])
+    np.testing.assert_allclose(stacked.interval(), [boot.interval() for boot in boots])
+    assert (stacked.n_failed.shape, stacked.n_left_out.shape) == ((3,), (3, 5))

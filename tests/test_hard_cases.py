@@ -160,3 +160,22 @@ def test_ridge_on_very_wide_data(family):
         result = fit(model, X, y, weights=weights)
         assert optimality(family, model, result, X, y, weights)[0] < 1e-9
         assert result.identified.all()
+
+
+def test_sorted_timestamps_are_not_taken_for_a_constant():
+    y = 2.0 * np.arange(40)
+    assert fit(Model(), 1e15 + np.arange(40), y).coef == pytest.approx(2, rel=1e-8)
+    assert fit(Model(), jnp.float32(1.7e9) + 640 * jnp.arange(40), y).coef == pytest.approx(2 / 640, rel=1e-4)
+
+
+@pytest.mark.parametrize("family", ["poisson", "binomial"])
+def test_a_huge_offset_that_the_columns_can_absorb(family):
+    X, y = simulate(family)
+    model = Model(FAMILIES[family])
+    base = fit(model, X, y).params
+    for shift in ([800, 0, 0, 0, 0], [-800, 0, 0, 0, 0], [0, 0, 0, 300, 0]):
+        np.testing.assert_allclose(fit(model, X, y, offset=shift[0] + X @ shift[1:]).params + shift, base, atol=1e-6)
+
+
+def test_a_response_of_one_class_is_named_as_the_cause():
+    assert "y takes one value only" in str(failure(Model(jaxreg.Binomial(), L2(0.1)), [1, 2, 3], [0, 0, 0]))

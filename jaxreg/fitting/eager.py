@@ -111,10 +111,10 @@ class Batch:
         return _fresh(self.placed.select(slice(begin, begin + self.width) if whole else members))
 
     def _uniform_tile(self, weights: Array) -> Problem:
-        """The first tile, with these weights (1, n) for all its members."""
+        """The first tile, with these weights (1, n) for all its members, unless they share theirs."""
         xp, like = np if self.on_host else jnp, self.first.weights
         weights = xp.broadcast_to(xp.asarray(weights, like.dtype), like.shape)
-        return self.first.replace(weights=weights if len(like) > 1 else like)
+        return self.first.replace(weights=weights if len(like) == self.width else like)
 
 
 def _attempt(tile: Problem, frame: Frame | None) -> Solution:

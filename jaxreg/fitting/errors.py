@@ -35,6 +35,8 @@ def _explain(fit: Fit, status: Status) -> str:
             for name, limit in zip(fit.names, np.asarray(fit.limit), strict=True)
             if np.isinf(limit)
         ]
+        if fit.schema.intercept and len(diverging) == 1 and np.isinf(fit.limit[0]):
+            return f"y takes one value only, so no finite fit is best ({diverging[0]}). No penalty can mend that."
         listed = ", ".join(diverging[:8]) + (f" and {len(diverging) - 8} more" if len(diverging) > 8 else "")
         return (
             f"the data are separated, so no finite fit is best: it improves without end as coefficients run off "

@@ -120,15 +120,17 @@ class Fit:
     def score(self, X: Any, y: Any, *, weights: Any = None, offset: Any = None, exposure: Any = None) -> Array:
         """The weighted mean loss on these rows, without the penalty: lower is better. (B,) for a batch."""
         data, route = self._read(X, y, weights, offset, exposure)
+        if data.y is None or data.y.size == 0:
+            raise ValueError("score needs y, and at least one row")
         if not route.traced and data.X.ndim == 2 and all(part is None or len(part) == 1 for part in data[1:]):
             check_values(self.family, data._replace(X=data.X[None]), self.schema)
         with route.entered():
             xp = route.xp
             weights, offset = effective_rows(self.family.link, data, route)
             X = route.cast(data.X)
-            if len(weights) == 1:  # a NaN in a row that does not count would reach the gradient
-                X = xp.where(weights.T.reshape((1,) * (X.ndim - 2) + (-1, 1)) == 0, 0, X)
-            eta = self._linear(self.filled(0.0).params, X, route)
+            finite = xp.isfinite(X)  # a NaN in a row that does not count would reach the gradient
+            eta = self._linear(self.filled(0.0).params, xp.where(finite, X, 0), route)
+            eta = xp.where(finite.all(-1).reshape((1,) * (eta.ndim - X.ndim + 1) + X.shape[:-1]), eta, xp.nan)
             rows = (self._per_member(route.cast(part), eta.ndim) for part in (data.y, weights, offset))
             return xp.where(self.ok, xp.asarray(_mean_loss(self.family, eta, *rows)), xp.nan)[()]
 
@@ -150,7 +152,7 @@ class Fit:
         return True
 
     def __getitem__(self, members: Any) -> Self:
-        if isinstance(members, int) and not -len(self) <= members < len(self):  # JAX would clamp it
+        if isinstance(members, int | np.integer) and not -len(self) <= members < len(self):  # JAX would clamp it
             raise IndexError(f"member {members} is outside a batch of {len(self)}")
         return jax.tree.map(lambda leaf: leaf[members], self)
 

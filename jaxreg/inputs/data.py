@@ -156,7 +156,9 @@ def _read_start(start: Array | None, n_features: int, intercept: bool, route: Ro
     xp, k = route.xp, n_features + intercept
     if start is None:
         return xp.full((1, k), np.nan, route.dtype)
-    if not 1 <= start.ndim <= 1 + batch or start.shape[-1] not in (k, n_features):
+    if start.ndim == 2 and not batch:
+        raise ValueError(f"start holds a batch of {len(start)}; pass one member of it, or use fit_many")
+    if not 1 <= start.ndim <= 2 or start.shape[-1] not in (k, n_features):
         raise ValueError(f"start must be a Fit, or hold {k} coefficients, intercept first; it has shape {start.shape}")
     start = xp.atleast_2d(route.cast(start))
     return xp.pad(start, ((0, 0), (k - start.shape[1], 0)), constant_values=np.nan)

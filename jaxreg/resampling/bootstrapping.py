@@ -16,7 +16,7 @@ from jaxreg.inputs.route import Route
 from jaxreg.inputs.values import check_values
 from jaxreg.models.model import Model
 from jaxreg.resampling.draws import Resampler, Scheme, WeightKind, check_count, key_words
-from jaxreg.resampling.summaries import mean_and_variance, quantile
+from jaxreg.resampling.summaries import mean_and_spread, quantile
 from jaxreg.text import table
 
 MAX_SHARE_UNUSED = 0.01
@@ -44,12 +44,12 @@ class Bootstrap:
 
     @property
     def n_failed(self) -> Array:
-        return (~self.fits.ok).sum()
+        return (~self.fits.ok).sum(-1)
 
     @property
     def n_left_out(self) -> Array:
         """For each coefficient, the number of refits that do not determine it, as when a rare dummy is lost."""
-        return (self.fits.null_vector != 0).sum(0)
+        return (self._by_refit(self.fits.null_vector) != 0).sum(0)
 
     def interval(self, level: float = 0.95, method: Literal["percentile"] = "percentile") -> Array:
         """Confidence intervals (k, 2), whose ends may be infinite.
@@ -61,11 +61,11 @@ class Bootstrap:
             raise ValueError(f"method must be 'percentile', got {method!r}")
         if not 0 < level < 1:
             raise ValueError(f"level must be between 0 and 1, such as 0.95, got {level}")
-        limits, used = self.fits.limit, self.fits.null_vector == 0
+        limits, used = self._by_refit(self.fits.limit), self._by_refit(self.fits.null_vector) == 0
         xp = namespace(limits)
         lower = quantile(xp.where(xp.isnan(limits), -xp.inf, limits), used, (1 - level) / 2)
         upper = quantile(xp.where(xp.isnan(limits), xp.inf, limits), used, (1 + level) / 2)
-        return xp.where(self.fit.identified[:, None], xp.stack([lower, upper], axis=1), xp.nan)
+        return xp.where(self.fit.identified[..., None], xp.stack([lower, upper], axis=-1), xp.nan)
 
     def resample_weights(self, i: Any) -> Array:
         """The weights with which `fit` reproduces refit `i`: (n,), or (T, n) for an array of T indices."""
@@ -88,18 +88,21 @@ class Bootstrap:
         heading = f"{self.resampler.scheme.capitalize()} bootstrap of {self.fit.family}: {tally(self.fits.status)}"
         return "\n".join(filter(None, [heading, table(self.fit.names, columns), self._advice()]))
 
+    def _by_refit(self, values: Array) -> Array:
+        """With the refits on the first axis, where a caller's `vmap` may have put others."""
+        return namespace(values).moveaxis(values, self.fit.status.ndim, 0)
+
     def _se(self) -> Array:
-        xp = namespace(self.fits.coef)
-        _, variance, _ = mean_and_variance(self.fits.filled(0.0).params, self.fits.identified)
-        se = xp.where(variance > 0, xp.sqrt(xp.where(variance > 0, variance, 1)), variance)
-        return xp.where(self.fit.identified, se, xp.nan)
+        _, se, _ = mean_and_spread(self._by_refit(self.fits.filled(0.0).params), self._by_refit(self.fits.identified))
+        return namespace(se).where(self.fit.identified, se, np.nan)
 
     def _advice(self) -> str:
-        unused = int((~self.fits.identified & self.fit.identified[None]).sum(0).max())
-        if unused <= MAX_SHARE_UNUSED * len(self.fits):
+        unused = int((~self._by_refit(self.fits.identified) & self.fit.identified[None]).sum(0).max())
+        size = self.fits.status.shape[-1]
+        if unused <= MAX_SHARE_UNUSED * size:
             return ""
         return (
-            f"Up to {unused:,} of {len(self.fits):,} refits failed or left a coefficient undetermined, and se ignores "
+            f"Up to {unused:,} of {size:,} refits failed or left a coefficient undetermined, and se ignores "
             f"them, so it may be too small. The Bayesian bootstrap, scheme='bayesian', keeps every row in every refit."
         )
 

@@ -1,5 +1,6 @@
 """The bias-variance decomposition, in a simulated world whose truth is known."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -14,10 +15,11 @@ from jaxreg.fitting.errors import FitError
 from jaxreg.fitting.result import Fit, tally
 from jaxreg.inputs.data import build_problem, read_data, read_rows
 from jaxreg.inputs.route import Route
+from jaxreg.inputs.values import check_values
 from jaxreg.models.features import Polynomial
 from jaxreg.models.model import Model
 from jaxreg.resampling.draws import check_count, key_words
-from jaxreg.resampling.summaries import mean_and_variance
+from jaxreg.resampling.summaries import mean_and_spread
 from jaxreg.resampling.worlds import Sample, World
 from jaxreg.solvers.problem import Problem, Solution, Status
 from jaxreg.text import table
@@ -36,6 +38,8 @@ class BiasVariance:
         variance: Of the prediction, from one training set to the next.
         noise: The variance of a new response about its true mean.
         mean_prediction: Over the replicates.
+        n_undetermined: How many replicates' data do not determine this prediction. Those count with the
+            prediction of their minimum-norm fit.
         fits: The batch of replicates. Those that failed are left out of the above.
     """
 
@@ -43,6 +47,7 @@ class BiasVariance:
     variance: Array
     noise: Array
     mean_prediction: Array
+    n_undetermined: Array
     fits: Fit
 
     @property
@@ -51,14 +56,16 @@ class BiasVariance:
 
     @property
     def n_failed(self) -> Array:
-        return (~self.fits.ok).sum()
+        return (~self.fits.ok).sum(-1)
 
     def __repr__(self) -> str:
         if is_traced(self):
             return f"BiasVariance({self.fits!r})"
         parts = {"bias^2": self.bias2, "variance": self.variance, "noise": self.noise, "error": self.error}
         means = table([f"mean of {self.bias2.size:,} rows"], {name: [part.mean()] for name, part in parts.items()})
-        return f"Bias and variance of {self.fits.family}: {tally(self.fits.status)}\n{means}"
+        most = int(self.n_undetermined.max())
+        note = f"\nUp to {most:,} replicates do not determine a prediction; their minimum-norm fits count." * (most > 0)
+        return f"Bias and variance of {self.fits.family}: {tally(self.fits.status)}\n{means}{note}"
 
 
 def bias_variance(
@@ -94,19 +101,24 @@ def bias_variance(
         FitError: If every replicate fails.
     """
     size, words = check_count("n_replicates", n_replicates), key_words(key)
+    if size < 2 or mean_test is None or noise is None:
+        raise ValueError("bias_variance needs at least 2 replicates, mean_test, and a number for noise")
     world = World(sample, words)
     data, schema = read_data(model, world.blank_X, world.blank_y, weights, offset, exposure, batch=False)
+    schema = dataclasses.replace(schema, columns=world.columns)
     if schema.has_offset and offset_test is None and exposure_test is None:
         raise ValueError("the training sets have an offset or exposure, so pass offset_test or exposure_test too")
     X_test = schema.read(X_test)
-    if X_test.ndim != 2:
+    if X_test.ndim != 2 or len(X_test) == 0:
         raise ValueError(f"X_test must have shape (m, p), but has shape {X_test.shape}")
     given = {"mean_test": mean_test, "noise": noise, "offset": offset_test, "exposure": exposure_test}
     rows: dict[str, Array] = {
         name: read_rows(name, value, len(X_test), batch=False) for name, value in given.items() if value is not None
     }
     route = Route.of([X_test], (model, key, data, rows, world.constants))
-    _check_truth(X_test, rows["mean_test"], rows["noise"])
+    if not route.traced:
+        _check_test_rows(X_test, rows)
+        check_values(model.family, data._replace(y=data.y + model.family.typical_mean), schema)
 
     with route.entered():
         X_test, rows = route.cast(X_test), {name: route.cast(value)[0] for name, value in rows.items()}
@@ -119,9 +131,11 @@ def bias_variance(
         blocks, step = [], max(PREDICTION_CELLS // size, 1)
         for block in (slice(begin, begin + step) for begin in range(0, len(X_test), step)):
             predictions = fits.predict(X_test[block], **{name: value[block] for name, value in rows.items()})
-            blocks.append(mean_and_variance(predictions, fits.ok[:, None]))
-        mean, variance, count = (route.xp.concatenate(parts) for parts in zip(*blocks, strict=True))
-        return BiasVariance(route.xp.square(mean - truth) - variance / count, variance, noise, mean, fits)
+            undetermined = (fits.ok[:, None] & ~fits.estimable(X_test[block])).sum(0)
+            blocks.append((*mean_and_spread(predictions, fits.ok[:, None]), undetermined))
+        mean, spread, count, undetermined = (route.xp.concatenate(parts) for parts in zip(*blocks, strict=True))
+        variance = spread * spread
+        return BiasVariance(route.xp.square(mean - truth) - variance / count, variance, noise, mean, undetermined, fits)
 
 
 def _fit_replicates(problem: Problem, world: World, size: int, route: Route) -> Solution:
@@ -152,11 +166,10 @@ def _expand(X: Array, features: Polynomial, spare: int, dtype: Any) -> Array:
     return jnp.pad(features.expand(X.astype(dtype)), ((0, 0), (0, 0), (0, spare)))
 
 
-def _check_truth(X_test: Array, mean_test: Array, noise: Array) -> None:
-    if len(X_test) == 0:
-        raise ValueError("X_test has no rows")
-    for name, values in (("X_test", X_test), ("mean_test", mean_test[0]), ("noise", noise[0])):
-        if isinstance(values, np.ndarray) and not np.isfinite(values).all():
-            raise ValueError(f"{name} must be finite, but row {np.argwhere(~np.isfinite(values))[0, 0]} is not")
-    if isinstance(noise, np.ndarray) and (noise < 0).any():
+def _check_test_rows(X_test: Array, rows: dict[str, Array]) -> None:
+    for name, values in {"X_test": X_test, **{name: values[0] for name, values in rows.items()}}.items():
+        if not (finite := np.isfinite(values)).all():
+            label = f"{name}_test" if name in ("offset", "exposure") else name
+            raise ValueError(f"{label} must be finite, but row {np.argwhere(~finite)[0, 0]} is not")
+    if (rows["noise"] < 0).any():
         raise ValueError("noise is a variance, and cannot be negative")

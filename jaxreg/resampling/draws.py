@@ -1,8 +1,7 @@
 """Resamples, as weights. Resample `i` depends on the key, `i` and the rows alone.
 
-Draws `2 j` and `2 j + 1` of resample `i` are the hash of the counter `(i, j)`.
- All arithmetic is in 32 bits, so that neither x64
-nor JAX's choice of generator changes the stream.
+Draws `2 j` and `2 j + 1` of resample `i` are the hash of the counter `(i, j)`. All arithmetic is in 32 bits, so
+that neither x64 nor JAX's choice of generator changes the stream.
 """
 
 from numbers import Integral

@@ -3,13 +3,16 @@
 from jaxreg.arrays import Array, namespace
 
 
-def mean_and_variance(values: Array, used: Array) -> tuple[Array, Array, Array]:
-    """The mean, unbiased variance and number of the `used` values, along the first axis. NaN if too few."""
+def mean_and_spread(values: Array, used: Array) -> tuple[Array, Array, Array]:
+    """The mean, standard deviation and number of the `used` values, along the first axis. NaN if too few."""
     xp = namespace(values)
     count = xp.broadcast_to(used, values.shape).sum(0).astype(values.dtype)
     mean = xp.where(used, values, 0).sum(0) / xp.maximum(count, 1)
-    variance = xp.square(xp.where(used, values, mean[None]) - mean[None]).sum(0) / xp.maximum(count - 1, 1)
-    return xp.where(count > 0, mean, xp.nan), xp.where(count > 1, variance, xp.nan), count
+    deviations = xp.where(used, values, mean[None]) - mean[None]
+    reach = xp.abs(deviations).max(0)  # in units of which no square overflows
+    squares = xp.square(deviations / xp.where(reach == 0, 1, reach)[None]).sum(0) / xp.maximum(count - 1, 1)
+    spread = reach * xp.sqrt(xp.where(reach == 0, 1, squares))
+    return xp.where(count > 0, mean, xp.nan), xp.where(count > 1, spread, xp.nan), count
 
 
 def quantile(values: Array, used: Array, level: float) -> Array:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, x64_enabled
-from jaxreg.inputs.convert import to_array
+from jaxreg.inputs.convert import column_names, to_array
 
 Sample = Callable[[jax.Array], tuple[Any, Any]]
 
@@ -22,11 +22,14 @@ class World:
     Attributes:
         blank_X, blank_y: Zeros of the shapes that `sample` returns.
         fixed_design: Whether X is the same for every key.
+        columns: The names of X's columns, if it is a dataframe.
         constants: What `sample` closes over, which may include tracers.
     """
 
     def __init__(self, sample: Sample, words: Array) -> None:
         self._sample, self._words, self._x64 = sample, words, x64_enabled()
+        self.columns: tuple[str, ...] | None = None
+        self._host_X: np.ndarray | None = None
         keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0, impl="threefry2x32")))
         try:
             program, shapes = jax.make_jaxpr(jax.vmap(self._checked), return_shape=True)(keys)
@@ -34,20 +37,27 @@ class World:
             raise ValueError("sample must be a JAX function of its key: use jax.random and jax.numpy in it") from error
         self.constants = program.consts
         self.blank_X, self.blank_y = (np.broadcast_to(0.0, shape.shape[1:]) for shape in shapes)
-        try:
-            jax.eval_shape(jax.vmap(self._checked, out_axes=(None, 0)), keys)
-            self.fixed_design = True
-        except ValueError:
-            self.fixed_design = False
+        self.fixed_design = self._is_fixed(0, keys)
+        if self.fixed_design and self._is_fixed(1, keys):
+            raise ValueError("sample returns the same X and y for every key: draw with jax.random and that key")
         self._programs: dict[tuple[object, ...], Callable[..., dict[str, Array]]] = {}
 
     def design(self) -> Array:
         """The X (1, n, p) of a fixed design."""
+        if self._host_X is not None:  # JAX might round it to float32
+            return self._host_X.reshape(1, len(self._host_X), -1)
         return self._draw(("X",), np.zeros(1, np.int32))["X"]
 
     def draw(self, replicates: Array) -> dict[str, Array]:
         """The y (T, n) of these replicates, and their X (T, n, p) unless that is fixed."""
         return self._draw(("y",) if self.fixed_design else ("X", "y"), replicates)
+
+    def _is_fixed(self, part: int, keys: Array) -> bool:
+        try:
+            jax.eval_shape(jax.vmap(lambda key: self._checked(key)[part], out_axes=None), keys)
+        except ValueError:
+            return False
+        return True
 
     def _draw(self, names: tuple[str, ...], replicates: Array) -> dict[str, Array]:
         def sample_each(words: Array, replicates: Array) -> dict[str, Array]:
@@ -62,14 +72,19 @@ class World:
                 return sample_each(words, replicates)
             if (which := (names, len(replicates))) not in self._programs:
                 lowered = jax.jit(sample_each).lower(words, replicates)
-                self._programs[which] = _compile(_Program(hashlib.sha256(lowered.as_text().encode()).digest(), lowered))
+                text = lowered.as_text()
+                program = _Program(hashlib.sha256(text.encode()).digest(), lowered)
+                # The text does not say what a callback does.
+                self._programs[which] = lowered.compile() if "callback" in text else _compile(program)
             return self._programs[which](words, replicates)
 
     def _checked(self, key: jax.Array) -> tuple[Array, Array]:
         drawn = self._sample(key)
         if not isinstance(drawn, tuple | list) or len(drawn) != 2:
             raise ValueError(f"sample must return (X, y), got {type(drawn).__name__}")
-        return jnp.asarray(to_array("X", drawn[0])), jnp.asarray(to_array("y", drawn[1]))
+        X, self.columns = to_array("X", drawn[0]), column_names(drawn[0])
+        self._host_X = X if isinstance(X, np.ndarray) else None
+        return jnp.asarray(X), jnp.asarray(to_array("y", drawn[1]))
 
 
 @dataclasses.dataclass(frozen=True)

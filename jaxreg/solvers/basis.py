@@ -4,6 +4,8 @@ Coefficients come in three kinds: the user's; standard ones, for centred and sca
 and accuracy are stated; and the solver's own, which are the standard ones or a rotation that whitens the design.
 """
 
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -48,18 +50,22 @@ def shift_intercept(coef: Array, shift: Array) -> Array:
     return coef + namespace(coef, shift).where(is_intercept(len(coef), True), shift[None], 0)
 
 
-def standardise(design: OwnDesigns, share: Array, intercept: bool) -> Scaling:
-    """The scaling of a finite `design`, by row weights `share` (B, n) that sum to 1."""
-    limits, n = jnp.finfo(share.dtype), share.shape[1]
-    mean = design.transposed_times(share)
-    variance = OwnDesigns(jnp.square(design.columns - mean.T[..., None])).transposed_times(share)
-    # A spread that may be the mean's own rounding, or has lost bits to underflow, is NaN: for the careful path to
-    # judge. The exception is a constant column, where one row accounts for all of that rounding.
-    reliable = variance > jnp.square((4 + n / 4) * limits.eps * mean) + limits.tiny / limits.eps
-    rounding = jnp.take_along_axis(design.columns, jnp.argmax(share, 1)[:, None, None], 2)[..., 0].T - mean
-    constant = (jnp.abs(rounding) <= 64 * limits.eps * jnp.abs(mean)) & (variance <= 1.01 * rounding * rounding)
-    constant |= is_intercept(len(mean), intercept)
-    return _scaling(mean, jnp.where(constant, 0, jnp.where(reliable, jnp.sqrt(variance), jnp.nan)), intercept)
+def standardise(columns: Array, share: Array, intercept: bool) -> tuple[Scaling, Array]:
+    """The scaling of finite `columns` (B, k, n), by row weights `share` (B, n) that sum to 1; and the result."""
+    limits = jnp.finfo(share.dtype)
+    # Measured from one of its own values, a column loses nothing to a large mean, and a constant one is all zeros.
+    anchor = jnp.take_along_axis(columns, jnp.argmax(share, 1)[:, None, None], 2)
+    moved = columns - anchor
+    mean, floor = OwnDesigns(moved).transposed_times(share), limits.tiny / limits.eps
+    squares = jnp.square(moved - mean.T[..., None])
+    variance = OwnDesigns(jnp.where(moved == 0, squares, jnp.maximum(squares, floor))).transposed_times(share)
+    # A spread that has lost bits to underflow is NaN: for the careful path to judge.
+    spread = jnp.where((variance == 0) | (variance > floor / limits.eps), jnp.sqrt(variance), jnp.nan)
+    scaling = _scaling(anchor[..., 0].T + mean, spread, intercept)
+    if not intercept:
+        return scaling, scaling.columns(columns, share[:, None] == 0)
+    centre = jnp.where(is_intercept(len(mean), True), -1, mean)
+    return scaling, dataclasses.replace(scaling, centre=centre).columns(moved, share[:, None] == 0)
 
 
 def standardise_exactly(rows: Array, share: Array, intercept: bool) -> Scaling:

@@ -55,7 +55,8 @@ def _solve(problem: Problem, design: Array, rows: Rows) -> Solution:
 def _off_the_edge(problem: Problem, response: Response) -> Response:
     """If the mean response is on the edge of its range, as when every count is 0, start from a typical one."""
     ones = jnp.ones_like(response.intercept)
-    typical = Response(response.level, problem.family.typical_eta(ones.dtype) * ones, ones, ones, ones, ones)
+    eta = problem.family.typical_eta(ones.dtype) * ones
+    typical = Response(response.level, eta, eta, ones, ones, ones, ones)
     inside = jnp.isfinite(response.intercept + response.magnitude)
     return jax.tree.map(lambda own, other: jnp.where(inside, own, other), response, typical)
 

@@ -44,10 +44,8 @@ class Frame(NamedTuple):
 def own_frame(problem: Problem) -> Frame:
     """Each member's design, standardised by its own weights."""
     share = problem.weights / problem.weights.sum(1, keepdims=True)
-    absent = share[:, None] == 0
-    columns = problem.replace(X=jnp.where(absent.mT, 0, problem.X)).design()
-    scaling = standardise(OwnDesigns(columns), share, problem.intercept)
-    columns = scaling.columns(columns, absent)
+    columns = problem.replace(X=jnp.where(share[..., None] == 0, 0, problem.X)).design()
+    scaling, columns = standardise(columns, share, problem.intercept)
     copy = columns.astype(jnp.float32)
     squared_lengths = OwnDesigns(jnp.square(copy)).times(jnp.ones_like(copy[..., 0].T))
     row_length = jnp.sqrt(squared_lengths.max(1)).astype(columns.dtype)
@@ -67,7 +65,7 @@ def shared_frame(problem: Problem, pooled: Array, aliases: Aliases | None = None
 
     # Beyond the pooled rows, a column may not be constant or aliased after all, or may be enormous.
     odd = scaling.constant.T & (rows != rows[xp.argmax(share)][None])
-    sparse = (share * (rows == 0)).sum(0, keepdims=True) > 0.5
+    sparse = xp.where(rows == 0, share, 0).sum(0, keepdims=True) > 0.5
     zeros = xp.where(sparse, scaling.rows(xp.zeros_like(sparse, rows.dtype)), 0)
     rows = scaling.rows(rows)
     blanked = (odd | ~(xp.abs(rows) < MAX_STANDARD_VALUE)).any(1, keepdims=True)

@@ -19,6 +19,7 @@ class Response(NamedTuple):
     """What the fit with an intercept alone says about each member. All are (B,)."""
 
     level: Array  # taken out of y beforehand, so that a large mean costs least squares no digits
+    eta: Array  # of the mean response
     intercept: Array  # a feasible start; not finite if the mean response is on the edge of its range
     curvature: Array  # the mean weight of a row in the Hessian
     skew: Array  # its derivative in eta, over its square
@@ -47,6 +48,12 @@ class Objective:
 
     def penalty(self, standard: Array) -> Array:
         return self.penalty_change(jnp.zeros_like(standard), standard)
+
+    def better(self, coef: Array, other: Array) -> Array:
+        """Whichever has the lower objective, for a tile of one."""
+        both = jnp.hstack([coef, other])
+        values = self.rows.value_and_gradient(both)[0] + self.penalty(self.standard(both))
+        return jnp.where((values[1] < values[0]) | jnp.isnan(values[0]), other, coef)
 
     def ridge_gradient(self, standard: Array) -> Array:
         if self.l2 is None:
@@ -88,20 +95,25 @@ def summarise(rows: Rows, share: Array, intercept: bool) -> tuple[Rows, Response
         rows = rows._replace(y=y - jnp.expand_dims(level, axis), offset=jnp.zeros((1, 1), y.dtype))
         mean, square = rows.averages(rows.y, jnp.square(rows.y))
         return rows, Response(
-            level, mean, jnp.ones_like(mean), jnp.zeros_like(mean), _root(square - mean * mean), _root(square)
+            level, mean, mean, jnp.ones_like(mean), jnp.zeros_like(mean), _root(square - mean * mean), _root(square)
         )
 
-    shifts = jnp.exp(jnp.minimum(rows.offset, 60)) if family.link == "log" else rows.offset
+    shifts, counted = rows.offset, rows.weights > 0 if rows.weights.shape == rows.offset.shape else True
+    if family.link == "log":
+        top = jnp.where(counted, rows.offset, -jnp.inf).max(axis, keepdims=True)
+        shifts = jnp.exp(jnp.minimum(rows.offset - top, 0))
     mean, square, shift = rows.averages(rows.y, jnp.square(rows.y), shifts)
     if family.eta_range != ANY:  # start inside the range on every row
         inward = 1 if family.eta_range[0] == 0 else -1
         shift = inward * jnp.where(rows.weights > 0, inward * rows.offset, jnp.inf).min(axis)
     elif family.link == "log":
-        shift = jnp.log(shift)
+        shift = jnp.log(shift) + top.squeeze(axis)
     eta, stretch = family.functions.eta(mean), jnp.abs(derivative(family.functions.eta, mean))
     spread, magnitude = stretch * _root(square - mean * mean), stretch * _root(square)
     curvature, rise = jax.jvp(lambda eta: family.curvature(eta, mean), (eta,), (jnp.ones_like(eta),))
-    return rows, Response(jnp.zeros_like(mean), eta - shift, curvature, rise / curvature / curvature, spread, magnitude)
+    return rows, Response(
+        jnp.zeros_like(mean), eta, eta - shift, curvature, rise / curvature / curvature, spread, magnitude
+    )
 
 
 def standard_penalties(problem: Problem, scaling: Scaling, spread: Array) -> tuple[Array | None, Array | None]:

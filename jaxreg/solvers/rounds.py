@@ -126,14 +126,11 @@ class Rounds(NamedTuple):
             return scaling, objective, solve_least_squares(objective, self.response, limits), basis
 
         start = matmul(basis.from_standard, scaling.from_user(last.coef))
-        if not problem.intercept:  # get as near to a constant eta as the columns allow
-            start = jnp.where(first, rows.design.transposed_times(share * self.response.intercept[None]), start)
-        return (
-            scaling,
-            objective,
-            minimise(objective, NewtonStepper(objective, rows), start, self.response, limits),
-            basis,
-        )
+        # The columns may absorb an offset, or stand in for the intercept: try the nearest to a constant eta.
+        level_start = rows.design.transposed_times(share * (self.response.eta[None] - rows.offset))
+        start = jnp.where(first, objective.better(start, level_start), start)
+        outcome = minimise(objective, NewtonStepper(objective, rows), start, self.response, limits)
+        return scaling, objective, outcome, basis
 
     def _whiten(self, columns: Array, share: Array, scaling: Scaling, ridge: Array | None) -> Whitening:
         if ridge is not None and self.problem.wide:
