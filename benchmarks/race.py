@@ -1,24 +1,37 @@
 """One workload, timed for every contender in turn, each in its own process."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import resource
 import statistics
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
-import numpy as np
+from benchmarks.accuracy import Expected, loosest
+from benchmarks.contenders import CONTENDERS, by_hand, ours
+from benchmarks.jobs import Run, Weights
+from benchmarks.workloads import WORKLOADS, Workload
 
-from benchmarks import contenders
-from benchmarks.contenders import CONTENDERS, LOOPED_MEMBERS, Weights
-from benchmarks.workloads import WORKLOADS, Job
-
-ACCURACY = 1e-6
-THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
+SHORTEST_TIMING = 0.05  # seconds
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS", "POLARS_MAX_THREADS")
 
 _worker: dict[str, Any] = {}
+
+
+class Lane(NamedTuple):
+    who: str
+    single_threaded: bool
+    speed_up: int = 1  # credited, not measured
+
+
+class Trial(NamedTuple):
+    fits: int
+    error: float
+    seconds: float
 
 
 class Result(NamedTuple):
@@ -29,25 +42,38 @@ class Result(NamedTuple):
 
 
 def race(name: str, variant: str, repeats: int) -> tuple[str, dict[str, Result]]:
-    """The job's shape, and each contender's result."""
+    """The job's shape, and each contender's result in its faster lane."""
     with _process(single_threaded=False) as process:
         shape, weights, expected = process.submit(_expect, name, variant).result()
-    names = ["jaxreg", *WORKLOADS[name].peers, *([] if WORKLOADS[name].alpha else ["NumPy loop"])]
     with contextlib.ExitStack() as stack:
-        processes, entries = {}, {}
-        for who in names:
-            processes[who] = stack.enter_context(_process(single_threaded=CONTENDERS[who].looped))
-            entries[who] = processes[who].submit(_enter, name, variant, who, weights, expected).result()
-        times: dict[str, list[float]] = {who: [] for who in names}
+        processes, trials = {}, {}
+        for lane in _lanes(WORKLOADS[name]):
+            processes[lane] = stack.enter_context(_process(single_threaded=lane.single_threaded))
+            trials[lane] = processes[lane].submit(_enter, name, variant, lane.who, weights, expected).result()
+        times: dict[Lane, list[float]] = {lane: [] for lane in processes}
         for _ in range(repeats):
-            for who in names:
+            for lane, process in processes.items():
                 time.sleep(0.1)  # for the last contender's threads to stop spinning
-                times[who].append(processes[who].submit(_time).result())
-        results = {}
-        for who, (count, error, first) in entries.items():
-            warm, cores = statistics.median(times[who]), os.cpu_count() if CONTENDERS[who].looped else 1
-            results[who] = Result(warm / count / cores, error, first - warm, processes[who].submit(_growth).result())
+                times[lane].append(process.submit(_time).result())
+        results: dict[str, Result] = {}
+        for lane, (fits, error, first) in trials.items():
+            warm, memory = statistics.median(times[lane]), processes[lane].submit(_growth).result()
+            result = Result(warm / fits / lane.speed_up, error, first - warm, memory)
+            results[lane.who] = min(result, results.get(lane.who, result))
     return shape, results
+
+
+def _lanes(workload: Workload) -> list[Lane]:
+    """A loop could use a process a core. A single fit cannot, so it tries all the threads, and one."""
+    lanes = []
+    for who in ["jaxreg", *workload.peers, *(["NumPy loop"] if workload.model in by_hand.MODELS else [])]:
+        if not CONTENDERS[who].looped:
+            lanes += [Lane(who, single_threaded=False)]
+        elif workload.kind == "single":
+            lanes += [Lane(who, single_threaded=False), Lane(who, single_threaded=True)]
+        else:
+            lanes += [Lane(who, single_threaded=True, speed_up=os.cpu_count() or 1)]
+    return lanes
 
 
 def _process(*, single_threaded: bool) -> ProcessPoolExecutor:
@@ -58,43 +84,38 @@ def _process(*, single_threaded: bool) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def _expect(name: str, variant: str) -> tuple[str, Weights, np.ndarray]:
-    """The resamples that jaxreg will draw, so that all are checked on the same ones, and tight answers."""
-    import jaxreg
-
-    job, weights = WORKLOADS[name].job(variant), None
-    if job.is_bootstrap:
-        boot = jaxreg.bootstrap(jaxreg.Model(), job.X[:, :0], job.y, n_resamples=LOOPED_MEMBERS, key=0)
-        weights = boot.resample_weights(np.arange(LOOPED_MEMBERS))
-    return job.shape, weights, contenders.reference(job, weights)
-
-
-def _enter(name: str, variant: str, who: str, weights: Weights, expected: np.ndarray) -> tuple[int, float, float]:
-    """Warm up at the loosest accurate tolerance. Returns the number of fits, their error and the first call's time."""
+def _expect(name: str, variant: str) -> tuple[str, Weights, Expected]:
     job = WORKLOADS[name].job(variant)
-    for tol in CONTENDERS[who].tolerances:
-        _worker.update(run=CONTENDERS[who].build(job, weights, tol), before=_peak_memory())
+    weights = ours.resamples(job)
+    return job.shape, weights, Expected.of(job, weights)
+
+
+def _enter(name: str, variant: str, who: str, weights: Weights, expected: Expected) -> Trial:
+    """Warm up, and leave the process ready to time the loosest accurate tolerance."""
+    job = WORKLOADS[name].job(variant)
+
+    @functools.cache
+    def attempt(tol: float) -> tuple[Run, Trial]:
+        run = CONTENDERS[who].build(job, weights, tol)
+        if who != "jaxreg":  # peers grumble at extreme tolerances, and their answers are checked anyway
+            warnings.simplefilter("ignore")
+        _worker.setdefault("before", _peak_memory())
         began = time.perf_counter()
-        coef = _worker["run"]()
-        first, error = time.perf_counter() - began, _error(job, coef, expected)
-        if error <= ACCURACY:
-            break
-    return len(coef), error, first
+        coef = run()
+        seconds = time.perf_counter() - began
+        return run, Trial(len(coef), expected.error(coef), seconds)
 
-
-def _error(job: Job, coef: np.ndarray, expected: np.ndarray) -> float:
-    """The worst member's, relative to its largest standardised slope. A member that failed makes it NaN."""
-    X = job.X[: len(expected)] if job.X.ndim == 3 else job.X[None]
-    gap = coef[: len(expected)] - expected
-    gap = np.column_stack([(gap * contenders.with_ones(X.mean(1))).sum(1), gap[:, 1:] * X.std(1)])
-    error = (np.abs(gap).max(1) / np.abs(expected[:, 1:] * X.std(1)).max(1)).max()
-    return float(error) if np.isfinite(coef).all() else np.nan
+    _worker["run"], trial = attempt(loosest(CONTENDERS[who].tolerances, lambda tol: attempt(tol)[1].error))
+    return trial
 
 
 def _time() -> float:
-    began = time.perf_counter()
-    _worker["run"]()
-    return time.perf_counter() - began
+    """Seconds a call. A short call is repeated, so that neither the clock nor a cold cache decides."""
+    began, calls = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - began) < SHORTEST_TIMING or not calls:
+        _worker["run"]()
+        calls += 1
+    return elapsed / calls
 
 
 def _peak_memory() -> int:

@@ -1,0 +1,41 @@
+"""How far an answer is from the reference, and the loosest tolerance that gets near enough."""
+
+import bisect
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from benchmarks.jobs import Job, Weights, with_ones
+from benchmarks.references import reference
+
+ACCURACY = 1e-6
+
+
+class Expected(NamedTuple):
+    coef: np.ndarray
+    centre: np.ndarray  # of the columns: kept, so that checking an answer adds nothing to a contender's memory
+    scale: np.ndarray
+
+    @classmethod
+    def of(cls, job: Job, weights: Weights) -> Self:
+        X = job.X[: job.checked] if job.kind == "datasets" else job.X[None]
+        return cls(reference(job, weights), X.mean(1, keepdims=True), X.std(1, keepdims=True))
+
+    def error(self, coef: np.ndarray) -> float:
+        """The worst member's, relative to its largest standardised slope. A member that failed makes it infinite."""
+        by_class = len(self.coef), -1, self.coef.shape[-1]
+        gap = (coef[: len(self.coef)] - self.coef).reshape(by_class)
+        gap = np.dstack([(gap * with_ones(self.centre)).sum(2), gap[..., 1:] * self.scale])
+        largest = np.abs(self.coef.reshape(by_class)[..., 1:] * self.scale).max((1, 2))
+        return float((np.abs(gap).max((1, 2)) / largest).max()) if np.isfinite(coef).all() else np.inf
+
+
+def loosest(tolerances: Sequence[float], error: Callable[[float], float]) -> float:
+    """By bisection, to spare slow fits. A contender that is never accurate need only come near its own best."""
+
+    def first_within(goal: float) -> int:
+        return bisect.bisect_left(tolerances, True, key=lambda tol: error(tol) <= goal)
+
+    index = first_within(ACCURACY)
+    return tolerances[index if index < len(tolerances) else first_within(2 * error(tolerances[-1]))]

@@ -1,0 +1,36 @@
+"""Each library's way of doing a job. Imports are local, since every contender has a process to itself.
+
+A contender is built from the job, the resample weights of its checked members (None unless it is a bootstrap) and
+a tolerance. It returns a function that gives coefficients, intercept first, for the members that it fits.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from benchmarks.contenders import by_hand, general, ours, specialists
+from benchmarks.jobs import Job, Run, Weights
+
+TOLERANCES = tuple(10.0**-digits for digits in range(2, 15))
+
+
+class Contender(NamedTuple):
+    build: Callable[[Job, Weights, float], Run]
+    looped: bool = True  # fits one member at a time, on as many threads as the environment allows
+    tolerances: tuple[float, ...] = TOLERANCES  # the loosest that is accurate enough gets timed
+
+
+CONTENDERS = {
+    "jaxreg": Contender(ours.defaults, looped=False, tolerances=(0.0,)),
+    "scikit-learn": Contender(general.scikit_learn),
+    "scikit-learn L-BFGS": Contender(functools.partial(general.scikit_learn, solver="lbfgs")),
+    "statsmodels": Contender(general.statsmodels),
+    "rustystats": Contender(general.rustystats),
+    "rustystats API": Contender(general.rustystats_api),
+    "glmax": Contender(general.glmax, looped=False),
+    "pyqreg": Contender(specialists.pyqreg),
+    "firthmodels": Contender(specialists.firthmodels),
+    "SciPy": Contender(specialists.scipy_nnls, tolerances=(0.0,)),
+    "skglm": Contender(specialists.skglm),
+    "NumPy loop": Contender(by_hand.newton),
+}

@@ -1,0 +1,54 @@
+"""Peers that fit one model."""
+
+import numpy as np
+
+from benchmarks.jobs import TAU, Job, Run, Weights, joined, standardised
+
+
+def pyqreg(job: Job, weights: Weights, tol: float) -> Run:
+    """The interior-point kernel, without the covariance that the public call adds."""
+    from pyqreg import QuantReg
+
+    def fit(X: np.ndarray, y: np.ndarray, _: Weights) -> np.ndarray:
+        problem = QuantReg(y, X)
+        if len(y) < 100_000:  # where its own `fit` changes method
+            return problem.fit_ipm(TAU, tol)
+        return problem.fit_preproc_ipm(TAU, np.random.default_rng(0), tol)
+
+    return job.loop(fit, weights, ones=True, repeat=True)
+
+
+def firthmodels(job: Job, weights: Weights, tol: float) -> Run:
+    from firthmodels import FirthLogisticRegression
+
+    model = FirthLogisticRegression(gtol=np.inf, xtol=tol)
+
+    def fit(X: np.ndarray, y: np.ndarray, w: Weights) -> np.ndarray:
+        model.fit(X, y, sample_weight=w)
+        return joined(model.intercept_, model.coef_)
+
+    return job.loop(fit, weights)
+
+
+def scipy_nnls(job: Job, weights: Weights, tol: float) -> Run:
+    from scipy.optimize import nnls
+
+    def fit(X: np.ndarray, y: np.ndarray, _: Weights) -> np.ndarray:
+        centre, level = np.ones(len(y)) @ X / len(y), y.mean()  # centring frees the intercept
+        slopes = nnls(X - centre, y - level)[0]
+        return joined(level - centre @ slopes, slopes)
+
+    return job.loop(fit, weights, repeat=True)
+
+
+def skglm(job: Job, weights: Weights, tol: float) -> Run:
+    from skglm import GroupLasso
+
+    sizes = np.bincount(job.groups)
+    model = GroupLasso(sizes.tolist(), job.alpha, np.sqrt(sizes), tol=tol, fit_intercept=False)
+
+    def fit(X: np.ndarray, y: np.ndarray, _: Weights) -> np.ndarray:
+        X, coefficients = standardised(X, None)
+        return coefficients(y.mean(), model.fit(X, y - y.mean()).coef_)
+
+    return job.loop(fit, weights, repeat=True)
