@@ -48,7 +48,7 @@ def guide() -> str:
     groups = {group: ", ".join(names) for group, names in GROUPS.items()}
     return (
         f"groups (boot-* is a bootstrap, many-* a batch, one-* a single fit):\n{listing(groups)}\n\n"
-        f"variants (skipped where they do not apply, or hold over {LARGEST_DATA / 1e9:.0f} GB):\n{listing(VARIANTS)}\n\n"
+        f"variants (skipped if they do not apply, or pass {LARGEST_DATA / 1e9:.0f} GB):\n{listing(VARIANTS)}\n\n"
         "examples:\n"
         "  python -m benchmarks families --repeats 3\n"
         "  python -m benchmarks boot-quantile one-small --variants standard real"

@@ -4,11 +4,15 @@ from jaxreg import losses
 from jaxreg.fitting.errors import FitError
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.verbs import fit, fit_many
-from jaxreg.models.families import Binomial, Gaussian, Poisson
+from jaxreg.models.families.classical import Binomial, Gamma, Gaussian, InverseGaussian, Poisson, Tweedie
+from jaxreg.models.families.custom import Custom, ExponentialFamily
+from jaxreg.models.families.multinomial import Multinomial
+from jaxreg.models.families.negative_binomial import NegativeBinomial
+from jaxreg.models.families.robust import Huber, Quantile
 from jaxreg.models.features import Polynomial
 from jaxreg.models.model import Model
-from jaxreg.models.options import Newton, ProximalGradient
-from jaxreg.models.penalties import L1, L2, ElasticNet
+from jaxreg.models.options import InteriorPoint, Newton, ProximalGradient
+from jaxreg.models.penalties import L1, L2, ElasticNet, Firth, GroupLasso
 from jaxreg.resampling.bootstrapping import Bootstrap, bootstrap
 from jaxreg.resampling.decomposition import BiasVariance, bias_variance
 from jaxreg.solvers.problem import Status
@@ -21,16 +25,28 @@ __all__ = [
     "BiasVariance",
     "Binomial",
     "Bootstrap",
+    "Custom",
     "ElasticNet",
+    "ExponentialFamily",
+    "Firth",
     "Fit",
     "FitError",
+    "Gamma",
     "Gaussian",
+    "GroupLasso",
+    "Huber",
+    "InteriorPoint",
+    "InverseGaussian",
     "Model",
+    "Multinomial",
+    "NegativeBinomial",
     "Newton",
     "Poisson",
     "Polynomial",
     "ProximalGradient",
+    "Quantile",
     "Status",
+    "Tweedie",
     "bias_variance",
     "bootstrap",
     "fit",

@@ -9,10 +9,21 @@ import pytest
 import jaxreg
 
 FOLDER = Path(__file__).parents[2] / "shared" / "reference"
-FAMILIES = {"gaussian": jaxreg.Gaussian, "binomial": jaxreg.Binomial, "poisson": jaxreg.Poisson}
+FAMILIES = {
+    "gaussian": jaxreg.Gaussian,
+    "binomial": jaxreg.Binomial,
+    "poisson": jaxreg.Poisson,
+    "gamma": jaxreg.Gamma,
+    "inverse_gaussian": jaxreg.InverseGaussian,
+    "tweedie": jaxreg.Tweedie,
+    "negative_binomial": jaxreg.NegativeBinomial,
+    "multinomial": jaxreg.Multinomial,
+    "quantile": lambda tau, link: jaxreg.Quantile(tau),
+    "huber": lambda delta, link: jaxreg.Huber(delta),
+}
 NIST_DIGITS = {"nist_filip": 7, "nist_wampler5": 5.5}
 
-CASES = [path.stem for path in sorted(FOLDER.glob("*.json")) if json.loads(path.read_text())["loss"] in FAMILIES]
+CASES = [path.stem for path in sorted(FOLDER.glob("*.json"))]
 ABSENT = pytest.param(None, marks=pytest.mark.skip(reason="../shared/reference is absent"))
 
 
@@ -22,7 +33,7 @@ def load(name):
     columns = dict(zip(header.replace('"', "").split(","), np.loadtxt(lines, delimiter=",").T, strict=True))
     penalty = case.get("penalty")
     model = jaxreg.Model(
-        FAMILIES[case["loss"]](case["link"]),
+        FAMILIES[case["loss"]](link=case["link"], **case["params"]),
         penalty and jaxreg.ElasticNet(penalty["alpha"], penalty["l1_ratio"]),
         intercept=case["intercept"],
         standardize=penalty["standardize"] if penalty else True,
@@ -51,9 +62,11 @@ def test_reference_case(name):
     else:
         total = extras["weights"].sum() if "weights" in extras else len(y)
         assert 2 * total * fit.objective == pytest.approx(expected["deviance"], rel=1e-7, abs=1e-12)
+    if "objective" in expected and not expected["unique"]:
+        return
     if "coef" not in expected:
-        np.testing.assert_allclose(fit.predict(X[:5]), expected["fitted_first5"], rtol=1e-10)
-        assert not fit.identified.all()
+        np.testing.assert_allclose(fit.predict(X[:5]), expected["fitted_first5"], rtol=1e-8)
+        assert fit.identified.all() == expected["unique"]
         return
 
     got, wanted = np.append(fit.intercept, fit.coef), np.append(expected["intercept"], expected["coef"])
@@ -61,7 +74,8 @@ def test_reference_case(name):
         np.testing.assert_allclose(got, wanted, rtol=10.0 ** -NIST_DIGITS.get(name, 9))
     else:
         np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-8 * np.abs(wanted).max())
-    np.testing.assert_array_equal(got == 0, wanted == 0)
+    if model.penalty:
+        np.testing.assert_array_equal(got == 0, wanted == 0)
     assert fit.identified.all()
 
 

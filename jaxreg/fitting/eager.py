@@ -28,12 +28,14 @@ _select = jax.jit(Problem.select)
 _prepare = jax.jit(tiles.prepare)
 
 
-def solve_one(problem: Problem) -> Solution:
+def solve_one(problem: Problem, check: Callable[[], None]) -> Solution:
+    """`check` may refuse the data. It runs only if they are out of the ordinary, before anything more compiles."""
     on_host = isinstance(problem.start, np.ndarray)
     problem = tiles.with_tolerance(problem, batch=False)
     problem = _fresh(_pad_rows(problem)) if on_host else problem
     solution = _attempt(problem, None) if tiles.has_quick_path(problem) else None
     if solution is None or np.asarray(solution.status).any():
+        check()
         solution = _solve_carefully(problem)
     return _gather([solution], 1, on_host)
 
@@ -154,8 +156,7 @@ def _pad_rows(problem: Problem) -> Problem:
 def _gather(solutions: list[Solution], size: int, on_host: bool) -> Solution:
     if not on_host:
         return _concatenate(solutions, size)
-    fields = zip(*solutions, strict=True)
-    return Solution(*(np.concatenate([np.asarray(part) for part in parts])[:size] for parts in fields))
+    return jax.tree.map(lambda *parts: np.concatenate([np.asarray(part) for part in parts])[:size], *solutions)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -5,6 +5,7 @@ import numpy as np
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.values import check_values
+from jaxreg.models.families.classical import Binomial
 from jaxreg.solvers.problem import Status
 
 
@@ -32,15 +33,22 @@ def _explain(fit: Fit, status: Status) -> str:
     if status is Status.SEPARATED:
         diverging = [
             f"{name} to {limit:+}"
-            for name, limit in zip(fit.names, np.asarray(fit.limit), strict=True)
+            for name, limit in zip(fit.all_names, np.ravel(fit.limit), strict=True)
             if np.isinf(limit)
         ]
-        if fit.schema.intercept and len(diverging) == 1 and np.isinf(fit.limit[0]):
+        limits = np.atleast_2d(fit.limit)
+        if fit.schema.intercept and not np.isinf(limits[:, 1:]).any():
+            if len(limits) > 1:
+                return (
+                    f"a class has no rows, so no finite fit is best ({', '.join(diverging)}). No penalty can mend that."
+                )
             return f"y takes one value only, so no finite fit is best ({diverging[0]}). No penalty can mend that."
+        logistic = isinstance(fit.family, Binomial) and fit.family.link == "logit"
+        remedy = "jaxreg.Firth() or " * logistic + "jaxreg.L2(0.01)"
         listed = ", ".join(diverging[:8]) + (f" and {len(diverging) - 8} more" if len(diverging) > 8 else "")
         return (
             f"the data are separated, so no finite fit is best: it improves without end as coefficients run off "
-            f"({listed}). Add a penalty such as jaxreg.L2(0.01), or drop or merge those columns."
+            f"({listed}). Add a penalty such as {remedy}, or drop or merge those columns."
         )
     if status is Status.BOUNDARY:
         return (
@@ -53,7 +61,8 @@ def _explain(fit: Fit, status: Status) -> str:
             f"the problem is too ill-conditioned for {fit.coef.dtype}: columns are nearly collinear. To mend it, "
             f"{wider}centre columns before taking their powers, drop some, or add a penalty such as jaxreg.L2(0.01)."
         )
+    solver = "InteriorPoint" if fit.family.box else "Newton"
     return (
         f"the solver had not converged after {int(fit.n_steps)} steps. Raise max_steps, as in "
-        f"Model(solver=jaxreg.Newton(max_steps=1000)), pass start=, or add a penalty."
+        f"Model(solver=jaxreg.{solver}(max_steps=1000)), pass start=, or add a penalty."
     )

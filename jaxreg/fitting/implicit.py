@@ -12,7 +12,7 @@ from jaxreg.arrays import Array
 from jaxreg.fitting import staged, tiles
 from jaxreg.linalg.inverse import identity_like, invert
 from jaxreg.linalg.products import SharedDesign, matmul
-from jaxreg.models.families import derivative
+from jaxreg.models.families.base import derivative
 from jaxreg.solvers.basis import standardise_exactly
 from jaxreg.solvers.problem import Problem, Solution, Status
 
@@ -36,7 +36,7 @@ def _solve_jvp(primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Solut
     width = tiles.tile_size(problem, problem.size, own_design=True)
     coef, objective = staged.map_members(jax.vmap(member_tangent), problem.size, width)
     discrete = np.zeros(problem.size, jax.dtypes.float0)
-    return solution, Solution(coef, objective, discrete, discrete, jnp.zeros_like(coef))
+    return solution, Solution(coef, objective, discrete, discrete, jnp.zeros_like(coef), None)
 
 
 def _tangent(problem: Problem, change: Problem, solution: Solution) -> tuple[Array, Array]:

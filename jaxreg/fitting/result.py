@@ -1,27 +1,39 @@
 """The result of a fit, or of a batch of them."""
 
 import dataclasses
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, pytree, static
+from jaxreg.fitting.prediction import cheapest, features_from, linear, mean_loss, with_rank
 from jaxreg.inputs.convert import check_same_index, to_array
-from jaxreg.inputs.data import Data, effective_rows, read_rows
+from jaxreg.inputs.data import Data, effective_rows, read_beside
+from jaxreg.inputs.labels import decode
 from jaxreg.inputs.route import Route
-from jaxreg.inputs.schema import Schema, log_exposure
+from jaxreg.inputs.schema import Schema
 from jaxreg.inputs.values import check_values
-from jaxreg.linalg.products import matmul
-from jaxreg.models.families import Family
-from jaxreg.solvers.problem import Solution, Status
+from jaxreg.models.families.base import Family
+from jaxreg.models.families.negative_binomial import NegativeBinomial
+from jaxreg.models.families.robust import Huber
+from jaxreg.solvers.problem import Problem, Solution, Status
 from jaxreg.text import table
+
+
+class Centred(NamedTuple):
+    """A polynomial about an origin near its data, where its terms do not cancel as they do about 0."""
+
+    origin: Array
+    params: Array
+    null_vector: Array
 
 
 @pytree
 class Fit:
     """A fitted model. For a batch every array has a leading axis, and `fits[i]` is one member.
+
+    A multinomial has coefficients for each class, so its `coef` is (classes, p) and its `intercept` (classes,).
 
     Attributes:
         coef: (p,), in the data's own units. NaN if the fit failed.
@@ -32,6 +44,7 @@ class Fit:
         limit: All coefficients, intercept first. Where a fit is separated, these are the values they tend to,
             infinite for those that diverge.
         null_vector: A change in all coefficients that would change no fitted value; zero at full rank.
+        family: With this fit's own numbers, such as its `tau`.
     """
 
     coef: Array
@@ -42,22 +55,45 @@ class Fit:
     limit: Array
     null_vector: Array
     family: Family
+    centred: Centred | None
     schema: Schema = static()
 
     @classmethod
-    def from_solution(cls, solution: Solution, family: Family, schema: Schema) -> "Fit":
-        xp, ok = namespace(solution.coef), solution.status == Status.OK.value
-        coef = xp.where(ok[:, None], solution.coef, xp.nan)
-        has_limit = ok | (solution.status == Status.SEPARATED.value)
+    def from_solution(
+        cls, solution: Solution, problem: Problem, schema: Schema, member: int | slice = slice(None)
+    ) -> "Fit":
+        """The batch, or one `member` of it."""
+        xp, size, family = namespace(solution.coef), len(solution.status), problem.family
+
+        def own(array: Array) -> Array:
+            return (array if len(array) == size else xp.broadcast_to(array, (size, *array.shape[1:])))[member]
+
+        solution = Solution(*(None if part is None else part[member] for part in solution))
+        shape = (*solution.status.shape, *(family.n_predictors,) * (family.n_predictors > 1), -1)
+        limit, null_vector, centred = solution.coef.reshape(shape), solution.null_vector.reshape(shape), None
+        ok, separated = solution.status == Status.OK.value, solution.status == Status.SEPARATED.value
+        params = _masked(ok, limit)
+        if problem.origin is not None and schema.features is not None:
+            centred = Centred(own(problem.origin), params, null_vector)
+            origin, endless = (
+                centred.origin.reshape(*limit.shape[: ok.ndim], *(1,) * (limit.ndim - ok.ndim - 1), -1),
+                xp.isinf(limit),
+            )
+            parts = xp.stack([xp.where(endless, 0, limit), xp.where(endless, xp.sign(limit), 0), null_vector])
+            finite, way, null_vector = schema.features.shift(parts, origin[None])
+            limit = xp.where(way == 0, finite, xp.where(way > 0, np.inf, -np.inf).astype(finite.dtype))
+            params = _masked(ok, limit)
+        nuisance = None if solution.nuisance is None else _masked(ok, solution.nuisance)
         return cls(
-            coef=coef[:, schema.intercept :],
-            intercept=coef[:, 0] if schema.intercept else xp.where(ok, xp.zeros_like(solution.objective), xp.nan),
-            objective=xp.where(ok, solution.objective, xp.nan),
+            coef=params[..., schema.intercept :],
+            intercept=(params[..., 0] if schema.intercept else _masked(ok, xp.zeros_like(params[..., 0])))[()],
+            objective=_masked(ok, solution.objective)[()],
             status=solution.status,
             n_steps=solution.n_steps,
-            limit=xp.where(has_limit[:, None], solution.coef, xp.nan),
-            null_vector=solution.null_vector,
-            family=family,
+            limit=_masked(ok | separated, limit),
+            null_vector=null_vector,
+            family=jax.tree.map(own, family).given(nuisance),
+            centred=centred,
             schema=schema,
         )
 
@@ -75,7 +111,7 @@ class Fit:
     @property
     def identified(self) -> Array:
         """Whether the data determine each of `params`. If not, the value given is the one of minimum norm."""
-        return (self.null_vector == 0) & self.ok[..., None]
+        return _masked(self.ok, self.null_vector == 0, False)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -83,18 +119,53 @@ class Fit:
         return self.schema.names
 
     @property
+    def all_names(self) -> tuple[str, ...]:
+        """The names of `params.ravel()`, which for a multinomial are like `setosa: width`."""
+        if self.family.n_predictors == 1:
+            return self.names
+        return tuple(f"{label}: {name}" for label in self.schema.classes or () for name in self.names)
+
+    @property
     def feature_names(self) -> tuple[str, ...]:
         """The names of `coef`."""
         return self.schema.feature_names
 
+    @property
+    def classes(self) -> np.ndarray | None:
+        """A classifier's labels, sorted. A binomial's probabilities are those of the second."""
+        return None if self.schema.classes is None else np.array(self.schema.classes)
+
+    @property
+    def theta(self) -> Array:
+        """Of a negative binomial: as given, or as estimated. It is infinite where the fit is Poisson's."""
+        if not isinstance(self.family, NegativeBinomial):
+            raise AttributeError(f"only a NegativeBinomial fit has theta, and this one is {self.family.label}")
+        if self.family.nuisance is None:
+            return self.family.theta
+        xp, ordinary = namespace(self.family.nuisance), self.family.nuisance > 0
+        return xp.where(
+            ordinary,
+            1 / xp.where(ordinary, self.family.nuisance, 1),
+            _masked(self.ok, xp.full_like(self.objective, np.inf)),
+        )[()]
+
+    @property
+    def scale(self) -> Array:
+        """Of the residuals, as estimated by `Huber()`."""
+        if not isinstance(self.family, Huber) or self.family.nuisance is None:
+            raise AttributeError("only a Huber fit with delta=None estimates a scale")
+        return self.family.nuisance[()]
+
     def filled(self, value: float) -> Self:
         """This fit with `value` in place of a failed member's NaN, for arithmetic that must keep a finite gradient."""
-        xp, ok = namespace(self.coef), self.ok
+        ok, centred, nuisance = self.ok, self.centred, self.family.nuisance
         return dataclasses.replace(
             self,
-            coef=xp.where(ok[..., None], self.coef, value),
-            intercept=xp.where(ok, self.intercept, value if self.schema.intercept else 0),
-            objective=xp.where(ok, self.objective, value),
+            coef=_masked(ok, self.coef, value),
+            intercept=_masked(ok, self.intercept, value if self.schema.intercept else 0),
+            objective=_masked(ok, self.objective, value),
+            family=self.family.given(None if nuisance is None else _masked(ok, nuisance, value)),
+            centred=centred and centred._replace(params=_masked(ok, centred.params, value)),
         )
 
     def predict(
@@ -102,20 +173,31 @@ class Fit:
     ) -> Array:
         """The mean response (m,), or the linear predictor with `scale="link"`; (B, m) for a batch.
 
-        X is (m, p), or (B, m, p) to give each member its own rows. A fit that was made with an offset or an
+        A multinomial gives (m, classes). X is (m, p), or (B, m, p) to give each member its own rows. A fit that was made with an offset or an
         exposure needs one here too.
         """
         if scale not in ("mean", "link"):
             raise ValueError(f"scale must be 'mean' or 'link', got {scale!r}")
         data, route = self._read(X, None, None, offset, exposure)
-        shift = 0 if data.offset is None else route.cast(data.offset)
-        if data.exposure is not None:
-            shift = shift + log_exposure(route.cast(data.exposure), self.family.link)
-        eta = self._linear(self.filled(0.0).params, route.cast(data.X), route)
-        eta = eta + (shift if np.ndim(shift) == 0 else self._per_member(shift, eta.ndim))
-        with np.errstate(divide="ignore"):  # only where a failed member's zeros meet the inverse link
-            result = eta if scale == "link" else self.family.functions.mean(eta)
-        return route.xp.where(self.ok[..., None], result, route.xp.nan)
+        with route.entered(), np.errstate(divide="ignore"):  # where a failed member's zeros meet the inverse link
+            eta, _ = self._eta(data, route)
+            result = eta if scale == "link" else route.xp.asarray(self._family(route).mean(eta))
+            return _masked(self.ok, route.xp.moveaxis(result, 0, -1) if self.family.n_predictors > 1 else result)
+
+    def predict_labels(self, X: Any, *, threshold: Any = None, costs: Any = None, offset: Any = None) -> Array:
+        """A classifier's label for each row: by default the most probable. A failed member gives NaN, or None for text.
+
+        Args:
+            threshold: For two classes, the probability above which to choose the second.
+            costs: A matrix `costs[true, predicted]`, to choose the label of least expected cost. For two classes,
+                also the pair `(false_positive, false_negative)`.
+        """
+        if self.schema.classes is None:
+            raise ValueError(f"only Binomial and Multinomial fits have labels, and this one is {self.family.label}")
+        chances = self.predict(X, offset=offset)
+        xp = namespace(chances)
+        chances = chances if self.family.n_predictors > 1 else xp.stack([1 - chances, chances], axis=-1)
+        return decode(cheapest(chances, threshold, costs), self.schema.classes, ~xp.isnan(chances[..., 0]))
 
     def score(self, X: Any, y: Any, *, weights: Any = None, offset: Any = None, exposure: Any = None) -> Array:
         """The weighted mean loss on these rows, without the penalty: lower is better. (B,) for a batch."""
@@ -123,25 +205,27 @@ class Fit:
         if data.y is None or data.y.size == 0:
             raise ValueError("score needs y, and at least one row")
         if not route.traced and data.X.ndim == 2 and all(part is None or len(part) == 1 for part in data[1:]):
-            check_values(self.family, data._replace(X=data.X[None]), self.schema)
+            check_values(jax.tree.map(lambda leaf: leaf.min(), self.family), data._replace(X=data.X[None]), self.schema)
         with route.entered():
             xp = route.xp
-            weights, offset = effective_rows(self.family.link, data, route)
-            X = route.cast(data.X)
-            finite = xp.isfinite(X)  # a NaN in a row that does not count would reach the gradient
-            eta = self._linear(self.filled(0.0).params, xp.where(finite, X, 0), route)
-            eta = xp.where(finite.all(-1).reshape((1,) * (eta.ndim - X.ndim + 1) + X.shape[:-1]), eta, xp.nan)
-            rows = (self._per_member(route.cast(part), eta.ndim) for part in (data.y, weights, offset))
-            return xp.where(self.ok, xp.asarray(_mean_loss(self.family, eta, *rows)), xp.nan)[()]
+            finite = xp.isfinite(data.X)  # a NaN in a row that does not count would reach the gradient
+            eta, weights = self._eta(data._replace(X=xp.where(finite, data.X, 0)), route)
+            eta = xp.where(with_rank(finite.all(-1), eta.ndim), eta, xp.nan)
+            rows = (self._per_member(route.cast(part)) for part in (data.y, weights))
+            return _masked(self.ok, xp.asarray(mean_loss(self._family(route), eta, *rows)))[()]
 
     def estimable(self, X: Any) -> Array:
         """Whether the data determine the prediction for each new row: (m,), or (B, m) for a batch."""
         X = self.schema.read(X)
         route = Route.of([X, self.coef])
-        X = route.cast(X)
-        change = self._linear(self.null_vector, X, route)
-        magnitude = self._linear(abs(self.null_vector), abs(X), route)
-        return (abs(change) <= float(np.finfo(route.dtype).eps) ** 0.5 * magnitude) & self.ok[..., None]
+        features, null_vector = (
+            self._features(X, route),
+            self._classes_first(route.cast((self.centred or self).null_vector)),
+        )
+        change = linear(null_vector, features, self.schema.intercept)
+        magnitude = linear(abs(null_vector), abs(features), self.schema.intercept)
+        determined = abs(change) <= float(np.finfo(route.dtype).eps) ** 0.5 * magnitude
+        return _masked(self.ok, determined.all(0) if self.family.n_predictors > 1 else determined, False)
 
     def __len__(self) -> int:
         if self.status.ndim == 0:
@@ -160,13 +244,15 @@ class Fit:
         if is_traced(self) or not hasattr(self.status, "shape"):
             return f"Fit({self.family}, coef={self.coef})"
         if self.status.ndim:
-            return (
-                f"{self.status.size:,} fits of {self.family}, {len(self.names)} coefficients each: {tally(self.status)}"
-            )
-        columns = {"coef": np.asarray(self.params)}
+            return f"{self.status.size:,} fits of {self.family.label}, {len(self.names)} coefficients each: {tally(self.status)}"
+        headings = ["coef"] if self.family.n_predictors == 1 else [str(label) for label in self.schema.classes or ()]
+        columns = dict(zip(headings, np.atleast_2d(self.params), strict=True))
         if self.ok and not self.identified.all():
-            columns[" "] = np.where(self.identified, "", "not identified")
-        heading = f"Fit of {self.family}: {Status(int(self.status)).name}, objective {self.objective:.6g}"
+            columns[" "] = np.where(np.atleast_2d(self.identified).all(0), "", "not identified")
+        numbers = {"objective": self.objective, **{name: getattr(self.family, name) for name in self.family.rules}}
+        numbers |= {name: getattr(self, name, None) for name in ("theta", "scale")}
+        listed = ", ".join(f"{name} {value:.6g}" for name, value in numbers.items() if value is not None)
+        heading = f"Fit of {self.family.label}: {Status(int(self.status)).name}, {listed}"
         return f"{heading}\n{table(self.names, columns)}"
 
     def _read(self, X: Any, y: Any, weights: Any, offset: Any, exposure: Any) -> tuple[Data, Route]:
@@ -175,25 +261,39 @@ class Fit:
                 "this model was fitted with an offset or exposure, so it needs one for new rows too; "
                 "pass exposure=1.0 or offset=0.0 for rates"
             )
-        vectors = {"y": y, "weights": weights, "offset": offset, "exposure": exposure}
-        check_same_index({"X": X, **vectors})
+        check_same_index({"X": X, "y": y, "weights": weights, "offset": offset, "exposure": exposure})
         X, batch = self.schema.read(X), self.status.ndim > 0
         if X.ndim > 2 and X.shape[:-2] != self.status.shape:
             raise ValueError(f"X has shape {X.shape}, but the fit has batch shape {self.status.shape}")
-        data = Data(X, *(read_rows(name, value, X.shape[-2], batch=batch) for name, value in vectors.items()))
+        data, _ = read_beside(X, self.family, self.schema.classes, y, weights, offset, exposure, batch=batch)
         return data, Route.of([*data, self.coef])
 
-    def _linear(self, params: Array, X: Array, route: Route) -> Array:
-        params, features = route.cast(params), self.schema.expand(X)
-        product, coef = (np.matmul if route.on_host else matmul), params[..., self.schema.intercept :]
-        eta = product(coef, features.T) if X.ndim == 2 else product(features, coef[..., None])[..., 0]
-        return eta + params[..., :1] if self.schema.intercept else eta
+    def _eta(self, data: Data, route: Route) -> tuple[Array, Array]:
+        """The linear predictor, from zeros for a failed member; and the rows' weights."""
+        weights, offset = effective_rows(self.family, data, route)
+        filled = self.filled(0.0)
+        params = self._classes_first(route.cast((filled.centred or filled).params))
+        eta = linear(params, self._features(data.X, route), self.schema.intercept)
+        if data.offset is None and data.exposure is None:
+            return eta, weights
+        offset = self._per_member(route.cast(offset))
+        return eta + (route.xp.moveaxis(offset, -1, 0) if self.family.n_predictors > 1 else offset), weights
 
-    def _per_member(self, rows: Array, ndim: int) -> Array:
-        """From (B, m) or (1, m) to an array of rank `ndim`."""
+    def _features(self, X: Array, route: Route) -> Array:
+        return features_from(self.schema, route.cast(X), self.centred and route.cast(self.centred.origin))
+
+    def _family(self, route: Route) -> Family:
+        """Ready for values of eta that have the rows on their last axis."""
+        return jax.tree.map(route.cast, self.filled(0.0).family).along(self.status.ndim)
+
+    def _classes_first(self, params: Array) -> Array:
+        return namespace(params).moveaxis(params, -2, 0) if self.family.n_predictors > 1 else params
+
+    def _per_member(self, rows: Array) -> Array:
+        """From (B, m, ...) or (1, m, ...) to an array with as many batch axes as the fit has."""
         if len(rows) > 1 and len(rows) != self.status.shape[-1]:
             raise ValueError(f"got values for {len(rows)} members, but the batch has {self.status.shape[-1]}")
-        return rows[0] if ndim == 1 else rows.reshape((1,) * (ndim - 2) + rows.shape)
+        return with_rank(rows, rows.ndim + self.status.ndim - 1) if self.status.ndim else rows[0]
 
 
 def read_start(start: Any) -> Array | None:
@@ -206,11 +306,6 @@ def tally(statuses: Array) -> str:
     return ", ".join(f"{counts[status]:,} {status.name}" for status in Status if counts[status])
 
 
-@jax.jit
-def _mean_loss(family: Family, eta: Array, y: Array, weights: Array, offset: Array) -> Array:
-    typical = family.typical_eta(eta.dtype)
-    eta, y = jnp.broadcast_arrays(eta + offset, y)
-    ignored = (weights == 0) & ~jnp.isfinite(jax.lax.stop_gradient(family.loss(eta, y)))
-    loss = family.loss(jnp.where(ignored, typical, eta), jnp.where(ignored, family.typical_mean, y))
-    loss = jnp.where((family.in_support(y) | ignored | (weights == 0)) & (weights >= 0), loss, jnp.nan)
-    return (weights * loss).sum(-1) / weights.sum(-1)
+def _masked(ok: Array, values: Array, fill: Any = np.nan) -> Array:
+    """`values` where `ok`, which has their leading axes."""
+    return namespace(ok, values).where(ok.reshape(ok.shape + (1,) * (values.ndim - ok.ndim)), values, fill)

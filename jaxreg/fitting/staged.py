@@ -48,7 +48,7 @@ def _solve_mapped(size: int, mapped: Sequence[Problem], problem: Problem) -> tup
         solution = jax.tree.map(lambda leaf: leaf[:, None], solve(take((slice(None), 0))))
     else:  # each is a batch already; merging them would copy what is shared along one axis but not the other
         solution = lax.map(lambda index: solve(take(index)), jnp.arange(size))
-    return solution, Solution(*[True] * len(solution))
+    return solution, jax.tree.map(lambda _: True, solution)
 
 
 def _tile_indices(size: int, width: int) -> Array:

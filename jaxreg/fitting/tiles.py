@@ -5,13 +5,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreg.arrays import Array, namespace
-from jaxreg.linalg.products import MAX_UNROLLED
 from jaxreg.solvers.aliases import Aliases
 from jaxreg.solvers.careful import solve_carefully
 from jaxreg.solvers.frames import Frame, shared_frame
 from jaxreg.solvers.precision import default_tol
 from jaxreg.solvers.problem import Problem, Solution, Status
 from jaxreg.solvers.quick import solve_quickly
+from jaxreg.solvers.shortlist import shortlist_size
 
 CACHED_BYTES = 14 * 2**20  # a tile then stays in a CPU's cache
 MIN_SHARED_TILE = 32  # narrower matrix products are inefficient
@@ -31,9 +31,11 @@ def member_bytes(problem: Problem, *, own_design: bool) -> int:
     """Roughly the working memory of one member of a tile."""
     n, k = problem.n_rows, problem.n_coef
     has_hessian = (
-        (own_design or k <= MAX_UNROLLED) and not problem.matrix_free if problem.proximal else not problem.wide
+        not problem.matrix_free and (own_design or problem.own_hessians) if problem.proximal else not problem.wide
     )
-    return problem.dtype.itemsize * (6 * n + 20 * k + 8 * n * k * own_design + 4 * k * k * has_hessian)
+    arrays = 16 if problem.interior and not shortlist_size(problem) else 6 * problem.family.n_predictors
+    designs = 8 * problem.n_columns * own_design + problem.n_columns * problem.firth
+    return problem.dtype.itemsize * (n * (arrays + designs) + 20 * k + 4 * k * k * (has_hessian or problem.interior))
 
 
 def with_tolerance(problem: Problem, *, batch: bool) -> Problem:
@@ -55,8 +57,8 @@ def wants_pilot(tile: Problem, size: int) -> bool:
 def has_quick_path(tile: Problem) -> bool:
     """One lasso is as fast the careful way. A smooth problem needs a Hessian that is regular, and not huge."""
     if tile.proximal:
-        return tile.size > 1
-    return tile.n_coef <= tile.n_rows or (tile.l2 is not None and not tile.wide)
+        return tile.size > 1 or tile.groups is not None
+    return tile.n_columns <= tile.n_rows or (tile.l2 is not None and not tile.wide)
 
 
 def prepare(tile: Problem, aliases: Aliases | None = None) -> Frame:

@@ -5,7 +5,8 @@ from typing import Any
 from jaxreg.fitting import eager, implicit
 from jaxreg.fitting.errors import raise_if_failed
 from jaxreg.fitting.result import Fit, read_start
-from jaxreg.inputs.data import build_problem, read_data
+from jaxreg.inputs.assembly import build_problem
+from jaxreg.inputs.data import read_data
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.values import check_values
 from jaxreg.models.model import Model
@@ -22,9 +23,9 @@ def fit(
     Args:
         model: What to fit.
         X: (n, p), or (n,) for one column.
-        y: (n,).
+        y: (n,). For a classifier, any labels.
         weights: (n,) prior weights; the number of trials for a binomial proportion. A row of weight 0 is ignored.
-        offset: (n,), added to the linear predictor.
+        offset: (n,), added to the linear predictor; (n, classes) for a multinomial.
         exposure: (n,), an offset of its logarithm, for a log link.
         start: A `Fit`, or coefficients with the intercept first. It changes the time taken and not the answer.
 
@@ -36,11 +37,13 @@ def fit(
     start = read_start(start)
     route = Route.of(data, (model, start))
     with route.entered():
-        problem = build_problem(model, data, start, route, batch=False)
-        if route.on_host:
-            check_values(model.family, data, schema)
-        solution = implicit.solve(problem) if route.traced else eager.solve_one(problem)
-        result = Fit.from_solution(solution, model.family, schema)[0]
+        problem = build_problem(model, data, schema, start, route, batch=False)
+        solution = (
+            implicit.solve(problem)
+            if route.traced
+            else eager.solve_one(problem, lambda: check_values(problem.family, data, schema))
+        )
+        result = Fit.from_solution(solution, problem, schema, 0)
         if not route.traced:
             raise_if_failed(result, data)
         return result
@@ -52,13 +55,13 @@ def fit_many(
     """Fit a batch of B problems, and return one `Fit` with a leading axis.
 
     Any of these may carry the batch axis, and the rest are shared: X as (B, n, p); y, weights, offset and
-    exposure as (B, n); the penalty's numbers as (B,); and `start`. In a dataframe y, each column is a response.
+    exposure as (B, n); the family's and the penalty's numbers, such as `tau` and `alpha`, as (B,); and `start`. In a dataframe y, each column is a response.
     A member that fails has NaN coefficients and a `status` that says why, and does not affect the others.
     """
     data, schema = read_data(model, X, y, weights, offset, exposure, batch=True)
     start = read_start(start)
     route = Route.of(data, (model, start))
     with route.entered():
-        problem = build_problem(model, data, start, route, batch=True)
+        problem = build_problem(model, data, schema, start, route, batch=True)
         solution = implicit.solve(problem) if route.traced else eager.Batch(problem, problem.size).solve()
-        return Fit.from_solution(solution, model.family, schema)
+        return Fit.from_solution(solution, problem, schema)

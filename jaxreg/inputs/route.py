@@ -35,6 +35,10 @@ class Route(NamedTuple):
     def cast(self, value: Any) -> Array:
         return self.xp.asarray(value, self.dtype)
 
+    def lazily(self, data: Array) -> Array:
+        """NumPy data are cast tile by tile, so that a large batch is never copied whole."""
+        return data if self.on_host else self.cast(data)
+
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         """Concrete data are fitted at once, even inside a caller's `jax.jit`, and NumPy data in float64."""

@@ -15,6 +15,7 @@ class Schema:
     features: Polynomial | None
     intercept: bool
     has_offset: bool
+    classes: tuple[Any, ...] | None  # a classifier's labels
 
     @property
     def feature_names(self) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.schema import Schema
-from jaxreg.models.families import Family
+from jaxreg.models.families.base import Family
 
 
 def check_values(family: Family, data: Data, schema: Schema) -> None:
@@ -20,9 +20,16 @@ def check_values(family: Family, data: Data, schema: Schema) -> None:
         _require("exposure", exposure, positive | ~counted, "finite and positive, or 0 on a row with no events")
     if not counted.any():
         raise ValueError("weights are all zero" if exposure is None else "every row has zero weight or zero exposure")
-    _require("y", y, family.in_support(y) | ~counted, f"{family.support} for the {type(family).__name__} family")
+    if schema.classes not in (None, tuple(range(len(schema.classes or ())))) and (np.isnan(y) & counted).any():
+        row = np.argmax(np.isnan(y) & counted)
+        raise ValueError(
+            f"y must be one of the labels {list(schema.classes or ())}, but row {row} is missing or is not"
+        )
+    _require(
+        "y", y, np.asarray(family.in_support(y)) | ~counted, f"{family.support} for the {type(family).__name__} family"
+    )
     if offset is not None:
-        _require("offset", offset, np.isfinite(offset) | ~counted, "finite")
+        _require("offset", offset, np.isfinite(offset).reshape(len(y), -1).all(1) | ~counted, "finite")
     if not (finite := np.isfinite(X)).all() and (bad := ~finite & counted[:, None]).any():
         column = np.argwhere(bad)[0, 1]
         label = column if schema.columns is None else repr(schema.columns[column])

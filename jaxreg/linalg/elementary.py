@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -29,6 +30,18 @@ def log(x: Array) -> Array:
 
 
 log.defjvps(lambda tangent, _, x: tangent / x)
+
+
+def x_log_x(x: Array) -> Array:
+    return x * log(jnp.where(x == 0, 1, x))
+
+
+def polynomial(coefficients: Sequence[Any], x: Array) -> Array:
+    """The constant term comes first. This is Estrin's scheme, whose short chains of dependence suit a pipeline."""
+    while len(coefficients) > 1:
+        pairs = itertools.zip_longest(coefficients[::2], coefficients[1::2])
+        x, coefficients = x * x, [low if high is None else low + high * x for low, high in pairs]
+    return coefficients[0]
 
 
 def softplus_tail(x: Array) -> Array:
@@ -60,9 +73,4 @@ def _tail(logit: Array) -> Array:
 
 def _log_ratio(s: Array, terms: int) -> Array:
     """`log((1 + s) / (1 - s))` by its power series."""
-    coefficients: list[Any] = [2 / (2 * term + 1) for term in range(terms)]
-    power = s * s
-    while len(coefficients) > 1:  # Estrin's scheme, whose short chains of dependence suit a pipeline
-        pairs = itertools.zip_longest(coefficients[::2], coefficients[1::2])
-        power, coefficients = power * power, [low if high is None else low + high * power for low, high in pairs]
-    return s * coefficients[0]
+    return s * polynomial([2 / (2 * term + 1) for term in range(terms)], s * s)

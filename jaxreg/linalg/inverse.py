@@ -22,6 +22,18 @@ def invert(matrix: Array) -> Array:
     return jnp.moveaxis(lax.map(invert_one, jnp.moveaxis(matrix, -1, 0)), 0, -1)
 
 
+def log_determinant(matrix: Array) -> Array:
+    """Of positive definite `matrix` (k, k, B), by elimination across all members at once."""
+
+    def eliminate(j: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        rest, total = carry
+        row = lax.dynamic_index_in_dim(rest, j, keepdims=False)
+        pivot = lax.dynamic_index_in_dim(row, j)
+        return rest - row[:, None] * (row / pivot)[None], total + jnp.log(pivot[0])
+
+    return lax.fori_loop(0, len(matrix), eliminate, (matrix, jnp.zeros_like(matrix[0, 0])))[1]
+
+
 def diagonal(matrix: Array) -> Array:
     """From (k, k, B) to (k, B)."""
     k = len(matrix)

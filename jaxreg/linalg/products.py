@@ -62,6 +62,21 @@ class SharedDesign(NamedTuple):
         columns = None if self.columns is None else cut(self.columns, start, size, 1)
         return SharedDesign(cut(self.rows, start, size, 0), columns)
 
+    def take(self, chosen: Array) -> "OwnDesigns":
+        """Each member's own choice (B, m) of the rows."""
+        return OwnDesigns(jnp.asarray(self.rows).at[chosen].get(mode="promise_in_bounds").mT)
+
+    def with_identity(self) -> "SharedDesign":
+        """With one more row for each column."""
+        rows = jnp.concatenate([self.rows, jnp.eye(self.n_columns, dtype=self.rows.dtype)])
+        return SharedDesign(rows, None if self.columns is None else rows.T)
+
+    def with_pairs(self) -> "SharedDesign":
+        return self if self.columns is None or self.pairs is not None else self.for_many(self.rows, pairs=True)
+
+    def row_lengths(self) -> Array:
+        return jnp.sqrt(jnp.square(self.rows).sum(1, keepdims=True))
+
     @property
     def row_axis(self) -> int:
         return 0
@@ -102,11 +117,21 @@ class OwnDesigns(NamedTuple):
     columns: Array  # (B, k, n)
     pairs: Array | None = None  # (B, k (k + 1) / 2, n)
 
-    @classmethod
-    def for_grams(cls, columns: Array) -> "OwnDesigns":
+    def with_pairs(self) -> "OwnDesigns":
         """A narrow design's Gram matrix is faster as one product with its pairs of columns."""
-        members, k, _ = columns.shape
-        return cls(columns, _pairs(columns) if members > 1 and k <= MAX_OWN_PAIRED else None)
+        members, k, _ = self.columns.shape
+        return OwnDesigns(self.columns, _pairs(self.columns) if members > 1 and k <= MAX_OWN_PAIRED else None)
+
+    def take(self, chosen: Array) -> "OwnDesigns":
+        return OwnDesigns(jnp.take_along_axis(self.columns, chosen[:, None], 2, mode="promise_in_bounds"))
+
+    def with_identity(self) -> "OwnDesigns":
+        members, k, _ = self.columns.shape
+        identity = jnp.broadcast_to(jnp.eye(k, dtype=self.columns.dtype), (members, k, k))
+        return OwnDesigns(jnp.concatenate([self.columns, identity], 2))
+
+    def row_lengths(self) -> Array:
+        return jnp.sqrt(OwnDesigns(jnp.square(self.columns)).times(jnp.ones_like(self.columns[..., 0].T)))
 
     def block(self, start: Array, size: int) -> "OwnDesigns":
         return jax.tree.map(lambda part: cut(part, start, size, 2), self)

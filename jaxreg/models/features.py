@@ -44,6 +44,35 @@ class Polynomial:
             features = features * with_ones[..., factors]
         return features
 
+    def origin(self, X: Array, counted: Array) -> Array:
+        """Where to measure each column of X (..., n, columns) from, given a mask (..., n) of the rows that count.
+
+        That is the middle of a column so far from 0, like a year, that its powers would be collinear; otherwise 0.
+        """
+        xp = namespace(X, counted)
+        seen = counted[..., None] & xp.isfinite(X)
+        any_seen = seen.any(-2)
+        low = xp.where(any_seen, xp.where(seen, X, xp.inf).min(-2), 0)
+        high = xp.where(any_seen, xp.where(seen, X, -xp.inf).max(-2), 0)
+        limit = float(xp.finfo(X.dtype).eps) ** (-0.25 / self.degree)
+        far = (xp.maximum(-low, high) > limit * (high - low) / 2) & (high > low) & ((low > 0) | (high < 0))
+        return xp.where(far, (low + high) / 2, 0)
+
+    def shift(self, params: Array, origin: Array) -> Array:
+        """From the coefficients (..., 1 + features) of a polynomial in `x - origin` to those of the same one in x."""
+        xp, n_columns = namespace(params, origin), origin.shape[-1]
+        terms = [(), *self._terms(n_columns)]
+        place = {term: index for index, term in enumerate(terms)}
+        for column in range(n_columns):  # by Taylor's series in each column in turn
+            raised = [tuple(sorted((*term, column))) for term in terms]
+            source = np.array([place.get(term, 0) for term in raised], np.int32)
+            power = np.array([term.count(column) * (term in place) for term in raised], params.dtype)
+            change = params
+            for order in range(1, self.degree + 1):
+                change = change[..., source] * xp.broadcast_to(power, params.shape) * -origin[..., column, None] / order
+                params = params + change
+        return params
+
     def _terms(self, n_columns: int) -> list[tuple[int, ...]]:
         degrees = range(1, self.degree + 1)
         return [term for d in degrees for term in itertools.combinations_with_replacement(range(n_columns), d)]

@@ -1,14 +1,22 @@
 """The description of what is fitted."""
 
 import dataclasses
+import math
+from typing import Any
 
 import numpy as np
 
-from jaxreg.arrays import pytree, static
-from jaxreg.models.families import Family, Gaussian
+from jaxreg.arrays import is_traced, pytree, static
+from jaxreg.models.families.base import Family
+from jaxreg.models.families.classical import Binomial, Gaussian
+from jaxreg.models.families.robust import Huber, Quantile
 from jaxreg.models.features import Polynomial
-from jaxreg.models.options import Solver
-from jaxreg.models.penalties import Penalty
+from jaxreg.models.numbers import Rule, checked
+from jaxreg.models.options import InteriorPoint, ProximalGradient, Solver
+from jaxreg.models.penalties import Firth, GroupLasso, Penalty
+
+_LOWER = Rule("None, a number below infinity, or one for each column", lambda low: (low < math.inf) & (low.ndim <= 1))
+_UPPER = Rule("None, a number above -infinity, or one for each column", lambda up: (up > -math.inf) & (up.ndim <= 1))
 
 
 @pytree
@@ -19,26 +27,29 @@ class Model:
 
     Attributes:
         family: The distribution of the response, with its link.
-        penalty: `L1`, `L2`, `ElasticNet` or None.
+        penalty: `L1`, `L2`, `ElasticNet`, `GroupLasso`, `Firth` or None.
         features: A `Polynomial`, or None for the columns as they are.
         intercept: Whether to fit an intercept.
         standardize: Whether the penalty sees each coefficient times its column's weighted standard deviation.
             Coefficients are reported in the data's own units either way.
-        solver: `Newton`, `ProximalGradient`, or None to let the shape of the data choose.
+        bounds: `(lower, upper)` on `coef`, each None, a number or one for each column. `(0, None)` makes them
+            non-negative.
+        solver: `Newton`, `ProximalGradient`, `InteriorPoint`, or None to let the model and the data choose.
     """
 
     family: Family = dataclasses.field(default_factory=Gaussian)
-    penalty: Penalty | None = None
+    penalty: Penalty | Firth | None = None
     _: dataclasses.KW_ONLY
     features: Polynomial | None = static(default=None)
     intercept: bool = static(default=True)
     standardize: bool = static(default=True)
+    bounds: tuple[Any, Any] | None = None
     solver: Solver | None = None
 
     def __post_init__(self) -> None:
         for name, kind, example in (
             ("family", Family, "jaxreg.Poisson()"),
-            ("penalty", Penalty | None, "jaxreg.L2(0.1) or None"),
+            ("penalty", Penalty | Firth | None, "jaxreg.L2(0.1) or None"),
             ("features", Polynomial | None, "jaxreg.Polynomial(2) or None"),
             ("intercept", bool | np.bool_, "True or False"),
             ("standardize", bool | np.bool_, "True or False"),
@@ -46,3 +57,42 @@ class Model:
         ):
             if not isinstance(getattr(self, name), kind):
                 raise ValueError(f"Model: {name} must be like {example}, got {getattr(self, name)!r}")
+        if self.bounds is not None:
+            object.__setattr__(self, "bounds", _read_bounds(self.bounds))
+        if reason := self._conflict():
+            raise ValueError(f"Model: {reason}")
+
+    def _conflict(self) -> str | None:
+        family, penalty, solver, bounded = self.family, self.penalty, self.solver, self.bounds is not None
+        name, robust = type(family).__name__, isinstance(family, Quantile | Huber)
+        if isinstance(penalty, Firth) and not (isinstance(family, Binomial) and family.link == "logit"):
+            return f"Firth needs the Binomial family with the logit link, not {family.label}"
+        if isinstance(penalty, Firth) and isinstance(solver, ProximalGradient):
+            return "Firth needs the Newton solver"
+        if bounded and isinstance(penalty, Firth | GroupLasso):
+            return f"bounds cannot be combined with {type(penalty).__name__}"
+        if robust and (bounded or isinstance(penalty, GroupLasso)):
+            return f"{'bounds need' if bounded else 'GroupLasso needs'} a smooth family, and {name} is not one"
+        if isinstance(solver, InteriorPoint) and not robust:
+            return f"InteriorPoint solves the Quantile and Huber families, not {name}"
+        if isinstance(family, Quantile) and not isinstance(solver, InteriorPoint | None):
+            return f"Quantile needs the InteriorPoint solver, not {type(solver).__name__}"
+        return None
+
+
+def _read_bounds(bounds: Any) -> tuple[Any, Any]:
+    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+        raise ValueError(f"Model: bounds must be a pair (lower, upper), such as (0, None), got {bounds!r}")
+
+    def read(name: str, bound: Any, absent: float, rule: Rule) -> Any:
+        if isinstance(bound, list | tuple):
+            bound = [absent if entry is None else entry for entry in bound]
+        return checked(f"Model: the {name} bound", absent if bound is None else bound, rule)
+
+    lower, upper = read("lower", bounds[0], -math.inf, _LOWER), read("upper", bounds[1], math.inf, _UPPER)
+    comparable = not is_traced((lower, upper)) and (
+        np.size(lower) == np.size(upper) or np.ndim(lower) != np.ndim(upper)
+    )
+    if comparable and np.any(np.asarray(lower) > np.asarray(upper)):
+        raise ValueError(f"Model: a lower bound is above its upper bound in {bounds!r}")
+    return lower, upper

@@ -1,6 +1,8 @@
 """The check that every part of a model runs on its numbers."""
 
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,12 +10,24 @@ import numpy as np
 from jaxreg.arrays import Array, is_traced
 
 
-def check_number(owner: object, name: str, wanted: str, valid: Callable[[Array], Array]) -> None:
-    """Refuse a concrete value of `owner.name` that is not `valid`, and store a list as one array."""
-    value = getattr(owner, name)
-    if not is_traced(value):
-        numbers = np.asarray(value)
-        if numbers.dtype.kind in "OSUcMm" or not np.all(np.isfinite(numbers) & valid(numbers)):
-            raise ValueError(f"{type(owner).__name__}: {name} must be {wanted}, got {value!r}")
-    if isinstance(value, list | tuple | range) or (hasattr(value, "to_numpy") and not is_traced(value)):
-        object.__setattr__(owner, name, jnp.asarray(value) if is_traced(value) else np.asarray(value))
+class Rule(NamedTuple):
+    wanted: str
+    holds: Callable[[Array], Array]
+
+
+POSITIVE_NUMBER = Rule("finite and positive", lambda value: (value > 0) & (value < math.inf))
+NON_NEGATIVE_NUMBER = Rule("finite and non-negative", lambda value: (value >= 0) & (value < math.inf))
+
+
+def check_number(owner: object, name: str, rule: Rule) -> None:
+    """Refuse a concrete value of `owner.name` that breaks the rule, and store a list as one array."""
+    object.__setattr__(owner, name, checked(f"{type(owner).__name__}: {name}", getattr(owner, name), rule))
+
+
+def checked(label: str, value: Array, rule: Rule) -> Array:
+    if is_traced(value):
+        return jnp.asarray(value) if isinstance(value, list | tuple) else value
+    numbers = np.asarray(value)
+    if numbers.dtype.kind in "OSUcMm" or not np.all(rule.holds(numbers)):
+        raise ValueError(f"{label} must be {rule.wanted}, got {value!r}")
+    return numbers if isinstance(value, list | tuple | range) or hasattr(value, "to_numpy") else value

@@ -1,9 +1,13 @@
 """The solvers that a model can ask for, and their settings."""
 
 import dataclasses
+import math
 
 from jaxreg.arrays import Array, pytree
-from jaxreg.models.numbers import check_number
+from jaxreg.models.numbers import Rule, check_number
+
+_TOLERANCE = Rule("a positive number", lambda tol: (tol > 0) & (tol < math.inf) & (tol.ndim == 0))
+_COUNT = Rule("a positive integer", lambda n: n.ndim == 0 and 1 <= n < math.inf and n % 1 == 0)
 
 
 @pytree
@@ -22,8 +26,8 @@ class Solver:
 
     def __post_init__(self) -> None:
         if self.tol is not None:
-            check_number(self, "tol", "a positive number", lambda tol: (tol > 0) & (tol.ndim == 0))
-        check_number(self, "max_steps", "a positive integer", lambda n: (n >= 1) & (n % 1 == 0) & (n.ndim == 0))
+            check_number(self, "tol", _TOLERANCE)
+        check_number(self, "max_steps", _COUNT)
 
 
 @pytree
@@ -34,3 +38,8 @@ class Newton(Solver):
 @pytree
 class ProximalGradient(Solver):
     """Accelerated proximal gradient with restarts, which works on X itself and never forms its Gram matrix."""
+
+
+@pytree
+class InteriorPoint(Solver):
+    """A primal-dual interior-point method, stopped by the duality gap, for the quantile and Huber families."""

@@ -2,9 +2,13 @@
 
 import abc
 import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
-from jaxreg.arrays import Array, pytree
-from jaxreg.models.numbers import check_number
+import numpy as np
+
+from jaxreg.arrays import Array, pytree, static
+from jaxreg.models.numbers import NON_NEGATIVE_NUMBER, Rule, check_number
 
 
 class Penalty(abc.ABC):
@@ -15,9 +19,9 @@ class Penalty(abc.ABC):
     """One multiplier for each column; 0 leaves a column unpenalised."""
 
     def __post_init__(self) -> None:
-        check_number(self, "alpha", "finite and non-negative", lambda alpha: alpha >= 0)
+        check_number(self, "alpha", NON_NEGATIVE_NUMBER)
         if self.factor is not None:
-            check_number(self, "factor", "finite and non-negative", lambda factor: factor >= 0)
+            check_number(self, "factor", NON_NEGATIVE_NUMBER)
 
     @abc.abstractmethod
     def strengths(self) -> tuple[Array | None, Array | None]:
@@ -56,7 +60,43 @@ class ElasticNet(Penalty):
 
     def __post_init__(self) -> None:
         Penalty.__post_init__(self)
-        check_number(self, "l1_ratio", "between 0 and 1", lambda ratio: (ratio >= 0) & (ratio <= 1))
+        check_number(self, "l1_ratio", Rule("between 0 and 1", lambda ratio: (ratio >= 0) & (ratio <= 1)))
 
     def strengths(self) -> tuple[Array, Array]:
         return self.alpha * self.l1_ratio, self.alpha * (1 - self.l1_ratio)
+
+
+@pytree
+class GroupLasso(Penalty):
+    """`alpha * sum(sqrt(size) * |b|_2)` over groups of columns, which enter or leave the model together.
+
+    Attributes:
+        groups: A label for each column, such as `[0, 0, 1, 1, 1]`.
+    """
+
+    alpha: Array
+    groups: Sequence[Any] = static()
+    factor: Array | None = dataclasses.field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        Penalty.__post_init__(self)
+        labels = np.asarray(self.groups, object)
+        if labels.ndim != 1 or any(np.ndim(label) for label in labels):
+            raise ValueError(f"GroupLasso: groups must hold one label for each column, got {self.groups!r}")
+        object.__setattr__(self, "groups", tuple(labels.tolist()))
+
+    def strengths(self) -> tuple[Array, None]:
+        return self.alpha, None
+
+    def codes(self) -> np.ndarray:
+        """The groups, numbered from 0."""
+        numbers: dict[Any, int] = {}
+        return np.array([numbers.setdefault(label, len(numbers)) for label in self.groups], int)
+
+
+@pytree
+class Firth:
+    """Firth's correction for logistic regression: Jeffreys' prior. It lessens bias, and is finite on separated data.
+
+    Its strength is fixed by the total weight, so weights must be numbers of trials or of repeats.
+    """

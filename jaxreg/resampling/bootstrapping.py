@@ -11,7 +11,8 @@ from jaxreg.fitting import eager, implicit
 from jaxreg.fitting.drawn import solve_drawn
 from jaxreg.fitting.errors import raise_if_failed
 from jaxreg.fitting.result import Fit, read_start, tally
-from jaxreg.inputs.data import build_problem, read_data
+from jaxreg.inputs.assembly import build_problem
+from jaxreg.inputs.data import read_data
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.values import check_values
 from jaxreg.models.model import Model
@@ -81,12 +82,13 @@ class Bootstrap:
     def __repr__(self) -> str:
         if is_traced(self) or np.ndim(self.fit.status):
             return f"Bootstrap({self.fits!r})"
-        lower, upper = np.asarray(self.interval()).T
-        columns = {"coef": np.asarray(self.fit.params), "se": np.asarray(self._se()), "2.5%": lower, "97.5%": upper}
+        lower, upper = np.reshape(self.interval(), (-1, 2)).T
+        columns = {"coef": np.ravel(self.fit.params), "se": np.ravel(self._se()), "2.5%": lower, "97.5%": upper}
         if self.n_left_out.any():
-            columns["left out"] = np.asarray(self.n_left_out)
-        heading = f"{self.resampler.scheme.capitalize()} bootstrap of {self.fit.family}: {tally(self.fits.status)}"
-        return "\n".join(filter(None, [heading, table(self.fit.names, columns), self._advice()]))
+            columns["left out"] = np.ravel(self.n_left_out)
+        scheme = self.resampler.scheme.capitalize()
+        heading = f"{scheme} bootstrap of {self.fit.family.label}: {tally(self.fits.status)}"
+        return "\n".join(filter(None, [heading, table(self.fit.all_names, columns), self._advice()]))
 
     def _by_refit(self, values: Array) -> Array:
         """With the refits on the first axis, where a caller's `vmap` may have put others."""
@@ -134,9 +136,9 @@ def bootstrap(
     size, words, start = check_count("n_resamples", n_resamples), key_words(key), read_start(start)
     route = Route.of(data, (model, key, start))
     with route.entered():
-        problem = build_problem(model, data, start, route, batch=False)
+        problem = build_problem(model, data, schema, start, route, batch=False)
         if route.on_host:
-            check_values(model.family, data, schema)
+            check_values(problem.family, data, schema)
         resampler = Resampler.of(
             route.xp.array(words), route.xp.array(problem.weights[0], route.dtype), scheme, weight_kind
         )
@@ -146,11 +148,13 @@ def bootstrap(
             return {"weights": placed.draw(resamples)}
 
         if route.traced:
-            full = Fit.from_solution(implicit.solve(problem), model.family, schema)
-            refits = solve_drawn(problem.replace(start=full.params), size, draw)
+            solution = implicit.solve(problem)
+            full = Fit.from_solution(solution, problem, schema, 0)
+            refits = solve_drawn(problem.replace(start=route.xp.where(full.ok, solution.coef, np.nan)), size, draw)
         else:
             batch = eager.Batch(problem, size, draw)
-            full = Fit.from_solution(batch.solve_like_a_member(problem), model.family, schema)
-            raise_if_failed(full[0], data)
-            refits = batch.solve(full.params)
-        return Bootstrap(full[0], Fit.from_solution(refits, model.family, schema), resampler)
+            solution = batch.solve_like_a_member(problem)
+            full = Fit.from_solution(solution, problem, schema, 0)
+            raise_if_failed(full, data)
+            refits = batch.solve(solution.coef)
+        return Bootstrap(full, Fit.from_solution(refits, problem, schema), resampler)

@@ -13,9 +13,11 @@ from jaxreg.fitting import eager
 from jaxreg.fitting.drawn import solve_drawn
 from jaxreg.fitting.errors import FitError
 from jaxreg.fitting.result import Fit, tally
-from jaxreg.inputs.data import build_problem, read_data, read_rows
+from jaxreg.inputs.assembly import build_problem, polynomial_origin
+from jaxreg.inputs.data import read_data, read_rows
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.values import check_values
+from jaxreg.models.families.multinomial import Multinomial
 from jaxreg.models.features import Polynomial
 from jaxreg.models.model import Model
 from jaxreg.resampling.draws import check_count, key_words
@@ -62,10 +64,10 @@ class BiasVariance:
         if is_traced(self):
             return f"BiasVariance({self.fits!r})"
         parts = {"bias^2": self.bias2, "variance": self.variance, "noise": self.noise, "error": self.error}
-        means = table([f"mean of {self.bias2.size:,} rows"], {name: [part.mean()] for name, part in parts.items()})
+        means = table([f"mean of {len(self.bias2):,} rows"], {name: [part.mean()] for name, part in parts.items()})
         most = int(self.n_undetermined.max())
         note = f"\nUp to {most:,} replicates do not determine a prediction; their minimum-norm fits count." * (most > 0)
-        return f"Bias and variance of {self.fits.family}: {tally(self.fits.status)}\n{means}{note}"
+        return f"Bias and variance of {self.fits.family.label}: {tally(self.fits.status)}\n{means}{note}"
 
 
 def bias_variance(
@@ -90,7 +92,7 @@ def bias_variance(
         sample: A JAX function from a key to one training set, `(X, y)`. Replicate `i` gets
             `jax.random.fold_in(key, i)`. An X that does not depend on the key is shared, which is faster.
         X_test: (m, p). As with `fit`, NumPy gives float64 and NumPy results.
-        mean_test: (m,), the true mean response at those rows.
+        mean_test: (m,), the true mean response at those rows; (m, classes) of probabilities for a multinomial.
         noise: The variance of a response about that mean: a number, or (m,).
         n_replicates: The number of training sets.
         key: An int or a JAX key.
@@ -103,6 +105,8 @@ def bias_variance(
     size, words = check_count("n_replicates", n_replicates), key_words(key)
     if size < 2 or mean_test is None or noise is None:
         raise ValueError("bias_variance needs at least 2 replicates, mean_test, and a number for noise")
+    if isinstance(model, Model) and isinstance(model.family, Multinomial) and model.family.n_classes is None:
+        raise ValueError("the classes of a simulated y cannot be counted; use Multinomial(n_classes)")
     world = World(sample, words)
     data, schema = read_data(model, world.blank_X, world.blank_y, weights, offset, exposure, batch=False)
     schema = dataclasses.replace(schema, columns=world.columns)
@@ -112,8 +116,11 @@ def bias_variance(
     if X_test.ndim != 2 or len(X_test) == 0:
         raise ValueError(f"X_test must have shape (m, p), but has shape {X_test.shape}")
     given = {"mean_test": mean_test, "noise": noise, "offset": offset_test, "exposure": exposure_test}
+    width = model.family.n_predictors if model.family.n_predictors > 1 else None
     rows: dict[str, Array] = {
-        name: read_rows(name, value, len(X_test), batch=False) for name, value in given.items() if value is not None
+        name: read_rows(name, value, len(X_test), batch=False, width=width)
+        for name, value in given.items()
+        if value is not None
     }
     route = Route.of([X_test], (model, key, data, rows, world.constants))
     if not route.traced:
@@ -123,16 +130,20 @@ def bias_variance(
     with route.entered():
         X_test, rows = route.cast(X_test), {name: route.cast(value)[0] for name, value in rows.items()}
         truth, noise = rows.pop("mean_test"), rows.pop("noise")
-        problem = build_problem(model, data, None, route, batch=False)
-        fits = Fit.from_solution(_fit_replicates(problem, world, size, route), model.family, schema)
+        problem = build_problem(model, data, schema, None, route, batch=False)
+        if world.fixed_design:
+            problem = problem.replace(X=route.cast(world.design()))
+        typical = problem.X if world.fixed_design else X_test[None]
+        problem = problem.replace(origin=polynomial_origin(model, typical, route.xp.ones(typical.shape[:2]), route))
+        fits = Fit.from_solution(_fit_replicates(problem, world, size, route), problem, schema)
         if not route.traced and not fits.ok.any():
             raise FitError(f"every replicate failed: {tally(fits.status)}", Status(int(fits.status[0])))
 
-        blocks, step = [], max(PREDICTION_CELLS // size, 1)
+        blocks, step, used = [], max(PREDICTION_CELLS // size, 1), fits.ok.reshape(-1, *(1,) * truth.ndim)
         for block in (slice(begin, begin + step) for begin in range(0, len(X_test), step)):
             predictions = fits.predict(X_test[block], **{name: value[block] for name, value in rows.items()})
             undetermined = (fits.ok[:, None] & ~fits.estimable(X_test[block])).sum(0)
-            blocks.append((*mean_and_spread(predictions, fits.ok[:, None]), undetermined))
+            blocks.append((*mean_and_spread(predictions, used), undetermined))
         mean, spread, count, undetermined = (route.xp.concatenate(parts) for parts in zip(*blocks, strict=True))
         variance = spread * spread
         return BiasVariance(route.xp.square(mean - truth) - variance / count, variance, noise, mean, undetermined, fits)
@@ -140,20 +151,21 @@ def bias_variance(
 
 def _fit_replicates(problem: Problem, world: World, size: int, route: Route) -> Solution:
     k, features, draw = problem.n_coef, problem.features, world.draw
-    if world.fixed_design:
-        problem = problem.replace(X=route.cast(world.design()))
-    elif features is not None and not route.traced and k < problem.n_rows - COLUMN_STEP:
+    plain = problem.bounds is None and problem.groups is None and problem.family.n_predictors == 1
+    if features is not None and plain and not (world.fixed_design or route.traced) and k < problem.n_rows - COLUMN_STEP:
         # Columns of zeros change no fit. With them, a loop over degrees compiles once for every four.
-        spare = -k % COLUMN_STEP
+        spare, origin = -k % COLUMN_STEP, problem.origin
 
         def widen(array: Array | None) -> Array | None:
             return None if array is None else route.xp.pad(array, ((0, 0), (0, spare)), mode="edge")
 
         def draw(replicates: Array) -> dict[str, Array]:
             drawn = world.draw(replicates)
-            return {**drawn, "X": _expand(drawn["X"], features, spare, route.dtype)}
+            return {**drawn, "X": _expand(drawn["X"], origin, features, spare, route.dtype)}
 
-        problem = problem.replace(features=None, start=widen(problem.start), l1=widen(problem.l1), l2=widen(problem.l2))
+        problem = problem.replace(
+            features=None, origin=None, start=widen(problem.start), l1=widen(problem.l1), l2=widen(problem.l2)
+        )
 
     if route.traced:
         return solve_drawn(problem, size, draw, own_design=not world.fixed_design)
@@ -161,9 +173,10 @@ def _fit_replicates(problem: Problem, world: World, size: int, route: Route) -> 
     return solution._replace(coef=solution.coef[:, :k], null_vector=solution.null_vector[:, :k])
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _expand(X: Array, features: Polynomial, spare: int, dtype: Any) -> Array:
-    return jnp.pad(features.expand(X.astype(dtype)), ((0, 0), (0, 0), (0, spare)))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _expand(X: Array, origin: Array | None, features: Polynomial, spare: int, dtype: Any) -> Array:
+    X = X.astype(dtype) - (0 if origin is None else origin[:, None])
+    return jnp.pad(features.expand(X), ((0, 0), (0, 0), (0, spare)))
 
 
 def _check_test_rows(X_test: Array, rows: dict[str, Array]) -> None:

@@ -5,7 +5,9 @@ and accuracy are stated; and the solver's own, which are the standard ones or a 
 """
 
 import dataclasses
+from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -33,12 +35,35 @@ class Scaling:
         return self.columns(design.T[None])[0].T
 
     def to_user(self, standard: Array) -> Array:
-        coef = standard / self.scale
-        return shift_intercept(coef, -(coef * self.centre).sum(0)) if self.intercept else coef
+        def convert(standard: Array) -> Array:
+            coef = standard / self.scale
+            return shift_intercept(coef, -(coef * self.centre).sum(0)) if self.intercept else coef
+
+        return by_class(convert, standard, len(self.scale))
 
     def from_user(self, coef: Array) -> Array:
-        standard = coef * self.scale
-        return shift_intercept(standard, (coef * self.centre).sum(0)) if self.intercept else standard
+        def convert(coef: Array) -> Array:
+            standard = coef * self.scale
+            return shift_intercept(standard, (coef * self.centre).sum(0)) if self.intercept else standard
+
+        return by_class(convert, coef, len(self.scale))
+
+
+def by_class(function: Callable[[Array], Array], coef: Array, k: int) -> Array:
+    """Apply a function of coefficients (k, B) to each class's, if several are stacked."""
+    if len(coef) == k:
+        return function(coef)
+    results = jax.vmap(function)(coef.reshape(-1, k, coef.shape[1]))
+    return results.reshape(-1, results.shape[2])
+
+
+def repeat_for_classes(values: Array, length: int) -> Array:
+    return values if len(values) in (1, length) else namespace(values).tile(values, (length // len(values), 1))
+
+
+def for_each_class(matrix: Array, n_classes: int) -> Array:
+    """The matrix that applies this one to each class's coefficients."""
+    return matrix if n_classes == 1 else namespace(matrix).kron(np.eye(n_classes, dtype=matrix.dtype), matrix)
 
 
 def is_intercept(k: int, intercept: bool) -> Array:

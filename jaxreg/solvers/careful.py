@@ -5,72 +5,82 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreg.linalg.products import SharedDesign
-from jaxreg.models.families import ANY
-from jaxreg.solvers.basis import is_intercept, shift_intercept, standardise_exactly
-from jaxreg.solvers.objective import Response, standard_penalties, summarise, unpenalised
+from jaxreg.models.families.base import ANY
+from jaxreg.solvers.basis import by_class, standardise_exactly
+from jaxreg.solvers.loading import load_rows
+from jaxreg.solvers.objective import intercepts, onto_bounds, standard_penalties, unpenalised, with_level
 from jaxreg.solvers.problem import Problem, Solution, Status
 from jaxreg.solvers.rank import NullSpace
+from jaxreg.solvers.response import Response, summarise
 from jaxreg.solvers.rounds import Round, Rounds
 from jaxreg.solvers.rows import Rows
 
 
 def solve_carefully(problem: Problem) -> Solution:
     """Solve a batch of one."""
-    family, weights = problem.family, problem.weights.T
-    counted = weights != 0
+    counted = problem.weights.T != 0
     design = jnp.where(counted, problem.design()[0].T, 0)
-    y, offset = jnp.where(counted, problem.y.T, family.typical_mean), jnp.where(counted, problem.offset.T, 0)
-    valid = family.in_support(y).all() & jnp.isfinite(offset).all() & jnp.isfinite(design).all() & counted.any()
-    for numbers in (weights, problem.l1, problem.l2):
-        if numbers is not None:
-            valid &= (jnp.isfinite(numbers) & (numbers >= 0)).all()
+    # Weights so extreme that their sum would overflow are brought into range first. Firth's penalty needs that sum.
+    weights = problem.weights if problem.firth else problem.weights / jnp.abs(problem.weights).max()
+    rows = load_rows(problem.replace(weights=weights), SharedDesign(design))
+    y, offset = (
+        jnp.where(counted, rows.y, problem.family.typical_mean),
+        jnp.where(lax.broadcast_to_rank(counted, rows.offset.ndim), rows.offset, 0),
+    )
+    rows = rows.replace(y=y, offset=offset)
 
-    weights /= weights.max()
-    rows = Rows(family, SharedDesign(design), y, weights / weights.sum(), offset)
+    valid = jnp.isfinite(rows.weights).all() & jnp.isfinite(design).all() & jnp.all(problem.family.has_valid_numbers())
+    for strength in (problem.l1, problem.l2):
+        valid &= True if strength is None else (jnp.isfinite(strength) & (strength >= 0)).all()
+    valid &= True if problem.bounds is None else (problem.bounds[0] <= problem.bounds[1]).all()
     return lax.cond(
         valid, lambda: _solve(problem, design, rows), lambda: Solution.failed(problem, Status.INVALID_INPUT)
     )
 
 
 def _solve(problem: Problem, design: Array, rows: Rows) -> Solution:
-    rows, response = summarise(rows, rows.weights, problem.intercept)
+    rows, response = summarise(rows, rows.weights, problem.intercept, 1)
     scaling = standardise_exactly(design, rows.weights, problem.intercept)
-    free = unpenalised(scaling, *standard_penalties(problem, scaling, scaling.spread))
+    free = unpenalised(problem, *standard_penalties(problem, scaling, scaling.spread))
     rounds = Rounds(problem, design, rows, _off_the_edge(problem, response), scaling, free)
     end = rounds.run()
 
     coef, null_vector = _shortest(rounds, end)
-    coef = shift_intercept(coef, response.level) if problem.intercept else coef
+    coef = with_level(problem, onto_bounds(problem, scaling, rows.normalised(coef)), response.level)
     causes = {
-        Status.BOUNDARY: problem.family.eta_range != ANY and rows.reaches_edge(end.coef)[0],
+        Status.BOUNDARY: problem.family.eta_range != ANY and rows.given(end.nuisance).reaches_edge(end.coef)[0],
         Status.SEPARATED: end.direction.any(),
         Status.ILL_CONDITIONED: ~end.resolved | ~jnp.isfinite(coef).all(),
         Status.NOT_CONVERGED: ~end.converged,
     }
     status = jnp.select(list(causes.values()), [jnp.int32(cause.value) for cause in causes], jnp.int32(Status.OK.value))
     coef = jnp.where(end.direction == 0, coef, end.direction * jnp.inf)
-    return Solution(coef.T, end.objective[None], status[None], end.n_steps[None], null_vector.T)
+    return Solution(coef.T, end.objective[None], status[None], end.n_steps[None], null_vector.T, end.nuisance)
 
 
 def _off_the_edge(problem: Problem, response: Response) -> Response:
     """If the mean response is on the edge of its range, as when every count is 0, start from a typical one."""
-    ones = jnp.ones_like(response.intercept)
-    eta = problem.family.typical_eta(ones.dtype) * ones
-    typical = Response(response.level, eta, eta, ones, ones, ones, ones)
-    inside = jnp.isfinite(response.intercept + response.magnitude)
+    ones = jnp.ones_like(response.magnitude)
+    eta = problem.family.typical_eta(ones.dtype) * ones if problem.family.n_predictors == 1 else 0 * ones
+    typical = Response(0 * ones, eta, jnp.broadcast_to(eta, response.intercept.shape), ones, ones, ones, ones)
+    inside = jnp.isfinite(response.intercept.sum() + response.magnitude[0])
     return jax.tree.map(lambda own, other: jnp.where(inside, own, other), response, typical)
 
 
 def _shortest(rounds: Rounds, end: Round) -> tuple[Array, Array]:
     """The coefficients of least norm among those that fit alike, and a generic direction in which the others lie."""
-    problem, free = rounds.problem, rounds.free
+    problem, free = rounds.problem, rounds.free & ~rounds.held(end)
+    free = free.reshape(-1, problem.n_columns, 1).all(0)
 
     def unique() -> tuple[Array, Array]:
         return end.coef, jnp.zeros_like(end.coef)
 
     def within(space: NullSpace) -> tuple[Array, Array]:
         def shortest() -> tuple[Array, Array]:
-            return space.shortest(end.coef, problem.standardize), space.generic_direction()
+            coef = by_class(lambda own: space.shortest(own, problem.standardize), end.coef, problem.n_columns)
+            if problem.bounds is not None:
+                coef = jnp.where(((coef >= problem.bounds[0].T) & (coef <= problem.bounds[1].T)).all(), coef, end.coef)
+            return coef, problem.per_class(space.generic_direction())
 
         return lax.cond(space.whitening.kept.sum() < space.free.sum(), shortest, unique)
 
@@ -78,7 +88,7 @@ def _shortest(rounds: Rounds, end: Round) -> tuple[Array, Array]:
         # That basis took in the ridge term, and so has no null direction that is penalised.
         return within(NullSpace(rounds.scaling, end.first_basis, jnp.ones_like(free)))
     return lax.cond(
-        (free & ~is_intercept(problem.n_coef, problem.intercept)).any(),
+        (free & ~intercepts(problem)[: len(free)]).any(),
         lambda: within(NullSpace.of(rounds.design, rounds.rows.weights, free, problem.intercept)),
         unique,
     )

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg.arrays import Array, iterate, namespace
-from jaxreg.linalg.products import MAX_UNROLLED, Design, OwnDesigns, SharedDesign, matmul
-from jaxreg.models.families import Family
+from jaxreg.linalg.products import Design, OwnDesigns, SharedDesign, matmul
+from jaxreg.models.families.base import Family
 from jaxreg.solvers.aliases import Aliases
-from jaxreg.solvers.basis import Scaling, standardise, standardise_exactly
+from jaxreg.solvers.basis import Scaling, for_each_class, standardise, standardise_exactly
 from jaxreg.solvers.objective import standard_penalties
 from jaxreg.solvers.problem import Problem
+from jaxreg.solvers.shortlist import shortlist_size
 
 MAX_STANDARD_VALUE = 1e8
 MAX_WHITENING_ROUNDS = 3
@@ -46,10 +47,9 @@ def own_frame(problem: Problem) -> Frame:
     share = problem.weights / problem.weights.sum(1, keepdims=True)
     columns = problem.replace(X=jnp.where(share[..., None] == 0, 0, problem.X)).design()
     scaling, columns = standardise(columns, share, problem.intercept)
-    copy = columns.astype(jnp.float32)
-    squared_lengths = OwnDesigns(jnp.square(copy)).times(jnp.ones_like(copy[..., 0].T))
-    row_length = jnp.sqrt(squared_lengths.max(1)).astype(columns.dtype)
-    rough = OwnDesigns.for_grams(copy) if _starts_roughly(problem) else None
+    copy = OwnDesigns(columns.astype(jnp.float32))
+    row_length = copy.row_lengths().max(1).astype(columns.dtype)
+    rough = copy.with_pairs() if _starts_roughly(problem) else None
     return Frame(scaling, share, OwnDesigns(columns), rough, row_length)
 
 
@@ -79,7 +79,7 @@ def shared_frame(problem: Problem, pooled: Array, aliases: Aliases | None = None
     if not problem.proximal:
         rows, rotation = _rotate(problem, rows, share, scaling, aliases)
 
-    own_hessians = not problem.proximal or (problem.n_coef <= MAX_UNROLLED and not problem.matrix_free)
+    own_hessians = problem.own_hessians
     exact, rough = SharedDesign.for_many(rows, pairs=own_hessians and not _starts_roughly(problem)), None
     if _starts_roughly(problem):
         rough = SharedDesign.for_many(rows.astype(xp.float32), pairs=own_hessians)
@@ -92,17 +92,20 @@ def _rotate(
 ) -> tuple[Array, Rotation]:
     xp, (_, ridge) = namespace(rows), standard_penalties(problem, scaling, scaling.spread)
     curvature, absent = None, scaling.constant
-    if _starts_roughly(problem) and ridge is None:
+    if problem.family.steady and ridge is None:
         share, curvature = _working_weights(problem, rows, scaling, share)
     if aliases is not None:
         rows, absent = xp.where(aliases.dropped.T, 0, rows), absent | aliases.dropped
 
-    diagonal = xp.zeros_like(scaling.scale) if ridge is None else ridge.min(1, keepdims=True)
+    diagonal = xp.zeros_like(scaling.scale) if ridge is None else ridge[: len(absent)].min(1, keepdims=True)
     rows, to_standard, from_standard = _whiten(rows, share, xp.where(absent, 1, diagonal))
     if aliases is not None:
         from_standard = matmul(from_standard, aliases.without_dropped())
     # Where a column's spread is small beside its mean, its rounding is large beside its spread.
     amplification = xp.abs((1 + 1e-4 * xp.abs(scaling.centre) / scaling.scale) * to_standard).max()
+    to_standard, from_standard = (
+        for_each_class(each, problem.family.n_predictors) for each in (to_standard, from_standard)
+    )
     to_standard = SharedDesign.for_many(to_standard, pairs=ridge is not None)
     return rows, Rotation(to_standard, from_standard, amplification, curvature)
 
@@ -111,7 +114,7 @@ def _working_weights(problem: Problem, rows: Array, scaling: Scaling, share: Arr
     """The rows' shares in the Hessian at the first member's start, and its level; for a cold start, `share` and 0."""
     xp = namespace(rows)
     eta = (rows * scaling.from_user(problem.start[:1].T).T).sum(1, keepdims=True) + problem.offset[:1].T
-    working = xp.where(share == 0, 0, share * xp.asarray(_curvature(problem.family, eta)))
+    working = xp.where(share == 0, 0, share * xp.asarray(_curvature(problem.select(slice(1)).family, eta)))
     level = working.sum(0)
     warm = (level > 0) & (level < xp.inf)
     return xp.where(warm[None], working / level[None], share), xp.where(warm, level, 0)
@@ -119,8 +122,8 @@ def _working_weights(problem: Problem, rows: Array, scaling: Scaling, share: Arr
 
 @jax.jit
 def _curvature(family: Family, eta: Array) -> Array:
-    """Under a canonical link it does not depend on y."""
-    return family.curvature(eta, jnp.full_like(eta, family.typical_mean))
+    """Its mean over y."""
+    return family.along(0).curvature(eta, family.mean(eta))
 
 
 def _whiten(rows: Array, share: Array, ridge: Array) -> tuple[Array, Array, Array]:
@@ -145,4 +148,6 @@ def _whiten(rows: Array, share: Array, ridge: Array) -> tuple[Array, Array, Arra
 
 
 def _starts_roughly(problem: Problem) -> bool:
-    return problem.family.canonical and (problem.proximal or not problem.family.quadratic)
+    if problem.interior:
+        return shortlist_size(problem) is not None
+    return problem.family.tame and (problem.proximal or not problem.family.quadratic)

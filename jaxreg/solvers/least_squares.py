@@ -8,7 +8,8 @@ from jax import Array, lax
 
 from jaxreg.linalg.products import apply
 from jaxreg.solvers.newton import Limits, Outcome
-from jaxreg.solvers.objective import Objective, Response
+from jaxreg.solvers.objective import Objective
+from jaxreg.solvers.response import Response
 
 MAX_REFINEMENTS = 4
 MARGIN = 1e4  # refining is cheap, so it goes on until the error is well inside the tolerance
@@ -44,4 +45,4 @@ def solve_least_squares(objective: Objective, response: Response, limits: Limits
     first = improve(jnp.zeros_like(gradient), gradient, jnp.square(response.magnitude) / 2)
     coef, value, error, count = lax.while_loop(unfinished, refine, (*first, jnp.int32(1)))
     converged = sound & (error <= 1) | (sound & (count > MAX_REFINEMENTS) & jnp.isfinite(coef).all(0))
-    return Outcome(coef, jnp.zeros_like(coef), value, converged, jnp.full(len(value), count), condition)
+    return Outcome(coef, jnp.zeros_like(coef), value, converged, jnp.full(len(value), count), condition, None)

@@ -2,16 +2,20 @@
 
 Each turn makes one pass over the data. A `Stepper` supplies the model, whose Hessian is kept from turn to turn
 while it serves. Given a float32 copy of the data, the loop runs on that until every member is nearly there;
-only a pass at full precision can declare a member converged.
+only a pass at full precision can declare a member converged. A number that the family estimates is put at its best
+for each point tried, so the loop minimises the profile of the objective.
 """
 
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxreg.arrays import Array
-from jaxreg.solvers.objective import Objective, Response
+from jaxreg.models.families.base import ANY
+from jaxreg.solvers.objective import Objective
+from jaxreg.solvers.response import Response
 from jaxreg.solvers.rows import Rows
 
 RUNNING, CONVERGED, STOPPED = 0.0, 1.0, 2.0
@@ -29,6 +33,7 @@ class Point(NamedTuple):
     change: Array  # in the gradient, over that step
     wanted: Array  # (B,): the members that need a step
     first: Array  # whether this is the start
+    nuisance: Array
 
 
 class Proposal(NamedTuple):
@@ -48,8 +53,8 @@ class Stepper(Protocol):
     def first_model(self, start: Array) -> tuple[Any, bool]:
         """A model to begin with, and whether it must be built before it is used."""
 
-    def build(self, model: Any, coef: Array, wanted: Array) -> Any:
-        """The model with the Hessian at `coef`."""
+    def build(self, model: Any, point: Point) -> Any:
+        """The model with the Hessian at this point."""
 
     def propose(self, model: Any, point: Point) -> Proposal: ...
 
@@ -70,6 +75,7 @@ class Outcome(NamedTuple):
     converged: Array
     n_steps: Array
     condition: Array
+    nuisance: Array | None
 
 
 class _Progress(NamedTuple):
@@ -89,6 +95,7 @@ class _State(NamedTuple):
     coef: Array  # the last point accepted
     step: Array  # to be tried next
     gradient: Array
+    nuisance: Array | None
     progress: Array
     model: Any
     turn: Array
@@ -102,26 +109,33 @@ def minimise(
     limits: Limits,
     rough: Rows | None = None,
 ) -> Outcome:
-    """Minimise from `start` (k, B). `rough` is the float32 data, and is only for a convex loss with no edge."""
+    """Minimise from `start` (k, B).
+
+    `rough` is the float32 data of a `tame` family. Passes over those find slopes alone, and if they are the
+    objective's own rows there are no others.
+    """
     rows, dtype = objective.rows, start.dtype
     eps, rough_eps = float(jnp.finfo(dtype).eps), float(jnp.finfo(jnp.float32).eps)
+    staged = rough is not None and rough is not rows
 
-    def evaluate(coef: Array, precise: Array) -> tuple[Array, Array]:
-        if rough is None:
-            return rows.value_and_gradient(coef)
-        unknown = jnp.zeros_like(coef[0])
-        return lax.cond(
-            precise, rows.value_and_gradient, lambda coef: (unknown, rough.gradient(coef).astype(dtype)), coef
-        )
+    def evaluate(coef: Array, nuisance: Array | None, precise: Array) -> tuple[Array, Array, Array | None]:
+        def on(data: Rows, *, valued: bool) -> tuple[Array, Array, Array | None]:
+            data = data.given(nuisance).profiled(coef)
+            both = data.value_and_gradient(coef) if valued else (jnp.zeros_like(coef[0]), data.gradient(coef))
+            return jax.tree.map(lambda part: part.astype(dtype), (*both, data.family.nuisance))
+
+        if rough is None or not staged:
+            return on(rows, valued=rough is None)
+        return lax.cond(precise, lambda: on(rows, valued=True), lambda: on(rough, valued=False))
 
     def advance(state: _State) -> _State:
         last = _Progress(*state.progress)
         running, first = last.phase == RUNNING, state.turn == 0
-        precise = jnp.asarray(True) if rough is None else jnp.all(~running | (last.ready > 0))
+        precise = jnp.all(~running | (last.ready > 0)) if staged else jnp.asarray(True)
 
         coef = state.coef + state.step
         standard = objective.standard(coef)
-        loss, gradient = evaluate(coef, precise)
+        loss, gradient, nuisance = evaluate(coef, state.nuisance, precise)
         value = loss + objective.penalty(standard)
 
         # The line search. Slopes judge a step even where the objective's values differ only by rounding.
@@ -129,17 +143,14 @@ def minimise(
         bend = (change * state.step).sum(0)
         better = (bend <= 1.9 * last.decrease) | (last.ready > 0)
         if rough is None:
-            better &= (value <= last.value + eps**0.5 * jnp.abs(last.value)) | (last.size < SMALL_STEP)
+            # Losses can be compared only under one nuisance.
+            rise = value - last.value + (0 if nuisance is None else rows.given(state.nuisance).value(coef) - loss)
+            better &= (rise <= eps**0.5 * jnp.abs(last.value)) | (last.size < SMALL_STEP)
         accepted = running & jnp.isfinite(bend + value) & (better | first)
 
-        model = lax.cond(
-            jnp.any(accepted & (last.stale > 0)),
-            lambda: stepper.build(state.model, coef, accepted),
-            lambda: state.model,
-        )
-        step, predicted_bend, model = stepper.propose(
-            model, Point(coef, standard, gradient, state.step, change, accepted, first)
-        )
+        point = Point(coef, standard, gradient, state.step, change, accepted, first, nuisance)
+        model = lax.cond(jnp.any(accepted & (last.stale > 0)), stepper.build, lambda same, _: same, state.model, point)
+        step, predicted_bend, model = stepper.propose(model, point)
         decrease = -(gradient * step).sum(0) - objective.penalty_change(standard, objective.standard(step))
         size, rounding = objective.measure(coef + step, step, response)
 
@@ -148,7 +159,7 @@ def minimise(
         at_floor = (size <= 4 * eps * objective.amplification * rounding) & (verdict.error <= 20 * size)
         converged = precise & ((verdict.error <= limits.tol / 2) | at_floor)
         sound = jnp.isfinite(size) & (verdict.condition <= limits.max_condition)
-        if rough is None:
+        if not staged:
             ready = size <= 10 * limits.tol
         else:
             stalled = (size * rate <= 4 * rough_eps * rounding) | ((rate > 0.7) & (size < SMALL_STEP / 10))
@@ -156,7 +167,9 @@ def minimise(
         moved = _Progress(
             phase=jnp.where(sound, jnp.where(converged, CONVERGED, RUNNING), STOPPED),
             n_steps=last.n_steps + 1,
-            value=jnp.where(converged, jnp.maximum(value - decrease + predicted_bend / 2, 0), value),
+            value=jnp.where(
+                converged, jnp.maximum(value - decrease + predicted_bend / 2, jnp.minimum(value, 0)), value
+            ),
             decrease=decrease,
             size=size,
             ready=ready,
@@ -165,7 +178,9 @@ def minimise(
         )
 
         # A refused step shrinks to where the slope would vanish if it changed linearly.
-        shrink = jnp.where(jnp.isfinite(bend), jnp.clip(last.decrease / bend, 0.1, 0.5), 0.1)
+        shrink = last.decrease / (bend if rough is not None else jnp.maximum(bend, 2 * (rise + last.decrease)))
+        blind = 0.1 if rows.family.eta_range == ANY else 0.4  # past an edge, a step is seldom far too long
+        shrink = jnp.where(jnp.isfinite(bend + value), jnp.fmin(jnp.maximum(shrink, 0.1), 0.5), blind)
         refused = last._replace(
             phase=jnp.where(first, STOPPED, last.phase),
             n_steps=last.n_steps + 1,
@@ -178,6 +193,7 @@ def minimise(
             coef=jnp.where(accepted[None], coef, state.coef),
             step=jnp.where(accepted[None], step, jnp.where(running, shrink, 1)[None] * state.step),
             gradient=jnp.where(accepted[None], gradient, state.gradient),
+            nuisance=None if nuisance is None else jnp.where(accepted, nuisance, state.nuisance),
             progress=jnp.where(running[None], progress, state.progress),
             model=model,
             turn=state.turn + 1,
@@ -189,13 +205,14 @@ def minimise(
     zero, nothing = jnp.zeros(start.shape[1], dtype), jnp.zeros_like(start)
     model, unbuilt = stepper.first_model(start)
     progress = _Progress(*[zero] * len(_Progress._fields))._replace(stale=zero + int(unbuilt))
-    state = _State(start, nothing, nothing, _pack(progress, dtype), model, jnp.zeros((), dtype))
+    nuisance = zero + rows.family.nuisance.astype(dtype) if rows.family.estimates else None
+    state = _State(start, nothing, nothing, nuisance, _pack(progress, dtype), model, jnp.zeros((), dtype))
     state = lax.while_loop(unfinished, advance, state)
 
     end = _Progress(*state.progress)
     converged = end.phase == CONVERGED
     coef = state.coef + jnp.where(converged[None], state.step, 0)
-    return Outcome(coef, state.step, end.value, converged, end.n_steps.astype(jnp.int32), end.condition)
+    return Outcome(coef, state.step, end.value, converged, end.n_steps.astype(jnp.int32), end.condition, state.nuisance)
 
 
 def _pack(progress: _Progress, dtype: Any) -> Array:

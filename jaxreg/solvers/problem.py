@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg.arrays import Array, namespace, pytree, static
-from jaxreg.models.families import Family
+from jaxreg.linalg.products import MAX_UNROLLED
+from jaxreg.models.families.base import Family
 from jaxreg.models.features import Polynomial
+from jaxreg.solvers.basis import repeat_for_classes
 
 
 class Status(enum.IntEnum):
@@ -31,23 +33,30 @@ class Status(enum.IntEnum):
 class Problem:
     """A batch of problems. Every array leads with an axis of the batch's size, or of 1 where it is shared.
 
-    There are `k` coefficients: the intercept, if any, and then one for each feature.
+    There are `k` coefficients: the intercept, if any, and then one for each feature; and all that again for each
+    further class of a multinomial.
     """
 
     X: Array  # (B, n, p), before features are computed
     y: Array  # (B, n)
     weights: Array  # (B, n)
-    offset: Array  # (B, n)
+    offset: Array  # (B, n), or (B, n, classes)
+    origin: Array | None  # (B, p): taken from X before features are computed
     start: Array  # (B, k), NaN for a cold start
     l1: Array | None  # (B, k)
     l2: Array | None  # (B, k)
+    bounds: tuple[Array, Array] | None  # each (B, k)
     tol: Array | None  # (B,); None until the size of the batch, and so the default, is known
     max_steps: Array  # (B,), a whole number in the dtype of the rest
     family: Family
     features: Polynomial | None = static()
     intercept: bool = static()
     standardize: bool = static()
+    groups: tuple[int, ...] | None = static()  # of the coefficients; `l1` then scales them inside their group's norm
+    firth: bool = static()
+    spares: bool = static()  # whether the model leaves any feature unpenalised
     matrix_free: bool = static()
+    interior: bool = static()  # whether the quick path uses the interior-point method too
 
     @property
     def size(self) -> int:
@@ -62,18 +71,31 @@ class Problem:
         return self.start.shape[1]
 
     @property
+    def n_columns(self) -> int:
+        """Of the design."""
+        return self.n_coef // self.family.n_predictors
+
+    @property
     def dtype(self) -> Any:
         """What to solve in. Large NumPy inputs keep their own dtype until they are cut into tiles."""
         return self.start.dtype
 
     @property
     def proximal(self) -> bool:
-        return self.l1 is not None or self.matrix_free
+        """Whether the penalty must stay separable, so that the columns cannot be rotated."""
+        return self.l1 is not None or self.bounds is not None or self.matrix_free
+
+    @property
+    def own_hessians(self) -> bool:
+        """Whether the members of a shared design each take a Hessian, and do not make do with their mean."""
+        if not self.proximal or self.interior:
+            return True
+        return not self.matrix_free and (self.n_coef <= MAX_UNROLLED or self.spares)
 
     @property
     def wide(self) -> bool:
         """Whether a k by k matrix would dwarf the data."""
-        return self.n_coef > max(3 * self.n_rows, 512)
+        return self.n_columns > max(3 * self.n_rows, 512)
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -82,9 +104,14 @@ class Problem:
         """Some of the members, by a slice or an array of indices. What is shared stays shared."""
         return jax.tree.map(lambda leaf: leaf if len(leaf) == 1 else leaf[members], self)
 
+    def per_class(self, values: Array) -> Array:
+        """From a value for each column of the design, (k, B), to one for each coefficient."""
+        return repeat_for_classes(values, self.n_coef)
+
     def design(self) -> Array:
         """The features, after a column of ones if there is an intercept, transposed: (B, k, n)."""
-        columns = (self.X if self.features is None else self.features.expand(self.X)).mT
+        X = self.X if self.origin is None else self.X - self.origin[:, None]
+        columns = (X if self.features is None else self.features.expand(X)).mT
         xp = namespace(columns)
         ones = xp.ones((len(columns), int(self.intercept), self.n_rows), columns.dtype)
         return xp.concatenate([ones, columns], axis=1)
@@ -98,9 +125,11 @@ class Solution(NamedTuple):
     n_steps: Array
     null_vector: Array
     """(B, k): a generic direction that changes no fitted value. It is 0 in every coefficient the data determine."""
+    nuisance: Array | None
 
     @classmethod
     def failed(cls, problem: Problem, status: Status) -> "Solution":
         nothing = jnp.zeros((problem.size, problem.n_coef), problem.dtype)
         statuses = jnp.full(problem.size, status.value, jnp.int32)
-        return cls(nothing, nothing[:, 0], statuses, jnp.zeros_like(statuses), nothing)
+        nuisance = nothing[:, 0] if problem.family.estimates else None
+        return cls(nothing, nothing[:, 0], statuses, jnp.zeros_like(statuses), nothing, nuisance)

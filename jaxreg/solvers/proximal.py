@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreg.linalg.products import SharedDesign, apply, generic_vector
-from jaxreg.solvers.active_set import finish, least_subgradient
+from jaxreg.linalg.products import apply, generic_vector
 from jaxreg.solvers.newton import Point, Proposal, Verdict
 from jaxreg.solvers.objective import Objective
 from jaxreg.solvers.rows import Rows
+from jaxreg.solvers.separable import Prox
 
 POWER_STEPS = 20
 STEPS_PER_CHECK = 4
@@ -33,7 +34,7 @@ class ProximalStepper(NamedTuple):
     Attributes:
         rows: The data that the model is made from and solved in, which may be the float32 copy.
         pooled: Whether all members use their mean Hessian, which makes each gradient step one matrix product.
-        exact: Whether to finish each step by an active-set method. For a tile of one.
+        exact: Whether to finish each step exactly. For a tile of one.
     """
 
     objective: Objective
@@ -45,17 +46,21 @@ class ProximalStepper(NamedTuple):
     def first_model(self, start: Array) -> tuple[Quadratic, bool]:
         (k, members), dtype = start.shape, self.rows.y.dtype
         width = 1 if self.pooled else members
-        shape = self.rows.design.times(start.astype(dtype)).shape if self.matrix_free else (k, k, width)
+        shape = jax.eval_shape(self.rows.curvatures, start).shape if self.matrix_free else (k, k, width)
         zero = jnp.zeros(members, start.dtype)
         return Quadratic(jnp.zeros(shape, dtype), jnp.zeros(width, dtype), zero, zero, zero, zero, zero + 1), True
 
-    def build(self, model: Quadratic, coef: Array, wanted: Array) -> Quadratic:
-        rows, axis, k = self.rows, self.rows.design.row_axis, len(coef)
-        shares = rows.curvatures(coef)
-        totals = shares.sum(axis)
-        shares = jnp.where(jnp.expand_dims(wanted & (totals > 0), axis), shares / jnp.expand_dims(totals, axis), 0)
+    def build(self, model: Quadratic, point: Point) -> Quadratic:
+        rows, axis, k = self.rows.given(point.nuisance), self.rows.design.row_axis, len(point.coef)
+        shares = rows.curvatures(point.coef)
+        totals = rows.per_row(shares).sum(axis)
+        used, divisor = (
+            lax.broadcast_to_rank(jnp.expand_dims(part, axis), shares.ndim)
+            for part in (point.wanted & (totals > 0), totals)
+        )
+        shares = jnp.where(used, shares / divisor, 0)
         if self.pooled:
-            shares = shares.sum(1, keepdims=True) / wanted.sum(dtype=shares.dtype)
+            shares = shares.sum(-1, keepdims=True) / point.wanted.sum(dtype=shares.dtype)
         hessian = shares if self.matrix_free else rows.gram(shares)
 
         def power_step(_: Array, vector: Array) -> Array:
@@ -76,7 +81,8 @@ class ProximalStepper(NamedTuple):
         eps, lipschitz = jnp.finfo(before.dtype).eps, model.stiffness * model.norm.astype(before.dtype)
         rounding = 4 * eps * lipschitz * jnp.abs(point.coef).max(0)
         # Among collinear columns the optimum is not unique, and to chase rounding errors would be to drift.
-        wanted = point.wanted & (before > jnp.where(model.condition > eps**-0.5, rounding, 0))
+        noisy = (model.condition > eps**-0.5) | (self.objective.problem.groups is not None and not self.exact)
+        wanted = point.wanted & (before > jnp.where(noisy, rounding, 0))
 
         step, condition = self._descend(model, point, jnp.where(wanted, before, 0), lipschitz), model.condition
         if self.exact:
@@ -91,41 +97,35 @@ class ProximalStepper(NamedTuple):
         return Proposal(step, bend, model._replace(bend=bend, gain=gain, doubt=doubt, condition=condition))
 
     def judge(self, model: Quadratic, size: Array, rate: Array, tol: Array) -> Verdict:
-        stale = (size > (0 if self.exact else 1e-2)) & (not self.rows.family.quadratic)
-        return Verdict(size * model.doubt, size * model.doubt * rate, stale, model.condition)
-
-    @property
-    def _penalties(self) -> tuple[Array, Array]:
-        none, objective = jnp.zeros((1, 1), self.objective.rows.y.dtype), self.objective
-        return none if objective.l1 is None else objective.l1, none if objective.l2 is None else objective.l2
+        family = self.rows.family
+        stale = (size > (0 if self.exact else 1e-2)) & (not family.quadratic)
+        error = size * model.doubt
+        if not (family.quadratic or family.steady):  # the model's Hessian may be only a stand-in
+            error *= jnp.maximum(rate / (1 - jnp.minimum(rate, 0.9)), 1)
+        return Verdict(error, error * rate, stale, model.condition)
 
     def _residual(self, coef: Array, gradient: Array) -> Array:
-        l1, l2 = self._penalties
-        return jnp.abs(least_subgradient(coef, gradient + l2 * coef, l1)).max(0)
+        return self.objective.term.residual(coef, gradient).max(0)
 
     def _descend(self, model: Quadratic, point: Point, residual: Array, lipschitz: Array) -> Array:
         """The step by FISTA, found in units of the `residual` and the Hessian's norm so that float32 can hold it."""
-        (l1, l2), origin, sign = self._penalties, point.coef, jnp.sign(point.coef)
-        slope = point.gradient + l2 * origin + l1 * sign
-        unit, length = jnp.where(residual > 0, residual, jnp.inf)[None], (residual / lipschitz)[None]
-        left, right = (slope - l1 * (1 + sign)) / unit, (slope + l1 * (1 - sign)) / unit
-        parts = (left, right, jnp.where(length > 0, -origin / length, 1), l2 / lipschitz[None])
-        separable = _Kinked(*(jnp.broadcast_to(part, origin.shape).astype(model.norm.dtype) for part in parts))
-        goal = 1e-3 if self.exact else 0.1
-        found = _accelerate(lambda step: self._times(model.hessian, step) / model.norm[None], separable, goal)
-        return jnp.where(found == separable.kink, -origin, found.astype(origin.dtype) * length)
+        unit, dtype = jnp.where(residual > 0, residual, jnp.inf)[None], model.norm.dtype
+        prox = self.objective.term.prox(point.coef, point.gradient, unit, lipschitz[None], dtype)
+        goal, zero = 1e-3 if self.exact else 0.1, jnp.zeros(point.coef.shape, dtype)
+        found = _accelerate(lambda step: self._times(model.hessian, step) / model.norm[None], prox, zero, goal)
+        return jnp.where(unit < jnp.inf, prox.to_step(found), 0)
 
     def _finish(self, model: Quadratic, point: Point, step: Array) -> tuple[Array, Array]:
-        design = self.rows.design
-        assert isinstance(design, SharedDesign)
-
         def block(columns: Array) -> Array:
             if self.matrix_free:
-                return model.stiffness[0] * SharedDesign(design.rows[:, columns]).gram(model.hessian)[..., 0]
+                return model.stiffness[0] * self.rows.gram_block(model.hessian, columns)
             return model.stiffness[0] * model.hessian[columns[:, None], columns[None], 0]
 
-        gradient = point.gradient + self._change(model, step)
-        coef, condition = finish(block, point.coef + step, gradient, *self._penalties, len(design.rows))
+        gradient, n_equations = (
+            point.gradient + self._change(model, step),
+            len(self.rows.y) * self.rows.family.n_predictors,
+        )
+        coef, condition = self.objective.term.finish(block, point.coef + step, gradient, n_equations)
         return coef - point.coef, condition
 
     def _change(self, model: Quadratic, step: Array) -> Array:
@@ -133,37 +133,23 @@ class ProximalStepper(NamedTuple):
         return model.stiffness[None] * self._times(model.hessian, step.astype(model.norm.dtype)).astype(step.dtype)
 
     def _times(self, hessian: Array, vector: Array) -> Array:
-        design = self.rows.design
-        return design.transposed_times(hessian * design.times(vector)) if self.matrix_free else apply(hessian, vector)
+        return self.rows.gram_times(hessian, vector) if self.matrix_free else apply(hessian, vector)
 
 
-class _Kinked(NamedTuple):
-    """The separable part of the model, as a function of the step: two slopes that meet at a kink, and a ridge."""
-
-    left: Array
-    right: Array
-    kink: Array  # the step that takes a coefficient to zero
-    ridge: Array
-
-    def prox(self, target: Array) -> Array:
-        return jnp.clip(self.kink, (target - self.right) / (1 + self.ridge), (target - self.left) / (1 + self.ridge))
-
-
-def _accelerate(hessian_times: Callable[[Array], Array], separable: _Kinked, goal: float) -> Array:
+def _accelerate(hessian_times: Callable[[Array], Array], prox: Prox, zero: Array, goal: float) -> Array:
     """FISTA from a step of zero, for a Hessian of norm 1, until the optimality residual has fallen to `goal`."""
 
     def advance(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         step, lead, age = state
-        new = separable.prox(lead - hessian_times(lead))
+        new = prox.apply(lead - hessian_times(lead), lead)
         return new, new + (age / (age + 3))[None] * (new - step), age + 1
 
     def check(state: tuple[Array, ...]) -> tuple[Array, ...]:
         step, lead, age = lax.fori_loop(0, STEPS_PER_CHECK - 1, advance, state[:3])
-        new = separable.prox(lead - hessian_times(lead))
+        new = prox.apply(lead - hessian_times(lead), lead)
         age = jnp.where(((new - lead) * (new - step)).sum(0) < 0, 0, age)  # restart if momentum leads uphill
-        unfinished = (jnp.abs((new - lead) * (1 + separable.ridge)) > goal).any()
+        unfinished = (jnp.abs((new - lead) * prox.stiffness) > goal).any()
         return new, new + (age / (age + 3))[None] * (new - step), age + 1, unfinished, state[4] + 1
 
-    zero = jnp.zeros_like(separable.kink)
     state: tuple[Array, ...] = (zero, zero, zero[0], jnp.asarray(True), jnp.int32(0))
     return lax.while_loop(lambda state: state[3] & (state[4] < MAX_CHECKS), check, state)[0]

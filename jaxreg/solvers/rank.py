@@ -6,9 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreg.linalg.products import generic_vector, matmul
-from jaxreg.models.families import Family
 from jaxreg.solvers.basis import Scaling, is_intercept, standardise_exactly
 from jaxreg.solvers.whitening import Whitening, whiten
+
+SETTLED = 1e-3  # a step that moves a row's eta by no more than this leaves it where it is
 
 
 class NullSpace(NamedTuple):
@@ -58,12 +59,6 @@ class NullSpace(NamedTuple):
         return jnp.where(self.scaling.constant, 0, coef - self.scaling.to_user(self.project(excess)))
 
 
-def outward(family: Family, y: Array, weights: Array) -> Array:
-    """For each row, the way (-1 or 1) in which eta can go on for ever while the loss falls, or 0."""
-    low, high = family.functions.asymptotes
-    return jnp.where(weights > 0, (y >= high).astype(y.dtype) - (y <= low).astype(y.dtype), 0)
-
-
 def separating_direction(design: Array, share: Array, pull: Array, step: Array, free: Array, intercept: bool) -> Array:
     """A direction (k, 1) that proves separation, found from a Newton `step`; or zero if there is no proof.
 
@@ -71,9 +66,9 @@ def separating_direction(design: Array, share: Array, pull: Array, step: Array, 
     a direction that pushes those rows and is exactly null on the rest. A far-out row fails that test.
     """
     push = pull * matmul(design, step)
-    pushed = push > 1e-3
+    pushed = push > SETTLED
     rest = jnp.where(pushed, 0, share)
-    settled = jnp.where(rest > 0, jnp.abs(matmul(design, step)), 0).max() <= 1e-3
+    settled = jnp.where(rest > 0, jnp.abs(matmul(design, step)), 0).max() <= SETTLED
     space = NullSpace.of(design, rest / jnp.where(rest.any(), rest.sum(), 1), free, intercept)
     standard = space.scaling.from_user(step)
     proven = pull * matmul(design, space.scaling.to_user(space.project(standard))) > push / 2

@@ -12,19 +12,24 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreg.linalg.products import SharedDesign, matmul
-from jaxreg.solvers.basis import Scaling, standardise_exactly
+from jaxreg.models.families.base import ANY
+from jaxreg.solvers.basis import Scaling, for_each_class, standardise_exactly
+from jaxreg.solvers.classes import ClassRows
+from jaxreg.solvers.interior import solve_by_interior_point
 from jaxreg.solvers.least_squares import solve_least_squares
 from jaxreg.solvers.newton import Limits, Outcome, minimise
-from jaxreg.solvers.objective import Objective, Response, cold_start, standard_penalties, warm_start
+from jaxreg.solvers.objective import Objective, cold_start, standard_bounds, standard_penalties, warm_start
 from jaxreg.solvers.precision import is_resolved
 from jaxreg.solvers.problem import Problem
 from jaxreg.solvers.proximal import ProximalStepper
-from jaxreg.solvers.rank import outward, separating_direction
+from jaxreg.solvers.rank import SETTLED, separating_direction
+from jaxreg.solvers.response import Response
 from jaxreg.solvers.rows import Rows
 from jaxreg.solvers.smooth import NewtonStepper
 from jaxreg.solvers.whitening import Whitening, whiten, whiten_wide
 
 STEPS_PER_ROUND = 20
+MAX_PROJECTIONS = 2000
 
 
 class Round(NamedTuple):
@@ -37,6 +42,7 @@ class Round(NamedTuple):
     stuck: Array  # another round would not help
     n_steps: Array
     direction: Array  # along which the data are separated, or zero
+    nuisance: Array | None
     first_basis: Whitening | None  # made for the prior weights, which decide the rank; None under an L1 term
 
 
@@ -52,24 +58,55 @@ class Rounds(NamedTuple):
         def unfinished(last: Round) -> Array:
             return ~(last.converged | last.stuck | last.direction.any()) & (self._steps_left(last) > 0)
 
-        if self.problem.family.quadratic:
+        if self._one_round:
             return self._advance(self._beginning())
         return lax.while_loop(unfinished, self._advance, self._beginning())
 
+    def held(self, end: Round) -> Array:
+        """A mask (k, 1) of the coefficients that press against a bound."""
+        if self.problem.bounds is None:
+            return jnp.full_like(self.free, False)
+        rows = self.rows.given(end.nuisance).replace(design=SharedDesign(self._columns(self.scaling)))
+        unit = self.response.curvature * self.response.magnitude
+        return jnp.abs(rows.gradient(self.scaling.from_user(end.coef))) > (self.problem.tol * unit)[None]
+
+    @property
+    def _one_round(self) -> bool:
+        return self.problem.family.quadratic or self.problem.family.box is not None
+
     def _beginning(self) -> Round:
         problem, dtype, k = self.problem, self.design.dtype, self.problem.n_coef
-        starts = cold_start(problem, self.response), warm_start(problem, self.scaling, self.response)
-        both = self.scaling.to_user(jnp.hstack(starts))
-        cold, warm = self.rows.value_and_gradient(both)[0]
-        start = jnp.where(warm < cold, both[:, 1:], both[:, :1])
+        starts = (start(problem, self.scaling, self.response) for start in (cold_start, warm_start))
+        both = self.scaling.to_user(self.rows.normalised(jnp.hstack(list(starts))))
+        cold, warm = self.rows.value(both)
+        start = jnp.where((warm < cold) | (jnp.isfinite(warm) & ~jnp.isfinite(cold)), both[:, 1:], both[:, :1])
+        if problem.family.eta_range != ANY and not problem.intercept and problem.bounds is None:
+            start = self._into_range(start)
 
         basis = None
         if not problem.proximal:
-            ridge = None if problem.l2 is None else problem.l2.T
+            ridge = None if problem.l2 is None else problem.l2.T[: problem.n_columns]
             shapes = jax.eval_shape(self._whiten, self.design, self.rows.weights, self.scaling, ridge)
             basis = jax.tree.map(jnp.zeros_like, shapes)
-        no = jnp.asarray(False)
-        return Round(start, jnp.zeros((), dtype), no, no, no, jnp.int32(0), jnp.zeros((k, 1), dtype), basis)
+        no, nowhere, nuisance = jnp.asarray(False), jnp.zeros((k, 1), dtype), self.rows.family.nuisance
+        return Round(start, jnp.zeros((), dtype), no, no, no, jnp.int32(0), nowhere, nuisance, basis)
+
+    def _into_range(self, coef: Array) -> Array:
+        """A start with a finite loss, where no intercept offers one: by projecting onto the range and the columns."""
+        rows, (low, high), level = self.rows, self.problem.family.eta_range, self.response.eta[0]
+        columns = self._columns(self.scaling)
+        basis = whiten(columns, rows.weights, self.scaling).to_standard
+        inverse = self.scaling.to_user(matmul(basis, matmul(columns * rows.weights, basis).T))
+
+        def project(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            eta = rows.eta(state[0])
+            inside = jnp.clip(eta, jnp.where(low == 0, level, low), jnp.where(high < jnp.inf, level, high))
+            return state[0] + 1.9 * matmul(inverse, inside - eta), state[1] + 1
+
+        def outside(state: tuple[Array, Array]) -> Array:
+            return ~jnp.isfinite(rows.value(state[0])[0]) & (state[1] < MAX_PROJECTIONS)
+
+        return lax.while_loop(outside, project, (coef, jnp.int32(0)))[0]
 
     def _advance(self, last: Round) -> Round:
         first, limits = last.n_steps == 0, self._limits(last)
@@ -86,49 +123,63 @@ class Rounds(NamedTuple):
 
         unsound = ~(outcome.condition[0] <= limits.max_condition)
         at_once = ~first & ~converged & (outcome.n_steps[0] == 1) & (limits.max_steps > 1)
-        stuck = lost | (unsound if self.problem.family.quadratic else at_once)
+        stuck = lost | (unsound if self._one_round else at_once)
         resolved = ~stuck & is_resolved(objective.amplification, jnp.where(converged, outcome.condition[0], 1))
 
         # A later basis hardly sees rows that have run off into a tail. The step must be small for them too.
-        size, scale = (jnp.abs(each * self.scaling.spread).max() for each in (step, coef))
+        size, scale = (jnp.abs(each * self.problem.per_class(self.scaling.spread)).max() for each in (step, coef))
         converged &= first | (size <= 1e-3 * scale + 1e-6 * self.response.spread[0])
         direction = last.direction
-        if math.isfinite(self.problem.family.functions.asymptotes[0]):
+        if not self.problem.firth and self.rows.family.along(0).outward(self.rows.y) is not None:
             direction = lax.cond(converged & first, lambda: last.direction, lambda: self._separation(coef, step))
         n_steps = last.n_steps + outcome.n_steps[0]
-        return Round(coef, outcome.objective[0], converged, resolved, stuck, n_steps, direction, first_basis)
+        return Round(
+            coef, outcome.objective[0], converged, resolved, stuck, n_steps, direction, outcome.nuisance, first_basis
+        )
 
     def _proximal_steps(self, last: Round, limits: Limits) -> tuple[Scaling, Objective, Outcome]:
         """An L1 term must stay separable, so these columns are only standardised."""
         problem, scaling = self.problem, self.scaling
         l1, l2 = standard_penalties(problem, scaling, scaling.spread)
-        l1 = jnp.where(scaling.constant, 1, 0 * scaling.scale if l1 is None else l1)  # which keeps them inactive
-        rows = self.rows._replace(design=SharedDesign(self._columns(scaling)))
-        objective = Objective(rows, l1, l2, problem.intercept)
+        bounds, constant = standard_bounds(problem, scaling), problem.per_class(scaling.constant)
+        if bounds is None:  # a penalty keeps a constant column inactive
+            l1 = jnp.where(constant, 1, jnp.zeros_like(last.coef) if l1 is None else l1)
+        rows = self.rows.given(last.nuisance).replace(design=SharedDesign(self._columns(scaling)))
+        objective, start = Objective(problem, rows, l1, l2, bounds), scaling.from_user(last.coef)
+        if problem.family.box:
+            return scaling, objective, solve_by_interior_point(objective, start, self.response, limits)
         stepper = ProximalStepper(objective, rows, problem.matrix_free, exact=True)
-        return scaling, objective, minimise(objective, stepper, scaling.from_user(last.coef), self.response, limits)
+        start = start if bounds is None else jnp.clip(start, *bounds)
+        return scaling, objective, minimise(objective, stepper, start, self.response, limits)
 
     def _newton_steps(self, last: Round, limits: Limits) -> tuple[Scaling, Objective, Outcome, Whitening]:
-        problem, first = self.problem, last.n_steps == 0
-        scaling, share, level = self.scaling, self.rows.weights, jnp.ones((), self.design.dtype)
-        if not problem.family.quadratic:
-            working = self.rows.curvatures(last.coef)
+        problem, first, rows = self.problem, last.n_steps == 0, self.rows.given(last.nuisance)
+        scaling, share, level = self.scaling, rows.weights, jnp.ones((), self.design.dtype)
+        if not self._one_round:
+            working = rows.per_row(rows.curvatures(last.coef))
             level = jnp.where(jnp.isfinite(working.sum()) & (working.sum() > 0), working.sum(), 1)
             share = jnp.where(first, share, working / level + jnp.finfo(level.dtype).eps ** 2 * share)
             scaling = standardise_exactly(self.design, share, problem.intercept)
+        elif problem.family.box:
+            level = 1 / self.response.spread[0]
 
         columns, (_, l2) = self._columns(scaling), standard_penalties(problem, scaling, self.scaling.spread)
-        basis = self._whiten(columns, share, scaling, None if l2 is None else l2 / level)
-        rows = self.rows._replace(design=SharedDesign(matmul(columns, basis.to_standard)))
-        rotation, pinned = SharedDesign(basis.to_standard), ~basis.kept[:, None]
-        objective = Objective(rows, None, l2, problem.intercept, rotation, basis.amplification, pinned)
+        basis = self._whiten(columns, share, scaling, None if l2 is None else l2[: problem.n_columns] / level)
+        rows = rows.replace(design=SharedDesign(matmul(columns, basis.to_standard)))
+        n_classes = problem.family.n_predictors
+        rotation = SharedDesign(for_each_class(basis.to_standard, n_classes))
+        pinned = jnp.tile(~basis.kept[:, None], (n_classes, 1))
+        objective = Objective(problem, rows, None, l2, None, rotation, basis.amplification, pinned)
         if problem.family.quadratic:
             return scaling, objective, solve_least_squares(objective, self.response, limits), basis
 
-        start = matmul(basis.from_standard, scaling.from_user(last.coef))
-        # The columns may absorb an offset, or stand in for the intercept: try the nearest to a constant eta.
-        level_start = rows.design.transposed_times(share * (self.response.eta[None] - rows.offset))
-        start = jnp.where(first, objective.better(start, level_start), start)
+        start = matmul(for_each_class(basis.from_standard, n_classes), scaling.from_user(last.coef))
+        if problem.family.box:
+            return scaling, objective, solve_by_interior_point(objective, start, self.response, limits), basis
+        if n_classes == 1:
+            # The columns may absorb an offset, or stand in for the intercept: try the nearest to a constant eta.
+            level_start = rows.design.transposed_times(share * (self.response.eta[None] - rows.offset))
+            start = jnp.where(first, objective.better(start, level_start), start)
         outcome = minimise(objective, NewtonStepper(objective, rows), start, self.response, limits)
         return scaling, objective, outcome, basis
 
@@ -138,12 +189,18 @@ class Rounds(NamedTuple):
         return whiten(columns, share, scaling, ridge)
 
     def _separation(self, coef: Array, step: Array) -> Array:
-        rows = self.rows
-        pull = outward(rows.family, rows.y, rows.weights)
+        problem, rows, free = self.problem, self.rows, self.free
+        if problem.bounds is not None:
+            low, high = (bound.T for bound in problem.bounds)
+            free &= jnp.where(step > 0, high == jnp.inf, jnp.where(step < 0, low == -jnp.inf, high - low == jnp.inf))
+            free &= (coef > low) & (coef < high)
+        if isinstance(rows, ClassRows):
+            return rows.separating_direction(coef, step, free, problem.intercept)
+        pull = jnp.where(rows.weights > 0, rows.family.along(0).outward(rows.y), 0)
         # If the fit itself has every row on its own side, it is a better witness than the last step.
-        complete = self.free.all() & ((pull * matmul(self.design, coef) > 1e-3) | (rows.weights == 0)).all()
-        witness = jnp.where(complete, coef, step)
-        return separating_direction(self.design, rows.weights, pull, witness, self.free, self.problem.intercept)
+        complete = free.all() & ((pull * matmul(self.design, coef) > SETTLED) | (rows.weights == 0)).all()
+        witness = jnp.where(complete & (problem.bounds is None), coef, step)
+        return separating_direction(self.design, rows.weights, pull, witness, free, problem.intercept)
 
     def _columns(self, scaling: Scaling) -> Array:
         return jnp.where(self.rows.weights > 0, scaling.rows(self.design), 0)
@@ -154,8 +211,8 @@ class Rounds(NamedTuple):
     def _limits(self, last: Round) -> Limits:
         problem, left = self.problem, self._steps_left(last)
         max_condition = float(jnp.finfo(self.design.dtype).eps) ** -0.5
+        if problem.family.n_predictors > 1:  # no weighting of the rows can whiten every pair of classes at once
+            max_condition **= 1.5
         if problem.proximal:  # only float64 can tell collinear columns, which are allowed, from nearly collinear ones
             max_condition = math.inf if self.design.dtype == jnp.float64 else max_condition / 4
-        return Limits(
-            problem.tol, left if problem.family.quadratic else jnp.minimum(left, STEPS_PER_ROUND), max_condition
-        )
+        return Limits(problem.tol, left if self._one_round else jnp.minimum(left, STEPS_PER_ROUND), max_condition)

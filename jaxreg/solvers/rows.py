@@ -1,57 +1,101 @@
 """Sums over the rows of a tile: its loss, gradient and Hessian."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
-from jaxreg.arrays import T
+from jaxreg.arrays import Array, T
 from jaxreg.linalg.products import Design, SharedDesign, cut, inner, matmul
-from jaxreg.models.families import Family, Gaussian
+from jaxreg.models.families.base import Family
 
 BLOCK_CELLS = 2**17
 MIN_BLOCK = 256
 
 
-class Rows(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Rows:
     """The data, laid out as the design likes them. A row of weight 0 counts for nothing, whatever its loss."""
 
-    family: Family
+    family: Family  # its numbers are (B,) or (1,)
     design: Design
     y: Array
     weights: Array  # each member's sum to 1
     offset: Array
+    stride: Array | None = dataclasses.field(default=None, kw_only=True)  # sums take one block of rows in so many
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def in_float32(self, design: Design) -> Self:
+        parts = {name: getattr(self, name) for name in ("family", "y", "weights", "offset")}
+        return self.replace(design=design, **jax.tree.map(lambda leaf: leaf.astype(jnp.float32), parts))
+
+    def given(self, nuisance: Array | None) -> Self:
+        return self if nuisance is None else self.replace(family=self.family.given(nuisance.astype(self.y.dtype)))
+
+    def profiled(self, coef: Array) -> Self:
+        """With the family's own number at its best for these coefficients."""
+        if not self.family.estimates:
+            return self
+        axis, eta = self.design.row_axis, self.eta(coef)
+
+        def average(values: Array) -> Array:
+            return self._weighted(values).sum(axis, keepdims=True)
+
+        return self.given(self.family.along(axis).estimate(eta, self.y, average).squeeze(axis))
+
+    def eta(self, coef: Array) -> Array:
+        return self.design.times(coef.astype(self.y.dtype)) + self.offset
 
     def gradient(self, coef: Array) -> Array:
         return self._sum(coef, lambda rows, eta: rows._gradient(eta))
 
+    def value(self, coef: Array) -> Array:
+        return self._sum(coef, lambda rows, eta: rows._value(eta))
+
     def value_and_gradient(self, coef: Array) -> tuple[Array, Array]:
-        def both(rows: Rows, eta: Array) -> tuple[Array, Array]:
-            return rows._weigh(rows.family.loss, eta).sum(rows.design.row_axis), rows._gradient(eta)
+        return self._sum(coef, lambda rows, eta: (rows._value(eta), rows._gradient(eta)))
 
-        return self._sum(coef, both)
+    def hessian(self, coef: Array, expected: Array | None = None) -> Array:
+        """(k, k, B). For least squares, members that have the same design and weights share one.
 
-    def hessian(self, coef: Array) -> Array:
-        """(k, k, B). For least squares, members that have the same design and weights share one."""
+        The members marked `expected` get the Hessian's mean over y, which is never indefinite.
+        """
 
         def gram(rows: Rows, eta: Array) -> Array:
-            return rows.design.gram(rows.weights if rows.family.quadratic else rows._weigh(rows.family.curvature, eta))
+            return rows._gram(rows.weights if rows.family.quadratic else rows._curvatures(eta, expected))
 
         (k, members), design = coef.shape, self.design
         pairs = k * k // 16 if isinstance(design, SharedDesign) and design.makes_pairs(members) else 0
         return self._sum(coef, gram, pairs)
 
-    def gram(self, weights: Array) -> Array:
-        """The design's Gram matrices (k, k, B) under other weights."""
-        members = weights.shape[1 - self.design.row_axis]
-        zero = jnp.zeros((self.design.n_columns, members), weights.dtype)
-        return self._replace(family=Gaussian(), weights=weights).hessian(zero)
-
     def curvatures(self, coef: Array) -> Array:
-        """The rows' weights in the Hessian."""
-        return self._weigh(self.family.curvature, self._eta(coef))
+        """The rows' weights in a Hessian that is not indefinite."""
+        return self._curvatures(self.eta(coef), jnp.full(1, True) if self.family.indefinite else None)
+
+    def per_row(self, curvatures: Array) -> Array:
+        """One weight for each row."""
+        return curvatures
+
+    def gram(self, curvatures: Array) -> Array:
+        """The Hessian (k, k, B) that has these weights."""
+        return self._gram(curvatures)
+
+    def gram_times(self, curvatures: Array, vector: Array) -> Array:
+        return self.design.transposed_times(curvatures * self.design.times(vector))
+
+    def gram_block(self, curvatures: Array, columns: Array) -> Array:
+        """That Hessian on some columns, for one member."""
+        assert isinstance(self.design, SharedDesign)
+        return SharedDesign(self.design.rows[:, columns]).gram(curvatures)[..., 0]
+
+    def normalised(self, coef: Array) -> Array:
+        """The one chosen among coefficients that the family cannot tell apart."""
+        return coef
 
     def averages(self, *values: Array) -> list[Array]:
         """Weighted means (B,) of values that are finite on every row."""
@@ -61,47 +105,63 @@ class Rows(NamedTuple):
         return [inner(self.weights, each, axis) for each in values]
 
     def reaches_edge(self, coef: Array) -> Array:
-        """Whether any row's mean is on or beyond the edge of its range."""
+        """Whether any row's mean is on or beyond the edge of its range. An infinite loss there keeps a row off it."""
         (low, high), axis = self.family.eta_range, self.design.row_axis
-        eta = jnp.where(self.weights == 0, jnp.nan, self._eta(coef))
-        margin = 8 * jnp.finfo(eta.dtype).eps ** 0.65 * jnp.nanmax(jnp.abs(eta), axis, keepdims=True)
-        return ((eta <= low + margin) | (eta >= high - margin)).any(axis)
+        eta = jnp.where(self.weights == 0, jnp.nan, self.eta(coef))
+        margin = max(8 * float(jnp.finfo(eta.dtype).eps) ** 0.65, 1e-7) * jnp.nanmax(jnp.abs(eta), axis, keepdims=True)
+        below, above = eta <= low + margin, eta >= high - margin
+        unbarred = jnp.isfinite(self.each("loss", jnp.where(below, low, high).astype(eta.dtype)))
+        return ((below | above) & unbarred).any(axis)
 
-    def _eta(self, coef: Array) -> Array:
-        return self.design.times(coef.astype(self.y.dtype)) + self.offset
+    def each(self, method: str, eta: Array) -> Array:
+        """An elementwise method of the family, on every row."""
+        axis, family = self.design.row_axis, self.family
+        if self.y.shape == eta.shape or any(len(leaf) > 1 for leaf in jax.tree.leaves(family)):
+            return getattr(family.along(axis), method)(*jnp.broadcast_arrays(eta, self.y))
+        # Unlike broadcasting, this computes what depends on y alone only once.
+        function = getattr(jax.tree.map(lambda leaf: leaf[0], family), method)
+        return jax.vmap(function, (1 - axis, None), 1 - axis)(eta, self.y.squeeze(1 - axis))
+
+    def _value(self, eta: Array) -> Array:
+        return self._weighted(self.each("loss", eta)).sum(self.design.row_axis)
 
     def _gradient(self, eta: Array) -> Array:
-        return self.design.transposed_times(self._weigh(self.family.slope, eta))
+        return self.design.transposed_times(self._weighted(self.each("slope", eta)))
 
-    def _weigh(self, function: Callable[[Array, Array], Array], eta: Array) -> Array:
-        if self.y.shape == eta.shape:
-            values = function(eta, self.y)
-        else:  # unlike broadcasting, this computes what depends on y alone only once
-            members = 1 - self.design.row_axis
-            values = jax.vmap(function, (members, None), members)(eta, self.y.squeeze(members))
-        return jnp.where(self.weights == 0, 0, self.weights * values)
+    def _curvatures(self, eta: Array, expected: Array | None) -> Array:
+        rows, axis = self, self.design.row_axis
+        if expected is not None:
+            rows = self.replace(y=jnp.where(jnp.expand_dims(expected, axis), self.family.mean(eta), self.y))
+        return self._weighted(rows.each("curvature", eta))
 
-    def _sum(self, coef: Array, function: Callable[["Rows", Array], T], width: int = 0) -> T:
+    def _gram(self, curvatures: Array) -> Array:
+        return self.design.gram(curvatures)
+
+    def _weighted(self, values: Array) -> Array:
+        weights = lax.broadcast_to_rank(self.weights, values.ndim)
+        return jnp.where(weights == 0, 0, weights * values)
+
+    def _sum(self, coef: Array, function: Callable[[Self, Array], T], width: int = 0) -> T:
         """Add up `function(rows, eta)` over blocks of rows, so that on long data its temporaries stay in cache."""
         axis, n = self.design.row_axis, self.y.shape[self.design.row_axis]
-        width = max(width, coef.size if axis else max(coef.shape))
+        width = max(width, coef.size if axis else max(len(coef), coef.shape[1] * self.family.n_predictors))
         n_blocks = n // max(BLOCK_CELLS // width, MIN_BLOCK)
         if n_blocks <= 2:
-            return function(self, self._eta(coef))
-        size = -(-n // n_blocks)
+            return function(self, self.eta(coef))
+        size, stride = -(-n // n_blocks), jnp.int32(1) if self.stride is None else self.stride
 
         def term(index: Array) -> T:
             start = jnp.minimum(index * size, n - size)
             y, weights, offset = (
-                cut(part, start, size, axis) if part.shape[axis] == n else part
+                cut(part, start, size, part.ndim - 2 + axis) if part.shape[axis - 2] == n else part
                 for part in (self.y, self.weights, self.offset)
             )
             # The last block overlaps the one before.
             fresh = jnp.expand_dims(start + jnp.arange(size, dtype=index.dtype) >= index * size, 1 - axis)
-            rows = Rows(self.family, self.design.block(start, size), y, jnp.where(fresh, weights, 0), offset)
-            return function(rows, rows._eta(coef))
+            weights = jnp.where(fresh, weights if self.stride is None else weights * stride.astype(y.dtype), 0)
+            rows = self.replace(design=self.design.block(start, size), y=y, weights=weights, offset=offset)
+            return function(rows, rows.eta(coef))
 
         zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, jnp.int32(0)))
-        return lax.fori_loop(
-            jnp.int32(0), jnp.int32(n_blocks), lambda i, total: jax.tree.map(jnp.add, total, term(i)), zero
-        )
+        count = jnp.int32(n_blocks) if self.stride is None else -(-n_blocks // stride)
+        return lax.fori_loop(jnp.int32(0), count, lambda i, total: jax.tree.map(jnp.add, total, term(i * stride)), zero)

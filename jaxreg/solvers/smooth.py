@@ -1,6 +1,6 @@
 """Newton steps for a smooth objective.
 
-A Hessian costs several passes over the data, so under a canonical link it is kept for as long as it serves. That
+A Hessian costs several passes over the data, so for a `steady` family it is kept for as long as it serves. That
 is safe because moving eta by `d` then changes a row's curvature by a factor of at most `exp(d)`.
 """
 
@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxreg.linalg.products import apply
 from jaxreg.solvers.basis import shift_intercept
-from jaxreg.solvers.newton import Point, Proposal, Verdict
+from jaxreg.solvers.newton import SMALL_STEP, Point, Proposal, Verdict
 from jaxreg.solvers.objective import Objective
 from jaxreg.solvers.rows import Rows
 
@@ -40,6 +40,7 @@ class NewtonStepper(NamedTuple):
     objective: Objective
     rows: Rows  # that Hessians are taken from, which may be the float32 copy
     reuse: Reuse | None = None
+    thrifty: bool = False  # without `reuse`: whether to keep a Hessian over small steps that are shrinking fast
 
     def first_model(self, start: Array) -> tuple[Inverse, bool]:
         ones = jnp.ones_like(start[0])
@@ -49,8 +50,8 @@ class NewtonStepper(NamedTuple):
         )
         return Inverse(matrix.astype(self.rows.y.dtype), ones, *[jnp.inf * ones] * 3), guess is None
 
-    def build(self, model: Inverse, coef: Array, wanted: Array) -> Inverse:
-        matrix, condition = self.objective.invert_hessian(self.rows, coef)
+    def build(self, model: Inverse, point: Point) -> Inverse:
+        matrix, condition = self.objective.invert_hessian(self.rows.given(point.nuisance), point.coef)
         return model._replace(matrix=matrix, condition=condition, drift=jnp.zeros_like(model.drift))
 
     def propose(self, model: Inverse, point: Point) -> Proposal:
@@ -72,7 +73,8 @@ class NewtonStepper(NamedTuple):
     def judge(self, model: Inverse, size: Array, rate: Array, tol: Array) -> Verdict:
         if self.reuse is None:
             error = size * jnp.maximum(2 * rate / (1 - jnp.minimum(rate, 0.9)), 0.1)
-            return Verdict(error, error, jnp.full(size.shape, True), model.condition)
+            stale = (size > SMALL_STEP) | (rate > 0.3) | (not self.thrifty)
+            return Verdict(error, size * rate * jnp.maximum(2 * rate, 0.1), stale, model.condition)
 
         bound, rounding = self.reuse.row_length, 16 * float(jnp.finfo(self.rows.y.dtype).eps) * model.condition
         likely, safe = jnp.fmin(model.sensitivity, bound / SAFETY**2), jnp.fmin(SAFETY * model.sensitivity, bound)

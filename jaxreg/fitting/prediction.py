@@ -1,0 +1,70 @@
+"""The arithmetic of predicting from coefficients that have any batch shape.
+
+Here a multinomial's classes lie on the leading axis, as its family wants them, and the rows on the last.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.arrays import Array, is_traced, namespace
+from jaxreg.inputs.schema import Schema
+from jaxreg.linalg.products import matmul
+from jaxreg.models.families.base import Family
+
+
+def linear(params: Array, features: Array, intercept: bool) -> Array:
+    """From `params` (..., k) and `features`, (m, p) or with some last axes of that batch shape, to (..., m)."""
+    xp = namespace(params, features)
+    product, coef = np.matmul if xp is np else matmul, params[..., intercept:]
+    if features.ndim == 2:
+        eta = product(coef.reshape(-1, coef.shape[-1]) if coef.size else coef, features.T)
+        eta = eta.reshape(*coef.shape[:-1], len(features))
+    else:
+        eta = product(with_rank(features, params.ndim + 1), coef[..., None])[..., 0]
+    return eta + params[..., :1] if intercept else eta
+
+
+def features_from(schema: Schema, X: Array, origin: Array | None) -> Array:
+    """Of X measured from each member's `origin` (..., p)."""
+    if origin is None:
+        return schema.expand(X)
+    first = origin.reshape(-1, origin.shape[-1])[:1]
+    if not is_traced(origin) and (origin == with_rank(first[0], origin.ndim)).all():
+        return schema.expand(X - with_rank(first, X.ndim))
+    return schema.expand(with_rank(X, origin.ndim + 1) - origin[..., None, :])
+
+
+def with_rank(array: Array, rank: int) -> Array:
+    return array.reshape((1,) * (rank - array.ndim) + array.shape)
+
+
+@jax.jit
+def mean_loss(family: Family, eta: Array, y: Array, weights: Array) -> Array:
+    """Over the last axis. A row of weight 0 counts for nothing, and leaves gradients finite."""
+    y = jnp.broadcast_to(y, eta.shape[-y.ndim :])
+    ignored = (weights == 0) & ~jnp.isfinite(jax.lax.stop_gradient(family.loss(eta, y)))
+    eta = jnp.where(with_rank(ignored, eta.ndim), family.typical_eta(eta.dtype), eta)
+    loss = family.loss(eta, jnp.where(ignored, family.typical_mean, y))
+    loss = jnp.where((family.in_support(y) | (weights == 0)) & (weights >= 0), loss, jnp.nan)
+    return (weights * loss).sum(-1) / weights.sum(-1)
+
+
+def cheapest(probabilities: Array, threshold: Any, costs: Any) -> Array:
+    """The class of least expected cost, from `probabilities` (..., classes)."""
+    xp, n_classes = namespace(probabilities, threshold, costs), probabilities.shape[-1]
+    if threshold is not None:
+        if costs is not None or n_classes != 2:
+            raise ValueError("a threshold needs two classes, and takes the place of costs")
+        if np.ndim(threshold) or not (is_traced(threshold) or 0 <= threshold <= 1):
+            raise ValueError(f"threshold must be one number between 0 and 1, got {threshold!r}")
+        return (probabilities[..., 1] > threshold).astype(np.int32)
+    costs = xp.asarray(1 - np.eye(n_classes) if costs is None else costs, probabilities.dtype)
+    if n_classes == 2 and costs.shape == (2,):
+        costs = costs[:, None] * xp.asarray([[0, 1], [1, 0]], costs.dtype)
+    if costs.shape != (n_classes, n_classes) or not (is_traced(costs) or xp.isfinite(costs).all()):
+        pair = ", or the pair (false positive, false negative)" * (n_classes == 2)
+        raise ValueError(f"costs must be a finite matrix of shape {(n_classes,) * 2}, as costs[true, predicted]{pair}")
+    return (np.matmul if xp is np else matmul)(probabilities, costs).argmin(-1)

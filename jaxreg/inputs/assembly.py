@@ -1,0 +1,195 @@
+"""From a model and its data to a `Problem`."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxreg.arrays import Array, T
+from jaxreg.inputs.data import Data, effective_rows
+from jaxreg.inputs.route import Route
+from jaxreg.inputs.schema import Schema
+from jaxreg.models.families.base import Family
+from jaxreg.models.families.custom import Custom
+from jaxreg.models.families.multinomial import Multinomial
+from jaxreg.models.families.robust import Quantile
+from jaxreg.models.model import Model
+from jaxreg.models.options import InteriorPoint, Newton, ProximalGradient
+from jaxreg.models.penalties import Firth, GroupLasso, Penalty
+from jaxreg.solvers.problem import Problem
+
+MAX_FEATURE_CELLS = 2**30
+MAX_HESSIAN_SIDE = 5000
+
+
+def build_problem(
+    model: Model, data: Data, schema: Schema, start: Array | None, route: Route, *, batch: bool
+) -> Problem:
+    _, n, p = data.X.shape
+    n_features = p if model.features is None else model.features.count(p)
+    family = _read_family(model.family, schema, route, batch=batch)
+    layout = _Layout(n_features, bool(model.intercept), family.n_predictors, route)
+    _check_size(model, layout, n, p)
+
+    penalty = _read_numbers(model.penalty, route, batch=batch) if isinstance(model.penalty, Penalty) else None
+    start = layout.start(start, batch=batch)
+    numbers = {name: value for part in (family, penalty) if part for name, value in _named_numbers(part).items()}
+    _check_batch_sizes({**data._asdict(), **numbers, "start": start})
+
+    l1, l2, groups = (None, None, None) if penalty is None else layout.strengths(penalty)
+    weights, offset = effective_rows(family, data, route)
+    origin = polynomial_origin(model, data.X, weights, route)
+    if origin is not None and model.features is not None:
+        start = model.features.shift(start.reshape(len(start), family.n_predictors, -1), -origin[:, None])
+        start = start.reshape(len(start), -1)
+
+    solver = model.solver or Newton()
+    wide = (l1 is not None or model.bounds is not None) and layout.n_columns > 2 * n
+    large = family.n_predictors > 1 and layout.n_coef > MAX_HESSIAN_SIDE
+    return Problem(
+        X=route.lazily(data.X),
+        y=route.lazily(data.y),
+        weights=weights,
+        offset=offset,
+        origin=origin,
+        start=start,
+        l1=l1,
+        l2=l2,
+        bounds=None if model.bounds is None else layout.bounds(*model.bounds),
+        tol=None if solver.tol is None else route.cast(solver.tol)[None],
+        max_steps=route.cast(solver.max_steps)[None],
+        family=family,
+        features=model.features,
+        intercept=bool(model.intercept),
+        standardize=bool(model.standardize),
+        groups=groups,
+        firth=isinstance(model.penalty, Firth),
+        spares=penalty is None or penalty.factor is not None,
+        matrix_free=isinstance(solver, ProximalGradient) or ((wide or large) and model.solver is None),
+        interior=isinstance(family, Quantile) or isinstance(solver, InteriorPoint),
+    )
+
+
+def polynomial_origin(model: Model, X: Array, weights: Array, route: Route) -> Array | None:
+    """Where to measure the columns of X (B, n, p) from. Moving it must leave the model the same."""
+    free = model.intercept and model.bounds is None and not isinstance(model.penalty, Penalty)
+    if model.features is None or model.features.degree < 2 or not free:
+        return None
+    counted = weights != 0 if len(weights) == len(X) else (weights != 0).any(0, keepdims=True)
+    origin = model.features.origin(route.cast(X), counted)
+    if route.traced:
+        return lax.stop_gradient(origin)
+    return origin if origin.any() else None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Layout:
+    """Spreads what a model says of its features over all the coefficients."""
+
+    n_features: int
+    intercept: bool
+    n_classes: int
+    route: Route
+
+    @property
+    def n_columns(self) -> int:
+        return self.n_features + self.intercept
+
+    @property
+    def n_coef(self) -> int:
+        return self.n_columns * self.n_classes
+
+    def strengths(self, penalty: Penalty) -> tuple[Array | None, Array | None, tuple[int, ...] | None]:
+        """The L1 and L2 strengths (B, k), and the groups."""
+        factor, groups = self._spread("factor", 1 if penalty.factor is None else penalty.factor, 0), None
+        if isinstance(penalty, GroupLasso):
+            codes = penalty.codes()
+            factor = factor * self._spread("groups", np.sqrt(np.bincount(codes))[codes], 0)
+            groups = ((0,) * self.intercept + tuple((codes + 1).tolist())) * self.n_classes
+        l1, l2 = penalty.strengths()
+        if l1 is not None and not self.route.traced and not l1.any():  # smooth after all, and solved more exactly so
+            l1 = groups = None
+        l1, l2 = (None if strength is None else strength[:, None] * factor for strength in (l1, l2))
+        return l1, l2, groups
+
+    def bounds(self, lower: Any, upper: Any) -> tuple[Array, Array]:
+        return self._spread("a lower bound", lower, -np.inf), self._spread("an upper bound", upper, np.inf)
+
+    def start(self, start: Array | None, *, batch: bool) -> Array:
+        xp, classes = self.route.xp, (self.n_classes,) * (self.n_classes > 1)
+        if start is None:
+            return xp.full((1, self.n_coef), np.nan, self.route.dtype)
+        rank = len(classes) + 1
+        if start.ndim == rank + 1 and not batch:
+            raise ValueError(f"start holds a batch of {len(start)}; pass one member of it, or use fit_many")
+        if start.ndim > rank + 1 or start.shape[-rank:] not in (
+            (*classes, self.n_columns),
+            (*classes, self.n_features),
+        ):
+            each = f" for each of {self.n_classes} classes" * len(classes)
+            raise ValueError(
+                f"start must be a Fit, or hold {self.n_columns} coefficients{each}, intercept first; "
+                f"it has shape {start.shape}"
+            )
+        missing = [(0, 0)] * (start.ndim - 1) + [(self.n_columns - start.shape[-1], 0)]
+        return xp.pad(self.route.cast(start), missing, constant_values=np.nan).reshape(-1, self.n_coef)
+
+    def _spread(self, name: str, values: Any, for_intercept: float) -> Array:
+        """From a number, or one for each feature, to (1, k)."""
+        xp, values = self.route.xp, self.route.cast(values)
+        if values.shape not in ((), (self.n_features,)):
+            raise ValueError(
+                f"{name} must have shape ({self.n_features},), one for each feature, but has shape {values.shape}"
+            )
+        first = xp.full(int(self.intercept), for_intercept, values.dtype)
+        return xp.tile(xp.concatenate([first, xp.broadcast_to(values, self.n_features)]), self.n_classes)[None]
+
+
+def _read_family(family: Family, schema: Schema, route: Route, *, batch: bool) -> Family:
+    if isinstance(family, Multinomial):
+        return Multinomial(len(schema.classes or ()))
+    if isinstance(family, Custom):
+        return jax.tree.map(lambda leaf: route.cast(leaf)[None], family)
+    return _read_numbers(family.given(None), route, batch=batch)
+
+
+def _read_numbers(part: T, route: Route, *, batch: bool) -> T:
+    """The family or penalty with each of its scalars as (B,) or (1,)."""
+
+    def read(path: Any, leaf: Any) -> Array:
+        name, value = path[0].name, route.cast(leaf)
+        if name != "factor" and value.ndim > batch:
+            hint = "a number or have shape (B,)" if batch else "one number (fit_many takes a batch of them)"
+            raise ValueError(f"{name} must be {hint}, but has shape {value.shape}")
+        return value if name == "factor" else value.reshape(-1)
+
+    return jax.tree.map_with_path(read, part)
+
+
+def _named_numbers(part: Family | Penalty) -> dict[str, Array]:
+    return {path[0].name: leaf for path, leaf in jax.tree.leaves_with_path(part) if path[0].name != "factor"}
+
+
+def _check_size(model: Model, layout: _Layout, n: int, p: int) -> None:
+    k = layout.n_columns
+    if k == 0:
+        raise ValueError("there is nothing to fit: X has no columns and the model no intercept")
+    if model.features is not None and n * k > MAX_FEATURE_CELLS:
+        raise ValueError(
+            f"{model.features} of {p} columns gives {layout.n_features:,} features; with {n:,} rows that is over the "
+            f"limit of {MAX_FEATURE_CELLS:,} cells"
+        )
+    sparse = isinstance(model.penalty, Penalty) and model.penalty.strengths()[0] is not None
+    if k > MAX_HESSIAN_SIDE and sparse and model.family.given(np.ones(())).box:
+        raise ValueError(
+            f"{type(model.family).__name__} with an L1 term takes at most {MAX_HESSIAN_SIDE:,} coefficients, not {k:,}"
+        )
+
+
+def _check_batch_sizes(arrays: dict[str, Array | None]) -> None:
+    sizes = {name: len(array) for name, array in arrays.items() if array is not None and len(array) != 1}
+    if len(set(sizes.values())) > 1 or 0 in sizes.values():
+        listed = ", ".join(f"{name} has {size}" for name, size in sizes.items())
+        raise ValueError(f"batch sizes must agree and be at least 1, but {listed}")

@@ -1,0 +1,1 @@
+"""Families: how a response is distributed about its prediction."""

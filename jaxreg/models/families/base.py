@@ -1,0 +1,178 @@
+"""What the solvers ask of a family."""
+
+import abc
+import copy
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxreg.arrays import Array, namespace
+from jaxreg.models.links import LINKS, Function, Link
+from jaxreg.models.numbers import Rule, check_number
+
+ANY = (-math.inf, math.inf)
+POSITIVE = (0, math.inf)
+
+
+class Box(NamedTuple):
+    """A loss that is the greatest `d * r - softness * d**2 / 2` for `d` between two limits, at the residual `r`."""
+
+    low: Array
+    high: Array
+    softness: Array | None
+
+
+class Family(abc.ABC):
+    """A loss on the link scale. Methods work elementwise on `eta` and `y` of one shape, and the family's numbers
+    broadcast against those.
+
+    Where a link can take the mean out of its range, a convex loss continues past that edge wherever its formula
+    does. The solver minimises that extension; if it ends outside, the true optimum is on the edge.
+    """
+
+    link: str
+    links: ClassVar[dict[str, tuple[float, float]]]
+    """The links on offer, the default first, each with the range of `eta` that gives a valid mean."""
+    support: ClassVar[str] = "finite"
+    """`in_support`, in words."""
+    typical_mean: ClassVar[float] = 1.0
+    """A valid mean and response, to stand in where a row's own are not."""
+    rules: ClassVar[dict[str, Rule]] = {}
+    """For each of the family's numbers, which may differ from member to member of a batch."""
+    nuisance: Array | None = None
+    """The current value of a number that the family `estimates` along with the coefficients."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.link, str) or self.link not in self.links:
+            raise ValueError(f"{type(self).__name__}: link must be one of {list(self.links)}, got {self.link!r}")
+        for name, rule in self.rules.items():
+            if getattr(self, name) is not None:
+                check_number(self, name, rule)
+
+    @abc.abstractmethod
+    def loss(self, eta: Array, y: Array) -> Array:
+        """For a GLM, half the unit deviance."""
+
+    def in_support(self, y: Array) -> Array:
+        """Whether each response is one that the family can produce. NaN is not."""
+        return abs(y) < math.inf
+
+    def mean(self, eta: Array) -> Array:
+        return self.functions.mean(eta)
+
+    def slope(self, eta: Array, y: Array) -> Array:
+        return derivative(lambda eta: self.loss(eta, y), eta)
+
+    def curvature(self, eta: Array, y: Array) -> Array:
+        """The weights of a Newton step: the second derivative, or a positive stand-in for it."""
+        curvature = self.second_derivative(eta, y)
+        if self.eta_range == ANY or self.indefinite:
+            return curvature
+        # The loss is linear on rows whose response lies on the edge, and these alone may hold up a column.
+        return jnp.maximum(curvature, 1e-6 * self.secant_curvature(eta, y))
+
+    def second_derivative(self, eta: Array, y: Array) -> Array:
+        return derivative(lambda eta: self.slope(eta, y), eta)
+
+    def secant_curvature(self, eta: Array, y: Array) -> Array:
+        """Where the loss is linear, about the curvature with which one step would take it to zero."""
+        return jnp.square(self.slope(eta, y)) / (1 + jnp.abs(self.loss(eta, y)))
+
+    def outward(self, y: Array) -> Array | None:
+        """For each row, the way (-1 or 1) in which eta can go on for ever while the loss falls, or 0. None if never."""
+        low, high = self.functions.asymptotes
+        return (y >= high).astype(y.dtype) - (y <= low).astype(y.dtype) if math.isfinite(low) else None
+
+    def typical_eta(self, dtype: DTypeLike) -> Array:
+        return self.functions.eta(jnp.asarray(self.typical_mean, dtype))
+
+    # What a solver may rely on. The defaults are safe for any smooth convex loss.
+
+    @property
+    def quadratic(self) -> bool:
+        """Whether this is least squares."""
+        return False
+
+    @property
+    def steady(self) -> bool:
+        """Whether moving eta by `d` changes the curvature by a factor of at most `exp(d)`."""
+        return False
+
+    @property
+    def indefinite(self) -> bool:
+        """Whether the curvature can be negative. It is positive where y is the mean."""
+        return False
+
+    @property
+    def tame(self) -> bool:
+        """Whether the slope alone, in float32, can lead a fit nearly to its end."""
+        return self.eta_range == ANY
+
+    @property
+    def box(self) -> Box | None:
+        """For a loss that is piecewise linear or quadratic in the residual."""
+        return None
+
+    @property
+    def n_predictors(self) -> int:
+        """How many values of eta a row has. If more than one, they lie along a leading axis."""
+        return 1
+
+    # A family that estimates a number has these three, and a `nuisance` field.
+
+    @property
+    def estimates(self) -> bool:
+        return False
+
+    def estimate(self, eta: Array, y: Array, average: Function) -> Array:
+        """The best `nuisance` at `eta`, starting from the current one. `average` is over rows, and keeps that axis."""
+        raise NotImplementedError
+
+    def nuisance_slope(self, eta: Array, y: Array) -> Array:
+        """What averages to zero at a positive estimate."""
+        raise NotImplementedError
+
+    def given(self, nuisance: Array | None) -> Self:
+        if not self.estimates:
+            return self
+        family = copy.copy(self)
+        object.__setattr__(family, "nuisance", nuisance)
+        return family
+
+    def along(self, axis: int) -> Self:
+        """With a new axis in every number, so that they broadcast along rows there."""
+        return jax.tree.map(lambda leaf: namespace(leaf).expand_dims(leaf, axis), self)
+
+    def has_valid_numbers(self) -> Any:
+        """For each member. Traced numbers could not be checked when the family was made."""
+        valid = True
+        for name, rule in self.rules.items():
+            valid &= getattr(self, name) is None or rule.holds(getattr(self, name))
+        return valid
+
+    @property
+    def functions(self) -> Link:
+        return LINKS[self.link]
+
+    @property
+    def eta_range(self) -> tuple[float, float]:
+        return self.links[self.link]
+
+    @property
+    def label(self) -> str:
+        return type(self).__name__ + f" ({self.link} link)" * (len(self.links) > 1)
+
+    def _weighted(self, weight: Array, function: Callable[[Array], Array], eta: Array) -> Array:
+        """`weight * function(eta)`, and 0 with finite derivatives where the weight is 0 and the function undefined."""
+        absent = (weight == 0) & ~jnp.isfinite(function(lax.stop_gradient(eta)))
+        return weight * function(jnp.where(absent, self.typical_eta(eta.dtype), eta))
+
+
+def derivative(function: Function, x: Array) -> Array:
+    """The derivative of an elementwise function."""
+    return jax.jvp(function, (x,), (jnp.ones_like(x),))[1]

@@ -1,0 +1,179 @@
+"""The families of the classical generalised linear models."""
+
+import math
+from typing import ClassVar
+
+import jax.numpy as jnp
+
+from jaxreg import losses
+from jaxreg.arrays import Array, pytree, static
+from jaxreg.linalg.elementary import logistic_slope, x_log_x
+from jaxreg.models.families.base import ANY, POSITIVE, Family, derivative
+from jaxreg.models.numbers import Rule
+
+POSITIVE_LINKS = {"log": ANY, "inverse": POSITIVE, "identity": POSITIVE, "sqrt": POSITIVE}
+
+
+@pytree
+class Gaussian(Family):
+    """Least squares, for a continuous response of constant variance."""
+
+    link: str = static(default="identity")
+    links: ClassVar = {"identity": ANY, "log": ANY, "inverse": ANY, "sqrt": POSITIVE}
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        return losses.squared(self.mean(eta), y)
+
+    def slope(self, eta: Array, y: Array) -> Array:
+        return eta - y if self.quadratic else Family.slope(self, eta, y)
+
+    @property
+    def quadratic(self) -> bool:
+        return self.link == "identity"
+
+    @property
+    def indefinite(self) -> bool:
+        return not self.quadratic
+
+    @property
+    def tame(self) -> bool:
+        return self.quadratic
+
+
+@pytree
+class Binomial(Family):
+    """For a response of 0 or 1, any two labels, or a proportion whose weight is its number of trials."""
+
+    link: str = static(default="logit")
+    links: ClassVar = {"logit": ANY, "probit": ANY, "cloglog": ANY, "log": (-math.inf, 0), "identity": (0, 1)}
+    support: ClassVar = "between 0 and 1, or one of two labels,"
+    typical_mean: ClassVar = 0.5
+
+    def in_support(self, y: Array) -> Array:
+        return (y >= 0) & (y <= 1)
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        saturated = x_log_x(y) + x_log_x(1 - y)
+        if self.link == "logit":
+            return losses.cross_entropy(eta, y) + saturated
+        successes = self._weighted(y, self.functions.log_mean, eta)
+        return saturated - successes - self._weighted(1 - y, self.functions.log_complement, eta)
+
+    def slope(self, eta: Array, y: Array) -> Array:
+        return logistic_slope(eta, y) if self.link == "logit" else Family.slope(self, eta, y)
+
+    @property
+    def steady(self) -> bool:
+        return self.link == "logit"
+
+
+@pytree
+class Poisson(Family):
+    """For counts, or any non-negative response whose variance grows like its mean."""
+
+    link: str = static(default="log")
+    links: ClassVar = {"log": ANY, "identity": POSITIVE, "sqrt": POSITIVE}
+    support: ClassVar = "finite and non-negative"
+
+    def in_support(self, y: Array) -> Array:
+        return (y >= 0) & (y < math.inf)
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        if self.link == "log":
+            return losses.poisson_deviance(eta, y) / 2
+        return x_log_x(y) - self._weighted(y, self.functions.log_mean, eta) + self.mean(eta) - y
+
+    def slope(self, eta: Array, y: Array) -> Array:
+        return jnp.exp(eta) - y if self.link == "log" else Family.slope(self, eta, y)
+
+    @property
+    def steady(self) -> bool:
+        return self.link == "log"
+
+
+class _PowerVariance(Family):
+    """A family whose variance is proportional to `mean**power`."""
+
+    power: Array
+    links: ClassVar = POSITIVE_LINKS
+    support: ClassVar = "finite and positive"
+
+    def in_support(self, y: Array) -> Array:
+        return ((y > 0) | ((y == 0) & (self.power < 2))) & (y < math.inf)
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        log_mean, y, power = jnp.broadcast_arrays(self.functions.log_mean(eta), y, self.power)
+        return losses.tweedie_deviance(log_mean, y, power) / 2
+
+    def slope(self, eta: Array, y: Array) -> Array:
+        log_mean = self.functions.log_mean(eta)
+        in_log_mean = jnp.exp((2 - self.power) * log_mean) - y * jnp.exp((1 - self.power) * log_mean)
+        return in_log_mean * derivative(self.functions.log_mean, eta)
+
+
+@pytree
+class Gamma(_PowerVariance):
+    """For a positive response whose standard deviation is proportional to its mean, such as a cost or a duration."""
+
+    link: str = static(default="log")
+    power = 2
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        return losses.gamma_deviance(self.functions.log_mean(eta), y) / 2
+
+    def slope(self, eta: Array, y: Array) -> Array:
+        return 1 - y * jnp.exp(-eta) if self.link == "log" else _PowerVariance.slope(self, eta, y)
+
+    def outward(self, y: Array) -> None:
+        return None
+
+    @property
+    def steady(self) -> bool:
+        return self.link == "log"
+
+    @property
+    def indefinite(self) -> bool:
+        return self.link in ("identity", "sqrt")
+
+
+@pytree
+class InverseGaussian(_PowerVariance):
+    """For a positive, very skewed response whose variance grows like the cube of its mean."""
+
+    link: str = static(default="log")
+    power = 3
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        return jnp.square(y * self._reciprocal(eta) - 1) / (2 * y)
+
+    def slope(self, eta: Array, y: Array) -> Array:
+        return (y * self._reciprocal(eta) - 1) * derivative(self._reciprocal, eta)
+
+    def outward(self, y: Array) -> None:
+        return None
+
+    @property
+    def indefinite(self) -> bool:
+        return self.link != "inverse"
+
+    def _reciprocal(self, eta: Array) -> Array:
+        """Of the mean."""
+        return eta if self.link == "inverse" else jnp.exp(-self.functions.log_mean(eta))
+
+
+@pytree
+class Tweedie(_PowerVariance):
+    """For a variance proportional to `mean**power`. Between 1 and 2 it suits amounts that are often exactly zero."""
+
+    power: Array = 1.5
+    link: str = static(default="log")
+    support: ClassVar = "finite and positive, or zero if power < 2,"
+    rules: ClassVar = {"power": Rule("finite and at least 1", lambda power: (power >= 1) & (power < math.inf))}
+
+    def curvature(self, eta: Array, y: Array) -> Array:
+        # The expected curvature grows as a mean nears zero, and so keeps steps from jamming against that edge.
+        return self.second_derivative(eta, y if self.link == "log" else self.mean(eta))
+
+    @property
+    def indefinite(self) -> bool:
+        return self.link == "log"  # for a power above 2

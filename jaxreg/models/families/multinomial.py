@@ -1,0 +1,61 @@
+"""The multinomial family. Its values of eta, one for each class, lie along the leading axis."""
+
+from numbers import Integral
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreg.arrays import Array, namespace, pytree, static
+from jaxreg.linalg.elementary import log
+from jaxreg.models.families.base import ANY, Family
+
+MAX_CLASSES = 200
+
+
+@pytree
+class Multinomial(Family):
+    """Softmax regression, for a response that is one of several labels. Each class has its own coefficients.
+
+    Attributes:
+        n_classes: None finds the classes in y. If it is given, numeric labels are 0 to `n_classes - 1`.
+    """
+
+    n_classes: int | None = static(default=None)
+    link: str = static(default="logit", repr=False)
+    links: ClassVar = {"logit": ANY}
+    support: ClassVar = "the label of a class (from 0 to n_classes - 1, if that is given)"
+
+    def __post_init__(self) -> None:
+        Family.__post_init__(self)
+        if not (
+            self.n_classes is None or (isinstance(self.n_classes, Integral) and 2 <= self.n_classes <= MAX_CLASSES)
+        ):
+            raise ValueError(f"Multinomial: n_classes must be from 2 to {MAX_CLASSES}, got {self.n_classes!r}")
+
+    @property
+    def n_predictors(self) -> int:
+        assert self.n_classes is not None, "reading the data settles this"
+        return int(self.n_classes)
+
+    def in_support(self, y: Array) -> Array:
+        return (y >= 0) & (y < self.n_predictors) & (y == namespace(y).floor(y))
+
+    def mean(self, eta: Array) -> Array:
+        xp = namespace(eta)
+        odds = xp.exp(eta - eta.max(0, keepdims=True))
+        return odds / odds.sum(0, keepdims=True)
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        eta = eta - lax.stop_gradient(eta.max(0, keepdims=True))
+        return log(jnp.exp(eta).sum(0)) - jnp.where(indicators(y, len(eta)), eta, 0).sum(0) + 0 * y
+
+    def slope(self, eta: Array, y: Array) -> Array:
+        # The observed class's slope is minus the sum of the others', which does not cancel as `1 - mean` would.
+        observed = indicators(y, len(eta))
+        others = jnp.where(observed, 0, self.mean(eta))
+        return jnp.where(observed, -others.sum(0, keepdims=True), others) + 0 * y[None]
+
+
+def indicators(y: Array, n_classes: int) -> Array:
+    return y[None] == lax.broadcasted_iota(y.dtype, (n_classes, *(1,) * y.ndim), 0)

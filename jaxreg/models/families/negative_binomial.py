@@ -1,0 +1,122 @@
+"""The negative binomial family. Its formulas are in the dispersion, `1 / theta`, and are smooth through 0: Poisson."""
+
+import dataclasses
+import math
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreg.arrays import Array, pytree, static
+from jaxreg.linalg.elementary import log, polynomial, x_log_x
+from jaxreg.models.families.base import ANY, POSITIVE, Family
+from jaxreg.models.links import Function
+from jaxreg.models.numbers import Rule
+
+MAX_ESTIMATION_STEPS = 60
+_DIGAMMA_SERIES = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)
+
+
+@pytree
+class NegativeBinomial(Family):
+    """For counts with variance `mean + mean**2 / theta`.
+
+    With `theta=None`, each fit finds its own by maximum likelihood, as `fit.theta`. That is infinite, and the fit
+    is Poisson's, if the counts vary no more than Poisson's do.
+    """
+
+    theta: Array | None = None
+    link: str = static(default="log")
+    nuisance: Array | None = dataclasses.field(default=None, init=False, repr=False)
+    links: ClassVar = {"log": ANY, "identity": POSITIVE, "sqrt": POSITIVE}
+    support: ClassVar = "finite and non-negative"
+    rules: ClassVar = {"theta": Rule("positive, or None to estimate it", lambda theta: theta > 0)}
+
+    def in_support(self, y: Array) -> Array:
+        return (y >= 0) & (y < math.inf)
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        mean = self.mean(eta)
+        ratio, log_over_excess, _ = _log_terms(self._dispersion, mean, y)
+        return x_log_x(y) - y * self.functions.log_mean(eta) - (y - mean) * ratio * log_over_excess
+
+    def slope(self, eta: Array, y: Array) -> Array:
+        mean = self.mean(eta)
+        return (mean - y) / (1 + self._dispersion * mean) * self._stretch(eta)
+
+    def curvature(self, eta: Array, y: Array) -> Array:
+        # Under a link with an edge this is the expected curvature, which keeps steps from jamming against it.
+        mean = self.mean(eta)
+        inflation = 1 + self._dispersion * mean
+        expected = mean / inflation * jnp.square(self._stretch(eta))
+        return expected * (1 + self._dispersion * y) / inflation if self.link == "log" else expected
+
+    @property
+    def steady(self) -> bool:
+        return self.link == "log" and not self.estimates
+
+    @property
+    def estimates(self) -> bool:
+        return self.theta is None
+
+    def nuisance_slope(self, eta: Array, y: Array) -> Array:
+        """Of the negative log-likelihood."""
+        dispersion, mean = self._dispersion, self.mean(eta)
+        residual, shrink = (y - mean) / (1 + dispersion * mean), 1 / (1 + dispersion * y)
+        tails = _digamma_tail(dispersion) - shrink * shrink * _digamma_tail(dispersion * shrink)
+        return residual * residual * _log_terms(dispersion, mean, y)[2] + y * shrink / 2 + tails
+
+    def estimate(self, eta: Array, y: Array, average: Function) -> Array:
+        """By Newton's method, kept inside a bracket."""
+        unit = 1 / average(y)  # the dispersion that doubles a typical variance
+
+        def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            old, low, high, moving, count = state
+            rows = jax.jvp(lambda own: self.given(own).nuisance_slope(eta, y), (old,), (jnp.ones_like(old),))
+            slope, curvature = map(average, rows)
+            low, high = jnp.where(slope < 0, old, low), jnp.where(slope < 0, high, old)
+            curvature += 2 * slope / (old + unit)  # the slope times (old + unit)**2 is nearly linear
+            newton = jnp.maximum(old - slope / curvature, 0)
+            inside = jnp.where(high < jnp.inf, jnp.where(low > 0, jnp.sqrt(low * high), high / 8), 8 * old + unit)
+            trusted = (curvature > 0) & (newton >= low) & (newton <= high)
+            new = jnp.where(moving, jnp.where(trusted, newton, inside), old)
+            precision = jnp.finfo(old.dtype).eps ** jnp.where(trusted, 0.45, 0.9).astype(old.dtype)
+            return new, low, high, jnp.abs(new - old) > precision * (new + unit), count + 1
+
+        start = self._dispersion
+        moving = jnp.broadcast_to(unit < jnp.inf, start.shape)
+        state = (start, jnp.full_like(start, -1), jnp.full_like(start, jnp.inf), moving, jnp.int32(0))
+        return lax.while_loop(lambda state: state[3].any() & (state[4] < MAX_ESTIMATION_STEPS), advance, state)[0]
+
+    @property
+    def _dispersion(self) -> Array:
+        return self.nuisance if self.theta is None else 1 / self.theta
+
+    def _stretch(self, eta: Array) -> Array:
+        """The slope of the mean's logarithm."""
+        return 1 if self.link == "log" else (1 if self.link == "identity" else 2) / eta
+
+
+def _log_terms(dispersion: Array, mean: Array, y: Array) -> tuple[Array, Array, Array]:
+    """`1 + z`, which is `(y + theta) / (mean + theta)`; `log(1 + z) / z`; and `(log(1 + z) - z) / z**2`."""
+    shrink = 1 / (1 + dispersion * mean)
+    z, ratio = dispersion * (y - mean) * shrink, (1 + dispersion * y) * shrink
+    small = jnp.abs(z) < 0.25
+    half = 1 / (1 + ratio)
+    odd_terms = [2 / (2 * term + 3) for term in range(9 if z.dtype == jnp.float64 else 4)]
+    series = z * half**3 * polynomial(odd_terms, jnp.square(z * half)) - half
+    reciprocal = 1 / jnp.where(small, 1, z)
+    direct = log(ratio) * reciprocal
+    return ratio, jnp.where(small, 1 + z * series, direct), jnp.where(small, series, (direct - 1) * reciprocal)
+
+
+def _digamma_tail(reciprocal: Array) -> Array:
+    """`x**2 * (log(x) - digamma(x)) - x / 2`, given `1 / x`. Below 8, x is first moved up by that much."""
+    large = reciprocal < 1 / 8
+    x = 1 / jnp.where(large, 1, reciprocal)
+    moved = jnp.where(large, reciprocal, 1 / (x + 8))
+    series = polynomial(_DIGAMMA_SERIES, moved * moved)
+    u = x * (x + 7)  # the eight reciprocals that the move adds, taken in pairs
+    passed = (2 * x + 7) * ((2 * u + 6) / (u * (u + 6)) + (2 * u + 22) / ((u + 10) * (u + 12)))
+    return jnp.where(large, series, x * x * (log(x * moved) + moved * (0.5 + moved * series) + passed) - x / 2)

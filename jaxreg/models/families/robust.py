@@ -1,0 +1,110 @@
+"""Families whose loss grows only linearly in a large residual."""
+
+import dataclasses
+import math
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreg import losses
+from jaxreg.arrays import Array, pytree
+from jaxreg.models.families.base import ANY, Box, Family
+from jaxreg.models.links import Function
+from jaxreg.models.numbers import POSITIVE_NUMBER, Rule
+
+MAX_ESTIMATION_STEPS = 40
+OUTLIER_CURVATURE = 0.01  # as a share of their weights in IRLS: without any, a column of outliers would have no step
+
+
+@pytree
+class Quantile(Family):
+    """Exact regression for the `tau` quantile of the response. In `fit_many`, `tau` may be (B,)."""
+
+    tau: Array = 0.5
+    link = "identity"
+    links: ClassVar = {"identity": ANY}
+    rules: ClassVar = {"tau": Rule("strictly between 0 and 1", lambda tau: (tau > 0) & (tau < 1))}
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        return losses.pinball(*jnp.broadcast_arrays(eta, y, self.tau))
+
+    @property
+    def box(self) -> Box:
+        return Box(self.tau - 1, self.tau, None)
+
+
+@pytree
+class Huber(Family):
+    """Least squares for small residuals, and least absolute deviations for those beyond a threshold.
+
+    Attributes:
+        delta: The threshold, in y's units. None makes it `epsilon` times a scale that is fitted along with the
+            coefficients, as `fit.scale`; the loss is then `scale / 2 + huber(r, epsilon * scale) / scale`.
+        epsilon: Used if `delta` is None.
+    """
+
+    delta: Array | None = None
+    epsilon: Array = 1.35
+    nuisance: Array | None = dataclasses.field(default=None, init=False, repr=False)
+    link = "identity"
+    links: ClassVar = {"identity": ANY}
+    rules: ClassVar = {
+        "delta": POSITIVE_NUMBER,
+        "epsilon": Rule("finite and at least 1", lambda epsilon: (epsilon >= 1) & (epsilon < math.inf)),
+    }
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        slope = self.slope(eta, y)
+        loss = slope * (eta - y - self._softness * slope / 2)
+        return loss + self._softness / 2 if self.estimates else loss
+
+    def slope(self, eta: Array, y: Array) -> Array:
+        return jnp.where(self._inside(eta, y), (eta - y) * self._stiffness, self._limit * jnp.sign(eta - y))
+
+    def curvature(self, eta: Array, y: Array) -> Array:
+        return jnp.where(self._inside(eta, y), self._stiffness, OUTLIER_CURVATURE * self._limit / jnp.abs(eta - y))
+
+    @property
+    def box(self) -> Box:
+        return Box(-self._limit, self._limit, self._softness)
+
+    @property
+    def estimates(self) -> bool:
+        return self.delta is None
+
+    def nuisance_slope(self, eta: Array, y: Array) -> Array:
+        return (1 - jnp.square(Huber.slope(self, eta, y))) / 2
+
+    def estimate(self, eta: Array, y: Array, average: Function) -> Array:
+        """Solves `mean(min(r**2, (epsilon * scale)**2)) = scale**2`, which is piecewise linear in `scale**2`."""
+
+        def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            old, _, count = state
+            inside = self.given(old)._inside(eta, y)
+            squares = average(jnp.where(inside, jnp.square((eta - y) * (1 / old)), 0))
+            room = 1 - jnp.square(self.epsilon) * average((~inside).astype(eta.dtype))
+            factor = jnp.where(4 * room > squares, jnp.sqrt(squares / room), 2)
+            return old * factor, (jnp.abs(factor - 1) > self._patience(old)).any(), count + 1
+
+        state = (self._softness, jnp.asarray(True), jnp.int32(0))
+        return lax.while_loop(lambda state: state[1] & (state[2] < MAX_ESTIMATION_STEPS), advance, state)[0]
+
+    def _patience(self, scale: Array) -> float:
+        """A relative change in the scale after which it counts as found. What is left is about its square."""
+        return float(jnp.finfo(scale.dtype).eps) ** 0.4
+
+    def _inside(self, eta: Array, y: Array) -> Array:
+        return jnp.abs(eta - y) < self._limit * self._softness
+
+    @property
+    def _limit(self) -> Array:
+        return self.epsilon if self.delta is None else self.delta
+
+    @property
+    def _softness(self) -> Array:
+        return self.nuisance if self.delta is None else jnp.ones_like(self.delta)
+
+    @property
+    def _stiffness(self) -> Array:
+        return 1 / jnp.where(self._softness == 0, 1, self._softness)

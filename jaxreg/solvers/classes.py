@@ -1,0 +1,135 @@
+"""Rows with one linear predictor for each class. Their coefficients are stacked class by class, (K k, B).
+
+The Hessian of a softmax is a sum over pairs of classes: `p_c * p_d` times the square of the change in their
+difference. Summed so, it needs one Gram matrix a pair, and never computes `1 - p`.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg.arrays import Array
+from jaxreg.linalg.products import SharedDesign, einsum, matmul
+from jaxreg.models.families.multinomial import indicators
+from jaxreg.solvers.basis import repeat_for_classes, standardise_exactly
+from jaxreg.solvers.rank import SETTLED, NullSpace
+from jaxreg.solvers.rows import Rows
+
+
+@dataclasses.dataclass(frozen=True)
+class ClassRows(Rows):
+    """Its `curvatures` are the weighted probabilities, with the classes on a leading axis."""
+
+    centred: Array
+    """(k, B): the columns whose coefficients sum to zero over the classes, since nothing else decides that sum."""
+
+    def eta(self, coef: Array) -> Array:
+        return self._times(coef.astype(self.y.dtype)) + self.offset
+
+    def each(self, method: str, eta: Array) -> Array:
+        return getattr(self.family, method)(eta, self.y)
+
+    def per_row(self, curvatures: Array) -> Array:
+        return (curvatures * (1 - curvatures * _reciprocal(curvatures.sum(0))[None])).sum(0)
+
+    def gram_times(self, curvatures: Array, vector: Array) -> Array:
+        weighted = curvatures * self._times(vector)
+        product = self._transposed_times(
+            weighted - curvatures * (weighted.sum(0) * _reciprocal(curvatures.sum(0)))[None]
+        )
+        return product + self._anchor(curvatures)[None] * (vector - self.normalised(vector))
+
+    def gram_block(self, curvatures: Array, columns: Array) -> Array:
+        assert isinstance(self.design, SharedDesign)
+        classes, columns = jnp.divmod(columns, self.design.n_columns)
+        rows = self.design.rows[:, columns]
+        weighted = rows * curvatures[classes, :, 0].T
+        own = jnp.where(classes[:, None] == classes[None], matmul(weighted.T, rows), 0)
+        anchored = jnp.where(
+            (columns[:, None] == columns[None]) & self.centred[columns], self._anchor(curvatures)[0], 0
+        )
+        return own - matmul((weighted * _reciprocal(curvatures.sum(0))).T, weighted) + anchored / len(curvatures)
+
+    def normalised(self, coef: Array) -> Array:
+        by_class = self._by_class(coef)
+        return (by_class - jnp.where(self.centred[None], by_class.mean(0, keepdims=True), 0)).reshape(len(coef), -1)
+
+    def separating_direction(self, coef: Array, step: Array, free: Array, intercept: bool) -> Array:
+        """`rank.separating_direction` for one member, whose margins are each row's own class against each other."""
+        assert isinstance(self.design, SharedDesign)
+        design, observed = self.design.rows, indicators(self.y, self.family.n_predictors)
+
+        def margins(coef: Array) -> Array:
+            eta = self._times(coef)
+            return jnp.where(self.weights[None] > 0, jnp.where(observed, eta, 0).sum(0, keepdims=True) - eta, 0)
+
+        complete = free.all() & ((margins(coef) > SETTLED) | observed | (self.weights[None] == 0)).all()
+        step = jnp.where(complete, coef, step)
+        push = margins(step)
+        pushed = push > SETTLED
+        rest = jnp.where(pushed | observed, 0, self.weights[None])
+        share = rest.sum(0) * _reciprocal(rest.sum())
+        scaling = standardise_exactly(design, share, intercept)
+        columns = jnp.where(share > 0, scaling.rows(design), 0)
+
+        def factor(pair: Array) -> Array:
+            """Stands for the rows that hold two classes together."""
+            holding = jnp.where(observed[pair], rest[pair[::-1]], 0).sum(0)
+            return jnp.linalg.qr(columns * jnp.sqrt(holding), mode="r")
+
+        pairs, incidence = self._pairs
+        matrix = einsum("pc,pij->picj", incidence, lax.map(factor, pairs)).reshape(-1, len(step))
+        space = NullSpace.of(matrix, jnp.full_like(matrix[:, :1], 1 / len(matrix)), free, False)
+        direction = scaling.to_user(space.direction(space.scaling.from_user(scaling.from_user(step))))
+        proven = jnp.where(pushed, margins(direction) > push / 2, jnp.abs(push) <= SETTLED).all()
+        direction = self.normalised(direction)
+        size = jnp.abs(scaling.from_user(direction)).max()
+        rounding = (
+            jnp.abs(direction) * repeat_for_classes(scaling.scale, len(step)) <= jnp.finfo(step.dtype).eps ** 0.5 * size
+        )
+        return jnp.where(proven & pushed.any() & ~rounding, direction, 0)
+
+    def _gradient(self, eta: Array) -> Array:
+        return self._transposed_times(self._weighted(self.each("slope", eta)))
+
+    def _curvatures(self, eta: Array, expected: Array | None) -> Array:
+        return self._weighted(self.family.mean(eta))
+
+    def _gram(self, curvatures: Array) -> Array:
+        (pairs, incidence), k, n_classes = self._pairs, self.design.n_columns, len(curvatures)
+        scale = _reciprocal(curvatures.sum(0))
+        grams = lax.map(lambda pair: self.design.gram(curvatures[pair[0]] * scale * curvatures[pair[1]]), pairs)
+        slot = np.zeros((n_classes, n_classes), np.int32)
+        slot[tuple(pairs.T)] = slot[tuple(pairs.T[::-1])] = np.arange(len(pairs))
+        own = einsum("pc,pijb->cijb", abs(incidence), grams)
+        blocks = jnp.where(np.eye(n_classes, dtype=bool)[..., None, None, None], own[None], -grams[slot])
+        # No step is asked for along a centred column's sum, so any curvature there serves to make the matrix regular.
+        anchor = jnp.where(self.centred, self._anchor(curvatures)[None] / n_classes, 0)
+        blocks += (jnp.eye(k, dtype=blocks.dtype)[..., None] * anchor[None])[None, None]
+        return blocks.transpose(0, 2, 1, 3, 4).reshape(n_classes * k, n_classes * k, -1)
+
+    def _anchor(self, curvatures: Array) -> Array:
+        return self.per_row(curvatures).sum(self.design.row_axis) / len(curvatures)
+
+    @property
+    def _pairs(self) -> tuple[np.ndarray, np.ndarray]:
+        """The pairs of classes (P, 2), and their differences as a matrix (P, K)."""
+        identity = np.eye(self.family.n_predictors, dtype=self.y.dtype)
+        pairs = np.column_stack(np.triu_indices(len(identity), 1)).astype(np.int32)
+        return pairs, identity[pairs[:, 0]] - identity[pairs[:, 1]]
+
+    def _by_class(self, coef: Array) -> Array:
+        return coef.reshape(self.family.n_predictors, -1, coef.shape[1])
+
+    def _times(self, coef: Array) -> Array:
+        return lax.map(self.design.times, self._by_class(coef))
+
+    def _transposed_times(self, values: Array) -> Array:
+        products = lax.map(self.design.transposed_times, values)
+        return products.reshape(-1, products.shape[-1])
+
+
+def _reciprocal(values: Array) -> Array:
+    return jnp.where(values == 0, 0, 1 / values)

@@ -1,0 +1,46 @@
+"""Rows whose loss includes Firth's penalty: minus half the log-determinant of the Fisher information."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jaxreg.arrays import Array
+from jaxreg.linalg.inverse import diagonal, identity_like, invert, log_determinant
+from jaxreg.solvers.rows import Rows
+
+
+@dataclasses.dataclass(frozen=True)
+class FirthRows(Rows):
+    """To Newton's method, the penalty is each row's leverage in extra trials, half of them successes."""
+
+    strength: Array  # (B,): one over the total weight
+
+    def gradient(self, coef: Array) -> Array:
+        return self._augmented(coef).gradient(coef)
+
+    def value(self, coef: Array) -> Array:
+        # Measured from the greatest information that the design can have, the penalty does not depend on units.
+        greatest, information = (self._information(each) for each in (self.weights / 4, self.curvatures(coef)))
+        penalty = (log_determinant(greatest) - log_determinant(information)) / 2
+        return Rows.value(self, coef) + self.strength.astype(penalty.dtype) * penalty
+
+    def value_and_gradient(self, coef: Array) -> tuple[Array, Array]:
+        return self.value(coef), self.gradient(coef)
+
+    def hessian(self, coef: Array, expected: Array | None = None) -> Array:
+        return self._augmented(coef).hessian(coef)
+
+    def _augmented(self, coef: Array) -> Rows:
+        curvatures = self.curvatures(coef)
+        information, pull_back = jax.vjp(self._information, curvatures)
+        strength = jnp.expand_dims(self.strength.astype(curvatures.dtype), self.design.row_axis)
+        trials = strength * curvatures * pull_back(invert(information))[0]
+        weights = self.weights + trials
+        y = (self.weights * self.y + trials / 2) / jnp.where(weights == 0, 1, weights)
+        return Rows(self.family, self.design, y, weights, self.offset)
+
+    def _information(self, curvatures: Array) -> Array:
+        """With 1 on the diagonal for a column of zeros, which stands for one that has been dropped."""
+        matrix = self.design.gram(curvatures)
+        return matrix + jnp.where(diagonal(matrix)[None] == 0, identity_like(matrix), 0)

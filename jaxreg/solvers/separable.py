@@ -1,0 +1,132 @@
+"""Penalties that act on each coefficient alone: the lasso, a ridge term and bounds."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve
+from jax.typing import DTypeLike
+
+from jaxreg.linalg.products import matmul
+
+Map = Callable[[Array], Array]
+
+
+class Prox(NamedTuple):
+    """A penalty's proximal map, for steps measured in a unit that float32 can hold."""
+
+    apply: Callable[[Array, Array], Array]  # to the end of a gradient step, and where that began
+    stiffness: Array  # from a change in such a step to one in the optimality residual
+    to_step: Map  # back in the coefficients' own units, and exactly onto a kink
+
+
+class Separable(NamedTuple):
+    """All are (k, B), on standard coefficients."""
+
+    l1: Array
+    l2: Array
+    bounds: tuple[Array, Array] | None
+
+    def residual(self, coef: Array, gradient: Array) -> Array:
+        """How steeply the objective falls along each coefficient: zero exactly at the minimum."""
+        return jnp.maximum(-jnp.minimum(*self._slopes(coef, gradient + self.l2 * coef)), 0)
+
+    def prox(self, origin: Array, gradient: Array, unit: Array, lipschitz: Array, dtype: DTypeLike) -> Prox:
+        """For steps from `origin`, where the loss has `gradient`, in units of `unit / lipschitz`."""
+        sign, length = jnp.sign(origin), jnp.where(unit < jnp.inf, unit / lipschitz, 0)
+        slope = gradient + self.l2 * origin + self.l1 * sign
+        stops = [jnp.zeros_like(origin), *(self.bounds or ())]
+        parts = (
+            (slope - self.l1 * (1 + sign)) / unit,
+            (slope + self.l1 * (1 - sign)) / unit,
+            1 + self.l2 / lipschitz,
+            *(
+                jnp.where(length > 0, (stop - origin) / length, far)
+                for stop, far in zip(stops, (1, -1, 1), strict=False)
+            ),
+        )
+        left, right, stiffness, *marks = (jnp.broadcast_to(part, origin.shape).astype(dtype) for part in parts)
+
+        def apply(target: Array, _: Array) -> Array:
+            step = jnp.clip(marks[0], (target - right) / stiffness, (target - left) / stiffness)
+            return step if self.bounds is None else jnp.clip(step, *marks[1:])
+
+        def to_step(found: Array) -> Array:
+            step = found.astype(origin.dtype) * length
+            for stop, mark in zip(stops, marks, strict=True):
+                step = jnp.where(found == mark, stop - origin, step)
+            return step
+
+        return Prox(apply, stiffness, to_step)
+
+    def finish(self, block: Map, coef: Array, gradient: Array, n_rows: int) -> tuple[Array, Array]:
+        """The exact minimum of a quadratic with `gradient` at `coef` (k, 1), whose Hessian is `block(columns)`.
+
+        It has no more active columns than rows. So on wide data only that many, and a margin, take part.
+        Also returns an estimate of the active columns' condition number.
+        """
+        gradient += self.l2 * coef
+        excess = -jnp.minimum(*self._slopes(coef, gradient))
+        priority = jnp.where(self._stopped(coef), excess, jnp.abs(gradient).max() + jnp.abs(coef))
+        columns = lax.top_k(priority[:, 0], min(len(coef), n_rows + n_rows // 4 + 16))[1]
+
+        def chosen(part: Array) -> Array:
+            return jnp.broadcast_to(part, coef.shape)[columns, 0]
+
+        own = Separable(
+            chosen(self.l1), chosen(self.l2), self.bounds and (chosen(self.bounds[0]), chosen(self.bounds[1]))
+        )
+        hessian = block(columns)
+        damping = jnp.finfo(coef.dtype).eps ** (2 / 3) * jnp.diagonal(hessian).max()
+        best, pivot = own._walk(hessian + jnp.diag(own.l2 + damping), chosen(coef), chosen(gradient))
+        return coef.at[columns, 0].set(best), jnp.diagonal(hessian).max(keepdims=True) / pivot
+
+    def _slopes(self, coef: Array, gradient: Array) -> tuple[Array, Array]:
+        """Of the objective, as each coefficient moves up and as it moves down."""
+        up, down = gradient + jnp.where(coef >= 0, self.l1, -self.l1), jnp.where(coef > 0, -self.l1, self.l1) - gradient
+        if self.bounds is None:
+            return up, down
+        return jnp.where(coef >= self.bounds[1], jnp.inf, up), jnp.where(coef <= self.bounds[0], jnp.inf, down)
+
+    def _stopped(self, coef: Array) -> Array:
+        at_kink = (coef == 0) & (self.l1 > 0)
+        return at_kink if self.bounds is None else at_kink | (coef <= self.bounds[0]) | (coef >= self.bounds[1])
+
+    def _walk(self, hessian: Array, start: Array, start_gradient: Array) -> tuple[Array, Array]:
+        """Osborne's method: go to the minimum of the current face, dropping a column that stops; there, add the best."""
+        low, high = self.bounds or (-jnp.inf, jnp.inf)
+        noise = 8 * jnp.finfo(start.dtype).eps * self.l1
+
+        def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            coef, _, arrived, _, count = state
+            gradient = start_gradient + matmul(hessian, coef - start)
+            (up, down), active = self._slopes(coef, gradient), ~self._stopped(coef)
+            excess = jnp.where(active, 0, -jnp.minimum(up, down) - noise)
+            entering = arrived & (excess > 0) & (jnp.arange(len(coef)) == jnp.argmax(excess))
+            active |= entering
+
+            face = jnp.where(active[:, None] & active[None], hessian, jnp.eye(len(coef), dtype=coef.dtype))
+            factor = lax.linalg.cholesky(face, symmetrize_input=False)
+            step = -cho_solve((factor, True), jnp.where(active, jnp.where(up < down, up, -down), 0))
+            pivot = jnp.where(active, jnp.square(jnp.diagonal(factor)), jnp.inf).min()
+            positive = jnp.where(coef == 0, up < down, coef > 0)
+            stop = jnp.where(step > 0, high, low).astype(coef.dtype)
+            stop = jnp.where((self.l1 > 0) & (positive == (step < 0)), jnp.clip(0 * coef, low, high), stop)
+            room = jnp.where(step == 0, jnp.inf, (stop - coef) / step)
+            length = jnp.minimum(room.min(), 1)
+            moved = jnp.where(room <= length, stop, coef + length * step)
+            sound = jnp.isfinite(moved).all()
+            steepest = jnp.minimum(*self._slopes(moved, gradient + matmul(hessian, moved - coef)))
+            optimal = (length == 1) & jnp.all(~self._stopped(moved) | (steepest >= 0)) | (arrived & ~entering.any())
+            return jnp.where(sound, moved, coef), pivot, length == 1, sound & (length > 0) & ~optimal, count + 1
+
+        state: tuple[Array, ...] = (
+            start,
+            jnp.ones((), start.dtype),
+            jnp.asarray(False),
+            jnp.asarray(True),
+            jnp.int32(0),
+        )
+        coef, pivot, *_ = lax.while_loop(lambda state: state[3] & (state[4] < 4 * len(start) + 20), advance, state)
+        return coef, pivot

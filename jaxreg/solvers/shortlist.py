@@ -1,0 +1,123 @@
+"""Exact quantile regression on long data, from the few rows that lie near the fit.
+
+Newton's method on a smoothed loss finds the fit roughly. The rows far from that keep their sign, and so add only a
+linear term; the interior-point method gets the rest. If every far row has indeed kept its sign, that is the optimum.
+The idea is Portnoy and Koenker's (1997).
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreg.arrays import Array, pytree
+from jaxreg.models.families.robust import Huber
+from jaxreg.solvers.interior import solve_by_interior_point
+from jaxreg.solvers.newton import Limits, Outcome, Point, Proposal, Verdict, minimise
+from jaxreg.solvers.objective import Objective
+from jaxreg.solvers.problem import Problem
+from jaxreg.solvers.response import Response
+from jaxreg.solvers.rows import Rows
+from jaxreg.solvers.smooth import Inverse, NewtonStepper
+
+NEAR_ENOUGH = 0.2  # a step that moves the fit by this share of the band's half-width ends the smoothing
+
+
+def band_size(n: int, k: int) -> float:
+    """How many rows the smoothed loss should have on its curved part. Fewer would slow Newton's method."""
+    return max(6 * k, math.sqrt(n * k) / 2)
+
+
+def shortlist_size(problem: Problem) -> int | None:
+    """How many rows to keep, or None if to keep them all is as fast.
+
+    A row's rank moves by about `sqrt(k * band / 3)` from the smoothed fit to the exact one.
+    """
+    n, k, box = problem.n_rows, problem.n_coef, problem.family.box
+    size = 16 * math.ceil(7.5 * math.sqrt(k * band_size(n, k) / 3) / 16)
+    return size if box and box.softness is None and problem.l1 is None and 3 * size <= n else None
+
+
+def solve_by_shortlist(
+    objective: Objective, rough: Rows, start: Array, response: Response, limits: Limits, size: int
+) -> Outcome:
+    rows, axis = objective.rows, objective.rows.design.row_axis
+    box = rows.family.along(axis).box
+    assert box is not None
+    smoothed = _smooth(objective, rough, start, response, limits)
+
+    residual = rows.y - rows.eta(smoothed.coef)
+    distance = jnp.where(rows.weights > 0, jnp.abs(residual).astype(jnp.float32) / rough.design.row_lengths(), jnp.inf)
+    nearness, near = lax.top_k(-jnp.moveaxis(distance, axis, 1), size)
+
+    def shortlisted(values: Array) -> Array:
+        return jnp.take_along_axis(jnp.moveaxis(values, axis, 1), near, 1, mode="promise_in_bounds")
+
+    design, weights = rows.design.take(near), shortlisted(rows.weights)
+    dual = jnp.where(residual > 0, box.high, box.low)
+    pull = rows.design.transposed_times(rows.weights * dual) - design.transposed_times(weights * shortlisted(dual))
+    few = Rows(rows.family, design, shortlisted(rows.y), weights, rows.offset)
+    outcome = solve_by_interior_point(dataclasses.replace(objective, rows=few), smoothed.coef, response, limits, pull)
+
+    eta = rows.eta(outcome.coef)
+    loss, far = rows.each("loss", eta), distance >= jnp.expand_dims(-nearness[:, -1], axis)
+    value = (rows.weights * loss).sum(axis) + objective.penalty(objective.standard(outcome.coef))
+    unforeseen = jnp.where(far, rows.weights * (loss - dual * (rows.y - eta)), 0).sum(axis)
+    return outcome._replace(
+        objective=value,
+        converged=outcome.converged & (unforeseen <= 16 * jnp.finfo(value.dtype).eps * value),
+        n_steps=smoothed.n_steps + outcome.n_steps,
+    )
+
+
+@pytree
+class _Smoothed(Huber):
+    """The pinball loss, rounded near its kink. As `epsilon` nears 1, Huber's scale leaves few rows on the curve."""
+
+    tau: Array = 0.5
+
+    def slope(self, eta: Array, y: Array) -> Array:
+        return Huber.slope(self, eta, y) / (2 * self.epsilon) + (0.5 - self.tau)
+
+    def curvature(self, eta: Array, y: Array) -> Array:
+        return Huber.curvature(self, eta, y) / (2 * self.epsilon)
+
+    def _patience(self, scale: Array) -> float:
+        return 0.1
+
+
+class _UntilNear(NamedTuple):
+    """A Newton stepper that measures its steps against the band, whose half-width times `share` is `width`."""
+
+    newton: NewtonStepper
+    share: Array
+
+    def first_model(self, start: Array) -> tuple[tuple[Inverse, Array, Array], bool]:
+        return (self.newton.first_model(start)[0], start[0], start[0]), True
+
+    def build(self, model: tuple[Inverse, Array, Array], point: Point) -> tuple[Inverse, Array, Array]:
+        return self.newton.build(model[0], point), *model[1:]
+
+    def propose(self, model: tuple[Inverse, Array, Array], point: Point) -> Proposal:
+        step, bend, inverse = self.newton.propose(model[0], point)
+        return Proposal(step, bend, (inverse, bend, point.nuisance * self.share))
+
+    def judge(self, model: tuple[Inverse, Array, Array], size: Array, rate: Array, tol: Array) -> Verdict:
+        inverse, bend, width = model
+        error = jnp.where(2 * bend <= NEAR_ENOUGH**2 * width, 0, jnp.inf).astype(size.dtype)
+        return Verdict(error, error, jnp.full(size.shape, True), inverse.condition)
+
+
+def _smooth(objective: Objective, rough: Rows, start: Array, response: Response, limits: Limits) -> Outcome:
+    box, k, n = rough.family.box, len(start), rough.y.shape[rough.design.row_axis]
+    assert box is not None
+    share = jnp.minimum(band_size(n, k) / n, 1.5 * jnp.minimum(box.high, -box.low))
+    family = _Smoothed(None, lax.rsqrt(1 - share * 2 / 3), box.high)
+    rows = rough.replace(family=family).given(
+        jnp.broadcast_to(response.spread, start.shape[1:]) * share.astype(start.dtype) * 4
+    )
+    stepper = _UntilNear(NewtonStepper(objective, rows), share.astype(start.dtype))
+    limits = limits._replace(max_condition=math.inf)
+    return minimise(dataclasses.replace(objective, rows=rows), stepper, start, response, limits, rows)
