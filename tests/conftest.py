@@ -1,3 +1,8 @@
+import os
+
+# Nearly all of the tests' time goes to compiling, and none of them is timed.
+os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+
 import jax
 import pytest
 

@@ -5,8 +5,9 @@ import pickle
 import numpy as np
 import pytest
 import statsmodels.api as sm
+from oracle import optimality
 from sklearn import linear_model, preprocessing
-from support import FAMILIES, assert_same_fit, optimality, simulate
+from support import FAMILIES, assert_same_fit, simulate
 
 import jaxreg
 from jaxreg import L1, L2, ElasticNet, Model, fit
@@ -23,26 +24,6 @@ def test_worked_examples():
     errors = np.subtract([200, 250, 300, 280, 320], [190, 270, 295, 250, 330])
     assert 2 * jaxreg.losses.squared(errors, 0 * errors).mean() == 305
     assert 2 * jaxreg.losses.pinball(errors, 0 * errors).mean() == 15
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("kind", [None, L2, ElasticNet])
-def test_optimality_and_invariances(family, kind):
-    for seed in range(5):
-        rng, (X, y) = np.random.default_rng(seed), simulate(family, n=60, seed=seed)
-        model = Model(FAMILIES[family], kind and kind(0.05, factor=rng.permutation([0, 0.5, 1, 2])))
-        weights, offset = rng.integers(0, 3, 60), rng.normal(0, 0.3, 60)
-        result = fit(model, X, y, weights=weights, offset=offset)
-        violation, objective = optimality(family, model, result, X, y, weights, offset)
-        assert violation < 1e-8
-        assert result.objective == pytest.approx(objective, rel=1e-12)
-
-        rows = rng.permutation(np.repeat(np.arange(60), weights))
-        assert_same_fit(fit(model, X[rows], y[rows], offset=offset[rows]), result, X, 2e-8)
-
-        units, shifts = np.array([1e-8, 1e8, 1, 3600]), np.array([0, 0, -5e3, 1.7e9])
-        rescaled = fit(model, X * units + shifts, y, weights=1e-20 * weights, offset=offset)
-        np.testing.assert_allclose(rescaled.coef * units * X.std(0), result.coef * X.std(0), atol=1e-8)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@ import pickle
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from oracle import optimality
 from scipy import optimize
-from support import FAMILIES, assert_same_fit, optimality, simulate
+from support import FAMILIES, assert_same_fit, simulate
 
 import jaxreg
 from jaxreg import L1, L2, FitError, Model, Status, fit, fit_many

@@ -173,8 +173,8 @@ class Fit:
     ) -> Array:
         """The mean response (m,), or the linear predictor with `scale="link"`; (B, m) for a batch.
 
-        A multinomial gives (m, classes). X is (m, p), or (B, m, p) to give each member its own rows. A fit that was made with an offset or an
-        exposure needs one here too.
+        A multinomial gives (m, classes). X is (m, p), or (B, m, p) to give each member its own rows. A fit that
+        was made with an offset or an exposure needs one here too.
         """
         if scale not in ("mean", "link"):
             raise ValueError(f"scale must be 'mean' or 'link', got {scale!r}")
@@ -244,7 +244,8 @@ class Fit:
         if is_traced(self) or not hasattr(self.status, "shape"):
             return f"Fit({self.family}, coef={self.coef})"
         if self.status.ndim:
-            return f"{self.status.size:,} fits of {self.family.label}, {len(self.names)} coefficients each: {tally(self.status)}"
+            sizes = f"{self.status.size:,} fits of {self.family.label}, {len(self.all_names)} coefficients each"
+            return f"{sizes}: {tally(self.status)}"
         headings = ["coef"] if self.family.n_predictors == 1 else [str(label) for label in self.schema.classes or ()]
         columns = dict(zip(headings, np.atleast_2d(self.params), strict=True))
         if self.ok and not self.identified.all():

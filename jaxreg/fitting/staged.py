@@ -18,6 +18,19 @@ def map_members(function: Callable[[Array], T], size: int, width: int) -> T:
     return _flatten(lax.map(function, _tile_indices(size, width)), size)
 
 
+def map_tiles(function: Callable[..., T], arguments: tuple[Any, ...], width: int) -> T:
+    """Call `function` on `width` members at a time of arguments whose arrays lead with the batch's size, or with 1."""
+    leaves, structure = jax.tree.flatten(arguments)
+    size = max(map(len, leaves))
+    if size <= width:
+        return function(*arguments)
+    # Cut beforehand, so that the transpose of a tile touches only its own members.
+    own = {i: leaf[_tile_indices(size, width)] for i, leaf in enumerate(leaves) if len(leaf) > 1}
+    return _flatten(
+        lax.map(lambda own: function(*structure.unflatten((dict(enumerate(leaves)) | own).values())), own), size
+    )
+
+
 @custom_vmap
 @jax.jit
 def solve(problem: Problem) -> Solution:

@@ -55,8 +55,9 @@ def fit_many(
     """Fit a batch of B problems, and return one `Fit` with a leading axis.
 
     Any of these may carry the batch axis, and the rest are shared: X as (B, n, p); y, weights, offset and
-    exposure as (B, n); the family's and the penalty's numbers, such as `tau` and `alpha`, as (B,); and `start`. In a dataframe y, each column is a response.
-    A member that fails has NaN coefficients and a `status` that says why, and does not affect the others.
+    exposure as (B, n); the family's and the penalty's numbers, such as `tau` and `alpha`, as (B,); and `start`.
+    In a dataframe y, each column is a response. A member that fails has NaN coefficients and a `status` that says
+    why, and does not affect the others.
     """
     data, schema = read_data(model, X, y, weights, offset, exposure, batch=True)
     start = read_start(start)

@@ -1,8 +1,10 @@
 """Inverses of a tile of small symmetric positive definite matrices."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve
+from jax.scipy.linalg import cho_solve, solve_triangular
 
 MAX_SWEEP_SIZE = 40
 
@@ -16,22 +18,33 @@ def invert(matrix: Array) -> Array:
         return _sweep(matrix)
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
 
-    def invert_one(own: Array) -> Array:
-        return cho_solve((lax.linalg.cholesky(own, symmetrize_input=False), True), identity)
+    return _each(lambda own: cho_solve((_cholesky(own), True), identity), matrix)
 
-    return jnp.moveaxis(lax.map(invert_one, jnp.moveaxis(matrix, -1, 0)), 0, -1)
+
+def inverse_factor(matrix: Array) -> Array:
+    """Triangular `F` (k, k, B) such that `F' F` inverts `matrix`. To apply it twice loses half as many digits."""
+    k, identity = len(matrix), identity_like(matrix)
+    if k > MAX_SWEEP_SIZE:
+        return _each(lambda own: solve_triangular(_cholesky(own), identity[..., 0], lower=True), matrix)
+    index = jnp.arange(k, dtype=jnp.uint32)[:, None]
+
+    def eliminate(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        # Gaussian elimination in place: left of the pivot, the identity's columns take over from the finished ones.
+        work, column, row = carry
+        emptied = (index[:, None] >= j) & (index[None] + 1 == j)
+        work = jnp.where(emptied, 0, work) - column[:, None] * row[None]
+        row = lax.dynamic_index_in_dim(work, j, keepdims=False)
+        return work, jnp.where(index > j, row / lax.dynamic_index_in_dim(row, j), 0), jnp.where(index == j, 1, row)
+
+    zero = jnp.zeros_like(matrix[0])
+    work, *_ = lax.fori_loop(jnp.uint32(0), jnp.uint32(k), eliminate, (matrix, zero, zero))
+    lower = jnp.where(index[:, None] > index[None], work, identity)
+    return lower * lax.rsqrt(diagonal(work))[:, None]
 
 
 def log_determinant(matrix: Array) -> Array:
-    """Of positive definite `matrix` (k, k, B), by elimination across all members at once."""
-
-    def eliminate(j: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        rest, total = carry
-        row = lax.dynamic_index_in_dim(rest, j, keepdims=False)
-        pivot = lax.dynamic_index_in_dim(row, j)
-        return rest - row[:, None] * (row / pivot)[None], total + jnp.log(pivot[0])
-
-    return lax.fori_loop(0, len(matrix), eliminate, (matrix, jnp.zeros_like(matrix[0, 0])))[1]
+    """Of positive definite `matrix` (k, k, B)."""
+    return -2 * jnp.log(diagonal(inverse_factor(matrix))).sum(0)
 
 
 def diagonal(matrix: Array) -> Array:
@@ -42,6 +55,14 @@ def diagonal(matrix: Array) -> Array:
 
 def identity_like(matrix: Array) -> Array:
     return jnp.eye(len(matrix), dtype=matrix.dtype)[..., None]
+
+
+def _cholesky(matrix: Array) -> Array:
+    return lax.linalg.cholesky(matrix, symmetrize_input=False)
+
+
+def _each(function: Callable[[Array], Array], matrix: Array) -> Array:
+    return jnp.moveaxis(lax.map(function, jnp.moveaxis(matrix, -1, 0)), 0, -1)
 
 
 def _sweep(matrix: Array) -> Array:

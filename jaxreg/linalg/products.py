@@ -179,9 +179,9 @@ def inner(first: Array, second: Array, axis: int) -> Array:
 
 
 def apply(matrix: Array, vector: Array) -> Array:
-    """A symmetric `matrix` (k, k, B) times `vector` (k, B)."""
+    """The transpose of `matrix` (k, k, B) times `vector` (k, B)."""
     if matrix.shape[-1] == 1:
-        return matmul(matrix[..., 0].astype(vector.dtype), vector)
+        return matmul(matrix[..., 0].T.astype(vector.dtype), vector)
     if len(matrix) > MAX_UNROLLED:
         return (matrix.astype(vector.dtype) * vector[:, None]).sum(0)
     # XLA's reductions over a leading axis are ten times slower than this.

@@ -61,7 +61,7 @@ def _solve(problem: Problem, design: Array, rows: Rows) -> Solution:
 def _off_the_edge(problem: Problem, response: Response) -> Response:
     """If the mean response is on the edge of its range, as when every count is 0, start from a typical one."""
     ones = jnp.ones_like(response.magnitude)
-    eta = problem.family.typical_eta(ones.dtype) * ones if problem.family.n_predictors == 1 else 0 * ones
+    eta = problem.family.typical_eta(ones.dtype) * ones
     typical = Response(0 * ones, eta, jnp.broadcast_to(eta, response.intercept.shape), ones, ones, ones, ones)
     inside = jnp.isfinite(response.intercept.sum() + response.magnitude[0])
     return jax.tree.map(lambda own, other: jnp.where(inside, own, other), response, typical)

@@ -25,9 +25,6 @@ class ClassRows(Rows):
     centred: Array
     """(k, B): the columns whose coefficients sum to zero over the classes, since nothing else decides that sum."""
 
-    def eta(self, coef: Array) -> Array:
-        return self._times(coef.astype(self.y.dtype)) + self.offset
-
     def each(self, method: str, eta: Array) -> Array:
         return getattr(self.family, method)(eta, self.y)
 
@@ -90,9 +87,6 @@ class ClassRows(Rows):
             jnp.abs(direction) * repeat_for_classes(scaling.scale, len(step)) <= jnp.finfo(step.dtype).eps ** 0.5 * size
         )
         return jnp.where(proven & pushed.any() & ~rounding, direction, 0)
-
-    def _gradient(self, eta: Array) -> Array:
-        return self._transposed_times(self._weighted(self.each("slope", eta)))
 
     def _curvatures(self, eta: Array, expected: Array | None) -> Array:
         return self._weighted(self.family.mean(eta))

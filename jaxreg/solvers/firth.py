@@ -21,7 +21,10 @@ class FirthRows(Rows):
 
     def value(self, coef: Array) -> Array:
         # Measured from the greatest information that the design can have, the penalty does not depend on units.
-        greatest, information = (self._information(each) for each in (self.weights / 4, self.curvatures(coef)))
+        greatest, information = (
+            self._information(each)
+            for each in (self._weighted(jnp.full((1, 1), 0.25, self.y.dtype)), self.curvatures(coef))
+        )
         penalty = (log_determinant(greatest) - log_determinant(information)) / 2
         return Rows.value(self, coef) + self.strength.astype(penalty.dtype) * penalty
 
@@ -38,7 +41,7 @@ class FirthRows(Rows):
         trials = strength * curvatures * pull_back(invert(information))[0]
         weights = self.weights + trials
         y = (self.weights * self.y + trials / 2) / jnp.where(weights == 0, 1, weights)
-        return Rows(self.family, self.design, y, weights, self.offset)
+        return Rows(self.family, self.design, y, weights, self.offset, usable=self.usable)
 
     def _information(self, curvatures: Array) -> Array:
         """With 1 on the diagonal for a column of zeros, which stands for one that has been dropped."""

@@ -20,6 +20,12 @@ class Grouped(NamedTuple):
     l1: Array  # (k, B), on standard coefficients
     groups: np.ndarray  # (k,), numbered from 0
 
+    def shares(self, coef: Array) -> Array:
+        """The penalty, in shares (k, B) whose derivatives are 0 in a group of zeros."""
+        squares = jnp.square(self.l1 * coef)
+        total = self._sum(squares)
+        return squares * lax.rsqrt(jnp.where(total > 0, total, 1))
+
     def change(self, coef: Array, move: Array) -> Array:
         """How much the penalty grows, in shares (k, B) that do not cancel when the move is small."""
         both = self._norm(self.l1 * coef) + self._norm(self.l1 * (coef + move))

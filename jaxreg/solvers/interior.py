@@ -6,7 +6,7 @@ Each row has a dual value: the loss's slope in its residual, which lies in the f
 
 where headroom and legroom are the dual's distances from the box's ends. Those products, weighted and summed, are
 the duality gap. An L1 term is one more row for each coefficient. An estimated softness is the multiplier of the
-constraint `mean(dual**2) <= 1`. Weights enter only in sums, so a weight of 2 takes the path of a repeated row.
+constraint `mean(dual**2) <= 1`.
 """
 
 from typing import NamedTuple
@@ -14,16 +14,19 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.linalg import solve_triangular
 
 from jaxreg.arrays import Array
-from jaxreg.linalg.inverse import diagonal, identity_like, invert
-from jaxreg.linalg.products import Design, apply
+from jaxreg.linalg.inverse import diagonal, identity_like, inverse_factor
+from jaxreg.linalg.products import Design, SharedDesign, apply
 from jaxreg.solvers.newton import Limits, Outcome
 from jaxreg.solvers.objective import Objective
 from jaxreg.solvers.response import Response
 
 REACH = 0.9995  # of the way to the boundary
 GAP = 1e-3  # relative to the objective, as a multiple of the tolerance
+DAMPING = 1e-14  # where the optimum is not unique the equations become singular; this holds the fit still there
+LIGHT = 0.25  # of the mean weight. A lighter row has as much of the barrier as this, or it would block every step
 
 
 class _Program(NamedTuple):
@@ -63,15 +66,27 @@ class _State(NamedTuple):
 
 
 def solve_by_interior_point(
-    objective: Objective, start: Array, response: Response, limits: Limits, pull: Array | None = None
+    objective: Objective,
+    start: Array,
+    response: Response,
+    limits: Limits,
+    *,
+    pull: Array | None = None,
+    exact: bool = False,
 ) -> Outcome:
     """Minimise from `start` (k, B). `pull` is minus the gradient of rows that are left out, being far from the fit.
 
-    The outcome's objective leaves those rows out too.
+    With `exact`, a tile of one is factorised by QR, which float32 needs on a nearly flat edge.
     """
     program, family = _program(objective), objective.rows.family
     axis, limits_of = program.design.row_axis, jnp.finfo(start.dtype)
     linear = program.soft is None and objective.l2 is None
+
+    counted = program.weights > 0
+    light = (
+        LIGHT * program.total(1.0 * counted.astype(start.dtype)) / counted.sum(axis, keepdims=True, dtype=start.dtype)
+    )
+    barrier = jnp.where(counted, jnp.maximum(light / program.weights, 1), 1)
 
     def gap(point: _Point) -> Array:
         products = program.total(point.over * point.headroom + point.under * point.legroom)
@@ -83,14 +98,14 @@ def solve_by_interior_point(
         if pull is None:  # while outliers make the iterates huge, so are their rounding errors
             fresh = _residual(program, point.coef)
             point = point._replace(residual=jnp.where(before > limits_of.eps**0.25 * unit, fresh, point.residual))
-        system = _System(objective, program, point, pull)
+        system = _System(objective, program, point, pull, exact)
 
         predictor = system.step(0, 0, 0)
         goal = gap(_moved(point, predictor, _lengths(program, point, predictor, linear), axis)) / before
-        goal = goal**3 * before / (2 * program.weights.sum(axis, keepdims=True) + family.estimates)
+        goal = goal**3 * before / (2 * program.total(barrier) + family.estimates)
         step = system.step(
-            goal - predictor.over * predictor.headroom,
-            goal - predictor.under * predictor.legroom,
+            goal * barrier - predictor.over * predictor.headroom,
+            goal * barrier - predictor.under * predictor.legroom,
             goal - predictor.softness * predictor.slack,
         )
         new = _moved(point, step, _lengths(program, point, step, linear), axis)
@@ -98,12 +113,10 @@ def solve_by_interior_point(
         after = gap(new).squeeze(axis)
         value = program.total(new.dual * new.residual).squeeze(axis)
         size, _ = objective.measure(new.coef, step.coef, response)
-        exhausted = after <= limits_of.eps**1.25 * unit.squeeze(axis)
+        exhausted = after <= limits_of.eps / 16 * unit.squeeze(axis)
         closed = (after <= GAP * limits.tol * value) & (size <= limits.tol)
-        balanced = system.imbalance <= limits_of.eps**0.55 * jnp.sqrt(program.total(new.dual**2)).squeeze(axis)
-        converged = state.running & (
-            (closed & balanced) | (exhausted & (balanced | (value <= limits.tol * unit.max())))
-        )
+        balanced = system.imbalance <= limits_of.eps**0.55 * jnp.abs(point.dual).max(axis)
+        converged = state.running & balanced & (closed | exhausted) & ~system.clouded
         sound = jnp.isfinite(after + size)
         condition = jnp.where(first, system.condition, state.condition)
 
@@ -121,7 +134,7 @@ def solve_by_interior_point(
     def unfinished(state: _State) -> Array:
         return state.running.any() & (state.n_steps.max().astype(start.dtype) < limits.max_steps)
 
-    point = _first_point(program, start, response, family.estimates, centred=pull is not None)
+    point = _first_point(program, start, barrier, response, family.estimates, centred=pull is not None)
     everyone = jnp.full(point.coef.shape[1], True)
     state = _State(point, everyone, ~everyone, jnp.ones_like(point.coef[0]), jnp.zeros(len(everyone), jnp.int32))
     state = lax.while_loop(unfinished, advance, state)
@@ -131,17 +144,22 @@ def solve_by_interior_point(
 class _System:
     """Newton's equations at one point, reduced to the coefficients and factorised."""
 
-    def __init__(self, objective: Objective, program: _Program, point: _Point, pull: Array | None) -> None:
+    def __init__(self, objective: Objective, program: _Program, point: _Point, pull: Array | None, exact: bool) -> None:
         self.program, self.point, self.estimates = program, point, objective.rows.family.estimates
         design, weights = program.design, program.weights
         give = point.over / point.headroom + point.under / point.legroom
         self.stiffness = jnp.where(weights > 0, 1 / (give + point.softness * _or_zero(program.soft)), 0)
 
-        matrix = design.gram(weights * self.stiffness)
+        matrix, eps = design.gram(weights * self.stiffness), float(jnp.finfo(weights.dtype).eps)
         level, matrix = diagonal(matrix).max(0), objective.completed(matrix)
-        # Where the optimum is not unique the matrix becomes singular. This holds the fit still in those directions.
-        self.inverse = invert(matrix * (1 + jnp.finfo(level.dtype).eps ** 0.8 * identity_like(matrix)))
-        self.condition = level * jnp.abs(diagonal(self.inverse)).max(0)
+        damping = DAMPING if exact else max(DAMPING, 8 * eps)
+        if exact:
+            self.factor = _factor_by_qr(objective, design, weights * self.stiffness, damping * diagonal(matrix))
+        else:
+            self.factor = inverse_factor(matrix * (1 + damping * identity_like(matrix)))
+        inverse = jnp.square(self.factor).sum(0)
+        self.condition = level * inverse.max(0)
+        self.clouded = (damping > DAMPING) & ((damping * diagonal(matrix) * inverse).max(0) > 0.2)
 
         self.force = design.transposed_times(weights * point.dual) + _or_zero(pull)
         self.force -= objective.ridge_gradient(objective.standard(point.coef))
@@ -149,7 +167,7 @@ class _System:
         if self.estimates:  # the softness is one more coefficient, whose column is the dual
             self.column = point.dual * program.soft
             coupling = design.transposed_times(weights * self.stiffness * self.column)
-            self.carried = apply(self.inverse, coupling)
+            self.carried = self._solve(coupling)
             pivot = program.total(self.stiffness * self.column**2) + point.slack / point.softness
             self.pivot = pivot - jnp.expand_dims((coupling * self.carried).sum(0), design.row_axis)
 
@@ -161,7 +179,7 @@ class _System:
         if program.soft is not None:
             target -= point.softness * program.soft * point.dual
         force = self.force + design.transposed_times(program.weights * self.stiffness * target)
-        coef, softness, slack = apply(self.inverse, force), jnp.zeros_like(point.softness), jnp.zeros_like(point.slack)
+        coef, softness, slack = self._solve(force), jnp.zeros_like(point.softness), jnp.zeros_like(point.slack)
         if self.estimates:
             need = softness_goal / point.softness - 0.5
             need += program.total(self.column * (self.column / 2 + self.stiffness * target))
@@ -174,6 +192,21 @@ class _System:
         over = jnp.where(program.weights > 0, over + point.over * (dual / point.headroom - 1), 0)
         under = jnp.where(program.weights > 0, under - point.under * (dual / point.legroom + 1), 0)
         return _Point(coef, residual, dual, -dual, dual, over, under, softness, slack)
+
+    def _solve(self, right: Array) -> Array:
+        return apply(self.factor, apply(self.factor.swapaxes(0, 1), right))
+
+
+def _factor_by_qr(objective: Objective, design: Design, weights: Array, damping: Array) -> Array:
+    assert isinstance(design, SharedDesign)
+    held = damping if objective.pinned is None else jnp.where(objective.pinned, damping.max() / DAMPING, damping)
+    blocks, identity = (
+        [design.rows * jnp.sqrt(weights), jnp.diag(jnp.sqrt(held[:, 0]))],
+        jnp.eye(len(held), dtype=held.dtype),
+    )
+    if objective.l2 is not None:
+        blocks.append(jnp.sqrt(objective.l2) * objective.standard(identity))
+    return solve_triangular(jnp.linalg.qr(jnp.concatenate(blocks), mode="r").T, identity, lower=True)[..., None]
 
 
 def _program(objective: Objective) -> _Program:
@@ -205,14 +238,16 @@ def _program(objective: Objective) -> _Program:
     )
 
 
-def _first_point(program: _Program, start: Array, response: Response, estimates: bool, *, centred: bool) -> _Point:
-    """A dual of zero is feasible. With rows left out, the rest lie about evenly on both sides, and the centre is nearer."""
+def _first_point(
+    program: _Program, start: Array, barrier: Array, response: Response, estimates: bool, *, centred: bool
+) -> _Point:
+    """A dual of zero is feasible. With rows left out, the rest lie evenly on both sides, and the centre is nearer."""
     axis, residual = program.design.row_axis, _residual(program, start)
     size = program.total(jnp.abs(residual)) / program.weights.sum(axis, keepdims=True)
     size = jnp.maximum(size, 1e-3 * jnp.expand_dims(response.spread, axis) * (not centred)) + 0 * program.low
     dual = (program.low + program.high) / 2 * centred
     rows = (residual, dual, program.high - dual, dual - program.low)
-    rows += (jnp.maximum(residual, 0) + size, jnp.maximum(-residual, 0) + size)
+    rows += (jnp.maximum(residual, 0) + size * barrier, jnp.maximum(-residual, 0) + size * barrier)
     size = size.max(axis, keepdims=True)
     softness, slack = (size, jnp.full_like(size, 0.5)) if estimates else (jnp.ones_like(size), jnp.zeros_like(size))
     return _Point(jnp.broadcast_to(start, (len(start), size.size)), *jnp.broadcast_arrays(*rows), softness, slack)

@@ -12,29 +12,36 @@ from jaxreg.solvers.rows import Rows
 
 def load_rows(problem: Problem, design: Design, blanked: Array | None = None) -> Rows:
     """The rows, where a bad value is NaN for the members that weight it and harmless for the others."""
-    family, axis = problem.family, design.row_axis
-    total = jnp.abs(problem.weights.sum(1))
+    rows, sound = harmless_rows(problem, design)
+    spoilt = (rows.weights < 0) | (~(sound if blanked is None else sound & ~blanked) & (rows.weights != 0))
+    # The NaN goes in whichever array is the members' own already.
+    if rows.weights.shape == spoilt.shape:
+        return rows.replace(weights=jnp.where(spoilt, jnp.nan, rows.weights))
+    return rows.replace(y=jnp.where(spoilt, jnp.nan, rows.y))
+
+
+def harmless_rows(problem: Problem, design: Design) -> tuple[Rows, Array]:
+    """The rows with stand-ins for a bad response or offset, and a mask of those that needed none."""
+    family, total = problem.family, jnp.abs(problem.weights.sum(1))
     supported = family.along(1).in_support(problem.y)
     offset = problem.offset if family.n_predictors == 1 else jnp.moveaxis(problem.offset, 2, 0)
-    usable = supported & (jnp.isfinite(offset) if offset.ndim == 2 else jnp.isfinite(offset).all(0))
+    sound = supported & (jnp.isfinite(offset) if offset.ndim == 2 else jnp.isfinite(offset).all(0))
     y, offset = jnp.where(supported, problem.y, family.typical_mean), jnp.where(jnp.isfinite(offset), offset, 0)
-    parts = (y, problem.weights * (1 / total[:, None]), offset, usable)
-    y, weights, offset, usable = (part.mT if axis == 0 else part for part in parts)
-
-    spoilt = (weights < 0) | (~(usable if blanked is None else usable & ~blanked) & (weights != 0))
-    # The NaN goes in whichever array is the members' own already.
-    if weights.shape == spoilt.shape:
-        weights = jnp.where(spoilt, jnp.nan, weights)
-    else:
-        y = jnp.where(spoilt, jnp.nan, y)
+    parts = (y, problem.weights * (1 / total[:, None]), offset, sound)
+    y, weights, offset, sound = (part.mT if design.row_axis == 0 else part for part in parts)
 
     if family.n_predictors > 1:
-        free = jnp.full((1, problem.n_columns), True)
-        if problem.l1 is not None:
-            free &= (problem.l1[:, : problem.n_columns] == 0).all(0, keepdims=True)
-        for bound in problem.bounds or ():
-            free &= jnp.isinf(bound[:, : problem.n_columns]).all(0, keepdims=True)
-        return ClassRows(family, design, y, weights, offset, free.T)
+        return ClassRows(family, design, y, weights, offset, _centred(problem)), sound
     if problem.firth:
-        return FirthRows(family, design, y, weights, offset, 1 / total)
-    return Rows(family, design, y, weights, offset)
+        return FirthRows(family, design, y, weights, offset, 1 / total), sound
+    return Rows(family, design, y, weights, offset), sound
+
+
+def _centred(problem: Problem) -> Array:
+    """The columns (k, B) on which no lasso term or bound tells the classes' sum."""
+    k, free = problem.n_columns, jnp.full((1, problem.n_columns), True)
+    if problem.l1 is not None:
+        free &= problem.l1[:, :k] == 0
+    for bound in problem.bounds or ():
+        free &= jnp.isinf(bound[:, :k])
+    return free.T

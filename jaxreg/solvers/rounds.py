@@ -147,7 +147,7 @@ class Rounds(NamedTuple):
         rows = self.rows.given(last.nuisance).replace(design=SharedDesign(self._columns(scaling)))
         objective, start = Objective(problem, rows, l1, l2, bounds), scaling.from_user(last.coef)
         if problem.family.box:
-            return scaling, objective, solve_by_interior_point(objective, start, self.response, limits)
+            return scaling, objective, solve_by_interior_point(objective, start, self.response, limits, exact=True)
         stepper = ProximalStepper(objective, rows, problem.matrix_free, exact=True)
         start = start if bounds is None else jnp.clip(start, *bounds)
         return scaling, objective, minimise(objective, stepper, start, self.response, limits)
@@ -175,7 +175,12 @@ class Rounds(NamedTuple):
 
         start = matmul(for_each_class(basis.from_standard, n_classes), scaling.from_user(last.coef))
         if problem.family.box:
-            return scaling, objective, solve_by_interior_point(objective, start, self.response, limits), basis
+            return (
+                scaling,
+                objective,
+                solve_by_interior_point(objective, start, self.response, limits, exact=True),
+                basis,
+            )
         if n_classes == 1:
             # The columns may absorb an offset, or stand in for the intercept: try the nearest to a constant eta.
             level_start = rows.design.transposed_times(share * (self.response.eta[None] - rows.offset))

@@ -26,6 +26,8 @@ class Rows:
     weights: Array  # each member's sum to 1
     offset: Array
     stride: Array | None = dataclasses.field(default=None, kw_only=True)  # sums take one block of rows in so many
+    usable: Array | None = dataclasses.field(default=None, kw_only=True)
+    """Given this mask, the rows outside it count for nothing instead, and a weight of 0 has its true derivative."""
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -49,10 +51,16 @@ class Rows:
         return self.given(self.family.along(axis).estimate(eta, self.y, average).squeeze(axis))
 
     def eta(self, coef: Array) -> Array:
-        return self.design.times(coef.astype(self.y.dtype)) + self.offset
+        eta = self._times(coef.astype(self.y.dtype)) + self.offset
+        if self.usable is None:
+            return eta
+        return jnp.where(lax.broadcast_to_rank(self.usable, eta.ndim), eta, self.family.typical_eta(eta.dtype))
 
     def gradient(self, coef: Array) -> Array:
         return self._sum(coef, lambda rows, eta: rows._gradient(eta))
+
+    def nuisance_gradient(self, coef: Array) -> Array:
+        return self._weighted(self.each("nuisance_slope", self.eta(coef))).sum(self.design.row_axis)
 
     def value(self, coef: Array) -> Array:
         return self._sum(coef, lambda rows, eta: rows._value(eta))
@@ -122,11 +130,17 @@ class Rows:
         function = getattr(jax.tree.map(lambda leaf: leaf[0], family), method)
         return jax.vmap(function, (1 - axis, None), 1 - axis)(eta, self.y.squeeze(1 - axis))
 
+    def _times(self, coef: Array) -> Array:
+        return self.design.times(coef)
+
+    def _transposed_times(self, values: Array) -> Array:
+        return self.design.transposed_times(values)
+
     def _value(self, eta: Array) -> Array:
         return self._weighted(self.each("loss", eta)).sum(self.design.row_axis)
 
     def _gradient(self, eta: Array) -> Array:
-        return self.design.transposed_times(self._weighted(self.each("slope", eta)))
+        return self._transposed_times(self._weighted(self.each("slope", eta)))
 
     def _curvatures(self, eta: Array, expected: Array | None) -> Array:
         rows, axis = self, self.design.row_axis
@@ -139,7 +153,9 @@ class Rows:
 
     def _weighted(self, values: Array) -> Array:
         weights = lax.broadcast_to_rank(self.weights, values.ndim)
-        return jnp.where(weights == 0, 0, weights * values)
+        if self.usable is None:
+            return jnp.where(weights == 0, 0, weights * values)
+        return weights * jnp.where(lax.broadcast_to_rank(self.usable, values.ndim), values, 0)
 
     def _sum(self, coef: Array, function: Callable[[Self, Array], T], width: int = 0) -> T:
         """Add up `function(rows, eta)` over blocks of rows, so that on long data its temporaries stay in cache."""
@@ -152,16 +168,22 @@ class Rows:
 
         def term(index: Array) -> T:
             start = jnp.minimum(index * size, n - size)
-            y, weights, offset = (
-                cut(part, start, size, part.ndim - 2 + axis) if part.shape[axis - 2] == n else part
-                for part in (self.y, self.weights, self.offset)
+            y, weights, offset, usable = jax.tree.map(
+                lambda part: cut(part, start, size, part.ndim - 2 + axis) if part.shape[axis - 2] == n else part,
+                (self.y, self.weights, self.offset, self.usable),
             )
             # The last block overlaps the one before.
             fresh = jnp.expand_dims(start + jnp.arange(size, dtype=index.dtype) >= index * size, 1 - axis)
             weights = jnp.where(fresh, weights if self.stride is None else weights * stride.astype(y.dtype), 0)
-            rows = self.replace(design=self.design.block(start, size), y=y, weights=weights, offset=offset)
+            rows = self.replace(
+                design=self.design.block(start, size), y=y, weights=weights, offset=offset, usable=usable
+            )
             return function(rows, rows.eta(coef))
 
+        def add(total: T, index: Array) -> T:
+            return jax.tree.map(jnp.add, total, term(index))
+
         zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, jnp.int32(0)))
-        count = jnp.int32(n_blocks) if self.stride is None else -(-n_blocks // stride)
-        return lax.fori_loop(jnp.int32(0), count, lambda i, total: jax.tree.map(jnp.add, total, term(i * stride)), zero)
+        if self.stride is None:  # a fixed number of turns, as reverse-mode differentiation needs
+            return lax.scan(lambda total, i: (add(total, i), None), zero, jnp.arange(n_blocks, dtype=jnp.int32))[0]
+        return lax.fori_loop(jnp.int32(0), -(-n_blocks // stride), lambda i, total: add(total, i * stride), zero)

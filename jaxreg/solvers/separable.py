@@ -94,7 +94,7 @@ class Separable(NamedTuple):
         return at_kink if self.bounds is None else at_kink | (coef <= self.bounds[0]) | (coef >= self.bounds[1])
 
     def _walk(self, hessian: Array, start: Array, start_gradient: Array) -> tuple[Array, Array]:
-        """Osborne's method: go to the minimum of the current face, dropping a column that stops; there, add the best."""
+        """Osborne's method: go to this face's minimum, dropping any column that stops; once there, add the best."""
         low, high = self.bounds or (-jnp.inf, jnp.inf)
         noise = 8 * jnp.finfo(start.dtype).eps * self.l1
 

@@ -59,7 +59,9 @@ def solve_by_shortlist(
     dual = jnp.where(residual > 0, box.high, box.low)
     pull = rows.design.transposed_times(rows.weights * dual) - design.transposed_times(weights * shortlisted(dual))
     few = Rows(rows.family, design, shortlisted(rows.y), weights, rows.offset)
-    outcome = solve_by_interior_point(dataclasses.replace(objective, rows=few), smoothed.coef, response, limits, pull)
+    outcome = solve_by_interior_point(
+        dataclasses.replace(objective, rows=few), smoothed.coef, response, limits, pull=pull
+    )
 
     eta = rows.eta(outcome.coef)
     loss, far = rows.each("loss", eta), distance >= jnp.expand_dims(-nearness[:, -1], axis)

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxreg.arrays import Array, namespace, pytree, static
 from jaxreg.linalg.elementary import log
@@ -40,6 +41,9 @@ class Multinomial(Family):
 
     def in_support(self, y: Array) -> Array:
         return (y >= 0) & (y < self.n_predictors) & (y == namespace(y).floor(y))
+
+    def typical_eta(self, dtype: DTypeLike) -> Array:
+        return jnp.zeros((), dtype)
 
     def mean(self, eta: Array) -> Array:
         xp = namespace(eta)
