@@ -83,8 +83,8 @@ def pinball(eta, y, fit):
 def huber(eta, y, fit):
     if fit.family.delta is not None:
         return special.huber(fit.family.delta, eta - y), np.clip(eta - y, -fit.family.delta, fit.family.delta)
-    r = (eta - y) / fit.scale
-    return fit.scale * (0.5 + special.huber(1.35, r)), np.clip(r, -1.35, 1.35)
+    r, epsilon = (eta - y) / fit.scale, fit.family.epsilon
+    return fit.scale * (0.5 + special.huber(epsilon, r)), np.clip(r, -epsilon, epsilon)
 
 
 def softmax(eta, y, _):

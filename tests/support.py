@@ -1,7 +1,10 @@
 """Seeded data, and the comparison that the accuracy contract makes."""
 
 import numpy as np
+import pytest
 from oracle import CASES
+
+import jaxreg
 
 FAMILIES = {name: CASES[name].family for name in ("gaussian", "binomial", "poisson")}
 
@@ -14,6 +17,12 @@ def simulate(family, n=120, p=4, seed=0, batch=(), own_design=False):
     coef = rng.normal(0, 0.7 / p**0.5, (*batch, p, 1))
     y = CASES[family].draw(rng, 0.3 + (Z @ coef)[..., 0])
     return Z * np.geomspace(0.1, 30, p) + np.arange(p), y.astype(float)
+
+
+def failure(*arguments, **options):
+    with pytest.raises(jaxreg.FitError) as caught:
+        jaxreg.fit(*arguments, **options)
+    return caught.value
 
 
 def assert_same_fit(got, expected, X, tol):

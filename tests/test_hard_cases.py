@@ -7,18 +7,12 @@ import numpy as np
 import pytest
 from oracle import optimality
 from scipy import optimize
-from support import FAMILIES, assert_same_fit, simulate
+from support import FAMILIES, assert_same_fit, failure, simulate
 
 import jaxreg
 from jaxreg import L1, L2, FitError, Model, Status, fit, fit_many
 
 LOGISTIC, POISSON = Model(jaxreg.Binomial()), Model(jaxreg.Poisson())
-
-
-def failure(*arguments, **options):
-    with pytest.raises(FitError) as caught:
-        fit(*arguments, **options)
-    return caught.value
 
 
 @pytest.mark.parametrize("link", ["logit", "probit", "cloglog"])

@@ -55,7 +55,7 @@ def _plain(eta: Function, mean: Function) -> Link:
 
 LINKS = {
     "identity": _plain(lambda mean: mean, lambda eta: eta),
-    "inverse": _plain(lambda mean: 1 / mean, lambda eta: 1 / eta),
+    "inverse": _plain(lambda mean: 1 / mean, lambda eta: 1 / eta)._replace(log_mean=lambda eta: -jnp.log(eta)),
     # The logarithm is undefined for a negative eta, which keeps a fit off the mirror image.
     "sqrt": _plain(jnp.sqrt, lambda eta: eta * eta)._replace(log_mean=lambda eta: 2 * jnp.log(eta)),
     "log": Link(

@@ -88,7 +88,7 @@ class ClassRows(Rows):
         )
         return jnp.where(proven & pushed.any() & ~rounding, direction, 0)
 
-    def _curvatures(self, eta: Array, expected: Array | None) -> Array:
+    def _curvatures(self, eta: Array, clipped: Array | None) -> Array:
         return self._weighted(self.family.mean(eta))
 
     def _gram(self, curvatures: Array) -> Array:

@@ -31,7 +31,7 @@ class FirthRows(Rows):
     def value_and_gradient(self, coef: Array) -> tuple[Array, Array]:
         return self.value(coef), self.gradient(coef)
 
-    def hessian(self, coef: Array, expected: Array | None = None) -> Array:
+    def hessian(self, coef: Array, clipped: Array | None = None) -> Array:
         return self._augmented(coef).hessian(coef)
 
     def _augmented(self, coef: Array) -> Rows:

@@ -38,7 +38,7 @@ class Point(NamedTuple):
 
 class Proposal(NamedTuple):
     step: Array
-    bend: Array  # (B,): the change in gradient that the model predicts over the step, times the step
+    bend: Array  # (B,): the predicted change in the smooth terms' gradient over the step, times the step
     model: Any
 
 
@@ -84,7 +84,7 @@ class _Progress(NamedTuple):
     phase: Array  # RUNNING, CONVERGED or STOPPED
     n_steps: Array
     value: Array  # the objective at `coef`, and in the end at `coef + step`
-    decrease: Array  # what the step would gain if the loss were linear
+    decrease: Array  # what the step would gain if the smooth terms were linear
     size: Array  # of the step, relative to the coefficients
     ready: Array  # 1 once float32 passes have no more to give
     stale: Array  # 1 if the Hessian must be rebuilt
@@ -140,7 +140,7 @@ def minimise(
 
         # The line search. Slopes judge a step even where the objective's values differ only by rounding.
         change = gradient - state.gradient
-        bend = (change * state.step).sum(0)
+        bend = (change * state.step).sum(0) + objective.ridge_bend(state.step)
         better = (bend <= 1.9 * last.decrease) | (last.ready > 0)
         if rough is None:
             # Losses can be compared only under one nuisance.
@@ -152,6 +152,7 @@ def minimise(
         model = lax.cond(jnp.any(accepted & (last.stale > 0)), stepper.build, lambda same, _: same, state.model, point)
         step, predicted_bend, model = stepper.propose(model, point)
         decrease = -(gradient * step).sum(0) - objective.penalty_change(standard, objective.standard(step))
+        decrease += objective.ridge_bend(step) / 2
         size, rounding = objective.measure(coef + step, step, response)
 
         rate = jnp.where(first, 1, jnp.fmin(size / last.size, 1))

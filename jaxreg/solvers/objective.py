@@ -56,6 +56,10 @@ class Objective:
         values = self.rows.value(both) + self.penalty(self.standard(both))
         return jnp.where((values[1] < values[0]) | jnp.isnan(values[0]), other, coef)
 
+    def ridge_bend(self, step: Array) -> Array | float:
+        """The change in the ridge term's gradient over `step`, times the step."""
+        return 0.0 if self.l2 is None else (self.l2 * jnp.square(self.standard(step))).sum(0)
+
     def ridge_gradient(self, standard: Array) -> Array:
         if self.l2 is None:
             return jnp.zeros((1, 1), standard.dtype)
@@ -74,8 +78,8 @@ class Objective:
     def invert_hessian(self, rows: Rows, coef: Array) -> tuple[Array, Array]:
         """The inverse (k, k, B), in the dtype of `rows`, and an estimate (B,) of the condition number."""
 
-        def attempt(expected: Array | None) -> tuple[Array, Array]:
-            hessian = rows.hessian(coef, expected)
+        def attempt(clipped: Array | None) -> tuple[Array, Array]:
+            hessian = rows.hessian(coef, clipped)
             inverse = invert(self.completed(hessian))
             return inverse, (diagonal(hessian).max(0) * jnp.abs(diagonal(inverse)).max(0)).astype(coef.dtype)
 

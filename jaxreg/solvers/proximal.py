@@ -94,7 +94,8 @@ class ProximalStepper(NamedTuple):
             before / 2, rounding if self.exact else 0
         )
         doubt = jnp.where(wanted, jnp.where(solved, SAFETY * (1 if self.exact else gain * before / length), jnp.inf), 1)
-        return Proposal(step, bend, model._replace(bend=bend, gain=gain, doubt=doubt, condition=condition))
+        model = model._replace(bend=bend, gain=gain, doubt=doubt, condition=condition)
+        return Proposal(step, bend + self.objective.ridge_bend(step), model)
 
     def judge(self, model: Quadratic, size: Array, rate: Array, tol: Array) -> Verdict:
         family = self.rows.family

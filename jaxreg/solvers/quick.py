@@ -75,8 +75,8 @@ def solve_quickly(problem: Problem, frame: Frame | None) -> Solution:
     l2 = None if l2 is None else jnp.where(lost, 1, l2)
     objective = _objective(problem, frame, rows, l1, l2)
     outcome = _minimise(objective, frame, response, ordinary, free & ~(inert & ~intercepts(problem)))
-    coef, null_vector = _to_user(problem, frame, columns, rows.normalised(objective.standard(outcome.coef)), free)
-    coef = with_level(problem, onto_bounds(problem, frame.scaling, coef), response.level)
+    coef, null_vector = _to_user(problem, frame, columns, objective.standard(outcome.coef), free)
+    coef = with_level(problem, onto_bounds(problem, frame.scaling, rows.normalised(coef)), response.level)
 
     settled = ordinary & outcome.converged & is_resolved(objective.amplification, outcome.condition)
     settled &= jnp.isfinite(coef.sum(0))

@@ -14,6 +14,7 @@ from jaxreg.models.families.base import Family
 
 BLOCK_CELLS = 2**17
 MIN_BLOCK = 256
+LEAST_CURVATURE = 0.02  # of its mean over y, where a row's curvature is clipped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,14 +69,14 @@ class Rows:
     def value_and_gradient(self, coef: Array) -> tuple[Array, Array]:
         return self._sum(coef, lambda rows, eta: (rows._value(eta), rows._gradient(eta)))
 
-    def hessian(self, coef: Array, expected: Array | None = None) -> Array:
+    def hessian(self, coef: Array, clipped: Array | None = None) -> Array:
         """(k, k, B). For least squares, members that have the same design and weights share one.
 
-        The members marked `expected` get the Hessian's mean over y, which is never indefinite.
+        For the members marked `clipped`, no row's curvature is negative.
         """
 
         def gram(rows: Rows, eta: Array) -> Array:
-            return rows._gram(rows.weights if rows.family.quadratic else rows._curvatures(eta, expected))
+            return rows._gram(rows.weights if rows.family.quadratic else rows._curvatures(eta, clipped))
 
         (k, members), design = coef.shape, self.design
         pairs = k * k // 16 if isinstance(design, SharedDesign) and design.makes_pairs(members) else 0
@@ -142,11 +143,14 @@ class Rows:
     def _gradient(self, eta: Array) -> Array:
         return self._transposed_times(self._weighted(self.each("slope", eta)))
 
-    def _curvatures(self, eta: Array, expected: Array | None) -> Array:
-        rows, axis = self, self.design.row_axis
-        if expected is not None:
-            rows = self.replace(y=jnp.where(jnp.expand_dims(expected, axis), self.family.mean(eta), self.y))
-        return self._weighted(rows.each("curvature", eta))
+    def _curvatures(self, eta: Array, clipped: Array | None) -> Array:
+        curvatures = self.each("curvature", eta)
+        if clipped is not None:
+            least = LEAST_CURVATURE * self.replace(y=self.family.mean(eta)).each("curvature", eta)
+            curvatures = jnp.maximum(
+                curvatures, jnp.where(jnp.expand_dims(clipped, self.design.row_axis), least, -jnp.inf)
+            )
+        return self._weighted(curvatures)
 
     def _gram(self, curvatures: Array) -> Array:
         return self.design.gram(curvatures)

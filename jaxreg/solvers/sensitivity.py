@@ -76,14 +76,14 @@ class Optimum:
         """A rough inverse of the Jacobian; and what to add to it, as it is singular where nothing pushes."""
         problem, unknowns = lax.stop_gradient((problem, self.unknowns))
         rows, standard, penalty = self._at(problem, unknowns)
-        eps, k, expected = jnp.finfo(standard.dtype).eps, self.k, jnp.full(1, True) if rows.family.indefinite else None
+        eps, k, clipped = jnp.finfo(standard.dtype).eps, self.k, jnp.full(1, True) if rows.family.indefinite else None
         moving, ones = self.moving[:k], jnp.ones_like(standard)
         ridge = jnp.abs(jax.jvp(jax.grad(lambda each: penalty(each).sum()), (standard,), (ones,))[1])
         if problem.wide or problem.matrix_free:
             level = rows.per_row(rows.curvatures(standard)).sum(rows.design.row_axis)
             inverse, flat = 1 / jnp.where(moving, level[None] + ridge, 1), self.deficient
         else:
-            hessian = rows.hessian(standard, expected)
+            hessian = rows.hessian(standard, clipped)
             level, identity = diagonal(hessian).max(0), identity_like(hessian)
             hessian += identity * (ridge + (16 * eps * level)[None])[None]
             inverse = invert(jnp.where(moving[:, None] & moving[None], hessian, identity))

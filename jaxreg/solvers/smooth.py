@@ -58,7 +58,7 @@ class NewtonStepper(NamedTuple):
         objective = self.objective
         gradient = point.gradient + objective.ridge_gradient(point.standard)
         step = -apply(model.matrix, gradient)
-        bend = -((gradient + objective.ridge_gradient(objective.standard(step))) * step).sum(0)
+        bend = -(gradient * step).sum(0)
         if self.reuse is None:
             return Proposal(step, bend, model)
 

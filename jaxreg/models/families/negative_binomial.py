@@ -39,7 +39,8 @@ class NegativeBinomial(Family):
     def loss(self, eta: Array, y: Array) -> Array:
         mean = self.mean(eta)
         ratio, log_over_excess, _ = _log_terms(self._dispersion, mean, y)
-        return x_log_x(y) - y * self.functions.log_mean(eta) - (y - mean) * ratio * log_over_excess
+        log_mean = self.functions.log_mean(jnp.where((y == 0) & (mean == 0), 1, eta))
+        return x_log_x(y) - y * log_mean - (y - mean) * ratio * log_over_excess
 
     def slope(self, eta: Array, y: Array) -> Array:
         mean = self.mean(eta)
