@@ -17,6 +17,8 @@ from jaxreg.solvers.basis import repeat_for_classes, standardise_exactly
 from jaxreg.solvers.rank import SETTLED, NullSpace
 from jaxreg.solvers.rows import Rows
 
+GONE = 15.0  # a margin so wide that Newton's method no longer feels it
+
 
 @dataclasses.dataclass(frozen=True)
 class ClassRows(Rows):
@@ -54,7 +56,10 @@ class ClassRows(Rows):
         return (by_class - jnp.where(self.centred[None], by_class.mean(0, keepdims=True), 0)).reshape(len(coef), -1)
 
     def separating_direction(self, coef: Array, step: Array, free: Array, intercept: bool) -> Array:
-        """`rank.separating_direction` for one member, whose margins are each row's own class against each other."""
+        """`rank.separating_direction` for one member, whose margins are each row's own class against each other.
+
+        The proof is the part of `coef` that leaves the settled margins exactly alone, if it narrows none of the rest.
+        """
         assert isinstance(self.design, SharedDesign)
         design, observed = self.design.rows, indicators(self.y, self.family.n_predictors)
 
@@ -62,10 +67,8 @@ class ClassRows(Rows):
             eta = self._times(coef)
             return jnp.where(self.weights[None] > 0, jnp.where(observed, eta, 0).sum(0, keepdims=True) - eta, 0)
 
-        complete = free.all() & ((margins(coef) > SETTLED) | observed | (self.weights[None] == 0)).all()
-        step = jnp.where(complete, coef, step)
         push = margins(step)
-        pushed = push > SETTLED
+        pushed = (push > SETTLED) | (margins(coef) > GONE)
         rest = jnp.where(pushed | observed, 0, self.weights[None])
         share = rest.sum(0) * _reciprocal(rest.sum())
         scaling = standardise_exactly(design, share, intercept)
@@ -79,14 +82,17 @@ class ClassRows(Rows):
         pairs, incidence = self._pairs
         matrix = einsum("pc,pij->picj", incidence, lax.map(factor, pairs)).reshape(-1, len(step))
         space = NullSpace.of(matrix, jnp.full_like(matrix[:, :1], 1 / len(matrix)), free, False)
-        direction = scaling.to_user(space.direction(space.scaling.from_user(scaling.from_user(step))))
-        proven = jnp.where(pushed, margins(direction) > push / 2, jnp.abs(push) <= SETTLED).all()
+        direction = scaling.to_user(space.direction(space.scaling.from_user(scaling.from_user(coef))))
+        gain = margins(direction)
+        proven = jnp.where(
+            pushed, gain >= -(jnp.finfo(step.dtype).eps ** 0.75) * gain.max(), jnp.abs(push) <= SETTLED
+        ).all()
         direction = self.normalised(direction)
         size = jnp.abs(scaling.from_user(direction)).max()
         rounding = (
             jnp.abs(direction) * repeat_for_classes(scaling.scale, len(step)) <= jnp.finfo(step.dtype).eps ** 0.5 * size
         )
-        return jnp.where(proven & pushed.any() & ~rounding, direction, 0)
+        return jnp.where(proven & (gain.max() > SETTLED) & ~rounding, direction, 0)
 
     def _curvatures(self, eta: Array, clipped: Array | None) -> Array:
         return self._weighted(self.family.mean(eta))

@@ -13,7 +13,7 @@ from jaxreg.linalg.products import matmul
 from jaxreg.solvers.separable import Map, Prox
 
 MAX_FINISHED_COLUMNS = 1024
-MAX_FINISHING_STEPS = 60
+MAX_FINISHING_STEPS = 150
 
 
 class Grouped(NamedTuple):
@@ -69,7 +69,7 @@ class Grouped(NamedTuple):
         top, l1, together = jnp.diagonal(hessian).max(), self.l1, self.groups[:, None] == self.groups[None]
         reach = jnp.abs(coef).max() + jnp.abs(gradient).max() / top
         scale = jnp.where(self._norm(l1) > 0, self._norm(l1), 1) * reach
-        least = eps**1.25
+        least, lengths = eps**1.25, 0.5 ** jnp.arange(24, dtype=coef.dtype)[None]
 
         def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
             new, dual, smoothing, _, _, count = state
@@ -78,11 +78,20 @@ class Grouped(NamedTuple):
             bend = jnp.where(together, dual * outward.T + outward * dual.T, 0) / 2
             matrix = hessian + (jnp.eye(len(coef), dtype=coef.dtype) - bend) * (l1 * l1.T / radius)
             factor = lax.linalg.cholesky(matrix + jnp.diag(jnp.full(len(coef), eps ** (2 / 3) * top)))
-            step = -cho_solve((factor, True), gradient + matmul(hessian, new - coef) + l1 * outward)
+            pull = gradient + matmul(hessian, new - coef)
+            step = -cho_solve((factor, True), pull + l1 * outward)
             dual = self._into_ball(outward + (l1 * step - dual * self._sum(outward * l1 * step)) / radius)
+
+            tried, moves = l1 * (new + step * lengths), l1 * step * lengths
+            rises = moves * (2 * l1 * new + moves) / (jnp.hypot(self._norm(tried), smoothing * scale) + radius)
+            rises += step * lengths * (pull + matmul(hessian, step) * lengths / 2)
+            step *= lengths[0, jnp.argmax(rises.sum(0) <= 0)]
             moving = (smoothing > least) | (jnp.abs(step).max() > eps**0.75 * reach)
+            # The smoothing shrinks only while the dual keeps up with it.
+            landed = l1 * (new + step) / jnp.hypot(self._norm(l1 * (new + step)), smoothing * scale)
+            smoothing = jnp.where(jnp.abs(landed - dual).max() < 0.3, jnp.maximum(smoothing / 8, least), smoothing)
             pivot = jnp.square(jnp.diagonal(factor)).min()
-            return new + step, dual, jnp.maximum(smoothing / 5, least), pivot, moving, count + 1
+            return new + step, dual, smoothing, pivot, moving, count + 1
 
         dual = self._into_ball(self._over_l1(-gradient))
         state: tuple[Array, ...] = (coef, dual, jnp.asarray(1e-2, coef.dtype), top, jnp.asarray(True), jnp.int32(0))

@@ -113,7 +113,8 @@ def solve_by_interior_point(
         after = gap(new).squeeze(axis)
         value = program.total(new.dual * new.residual).squeeze(axis)
         size, _ = objective.measure(new.coef, step.coef, response)
-        exhausted = after <= limits_of.eps / 16 * unit.squeeze(axis)
+        stalled = after > before.squeeze(axis) / 2  # as rounding makes it, where the optimum is not unique
+        exhausted = after <= limits_of.eps * unit.squeeze(axis) * jnp.where(stalled, 4, 1 / 16).astype(after.dtype)
         closed = (after <= GAP * limits.tol * value) & (size <= limits.tol)
         balanced = system.imbalance <= limits_of.eps**0.55 * jnp.abs(point.dual).max(axis)
         converged = state.running & balanced & (closed | exhausted) & ~system.clouded
@@ -267,8 +268,13 @@ def _lengths(program: _Program, point: _Point, step: _Point, linear: bool) -> tu
     primal, dual = steepest("over", "under"), steepest("headroom", "legroom")
     if not linear:
         primal = dual = jnp.maximum(jnp.maximum(primal, dual), steepest("softness", "slack"))
-    reach = max(min(REACH, 1 - float(jnp.finfo(primal.dtype).eps) ** 0.35), 0.99)
-    return reach / jnp.maximum(primal, reach), reach / jnp.maximum(dual, reach)
+    # After a short step, to go nearly all the way to the boundary would make the next one shorter still.
+    least = max(1 - REACH, float(jnp.finfo(primal.dtype).eps) ** 0.35)
+    rooms = (1 / jnp.maximum(each, 0.5) for each in (primal, dual))
+    primal, dual = (
+        jnp.minimum(room * (1 - jnp.maximum(least, (1 - room) / (30 if linear else 5))), 1) for room in rooms
+    )
+    return primal, dual
 
 
 def _moved(point: _Point, step: _Point, lengths: tuple[Array, Array], axis: int) -> _Point:
@@ -285,7 +291,7 @@ def _outcome(objective: Objective, state: _State, response: Response, limits: Li
         coef = jnp.where((objective.l1 > 0) & (jnp.abs(coef) <= (limits.tol * scale / 4)[None]), 0, coef)
     if rows.family.estimates:
         softness, slack = (part.squeeze(rows.design.row_axis) for part in state.point[-2:])
-        softness = jnp.where(softness < limits.tol * slack * response.spread, 0, softness)
+        softness = jnp.where(softness < limits.tol * jnp.maximum(slack, 0.1) * response.spread, 0, softness)
     value = rows.given(softness).value(coef) + objective.penalty(objective.standard(coef))
     return Outcome(coef, jnp.zeros_like(coef), value, state.converged, state.n_steps, state.condition, softness)
 

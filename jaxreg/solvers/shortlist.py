@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreg.arrays import Array, pytree
-from jaxreg.models.families.robust import Huber
+from jaxreg.models.families.robust import Huber, Quantile
 from jaxreg.solvers.interior import solve_by_interior_point
 from jaxreg.solvers.newton import Limits, Outcome, Point, Proposal, Verdict, minimise
 from jaxreg.solvers.objective import Objective
@@ -35,9 +35,9 @@ def shortlist_size(problem: Problem) -> int | None:
 
     A row's rank moves by about `sqrt(k * band / 3)` from the smoothed fit to the exact one.
     """
-    n, k, box = problem.n_rows, problem.n_coef, problem.family.box
+    n, k = problem.n_rows, problem.n_coef
     size = 16 * math.ceil(7.5 * math.sqrt(k * band_size(n, k) / 3) / 16)
-    return size if box and box.softness is None and problem.l1 is None and 3 * size <= n else None
+    return size if isinstance(problem.family, Quantile) and problem.l1 is None and 3 * size <= n else None
 
 
 def solve_by_shortlist(
