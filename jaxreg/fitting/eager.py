@@ -22,6 +22,7 @@ Draw = Callable[[Array], dict[str, Array]]
 
 MAX_PADDED_ROWS = 2**14
 MAX_WORKING_BYTES = 2**29
+MIN_ALIGNED_CELLS = 2**20
 
 _solve_carefully = jax.jit(solve_carefully)
 _select = jax.jit(Problem.select)
@@ -32,7 +33,10 @@ def solve_one(problem: Problem, check: Callable[[], None]) -> Solution:
     """`check` may refuse the data. It runs only if they are out of the ordinary, before anything more compiles."""
     on_host = isinstance(problem.start, np.ndarray)
     problem = tiles.with_tolerance(problem, batch=False)
-    problem = _fresh(_pad_rows(problem)) if on_host else problem
+    if on_host:
+        problem = _fresh(
+            _pad_rows(problem if problem.X.size < MIN_ALIGNED_CELLS else problem.replace(X=_aligned(problem.X)))
+        )
     solution = _attempt(problem, None) if tiles.has_quick_path(problem) else None
     if solution is None or np.asarray(solution.status).any():
         check()
@@ -135,6 +139,15 @@ def _fresh_array(leaf: Array) -> Array:
 
 def _place(leaf: Array) -> Array:
     return jax.device_put(_fresh_array(leaf)) if isinstance(leaf, np.ndarray) else leaf
+
+
+def _aligned(X: np.ndarray) -> Array:
+    """X (1, n, p) on the device. JAX adopts memory that starts on a cache line, and copies the rest 7 times slower."""
+    spare = np.empty(X.size + 8)
+    copy, threads = spare[-spare.ctypes.data % 64 // 8 :][: X.size].reshape(X.shape), os.cpu_count() or 1
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(np.copyto, np.array_split(copy, threads, 1), np.array_split(X, threads, 1)))
+    return jax.device_put(copy)
 
 
 def _pad_rows(problem: Problem) -> Problem:

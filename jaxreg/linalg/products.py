@@ -5,7 +5,7 @@ Shapes: `n` rows, `k` columns, `B` members; an axis of length 1 in place of `B` 
 """
 
 from functools import reduce
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxreg.arrays import Array, namespace
+from jaxreg.linalg.blocks import Block, count_blocks, sum_blocks
 
 MAX_KEPT_PAIR_BYTES = 2**23
 MAX_PAIRED = 128
@@ -57,10 +58,9 @@ class SharedDesign(NamedTuple):
         pairs &= rows.size * rows.shape[1] // 2 * rows.dtype.itemsize <= MAX_KEPT_PAIR_BYTES
         return cls(rows, rows.T, _pairs(rows.T) if pairs else None)
 
-    def block(self, start: Array, size: int) -> "SharedDesign":
+    def block(self, block: Block) -> "SharedDesign":
         """Some of the rows. Their pairs are as quick to make again as to copy."""
-        columns = None if self.columns is None else cut(self.columns, start, size, 1)
-        return SharedDesign(cut(self.rows, start, size, 0), columns)
+        return SharedDesign(block.of(self.rows, 0), None if self.columns is None else block.of(self.columns, 1))
 
     def take(self, chosen: Array) -> "OwnDesigns":
         """Each member's own choice (B, m) of the rows."""
@@ -133,8 +133,8 @@ class OwnDesigns(NamedTuple):
     def row_lengths(self) -> Array:
         return jnp.sqrt(OwnDesigns(jnp.square(self.columns)).times(jnp.ones_like(self.columns[..., 0].T)))
 
-    def block(self, start: Array, size: int) -> "OwnDesigns":
-        return jax.tree.map(lambda part: cut(part, start, size, 2), self)
+    def block(self, block: Block) -> "OwnDesigns":
+        return jax.tree.map(lambda part: block.of(part, 2), self)
 
     @property
     def row_axis(self) -> int:
@@ -159,11 +159,57 @@ class OwnDesigns(NamedTuple):
         return einsum("bin,bjn->ijb", self.columns * weights[:, None], self.columns)
 
 
-Design = SharedDesign | OwnDesigns
+class LongDesign(NamedTuple):
+    """One member's design, too long to copy: each block is standardised as it is read. Values for the rows are (n, 1)."""
+
+    X: Array  # (n, p). A row that holds anything absurd must have weight 0
+    centre: Array  # (1, k); one longer than X's rows if there is a column of ones
+    factor: Array
+
+    def block(self, block: Block | None = None) -> SharedDesign:
+        rows = self.X if block is None else block.of(self.X, 0)
+        rows = jnp.pad(rows, ((0, 0), (self.n_columns - rows.shape[1], 0)), constant_values=1)
+        rows = (rows - self.centre) * self.factor
+        return SharedDesign(jnp.where(jnp.abs(rows) < jnp.inf, rows, 0))
+
+    @property
+    def row_axis(self) -> int:
+        return 0
+
+    @property
+    def n_columns(self) -> int:
+        return self.centre.shape[1]
+
+    def times(self, coef: Array) -> Array:
+        return self.block().times(coef)
+
+    def transposed_times(self, values: Array) -> Array:
+        def term(block: Block) -> Array:
+            return self.block(block).transposed_times(jnp.where(block.fresh[:, None], block.of(values, 0), 0))
+
+        return sum_blocks(term, len(values), count_blocks(len(values), self.n_columns))
+
+    def moments(self, weights: Array, values: Array) -> Array:
+        return self.transposed_times(weights * values)
+
+    def gram(self, weights: Array) -> Array:
+        return self.block().gram(weights)
 
 
-def cut(array: Array, start: Array, size: int, axis: int) -> Array:
-    return lax.dynamic_slice_in_dim(array, start, size, axis, allow_negative_indices=False)
+Design = SharedDesign | OwnDesigns | LongDesign
+
+
+def fold(name: Literal["add", "maximum"], values: Array) -> Array:
+    """Reduce the leading axis to length 1. If it is short, XLA's own reduction is ten times slower than to unroll it."""
+    if len(values) > MAX_UNROLLED or namespace(values) is np:
+        return values.sum(0, keepdims=True) if name == "add" else values.max(0, keepdims=True)
+    return reduce(getattr(jnp, name), lax.split(values, [1] * len(values)))
+
+
+def total(values: Array, axis: int) -> Array:
+    """The sum (B,) of a matrix over its rows. As a product, it keeps costly work out of XLA's slower reductions."""
+    ones = jnp.ones(values.shape[axis], values.dtype)
+    return matmul(ones, values) if axis == 0 else matmul(values, ones)
 
 
 def generic_vector(k: int, dtype: DTypeLike) -> Array:

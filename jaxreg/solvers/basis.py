@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array, namespace, pytree, static
+from jaxreg.linalg.blocks import Block, accumulate, count_blocks
 from jaxreg.linalg.products import OwnDesigns, matmul
 
 
@@ -91,6 +92,25 @@ def standardise(columns: Array, share: Array, intercept: bool) -> tuple[Scaling,
         return scaling, scaling.columns(columns, share[:, None] == 0)
     centre = jnp.where(is_intercept(len(mean), True), -1, mean)
     return scaling, dataclasses.replace(scaling, centre=centre).columns(moved, share[:, None] == 0)
+
+
+def standardise_in_blocks(X: Array, share: Array, intercept: bool) -> tuple[Scaling, Array]:
+    """The scaling of a long X (n, p) by `share` (n, 1), in one pass; and each standard column's largest value."""
+    limits, anchor = jnp.finfo(X.dtype), X[jnp.argmax(share)][None]
+
+    def update(totals: tuple[Array, Array, Array], block: Block) -> tuple[Array, Array, Array]:
+        weights = jnp.where(block.fresh[:, None], block.of(share, 0), 0)
+        moved = jnp.where(weights == 0, 0, block.of(X, 0) - anchor)
+        sums = (matmul(weights.T, moved), matmul(weights.T, moved * moved))
+        return totals[0] + sums[0], totals[1] + sums[1], jnp.maximum(totals[2], jnp.abs(moved).max(0, keepdims=True))
+
+    totals = accumulate(update, (jnp.zeros_like(anchor),) * 3, len(X), count_blocks(*X.shape))
+    anchor = jnp.pad(anchor.T, ((int(intercept), 0), (0, 0)), constant_values=1)
+    mean, square, reach = (jnp.pad(each.T, ((int(intercept), 0), (0, 0))) for each in totals)
+    variance = square - mean * mean
+    sound = (reach == 0) | (variance > jnp.maximum(limits.eps**0.3 * square, limits.tiny / limits.eps**2))
+    scaling = _scaling(anchor + mean, jnp.where(sound, jnp.sqrt(variance), jnp.nan), intercept)
+    return scaling, (reach + jnp.abs(anchor - scaling.centre)) / scaling.scale
 
 
 def standardise_exactly(rows: Array, share: Array, intercept: bool) -> Scaling:

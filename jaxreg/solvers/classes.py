@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 
 from jaxreg.arrays import Array
-from jaxreg.linalg.products import SharedDesign, einsum, matmul
+from jaxreg.linalg.inverse import diagonal
+from jaxreg.linalg.products import SharedDesign, einsum, fold, matmul
 from jaxreg.models.families.multinomial import indicators
 from jaxreg.solvers.basis import repeat_for_classes, standardise_exactly
 from jaxreg.solvers.rank import SETTLED, NullSpace
@@ -31,12 +32,12 @@ class ClassRows(Rows):
         return getattr(self.family, method)(eta, self.y)
 
     def per_row(self, curvatures: Array) -> Array:
-        return (curvatures * (1 - curvatures * _reciprocal(curvatures.sum(0))[None])).sum(0)
+        return fold("add", curvatures * (1 - curvatures * _reciprocal(fold("add", curvatures))))[0]
 
     def gram_times(self, curvatures: Array, vector: Array) -> Array:
         weighted = curvatures * self._times(vector)
         product = self._transposed_times(
-            weighted - curvatures * (weighted.sum(0) * _reciprocal(curvatures.sum(0)))[None]
+            weighted - curvatures * fold("add", weighted) * _reciprocal(fold("add", curvatures))
         )
         return product + self._anchor(curvatures)[None] * (vector - self.normalised(vector))
 
@@ -99,14 +100,15 @@ class ClassRows(Rows):
 
     def _gram(self, curvatures: Array) -> Array:
         (pairs, incidence), k, n_classes = self._pairs, self.design.n_columns, len(curvatures)
-        scale = _reciprocal(curvatures.sum(0))
+        scale = _reciprocal(fold("add", curvatures))[0]
         grams = lax.map(lambda pair: self.design.gram(curvatures[pair[0]] * scale * curvatures[pair[1]]), pairs)
         slot = np.zeros((n_classes, n_classes), np.int32)
         slot[tuple(pairs.T)] = slot[tuple(pairs.T[::-1])] = np.arange(len(pairs))
         own = einsum("pc,pijb->cijb", abs(incidence), grams)
         blocks = jnp.where(np.eye(n_classes, dtype=bool)[..., None, None, None], own[None], -grams[slot])
         # No step is asked for along a centred column's sum, so any curvature there serves to make the matrix regular.
-        anchor = jnp.where(self.centred, self._anchor(curvatures)[None] / n_classes, 0)
+        level = diagonal(own.mean(0)).max(0)
+        anchor = jnp.where(self.centred, level[None] / n_classes, 0)
         blocks += (jnp.eye(k, dtype=blocks.dtype)[..., None] * anchor[None])[None, None]
         return blocks.transpose(0, 2, 1, 3, 4).reshape(n_classes * k, n_classes * k, -1)
 

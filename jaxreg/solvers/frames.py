@@ -6,16 +6,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg.arrays import Array, iterate, namespace
-from jaxreg.linalg.products import Design, OwnDesigns, SharedDesign, matmul
+from jaxreg.linalg.products import Design, LongDesign, OwnDesigns, SharedDesign, matmul
 from jaxreg.models.families.base import Family
 from jaxreg.solvers.aliases import Aliases
-from jaxreg.solvers.basis import Scaling, for_each_class, standardise, standardise_exactly
+from jaxreg.solvers.basis import Scaling, for_each_class, standardise, standardise_exactly, standardise_in_blocks
 from jaxreg.solvers.objective import standard_penalties
 from jaxreg.solvers.problem import Problem
 from jaxreg.solvers.shortlist import shortlist_size
 
 MAX_STANDARD_VALUE = 1e8
 MAX_WHITENING_ROUNDS = 3
+MIN_LONG_CELLS = 2**20
 
 
 class Rotation(NamedTuple):
@@ -45,6 +46,10 @@ class Frame(NamedTuple):
 def own_frame(problem: Problem) -> Frame:
     """Each member's design, standardised by its own weights."""
     share = problem.weights / problem.weights.sum(1, keepdims=True)
+    if _is_long(problem):
+        scaling, reach = standardise_in_blocks(problem.X[0], share.T, problem.intercept)
+        design = LongDesign(problem.X[0], scaling.centre.T, jnp.where(scaling.constant, 0, 1 / scaling.scale).T)
+        return Frame(scaling, share.T, design, None, jnp.linalg.norm(reach, axis=0))
     columns = problem.replace(X=jnp.where(share[..., None] == 0, 0, problem.X)).design()
     scaling, columns = standardise(columns, share, problem.intercept)
     copy = OwnDesigns(columns.astype(jnp.float32))
@@ -145,6 +150,15 @@ def _whiten(rows: Array, share: Array, ridge: Array) -> tuple[Array, Array, Arra
 
     state = (rows, identity, identity, xp.asarray(True), xp.int32(0))
     return iterate(lambda state: state[3] & (state[4] < MAX_WHITENING_ROUNDS), improve, state)[:3]
+
+
+def _is_long(problem: Problem) -> bool:
+    """Whether this is one large fit that needs nothing of its design but sums over blocks of rows."""
+    by_sums = not (
+        problem.proximal or problem.interior or problem.firth or problem.family.estimates or problem.features
+    )
+    n, k = problem.n_rows, problem.n_coef
+    return by_sums and problem.size == 1 and problem.X.size >= MIN_LONG_CELLS and n >= 20 * k
 
 
 def _starts_roughly(problem: Problem) -> bool:

@@ -18,7 +18,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxreg.arrays import Array
 from jaxreg.linalg.inverse import diagonal, identity_like, inverse_factor
-from jaxreg.linalg.products import Design, SharedDesign, apply
+from jaxreg.linalg.products import Design, SharedDesign, apply, total
 from jaxreg.solvers.newton import Limits, Outcome
 from jaxreg.solvers.objective import Objective
 from jaxreg.solvers.response import Response
@@ -40,7 +40,7 @@ class _Program(NamedTuple):
     soft: Array | None  # 1 on rows whose loss has a quadratic piece
 
     def total(self, values: Array) -> Array:
-        return (self.weights * values).sum(self.design.row_axis, keepdims=True)
+        return jnp.expand_dims(total(self.weights * values, self.design.row_axis), self.design.row_axis)
 
 
 class _Point(NamedTuple):

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxreg.arrays import Array
 from jaxreg.linalg.inverse import diagonal, identity_like, invert
-from jaxreg.linalg.products import MAX_UNROLLED, generic_vector, matmul
+from jaxreg.linalg.products import MAX_UNROLLED, LongDesign, generic_vector, matmul
 from jaxreg.models.families.base import ANY
 from jaxreg.solvers.basis import by_class
 from jaxreg.solvers.frames import Frame, own_frame
@@ -38,8 +39,10 @@ from jaxreg.solvers.rows import Rows
 from jaxreg.solvers.shortlist import shortlist_size, solve_by_shortlist
 from jaxreg.solvers.smooth import NewtonStepper, Reuse
 
-MAX_NEWTON_STEPS = 25
+MAX_STEADY_STEPS = 25
 MAX_OTHER_STEPS = 100
+PREVIEW_ROWS = 1000  # for each coefficient
+PREVIEW_STEPS = 12
 MIN_SCALE = 1e-4  # of the response's. As Huber's scale nears zero its loss gets a kink, at which Newton steps can jam
 
 
@@ -115,9 +118,7 @@ def _minimise(objective: Objective, frame: Frame, response: Response, ordinary: 
     problem, rows = objective.problem, objective.rows
     rough = None if frame.rough is None else rows.in_float32(frame.rough)
     plain = problem.family.steady and not (problem.proximal or problem.firth)
-    max_steps = jnp.minimum(
-        problem.max_steps.min(), MAX_NEWTON_STEPS if plain else MAX_OTHER_STEPS // (1 if problem.proximal else 2)
-    )
+    max_steps = jnp.minimum(problem.max_steps.min(), MAX_STEADY_STEPS if plain else MAX_OTHER_STEPS)
     dtype = (rows if rough is None or problem.interior else rough).y.dtype
     limits = Limits(problem.tol, max_steps, float(jnp.finfo(dtype).eps) ** -0.65)
     if rows.family.quadratic and not problem.proximal:
@@ -131,11 +132,35 @@ def _minimise(objective: Objective, frame: Frame, response: Response, ordinary: 
     if problem.interior:
         return solve_by_interior_point(objective, start, response, limits)
 
+    if isinstance(rows.design, LongDesign):
+        return _after_a_preview(objective, frame, start, response, limits)
+
     outcome = minimise(objective, _stepper(objective, frame, rough or rows, response), start, response, limits, rough)
     if problem.proximal and problem.spares and problem.own_hessians:
         condition = _condition((rough or rows).given(outcome.nuisance), outcome.coef, free)
         return outcome._replace(converged=outcome.converged & (condition <= limits.max_condition))
     return outcome
+
+
+def _after_a_preview(objective: Objective, frame: Frame, start: Array, response: Response, limits: Limits) -> Outcome:
+    """Start from the fit to a sample of the blocks of rows. As two turns of a loop, the two fits compile once."""
+    problem, response = objective.problem, response._replace(skew=0 * response.skew)
+    stride = problem.n_rows // (PREVIEW_ROWS * problem.n_coef)
+
+    def fit(whole: Array, start: Array) -> Outcome:
+        rows = objective.rows.replace(stride=jnp.where(whole, 1, stride).astype(jnp.int32))
+        own = dataclasses.replace(objective, rows=rows)
+        tol, max_steps = jnp.where(whole, limits.tol, 1e-2), jnp.where(whole, limits.max_steps, PREVIEW_STEPS)
+        return minimise(
+            own, _stepper(own, frame, rows, response), start, response, limits._replace(tol=tol, max_steps=max_steps)
+        )
+
+    def turn(index: Array, last: Outcome) -> Outcome:
+        return fit(index == 1, jnp.where(last.converged[None], last.coef, start))
+
+    return lax.fori_loop(
+        0 if stride >= 3 else 1, 2, turn, jax.tree.map(jnp.zeros_like, jax.eval_shape(fit, True, start))
+    )
 
 
 def _stepper(objective: Objective, frame: Frame, rows: Rows, response: Response) -> Stepper:

@@ -85,9 +85,11 @@ def _linked(rows: Rows) -> Response:
 
 
 def _classes(rows: Rows) -> Response:
-    axis = rows.design.row_axis + 1
-    shares = (rows.weights[None] * indicators(rows.y, rows.family.n_predictors).astype(rows.y.dtype)).sum(axis)
-    start = jnp.log(shares) - (rows.weights[None] * rows.offset).sum(axis)
+    axis = rows.design.row_axis
+    shares = jax.vmap(lambda own: inner(rows.weights, own, axis))(
+        indicators(rows.y, rows.family.n_predictors).astype(rows.y.dtype)
+    )
+    start = jnp.log(shares) - jax.vmap(lambda own: inner(rows.weights, own, axis))(rows.offset)
     ones = jnp.ones_like(start[0])
     return Response.plain(0 * ones, 0 * ones, ones, ones)._replace(intercept=start - start.mean(0, keepdims=True))
 

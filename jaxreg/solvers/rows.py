@@ -9,11 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreg.arrays import Array, T
-from jaxreg.linalg.products import Design, SharedDesign, cut, inner, matmul
+from jaxreg.linalg.blocks import Block, count_blocks, sum_blocks
+from jaxreg.linalg.products import Design, SharedDesign, inner, matmul
 from jaxreg.models.families.base import Family
 
-BLOCK_CELLS = 2**17
-MIN_BLOCK = 256
 LEAST_CURVATURE = 0.02  # of its mean over y, where a row's curvature is clipped
 
 
@@ -162,32 +161,18 @@ class Rows:
         return weights * jnp.where(lax.broadcast_to_rank(self.usable, values.ndim), values, 0)
 
     def _sum(self, coef: Array, function: Callable[[Self, Array], T], width: int = 0) -> T:
-        """Add up `function(rows, eta)` over blocks of rows, so that on long data its temporaries stay in cache."""
+        """Add up `function(rows, eta)` over the rows, on long data in blocks."""
         axis, n = self.design.row_axis, self.y.shape[self.design.row_axis]
         width = max(width, coef.size if axis else max(len(coef), coef.shape[1] * self.family.n_predictors))
-        n_blocks = n // max(BLOCK_CELLS // width, MIN_BLOCK)
-        if n_blocks <= 2:
+        if (n_blocks := count_blocks(n, width)) <= 2:
             return function(self, self.eta(coef))
-        size, stride = -(-n // n_blocks), jnp.int32(1) if self.stride is None else self.stride
 
-        def term(index: Array) -> T:
-            start = jnp.minimum(index * size, n - size)
-            y, weights, offset, usable = jax.tree.map(
-                lambda part: cut(part, start, size, part.ndim - 2 + axis) if part.shape[axis - 2] == n else part,
-                (self.y, self.weights, self.offset, self.usable),
-            )
-            # The last block overlaps the one before.
-            fresh = jnp.expand_dims(start + jnp.arange(size, dtype=index.dtype) >= index * size, 1 - axis)
-            weights = jnp.where(fresh, weights if self.stride is None else weights * stride.astype(y.dtype), 0)
-            rows = self.replace(
-                design=self.design.block(start, size), y=y, weights=weights, offset=offset, usable=usable
-            )
+        def term(block: Block) -> T:
+            parts = {name: getattr(self, name) for name in ("y", "weights", "offset", "usable")}
+            parts = jax.tree.map(lambda part: block.of(part, axis - 2), parts)
+            weights = parts["weights"] if self.stride is None else parts["weights"] * self.stride.astype(self.y.dtype)
+            parts["weights"] = jnp.where(jnp.expand_dims(block.fresh, 1 - axis), weights, 0)
+            rows = self.replace(design=self.design.block(block), **parts)
             return function(rows, rows.eta(coef))
 
-        def add(total: T, index: Array) -> T:
-            return jax.tree.map(jnp.add, total, term(index))
-
-        zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, jnp.int32(0)))
-        if self.stride is None:  # a fixed number of turns, as reverse-mode differentiation needs
-            return lax.scan(lambda total, i: (add(total, i), None), zero, jnp.arange(n_blocks, dtype=jnp.int32))[0]
-        return lax.fori_loop(jnp.int32(0), -(-n_blocks // stride), lambda i, total: add(total, i * stride), zero)
+        return sum_blocks(term, n, n_blocks, self.stride)

@@ -7,13 +7,15 @@ The idea is Portnoy and Koenker's (1997).
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
 from jaxreg.arrays import Array, pytree
-from jaxreg.models.families.robust import Huber, Quantile
+from jaxreg.models.families.base import ANY, Family
+from jaxreg.models.families.robust import OUTLIER_CURVATURE, Quantile
+from jaxreg.models.links import Function
 from jaxreg.solvers.interior import solve_by_interior_point
 from jaxreg.solvers.newton import Limits, Outcome, Point, Proposal, Verdict, minimise
 from jaxreg.solvers.objective import Objective
@@ -64,7 +66,7 @@ def solve_by_shortlist(
     )
 
     eta = rows.eta(outcome.coef)
-    loss, far = rows.each("loss", eta), distance >= jnp.expand_dims(-nearness[:, -1], axis)
+    loss, far = rows.each("loss", eta), distance >= jnp.expand_dims(-nearness.min(1), axis)
     value = (rows.weights * loss).sum(axis) + objective.penalty(objective.standard(outcome.coef))
     unforeseen = jnp.where(far, rows.weights * (loss - dual * (rows.y - eta)), 0).sum(axis)
     return outcome._replace(
@@ -75,19 +77,43 @@ def solve_by_shortlist(
 
 
 @pytree
-class _Smoothed(Huber):
-    """The pinball loss, rounded near its kink. As `epsilon` nears 1, Huber's scale leaves few rows on the curve."""
+class _Smoothed(Family):
+    """The pinball loss under Epanechnikov's kernel, whose half-width is estimated so that it covers `share` of the weight."""
 
-    tau: Array = 0.5
+    tau: Array
+    share: Array
+    nuisance: Array
+    link = "identity"
+    links: ClassVar = {"identity": ANY}
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        raise NotImplementedError("only its slopes are used")
 
     def slope(self, eta: Array, y: Array) -> Array:
-        return Huber.slope(self, eta, y) / (2 * self.epsilon) + (0.5 - self.tau)
+        u = jnp.clip((eta - y) * (1 / self.nuisance), -1, 1)
+        return u * (0.75 - 0.25 * u * u) + (0.5 - self.tau)
 
     def curvature(self, eta: Array, y: Array) -> Array:
-        return Huber.curvature(self, eta, y) / (2 * self.epsilon)
+        # The floor gives a step to a column that has no row in the band.
+        size = jnp.abs(eta - y) * (1 / self.nuisance)
+        return jnp.maximum(0.75 * (1 - size * size), OUTLIER_CURVATURE / (1 + size)) * (1 / self.nuisance)
 
-    def _patience(self, scale: Array) -> float:
-        return 0.1
+    @property
+    def estimates(self) -> bool:
+        return True
+
+    def estimate(self, eta: Array, y: Array, average: Function) -> Array:
+        """A width that nearly serves is left alone, or the objective would never hold still."""
+
+        def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            width, _, count = state
+            factor = jnp.clip(self.share / average((jnp.abs(eta - y) < width).astype(eta.dtype)), 1 / 16, 4)
+            error = jnp.maximum(factor, 1 / factor)
+            return jnp.where(error > 1.4, width * factor, width), (error > 3).any(), count + 1
+
+        return lax.while_loop(lambda state: state[1] & (state[2] < 4), advance, (self.nuisance, jnp.asarray(True), 0))[
+            0
+        ]
 
 
 class _UntilNear(NamedTuple):
@@ -116,10 +142,8 @@ def _smooth(objective: Objective, rough: Rows, start: Array, response: Response,
     box, k, n = rough.family.box, len(start), rough.y.shape[rough.design.row_axis]
     assert box is not None
     share = jnp.minimum(band_size(n, k) / n, 1.5 * jnp.minimum(box.high, -box.low))
-    family = _Smoothed(None, lax.rsqrt(1 - share * 2 / 3), box.high)
-    rows = rough.replace(family=family).given(
-        jnp.broadcast_to(response.spread, start.shape[1:]) * share.astype(start.dtype) * 4
-    )
+    width = jnp.broadcast_to(response.spread.astype(share.dtype) * share, start.shape[1:])
+    rows = rough.replace(family=_Smoothed(box.high, share, width))
     stepper = _UntilNear(NewtonStepper(objective, rows), share.astype(start.dtype))
     limits = limits._replace(max_condition=math.inf)
     return minimise(dataclasses.replace(objective, rows=rows), stepper, start, response, limits, rows)

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxreg.arrays import Array, namespace, pytree, static
 from jaxreg.linalg.elementary import log
+from jaxreg.linalg.products import fold
 from jaxreg.models.families.base import ANY, Family
 
 MAX_CLASSES = 200
@@ -47,18 +48,18 @@ class Multinomial(Family):
 
     def mean(self, eta: Array) -> Array:
         xp = namespace(eta)
-        odds = xp.exp(eta - eta.max(0, keepdims=True))
-        return odds / odds.sum(0, keepdims=True)
+        odds = xp.exp(eta - fold("maximum", eta))
+        return odds * (1 / fold("add", odds))
 
     def loss(self, eta: Array, y: Array) -> Array:
-        eta = eta - lax.stop_gradient(eta.max(0, keepdims=True))
-        return log(jnp.exp(eta).sum(0)) - jnp.where(indicators(y, len(eta)), eta, 0).sum(0) + 0 * y
+        eta = eta - lax.stop_gradient(fold("maximum", eta))
+        return (log(fold("add", jnp.exp(eta))) - fold("add", jnp.where(indicators(y, len(eta)), eta, 0)))[0] + 0 * y
 
     def slope(self, eta: Array, y: Array) -> Array:
         # The observed class's slope is minus the sum of the others', which does not cancel as `1 - mean` would.
         observed = indicators(y, len(eta))
         others = jnp.where(observed, 0, self.mean(eta))
-        return jnp.where(observed, -others.sum(0, keepdims=True), others) + 0 * y[None]
+        return jnp.where(observed, -fold("add", others), others) + 0 * y[None]
 
 
 def indicators(y: Array, n_classes: int) -> Array:

@@ -2,9 +2,8 @@
 
 import dataclasses
 import math
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -69,26 +68,33 @@ class NegativeBinomial(Family):
         return residual * residual * _log_terms(dispersion, mean, y)[2] + y * shrink / 2 + tails
 
     def estimate(self, eta: Array, y: Array, average: Function) -> Array:
-        """By Newton's method, kept inside a bracket."""
+        """By the secant method, kept inside a bracket."""
         unit = 1 / average(y)  # the dispersion that doubles a typical variance
+        eps = float(jnp.finfo(eta.dtype).eps)
 
-        def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            old, low, high, moving, count = state
-            rows = jax.jvp(lambda own: self.given(own).nuisance_slope(eta, y), (old,), (jnp.ones_like(old),))
-            slope, curvature = map(average, rows)
-            low, high = jnp.where(slope < 0, old, low), jnp.where(slope < 0, high, old)
-            curvature += 2 * slope / (old + unit)  # the slope times (old + unit)**2 is nearly linear
-            newton = jnp.maximum(old - slope / curvature, 0)
-            inside = jnp.where(high < jnp.inf, jnp.where(low > 0, jnp.sqrt(low * high), high / 8), 8 * old + unit)
-            trusted = (curvature > 0) & (newton >= low) & (newton <= high)
-            new = jnp.where(moving, jnp.where(trusted, newton, inside), old)
-            precision = jnp.finfo(old.dtype).eps ** jnp.where(trusted, 0.45, 0.9).astype(old.dtype)
-            return new, low, high, jnp.abs(new - old) > precision * (new + unit), count + 1
+        def advance(last: _Search) -> _Search:
+            rows = self.given(last.point).nuisance_slope(eta, y)
+            # Times this, the slope is nearly linear. At first, its variance stands in for its derivative.
+            straighten = jnp.square(last.point / unit + 1)
+            slope, first = straighten * average(rows), last.count == 0
+            secant = (slope - last.slope) / (last.point - last.before)
+            curvature = jnp.where(first, straighten * average(rows * rows), secant)
+            low, high = jnp.where(slope < 0, last.point, last.low), jnp.where(slope < 0, last.high, last.point)
+            aimed = jnp.maximum(last.point - slope / curvature, 0)
+            between = jnp.where(low > 0, jnp.sqrt(low * high), high / 8)
+            trusted = (curvature > 0) & (aimed >= low) & (aimed <= high)
+            new = jnp.where(trusted, aimed, jnp.where(high < jnp.inf, between, 8 * last.point + unit))
+            new = jnp.where(last.moving, new, last.point)
+            precision = jnp.where(trusted & ~first, eps**0.45, eps**0.8).astype(new.dtype)
+            return _Search(
+                new, last.point, slope, low, high, jnp.abs(new - last.point) > precision * (new + unit), last.count + 1
+            )
 
         start = self._dispersion
-        moving = jnp.broadcast_to(unit < jnp.inf, start.shape)
-        state = (start, jnp.full_like(start, -1), jnp.full_like(start, jnp.inf), moving, jnp.int32(0))
-        return lax.while_loop(lambda state: state[3].any() & (state[4] < MAX_ESTIMATION_STEPS), advance, state)[0]
+        search = _Search(start, start, start, 0 * start - 1, start + jnp.inf, start + unit < jnp.inf, jnp.int32(0))
+        return lax.while_loop(
+            lambda last: last.moving.any() & (last.count < MAX_ESTIMATION_STEPS), advance, search
+        ).point
 
     @property
     def _dispersion(self) -> Array:
@@ -97,6 +103,16 @@ class NegativeBinomial(Family):
     def _stretch(self, eta: Array) -> Array:
         """The slope of the mean's logarithm."""
         return 1 if self.link == "log" else (1 if self.link == "identity" else 2) / eta
+
+
+class _Search(NamedTuple):
+    point: Array
+    before: Array
+    slope: Array  # at the point before
+    low: Array
+    high: Array
+    moving: Array
+    count: Array
 
 
 def _log_terms(dispersion: Array, mean: Array, y: Array) -> tuple[Array, Array, Array]:

@@ -74,10 +74,11 @@ class Huber(Family):
         return self.delta is None
 
     def nuisance_slope(self, eta: Array, y: Array) -> Array:
-        return (1 - jnp.square(Huber.slope(self, eta, y))) / 2
+        return (1 - jnp.square(self.slope(eta, y))) / 2
 
     def estimate(self, eta: Array, y: Array, average: Function) -> Array:
         """Solves `mean(min(r**2, (epsilon * scale)**2)) = scale**2`, which is piecewise linear in `scale**2`."""
+        precision = float(jnp.finfo(eta.dtype).eps) ** 0.4  # what is left after such a change is about its square
 
         def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             old, _, count = state
@@ -85,14 +86,10 @@ class Huber(Family):
             squares = average(jnp.where(inside, jnp.square((eta - y) * (1 / old)), 0))
             room = 1 - jnp.square(self.epsilon) * average((~inside).astype(eta.dtype))
             factor = jnp.where(4 * room > squares, jnp.sqrt(squares / room), 2)
-            return old * factor, (jnp.abs(factor - 1) > self._patience(old)).any(), count + 1
+            return old * factor, (jnp.abs(factor - 1) > precision).any(), count + 1
 
         state = (self._softness, jnp.asarray(True), jnp.int32(0))
         return lax.while_loop(lambda state: state[1] & (state[2] < MAX_ESTIMATION_STEPS), advance, state)[0]
-
-    def _patience(self, scale: Array) -> float:
-        """A relative change in the scale after which it counts as found. What is left is about its square."""
-        return float(jnp.finfo(scale.dtype).eps) ** 0.4
 
     def _inside(self, eta: Array, y: Array) -> Array:
         return jnp.abs(eta - y) < self._limit * self._softness
