@@ -16,7 +16,10 @@ T = TypeVar("T")
 
 def namespace(*values: object) -> Any:
     """`jax.numpy` if any value is a JAX array, otherwise `numpy`."""
-    return jnp if any(isinstance(value, jax.Array) for value in values) else np
+    for value in values:
+        if not isinstance(value, np.ndarray | np.generic) and isinstance(value, jax.Array):  # the first test is quicker
+            return jnp
+    return np
 
 
 def is_traced(tree: object) -> bool:
@@ -42,6 +45,13 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
+def replaced(tree: T, **changes: Any) -> T:
+    """`dataclasses.replace` without the checks, which a small fit would feel."""
+    new = object.__new__(type(tree))
+    new.__dict__.update(tree.__dict__, **changes)
+    return new
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field, static))
 def pytree(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass and a JAX pytree.
@@ -55,7 +65,7 @@ def pytree(cls: type[T]) -> type[T]:
     numbers = tuple(field.name for field in fields if field.name not in choices)
 
     def flatten(self: T) -> tuple[list[Any], tuple[Any, ...]]:
-        return [getattr(self, name) for name in numbers], tuple(getattr(self, name) for name in choices)
+        return [getattr(self, name) for name in numbers], tuple([getattr(self, name) for name in choices])
 
     def flatten_with_keys(self: T) -> tuple[list[Any], tuple[Any, ...]]:
         leaves, chosen = flatten(self)

@@ -5,12 +5,13 @@ import pickle
 import numpy as np
 import pytest
 import statsmodels.api as sm
-from oracle import optimality
+from oracle import CASES, optimality
 from sklearn import linear_model, preprocessing
 from support import FAMILIES, assert_same_fit, simulate
 
 import jaxreg
 from jaxreg import L1, L2, ElasticNet, Model, fit
+from jaxreg.fitting import eager
 
 POISSON = Model(jaxreg.Poisson())
 
@@ -114,3 +115,17 @@ def test_a_fit_prints_pickles_and_is_immutable():
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(result)).predict(X), result.predict(X))
     with pytest.raises(AttributeError):
         result.coef = 0
+
+
+@pytest.mark.parametrize(("family", "penalty"), [("binomial", None), ("gaussian", L2(0.1)), ("multinomial", None)])
+def test_one_long_fit_is_read_in_blocks(family, penalty, monkeypatch):
+    monkeypatch.setattr(eager, "_solve_carefully", None)
+    X, y = simulate(family, n=110_001, p=10)
+    X[:, 0] += 1.7e5
+    X[:, 1] = np.arange(len(y)) > len(y) - 60  # which a sample of the rows misses
+    weights, model = np.arange(len(y)) % 3, Model(CASES[family].family, penalty)
+    junk = np.asfortranarray(np.where(weights[:, None] == 0, [np.nan, 1e300] * 5, X))
+    result = fit(model, junk, y, weights=weights)
+    violation, objective = optimality(family, model, result, X, y, weights)
+    assert violation < 1e-8
+    assert result.objective == pytest.approx(objective, rel=1e-10)

@@ -33,15 +33,16 @@ def solve_one(problem: Problem, check: Callable[[], None]) -> Solution:
     """`check` may refuse the data. It runs only if they are out of the ordinary, before anything more compiles."""
     on_host = isinstance(problem.start, np.ndarray)
     problem = tiles.with_tolerance(problem, batch=False)
-    if on_host:
-        problem = _fresh(
-            _pad_rows(problem if problem.X.size < MIN_ALIGNED_CELLS else problem.replace(X=_aligned(problem.X)))
-        )
+    if on_host and problem.X.size >= MIN_ALIGNED_CELLS:
+        problem = problem.replace(X=_aligned(problem.X))
+    elif on_host:
+        problem = _pad_rows(problem)
+    problem = _fresh(problem) if on_host else problem
     solution = _attempt(problem, None) if tiles.has_quick_path(problem) else None
     if solution is None or np.asarray(solution.status).any():
         check()
         solution = _solve_carefully(problem)
-    return _gather([solution], 1, on_host)
+    return Solution(*(part if part is None or not on_host else np.array(part) for part in solution))
 
 
 class Batch:

@@ -15,6 +15,7 @@ from jaxreg.solvers.shortlist import shortlist_size
 
 CACHED_BYTES = 14 * 2**20  # a tile then stays in a CPU's cache
 MIN_SHARED_TILE = 32  # narrower matrix products are inefficient
+MIN_TILES = 6  # with fewer, cores idle while the first fit and the last tile are solved
 MAX_TILE = 1024
 MAX_TILE_BYTES = 2**28
 
@@ -23,6 +24,7 @@ def tile_size(problem: Problem, size: int, *, own_design: bool) -> int:
     """A power of two, so that batches of many sizes share one compiled program."""
     each = member_bytes(problem, own_design=own_design)
     wanted = max(CACHED_BYTES // each, 1 if own_design else MIN_SHARED_TILE)
+    wanted = min(wanted, max(size // MIN_TILES, MIN_SHARED_TILE))
     limit = min(wanted, MAX_TILE, MAX_TILE_BYTES // each, 2 * size - 1)
     return 1 << (max(limit, 1).bit_length() - 1)
 

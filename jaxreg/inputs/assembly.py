@@ -22,6 +22,7 @@ from jaxreg.solvers.problem import Problem
 
 MAX_FEATURE_CELLS = 2**30
 MAX_HESSIAN_SIDE = 5000
+_DEFAULTS = Newton()
 
 
 def build_problem(
@@ -35,7 +36,12 @@ def build_problem(
 
     penalty = _read_numbers(model.penalty, route, batch=batch) if isinstance(model.penalty, Penalty) else None
     start = layout.start(start, batch=batch)
-    numbers = {name: value for part in (family, penalty) if part for name, value in _named_numbers(part).items()}
+    numbers = {
+        name: value
+        for part in (family.rules and family, penalty)
+        if part
+        for name, value in _named_numbers(part).items()
+    }
     _check_batch_sizes({**data._asdict(), **numbers, "start": start})
 
     l1, l2, groups = (None, None, None) if penalty is None else layout.strengths(penalty)
@@ -45,7 +51,7 @@ def build_problem(
         start = model.features.shift(start.reshape(len(start), family.n_predictors, -1), -origin[:, None])
         start = start.reshape(len(start), -1)
 
-    solver = model.solver or Newton()
+    solver = model.solver or _DEFAULTS
     wide = (l1 is not None or model.bounds is not None) and layout.n_columns > 2 * n
     large = family.n_predictors > 1 and layout.n_coef > MAX_HESSIAN_SIDE
     return Problem(
@@ -152,7 +158,7 @@ def _read_family(family: Family, schema: Schema, route: Route, *, batch: bool) -
         return Multinomial(len(schema.classes or ()))
     if isinstance(family, Custom):
         return jax.tree.map(lambda leaf: route.cast(leaf)[None], family)
-    return _read_numbers(family.given(None), route, batch=batch)
+    return _read_numbers(family.given(None), route, batch=batch) if family.rules else family
 
 
 def _read_numbers(part: T, route: Route, *, batch: bool) -> T:

@@ -55,7 +55,8 @@ def to_array(name: str, value: Any) -> Array | None:
 def check_same_index(arguments: Mapping[str, Any]) -> None:
     """Rows are matched by position, so pandas objects that would match differently by label are refused."""
     pandas = nw.dependencies.is_pandas_like_dataframe, nw.dependencies.is_pandas_like_series
-    labelled = [(name, value.index) for name, value in arguments.items() if any(test(value) for test in pandas)]
+    others = {name: value for name, value in arguments.items() if not isinstance(value, np.ndarray | None)}
+    labelled = [(name, value.index) for name, value in others.items() if any(test(value) for test in pandas)]
     for name, index in labelled[1:]:
         if len(index) == len(labelled[0][1]) and not index.equals(labelled[0][1]):
             raise ValueError(

@@ -98,6 +98,10 @@ class SharedDesign(NamedTuple):
             return self.transposed_times(weights * values)
         return matmul(self.columns * other.T, own)
 
+    def forms(self, matrix: Array) -> Array:
+        """`x @ matrix @ x` for each row, and each member's `matrix` (k, k, B): the transpose of `gram`."""
+        return jax.vjp(self.gram, jnp.zeros((len(self.rows), matrix.shape[-1]), matrix.dtype))[1](matrix)[0]
+
     def makes_pairs(self, members: int) -> bool:
         """Whether `gram` will make the pairs for itself."""
         return self.pairs is None and self.columns is not None and members >= 8 and self.n_columns <= MAX_PAIRED
@@ -152,6 +156,10 @@ class OwnDesigns(NamedTuple):
 
     def moments(self, weights: Array, values: Array) -> Array:
         return self.transposed_times(weights * values)
+
+    def forms(self, matrix: Array) -> Array:
+        products = einsum("ijb,bjn->bin", matrix, self.columns) * self.columns
+        return OwnDesigns(products).times(jnp.ones_like(matrix[0]))
 
     def gram(self, weights: Array) -> Array:
         if self.pairs is not None:

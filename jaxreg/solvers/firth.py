@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 
 from jaxreg.arrays import Array
@@ -36,9 +35,8 @@ class FirthRows(Rows):
 
     def _augmented(self, coef: Array) -> Rows:
         curvatures = self.curvatures(coef)
-        information, pull_back = jax.vjp(self._information, curvatures)
         strength = jnp.expand_dims(self.strength.astype(curvatures.dtype), self.design.row_axis)
-        trials = strength * curvatures * pull_back(invert(information))[0]
+        trials = strength * curvatures * self.design.forms(invert(self._information(curvatures)))
         weights = self.weights + trials
         y = (self.weights * self.y + trials / 2) / jnp.where(weights == 0, 1, weights)
         return Rows(self.family, self.design, y, weights, self.offset, usable=self.usable)

@@ -17,6 +17,7 @@ from jaxreg.solvers.shortlist import shortlist_size
 MAX_STANDARD_VALUE = 1e8
 MAX_WHITENING_ROUNDS = 3
 MIN_LONG_CELLS = 2**20
+MIN_ROUGH_CELLS = 2**14  # below this, a lone fit's time goes to launching kernels and not to arithmetic
 
 
 class Rotation(NamedTuple):
@@ -52,9 +53,10 @@ def own_frame(problem: Problem) -> Frame:
         return Frame(scaling, share.T, design, None, jnp.linalg.norm(reach, axis=0))
     columns = problem.replace(X=jnp.where(share[..., None] == 0, 0, problem.X)).design()
     scaling, columns = standardise(columns, share, problem.intercept)
+    small = problem.size == 1 and columns.size < MIN_ROUGH_CELLS and not problem.interior
     copy = OwnDesigns(columns.astype(jnp.float32))
     row_length = copy.row_lengths().max(1).astype(columns.dtype)
-    rough = copy.with_pairs() if _starts_roughly(problem) else None
+    rough = copy.with_pairs() if _starts_roughly(problem) and not small else None
     return Frame(scaling, share, OwnDesigns(columns), rough, row_length)
 
 

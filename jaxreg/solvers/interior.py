@@ -100,17 +100,27 @@ def solve_by_interior_point(
             point = point._replace(residual=jnp.where(before > limits_of.eps**0.25 * unit, fresh, point.residual))
         system = _System(objective, program, point, pull, exact)
 
-        predictor = system.step(0, 0, 0)
-        goal = gap(_moved(point, predictor, _lengths(program, point, predictor, linear), axis)) / before
-        goal = goal**3 * before / (2 * program.total(barrier) + family.estimates)
-        step = system.step(
-            goal * barrier - predictor.over * predictor.headroom,
-            goal * barrier - predictor.under * predictor.legroom,
-            goal - predictor.softness * predictor.slack,
-        )
-        new = _moved(point, step, _lengths(program, point, step, linear), axis)
+        def turn(
+            index: Array, last: tuple[_Point, tuple[Array, Array], Array]
+        ) -> tuple[_Point, tuple[Array, Array], Array]:
+            """The predictor, which aims at a gap of zero, and then the corrector. As a loop, they compile once."""
+            step, _, reached = last
+            goal = (reached / before) ** 3 * before / (2 * program.total(barrier) + family.estimates)
+            step = system.step(
+                goal * barrier - step.over * step.headroom,
+                goal * barrier - step.under * step.legroom,
+                goal - step.softness * step.slack,
+            )
+            lengths = _lengths(program, point, step, linear)
+            return step, lengths, gap(_moved(point, step, lengths, axis))
 
-        after = gap(new).squeeze(axis)
+        nothing = jnp.zeros_like(before)
+        step, lengths, after = lax.fori_loop(
+            0, 2, turn, (jax.tree.map(jnp.zeros_like, point), (nothing, nothing), nothing)
+        )
+        new = _moved(point, step, lengths, axis)
+
+        after = after.squeeze(axis)
         value = program.total(new.dual * new.residual).squeeze(axis)
         size, _ = objective.measure(new.coef, step.coef, response)
         stalled = after > before.squeeze(axis) / 2  # as rounding makes it, where the optimum is not unique

@@ -1,13 +1,12 @@
 """What goes into the solvers and what comes out."""
 
-import dataclasses
 import enum
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxreg.arrays import Array, namespace, pytree, static
+from jaxreg.arrays import Array, namespace, pytree, replaced, static
 from jaxreg.linalg.products import MAX_UNROLLED
 from jaxreg.models.families.base import Family
 from jaxreg.models.features import Polynomial
@@ -98,7 +97,7 @@ class Problem:
         return self.n_columns > max(3 * self.n_rows, 512)
 
     def replace(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
+        return replaced(self, **changes)
 
     def select(self, members: Any) -> Self:
         """Some of the members, by a slice or an array of indices. What is shared stays shared."""

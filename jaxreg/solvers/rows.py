@@ -108,7 +108,7 @@ class Rows:
     def averages(self, *values: Array) -> list[Array]:
         """Weighted means (B,) of values that are finite on every row."""
         axis = self.design.row_axis
-        if axis == 0 and all(each.shape[1] == 1 for each in values):
+        if axis == 0 and self.weights.shape[1] > 1 and all(each.shape[1] == 1 for each in values):
             return list(matmul(jnp.hstack(values).T, self.weights))
         return [inner(self.weights, each, axis) for each in values]
 

@@ -1,7 +1,6 @@
 """What the solvers ask of a family."""
 
 import abc
-import copy
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxreg.arrays import Array, namespace
+from jaxreg.arrays import Array, namespace, replaced
 from jaxreg.models.links import LINKS, Function, Link
 from jaxreg.models.numbers import Rule, check_number
 
@@ -138,11 +137,7 @@ class Family(abc.ABC):
         raise NotImplementedError
 
     def given(self, nuisance: Array | None) -> Self:
-        if not self.estimates:
-            return self
-        family = copy.copy(self)
-        object.__setattr__(family, "nuisance", nuisance)
-        return family
+        return replaced(self, nuisance=nuisance) if self.estimates else self
 
     def along(self, axis: int) -> Self:
         """With a new axis in every number, so that they broadcast along rows there."""

@@ -73,12 +73,10 @@ class NegativeBinomial(Family):
         eps = float(jnp.finfo(eta.dtype).eps)
 
         def advance(last: _Search) -> _Search:
-            rows = self.given(last.point).nuisance_slope(eta, y)
-            # Times this, the slope is nearly linear. At first, its variance stands in for its derivative.
-            straighten = jnp.square(last.point / unit + 1)
-            slope, first = straighten * average(rows), last.count == 0
+            slope, first = average(self.given(last.point).nuisance_slope(eta, y)), last.count == 0
+            slope *= jnp.square(last.point / unit + 1)  # which makes it nearly linear
             secant = (slope - last.slope) / (last.point - last.before)
-            curvature = jnp.where(first, straighten * average(rows * rows), secant)
+            curvature = jnp.where(first, 0.5 / jnp.square(unit), secant)
             low, high = jnp.where(slope < 0, last.point, last.low), jnp.where(slope < 0, last.high, last.point)
             aimed = jnp.maximum(last.point - slope / curvature, 0)
             between = jnp.where(low > 0, jnp.sqrt(low * high), high / 8)
