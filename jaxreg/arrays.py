@@ -45,6 +45,12 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
+def with_leaves(tree: T, changes: dict[int, Any]) -> T:
+    """With new leaves at these places in `jax.tree.leaves(tree)`."""
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, [changes.get(place, leaf) for place, leaf in enumerate(leaves)])
+
+
 def replaced(tree: T, **changes: Any) -> T:
     """`dataclasses.replace` without the checks, which a small fit would feel."""
     new = object.__new__(type(tree))

@@ -118,6 +118,14 @@ CASES = {
     "negative-binomial-sqrt": negative_binomial(jaxreg.NegativeBinomial(2.0, link="sqrt")),
     "multinomial": Case(jaxreg.Multinomial(3), three_classes, softmax),
     "quantile": Case(jaxreg.Quantile(0.71), heavy_tailed, pinball),
+    "smooth-quantile": Case(
+        jaxreg.SmoothQuantile(0.71, 0.1),
+        heavy_tailed,
+        lambda eta, y, _: (
+            0.71 * (y - eta) + 0.1 * np.logaddexp(0, (eta - y) / 0.1),
+            special.expit((eta - y) / 0.1) - 0.71,
+        ),
+    ),
     "huber": Case(jaxreg.Huber(), heavy_tailed, huber),
     "huber-fixed": Case(jaxreg.Huber(0.8), heavy_tailed, huber),
     "custom": Case(

@@ -76,7 +76,7 @@ def spoilt(array, index, value):
         ({"y": Y[:-1]}, r"X has 40 rows, so y must have shape \(40,\)"),
         ({"y": np.stack([Y, Y])}, "use fit_many"),
         ({"y": Y - 1, "model": Model(jaxreg.Poisson())}, "non-negative for the Poisson family"),
-        ({"y": Y * 2, "model": Model(jaxreg.Binomial())}, "between 0 and 1 for the Binomial family"),
+        ({"y": Y + Y[::-1], "model": Model(jaxreg.Binomial())}, "between 0 and 1, or one of two labels"),
         ({"weights": spoilt(np.ones(40), 4, -1)}, "weights must be finite and non-negative, but row 4 is -1"),
         ({"weights": np.zeros(40)}, "weights are all zero"),
         ({"offset": spoilt(np.ones(40), 9, np.nan)}, "offset must be finite, but row 9"),

@@ -18,7 +18,14 @@ PENALTIES = {
     "bounds": {"penalty": L1(0.005), "bounds": ([0, -np.inf, 0.001, -0.002], [np.inf, 0.1, np.inf, 0.002])},
 }
 # The further links share all their code with a family that gets every penalty.
-LINK_VARIANTS = ("probit", "gamma-identity", "negative-binomial-sqrt", "huber-fixed", "exponential-family")
+LINK_VARIANTS = (
+    "probit",
+    "gamma-identity",
+    "negative-binomial-sqrt",
+    "huber-fixed",
+    "exponential-family",
+    "smooth-quantile",
+)
 ROBUST = ("quantile", "huber", "huber-fixed")
 MODELS = [
     (name, kind)

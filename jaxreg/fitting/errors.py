@@ -61,8 +61,8 @@ def _explain(fit: Fit, status: Status) -> str:
             f"the problem is too ill-conditioned for {fit.coef.dtype}: columns are nearly collinear. To mend it, "
             f"{wider}centre columns before taking their powers, drop some, or add a penalty such as jaxreg.L2(0.01)."
         )
-    solver = "InteriorPoint" if fit.family.box else "Newton"
     return (
-        f"the solver had not converged after {int(fit.n_steps)} steps. Raise max_steps, as in "
-        f"Model(solver=jaxreg.{solver}(max_steps=1000)), pass start=, or add a penalty."
+        f"the solver had not converged after {int(fit.n_steps)} steps. Raise its max_steps, as in "
+        f"Model(solver=jaxreg.{'InteriorPoint' if fit.family.box else 'Newton'}(max_steps=1000)), pass start=, or "
+        f"add a penalty. With Optax, change the learning rate or loosen tol."
     )

@@ -1,14 +1,11 @@
 """The one derivative rule: differentiate the condition that holds at the optimum, not the steps that led there."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, with_leaves
 from jaxreg.fitting import staged, tiles
 from jaxreg.linalg.conjugate import solve_symmetric
 from jaxreg.solvers.problem import Problem, Solution
@@ -36,20 +33,17 @@ solve.defjvp(_solve_jvp, symbolic_zeros=True)
 
 def _tangent(tile: Problem, changes: dict[int, Array], solution: Solution) -> tuple[Array, Array, Array | None]:
     """How a tile's results respond to `changes` in some leaves of its problem. A failed member's do not."""
-    leaves, structure = jax.tree.flatten(tile)
+    leaves = jax.tree.leaves(tile)
     changing, optimum = {i: leaves[i] for i in changes}, Optimum(tile, solution)
-
-    def of_changing(function: Callable[[Problem, Array], Any]) -> Callable[[dict[int, Array], Array], Any]:
-        return lambda own, unknowns: function(structure.unflatten((dict(enumerate(leaves)) | own).values()), unknowns)
-
     precondition, regularise = optimum.preconditioner(tile)
     unknowns = optimum.unknowns
     if optimum.springs is not None:  # stretch them until they bear their rows' share of the load
         for _ in range(2):
             unknowns -= precondition(optimum.condition(tile, unknowns))
 
-    _, push = jax.jvp(lambda own: of_changing(optimum.condition)(own, unknowns), (changing,), (changes,))
+    _, push = jax.jvp(lambda own: optimum.condition(with_leaves(tile, own), unknowns), (changing,), (changes,))
     _, jacobian = jax.linearize(lambda each: optimum.condition(tile, each), unknowns)
     steps = 20 + 4 * min(tile.n_coef, tile.n_rows * tile.family.n_predictors)
     response = solve_symmetric(lambda each: jacobian(each) + regularise(each), -push, precondition, steps)
-    return jax.jvp(of_changing(optimum.results), (changing, optimum.unknowns), (changes, response))[1]
+    point, way = (changing, optimum.unknowns), (changes, response)
+    return jax.jvp(lambda own, unknowns: optimum.results(with_leaves(tile, own), unknowns), point, way)[1]

@@ -13,6 +13,7 @@ from jaxreg.arrays import Array, is_traced, namespace
 from jaxreg.inputs.schema import Schema
 from jaxreg.linalg.products import matmul
 from jaxreg.models.families.base import Family
+from jaxreg.models.features import Polynomial
 
 
 def linear(params: Array, features: Array, intercept: bool) -> Array:
@@ -35,6 +36,15 @@ def features_from(schema: Schema, X: Array, origin: Array | None) -> Array:
     if not is_traced(origin) and (origin == with_rank(first[0], origin.ndim)).all():
         return schema.expand(X - with_rank(first, X.ndim))
     return schema.expand(with_rank(X, origin.ndim + 1) - origin[..., None, :])
+
+
+def about_zero(features: Polynomial, origin: Array, limit: Array, null_vector: Array) -> tuple[Array, Array]:
+    """From a polynomial's coefficients about `origin` (..., p), which may be infinite, to those of the raw powers."""
+    xp, origin = namespace(limit), origin if origin.ndim == limit.ndim else origin[..., None, :]
+    endless = xp.isinf(limit)
+    parts = xp.stack([xp.where(endless, 0, limit), xp.where(endless, xp.sign(limit), 0), null_vector])
+    finite, way, null_vector = features.shift(parts, origin[None])
+    return xp.where(way == 0, finite, xp.where(way > 0, np.inf, -np.inf).astype(finite.dtype)), null_vector
 
 
 def with_rank(array: Array, rank: int) -> Array:

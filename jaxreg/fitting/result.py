@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, pytree, static
-from jaxreg.fitting.prediction import cheapest, features_from, linear, mean_loss, with_rank
+from jaxreg.fitting.prediction import about_zero, cheapest, features_from, linear, mean_loss, with_rank
 from jaxreg.inputs.convert import check_same_index, to_array
 from jaxreg.inputs.data import Data, effective_rows, read_beside
 from jaxreg.inputs.labels import decode
@@ -75,13 +75,7 @@ class Fit:
         params = _masked(ok, limit)
         if problem.origin is not None and schema.features is not None:
             centred = Centred(own(problem.origin), params, null_vector)
-            origin, endless = (
-                centred.origin.reshape(*limit.shape[: ok.ndim], *(1,) * (limit.ndim - ok.ndim - 1), -1),
-                xp.isinf(limit),
-            )
-            parts = xp.stack([xp.where(endless, 0, limit), xp.where(endless, xp.sign(limit), 0), null_vector])
-            finite, way, null_vector = schema.features.shift(parts, origin[None])
-            limit = xp.where(way == 0, finite, xp.where(way > 0, np.inf, -np.inf).astype(finite.dtype))
+            limit, null_vector = about_zero(schema.features, centred.origin, limit, null_vector)
             params = _masked(ok, limit)
         nuisance = None if solution.nuisance is None else _masked(ok, solution.nuisance)
         return cls(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-from jaxreg.arrays import Array, T
+from jaxreg.arrays import Array, T, with_leaves
 from jaxreg.fitting import tiles
 from jaxreg.solvers.problem import Problem, Solution, Status
 
@@ -20,15 +20,13 @@ def map_members(function: Callable[[Array], T], size: int, width: int) -> T:
 
 def map_tiles(function: Callable[..., T], arguments: tuple[Any, ...], width: int) -> T:
     """Call `function` on `width` members at a time of arguments whose arrays lead with the batch's size, or with 1."""
-    leaves, structure = jax.tree.flatten(arguments)
+    leaves = jax.tree.leaves(arguments)
     size = max(map(len, leaves))
     if size <= width:
         return function(*arguments)
     # Cut beforehand, so that the transpose of a tile touches only its own members.
     own = {i: leaf[_tile_indices(size, width)] for i, leaf in enumerate(leaves) if len(leaf) > 1}
-    return _flatten(
-        lax.map(lambda own: function(*structure.unflatten((dict(enumerate(leaves)) | own).values())), own), size
-    )
+    return _flatten(lax.map(lambda own: function(*with_leaves(arguments, own)), own), size)
 
 
 @custom_vmap

@@ -8,10 +8,10 @@ from jaxreg.arrays import Array, namespace
 from jaxreg.solvers.aliases import Aliases
 from jaxreg.solvers.careful import solve_carefully
 from jaxreg.solvers.frames import Frame, shared_frame
+from jaxreg.solvers.methods.shortlist import shortlist_size
 from jaxreg.solvers.precision import default_tol
 from jaxreg.solvers.problem import Problem, Solution, Status
 from jaxreg.solvers.quick import solve_quickly
-from jaxreg.solvers.shortlist import shortlist_size
 
 CACHED_BYTES = 14 * 2**20  # a tile then stays in a CPU's cache
 MIN_SHARED_TILE = 32  # narrower matrix products are inefficient
@@ -58,6 +58,8 @@ def wants_pilot(tile: Problem, size: int) -> bool:
 
 def has_quick_path(tile: Problem) -> bool:
     """One lasso is as fast the careful way. A smooth problem needs a Hessian that is regular, and not huge."""
+    if tile.descent:
+        return False
     if tile.proximal:
         return tile.size > 1 or tile.groups is not None
     return tile.n_columns <= tile.n_rows or (tile.l2 is not None and not tile.wide)

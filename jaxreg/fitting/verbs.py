@@ -1,7 +1,11 @@
-"""`fit` and `fit_many`."""
+"""`fit`, `fit_many` and the objective that they minimise."""
 
 from typing import Any
 
+import jax
+import numpy as np
+
+from jaxreg.arrays import Array
 from jaxreg.fitting import eager, implicit
 from jaxreg.fitting.errors import raise_if_failed
 from jaxreg.fitting.result import Fit, read_start
@@ -10,6 +14,7 @@ from jaxreg.inputs.data import read_data
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.values import check_values
 from jaxreg.models.model import Model
+from jaxreg.solvers.objective.traceable import value_at_start
 
 
 def fit(
@@ -66,3 +71,23 @@ def fit_many(
         problem = build_problem(model, data, schema, start, route, batch=True)
         solution = implicit.solve(problem) if route.traced else eager.Batch(problem, problem.size).solve()
         return Fit.from_solution(solution, problem, schema)
+
+
+def objective(
+    model: Model, params: Any, X: Any, y: Any, *, weights: Any = None, offset: Any = None, exposure: Any = None
+) -> Array:
+    """What `fit` minimises, as a pure function of `params`, for a training loop of your own.
+
+    `params` are the coefficients in the data's units, intercept first, as in `Fit.params`. The model's bounds are
+    not applied. A theta or a scale that the model estimates is at its best for these `params`. Bad data give NaN.
+    """
+    data, schema = read_data(model, X, y, weights, offset, exposure, batch=False)
+    params = read_start(params)
+    route = Route.of([*data, params], model)
+    with route.entered():
+        problem = build_problem(model, data, schema, None, route, batch=False)
+        wanted = (problem.family.n_predictors,) * (problem.family.n_predictors > 1) + (problem.n_columns,)
+        if params is None or params.shape != wanted:
+            raise ValueError(f"params must have shape {wanted}, intercept first, but has shape {np.shape(params)}")
+        problem = problem.replace(start=route.cast(params).reshape(1, -1), origin=None)
+        return route.xp.asarray(value_at_start(jax.tree.map(lambda leaf: route.cast(leaf)[...], problem)))[0]

@@ -16,9 +16,9 @@ from jaxreg.models.families.custom import Custom
 from jaxreg.models.families.multinomial import Multinomial
 from jaxreg.models.families.robust import Quantile
 from jaxreg.models.model import Model
-from jaxreg.models.options import InteriorPoint, Newton, ProximalGradient
+from jaxreg.models.options import InteriorPoint, Newton, Optax, ProximalGradient
 from jaxreg.models.penalties import Firth, GroupLasso, Penalty
-from jaxreg.solvers.problem import Problem
+from jaxreg.solvers.problem import Descent, Problem
 
 MAX_FEATURE_CELLS = 2**30
 MAX_HESSIAN_SIDE = 5000
@@ -73,8 +73,9 @@ def build_problem(
         groups=groups,
         firth=isinstance(model.penalty, Firth),
         spares=penalty is None or penalty.factor is not None,
-        matrix_free=isinstance(solver, ProximalGradient) or ((wide or large) and model.solver is None),
+        matrix_free=isinstance(solver, ProximalGradient | Optax) or ((wide or large) and model.solver is None),
         interior=isinstance(family, Quantile) or isinstance(solver, InteriorPoint),
+        descent=Descent(solver.optimizer, solver.batch_size) if isinstance(solver, Optax) else None,
     )
 
 

@@ -30,7 +30,7 @@ def solve_symmetric(times: Map, right: Array, precondition: Map, max_steps: int)
             turned += jnp.where(moving, new_size / size, 0) * direction
             return solution + length * direction, residual, turned, new_size, count + 1
 
-        state = (jnp.zeros_like(right), residual, direction, first, jnp.int32(0))
+        state: tuple[Array, ...] = (jnp.zeros_like(right), residual, direction, first, jnp.int32(0))
         return unit * lax.while_loop(lambda s: (s[3] > goal * first).any() & (s[4] < max_steps), advance, state)[0]
 
     return lax.custom_linear_solve(times, right, solve, symmetric=True)

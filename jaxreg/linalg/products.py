@@ -1,11 +1,7 @@
-"""Products of design matrices with a tile of members.
-
-Shapes: `n` rows, `k` columns, `B` members; an axis of length 1 in place of `B` is shared by all. Coefficients are
-(k, B). Arrays with a value for each row are laid out as their design multiplies them fastest.
-"""
+"""Matrix products and reductions, in the forms that XLA runs fastest and at full precision."""
 
 from functools import reduce
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +10,8 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxreg.arrays import Array, namespace
-from jaxreg.linalg.blocks import Block, count_blocks, sum_blocks
 
-MAX_KEPT_PAIR_BYTES = 2**23
-MAX_PAIRED = 128
 MAX_UNROLLED = 32
-MAX_OWN_PAIRED = 16
 
 
 def _precision() -> lax.Precision | None:
@@ -45,170 +37,8 @@ def matmul(first: Array, second: Array) -> Array:
     return np.asarray(jnp.matmul(first, second, precision=_precision()))
 
 
-class SharedDesign(NamedTuple):
-    """One design for all members. Values for the rows are (n, B)."""
-
-    rows: Array  # (n, k)
-    columns: Array | None = None  # (k, n): the transpose, made once
-    pairs: Array | None = None  # (k (k + 1) / 2, n): the products of every two columns
-
-    @classmethod
-    def for_many(cls, rows: Array, *, pairs: bool) -> "SharedDesign":
-        """With `pairs`, and room for them, the Gram matrices of a whole tile are one matrix product."""
-        pairs &= rows.size * rows.shape[1] // 2 * rows.dtype.itemsize <= MAX_KEPT_PAIR_BYTES
-        return cls(rows, rows.T, _pairs(rows.T) if pairs else None)
-
-    def block(self, block: Block) -> "SharedDesign":
-        """Some of the rows. Their pairs are as quick to make again as to copy."""
-        return SharedDesign(block.of(self.rows, 0), None if self.columns is None else block.of(self.columns, 1))
-
-    def take(self, chosen: Array) -> "OwnDesigns":
-        """Each member's own choice (B, m) of the rows."""
-        return OwnDesigns(jnp.asarray(self.rows).at[chosen].get(mode="promise_in_bounds").mT)
-
-    def with_identity(self) -> "SharedDesign":
-        """With one more row for each column."""
-        rows = jnp.concatenate([self.rows, jnp.eye(self.n_columns, dtype=self.rows.dtype)])
-        return SharedDesign(rows, None if self.columns is None else rows.T)
-
-    def with_pairs(self) -> "SharedDesign":
-        return self if self.columns is None or self.pairs is not None else self.for_many(self.rows, pairs=True)
-
-    def row_lengths(self) -> Array:
-        return jnp.sqrt(jnp.square(self.rows).sum(1, keepdims=True))
-
-    @property
-    def row_axis(self) -> int:
-        return 0
-
-    @property
-    def n_columns(self) -> int:
-        return self.rows.shape[1]
-
-    def times(self, coef: Array) -> Array:
-        return matmul(self.rows, coef)
-
-    def transposed_times(self, values: Array) -> Array:
-        return einsum("nk,nb->kb", self.rows, values) if self.columns is None else matmul(self.columns, values)
-
-    def moments(self, weights: Array, values: Array) -> Array:
-        """`transposed_times(weights * values)`. A factor that is shared goes on the design, the smaller of the two."""
-        own, other = (weights, values) if values.shape[1] == 1 else (values, weights)
-        if self.columns is None or other.shape[1] > 1:
-            return self.transposed_times(weights * values)
-        return matmul(self.columns * other.T, own)
-
-    def forms(self, matrix: Array) -> Array:
-        """`x @ matrix @ x` for each row, and each member's `matrix` (k, k, B): the transpose of `gram`."""
-        return jax.vjp(self.gram, jnp.zeros((len(self.rows), matrix.shape[-1]), matrix.dtype))[1](matrix)[0]
-
-    def makes_pairs(self, members: int) -> bool:
-        """Whether `gram` will make the pairs for itself."""
-        return self.pairs is None and self.columns is not None and members >= 8 and self.n_columns <= MAX_PAIRED
-
-    def gram(self, weights: Array) -> Array:
-        """`X.T @ diag(weights) @ X`, as (k, k, B)."""
-        if self.pairs is not None or self.makes_pairs(weights.shape[1]):
-            return _unpack(matmul(_pairs(self.columns) if self.pairs is None else self.pairs, weights), self.n_columns)
-        if weights.shape[1] > 1:  # one at a time, since a weighted copy of the design for each would not fit
-            return jnp.moveaxis(lax.map(lambda own: self.gram(own[:, None])[..., 0], weights.T), 0, -1)
-        return self.transposed_times(self.rows * weights)[..., None]
-
-
-class OwnDesigns(NamedTuple):
-    """A design for each member. Values for the rows are (B, n)."""
-
-    columns: Array  # (B, k, n)
-    pairs: Array | None = None  # (B, k (k + 1) / 2, n)
-
-    def with_pairs(self) -> "OwnDesigns":
-        """A narrow design's Gram matrix is faster as one product with its pairs of columns."""
-        members, k, _ = self.columns.shape
-        return OwnDesigns(self.columns, _pairs(self.columns) if members > 1 and k <= MAX_OWN_PAIRED else None)
-
-    def take(self, chosen: Array) -> "OwnDesigns":
-        return OwnDesigns(jnp.take_along_axis(self.columns, chosen[:, None], 2, mode="promise_in_bounds"))
-
-    def with_identity(self) -> "OwnDesigns":
-        members, k, _ = self.columns.shape
-        identity = jnp.broadcast_to(jnp.eye(k, dtype=self.columns.dtype), (members, k, k))
-        return OwnDesigns(jnp.concatenate([self.columns, identity], 2))
-
-    def row_lengths(self) -> Array:
-        return jnp.sqrt(OwnDesigns(jnp.square(self.columns)).times(jnp.ones_like(self.columns[..., 0].T)))
-
-    def block(self, block: Block) -> "OwnDesigns":
-        return jax.tree.map(lambda part: block.of(part, 2), self)
-
-    @property
-    def row_axis(self) -> int:
-        return 1
-
-    @property
-    def n_columns(self) -> int:
-        return self.columns.shape[1]
-
-    def times(self, coef: Array) -> Array:
-        return einsum("bk,bkn->bn", coef.T, self.columns)
-
-    def transposed_times(self, values: Array) -> Array:
-        return einsum("bkn,bn->bk", self.columns, jnp.broadcast_to(values, self.columns.shape[::2])).T
-
-    def moments(self, weights: Array, values: Array) -> Array:
-        return self.transposed_times(weights * values)
-
-    def forms(self, matrix: Array) -> Array:
-        products = einsum("ijb,bjn->bin", matrix, self.columns) * self.columns
-        return OwnDesigns(products).times(jnp.ones_like(matrix[0]))
-
-    def gram(self, weights: Array) -> Array:
-        if self.pairs is not None:
-            return _unpack(OwnDesigns(self.pairs).transposed_times(weights), self.n_columns)
-        return einsum("bin,bjn->ijb", self.columns * weights[:, None], self.columns)
-
-
-class LongDesign(NamedTuple):
-    """One member's design, too long to copy: each block is standardised as it is read. Values for the rows are (n, 1)."""
-
-    X: Array  # (n, p). A row that holds anything absurd must have weight 0
-    centre: Array  # (1, k); one longer than X's rows if there is a column of ones
-    factor: Array
-
-    def block(self, block: Block | None = None) -> SharedDesign:
-        rows = self.X if block is None else block.of(self.X, 0)
-        rows = jnp.pad(rows, ((0, 0), (self.n_columns - rows.shape[1], 0)), constant_values=1)
-        rows = (rows - self.centre) * self.factor
-        return SharedDesign(jnp.where(jnp.abs(rows) < jnp.inf, rows, 0))
-
-    @property
-    def row_axis(self) -> int:
-        return 0
-
-    @property
-    def n_columns(self) -> int:
-        return self.centre.shape[1]
-
-    def times(self, coef: Array) -> Array:
-        return self.block().times(coef)
-
-    def transposed_times(self, values: Array) -> Array:
-        def term(block: Block) -> Array:
-            return self.block(block).transposed_times(jnp.where(block.fresh[:, None], block.of(values, 0), 0))
-
-        return sum_blocks(term, len(values), count_blocks(len(values), self.n_columns))
-
-    def moments(self, weights: Array, values: Array) -> Array:
-        return self.transposed_times(weights * values)
-
-    def gram(self, weights: Array) -> Array:
-        return self.block().gram(weights)
-
-
-Design = SharedDesign | OwnDesigns | LongDesign
-
-
 def fold(name: Literal["add", "maximum"], values: Array) -> Array:
-    """Reduce the leading axis to length 1. If it is short, XLA's own reduction is ten times slower than to unroll it."""
+    """Reduce the leading axis to length 1. If it is short, XLA's own reduction is ten times slower than this."""
     if len(values) > MAX_UNROLLED or namespace(values) is np:
         return values.sum(0, keepdims=True) if name == "add" else values.max(0, keepdims=True)
     return reduce(getattr(jnp, name), lax.split(values, [1] * len(values)))
@@ -243,20 +73,3 @@ def apply(matrix: Array, vector: Array) -> Array:
         lax.split(matrix.astype(vector.dtype), [1] * len(matrix)), lax.split(vector, [1] * len(matrix)), strict=True
     )
     return reduce(lax.add, (lax.mul(row, entry[None]) for row, entry in terms))[0]
-
-
-@jax.jit
-def _pairs(columns: Array) -> Array:
-    """From (..., k, n) to (..., k (k + 1) / 2, n). Gathering whole rows of a matrix is the one fast way."""
-    *batch, k, n = columns.shape
-    starts, flat = np.arange(0, columns.size // n, k, dtype=np.int32)[:, None], columns.reshape(-1, n)
-    first, second = (flat[(starts + index.astype(np.int32)).ravel()] for index in np.triu_indices(k))
-    return (first * second).reshape(*batch, -1, n)
-
-
-def _unpack(triangle: Array, k: int) -> Array:
-    """From (k (k + 1) / 2, B), in the order of `_pairs`, to (k, k, B)."""
-    first, second = np.triu_indices(k)
-    slot = np.zeros((k, k), np.int32)
-    slot[first, second] = slot[second, first] = np.arange(len(first))
-    return triangle[slot]

@@ -12,7 +12,7 @@ from jaxreg.models.families.classical import Binomial, Gaussian
 from jaxreg.models.families.robust import Huber, Quantile
 from jaxreg.models.features import Polynomial
 from jaxreg.models.numbers import Rule, checked
-from jaxreg.models.options import InteriorPoint, ProximalGradient, Solver
+from jaxreg.models.options import InteriorPoint, Optax, ProximalGradient, Solver
 from jaxreg.models.penalties import Firth, GroupLasso, Penalty
 
 _LOWER = Rule("None, a number below infinity, or one for each column", lambda low: (low < math.inf) & (low.ndim <= 1))
@@ -34,7 +34,7 @@ class Model:
             Coefficients are reported in the data's own units either way.
         bounds: `(lower, upper)` on `coef`, each None, a number or one for each column. `(0, None)` makes them
             non-negative.
-        solver: `Newton`, `ProximalGradient`, `InteriorPoint`, or None to let the model and the data choose.
+        solver: `Newton`, `ProximalGradient`, `InteriorPoint`, `Optax`, or None to let the model and data choose.
     """
 
     family: Family = dataclasses.field(default_factory=Gaussian)
@@ -67,8 +67,10 @@ class Model:
         name, robust = type(family).__name__, isinstance(family, Quantile | Huber)
         if isinstance(penalty, Firth) and not (isinstance(family, Binomial) and family.link == "logit"):
             return f"Firth needs the Binomial family with the logit link, not {family.label}"
-        if isinstance(penalty, Firth) and isinstance(solver, ProximalGradient):
+        if isinstance(penalty, Firth) and isinstance(solver, ProximalGradient | Optax):
             return "Firth needs the Newton solver"
+        if isinstance(penalty, GroupLasso) and isinstance(solver, Optax):
+            return "GroupLasso needs the Newton or the ProximalGradient solver"
         if bounded and isinstance(penalty, Firth | GroupLasso):
             return f"bounds cannot be combined with {type(penalty).__name__}"
         if robust and (bounded or isinstance(penalty, GroupLasso)):

@@ -2,8 +2,11 @@
 
 import dataclasses
 import math
+from numbers import Integral
 
-from jaxreg.arrays import Array, pytree
+import optax
+
+from jaxreg.arrays import Array, pytree, static
 from jaxreg.models.numbers import Rule, check_number
 
 _TOLERANCE = Rule("a positive number", lambda tol: (tol > 0) & (tol < math.inf) & (tol.ndim == 0))
@@ -43,3 +46,26 @@ class ProximalGradient(Solver):
 @pytree
 class InteriorPoint(Solver):
     """A primal-dual interior-point method, stopped by the duality gap, for the quantile and Huber families."""
+
+
+@pytree
+class Optax(Solver):
+    """Gradient descent with any optax optimiser, on standardised coefficients. `max_steps` counts its updates.
+
+    Attributes:
+        optimizer: Such as `optax.lbfgs()` or `optax.adam(0.01)`. A new one compiles anew.
+        batch_size: The rows for each update, or None for all. A minibatch's gradient is corrected by a full one
+            taken once an epoch (SVRG), so that its noise dies away without a schedule.
+    """
+
+    optimizer: optax.GradientTransformation = static()
+    _: dataclasses.KW_ONLY
+    batch_size: int | None = static(default=None)
+    max_steps: Array = 10_000
+
+    def __post_init__(self) -> None:
+        Solver.__post_init__(self)
+        if not isinstance(self.optimizer, optax.GradientTransformation):
+            raise ValueError(f"Optax: optimizer must be like optax.adam(0.01), got {self.optimizer!r}")
+        if not (self.batch_size is None or (isinstance(self.batch_size, Integral) and self.batch_size >= 1)):
+            raise ValueError(f"Optax: batch_size must be a positive integer or None, got {self.batch_size!r}")

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array
+from jaxreg.linalg.designs import SharedDesign
 from jaxreg.linalg.inverse import invert
-from jaxreg.linalg.products import SharedDesign, apply
+from jaxreg.linalg.products import apply
+from jaxreg.solvers.geometry.rank import NullSpace
 from jaxreg.solvers.problem import Problem
-from jaxreg.solvers.rank import NullSpace
 
 
 class Aliases(NamedTuple):

@@ -4,16 +4,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreg.linalg.products import SharedDesign
+from jaxreg.linalg.designs import SharedDesign
 from jaxreg.models.families.base import ANY
-from jaxreg.solvers.basis import by_class, standardise_exactly
-from jaxreg.solvers.loading import load_rows
-from jaxreg.solvers.objective import intercepts, onto_bounds, standard_penalties, unpenalised, with_level
+from jaxreg.solvers.geometry.basis import by_class, standardise_exactly
+from jaxreg.solvers.geometry.rank import NullSpace
+from jaxreg.solvers.objective.loading import load_rows
+from jaxreg.solvers.objective.penalised import intercepts, onto_bounds, standard_penalties, unpenalised, with_level
+from jaxreg.solvers.objective.response import Response, summarise
+from jaxreg.solvers.objective.rows import Rows
 from jaxreg.solvers.problem import Problem, Solution, Status
-from jaxreg.solvers.rank import NullSpace
-from jaxreg.solvers.response import Response, summarise
 from jaxreg.solvers.rounds import Round, Rounds
-from jaxreg.solvers.rows import Rows
 
 
 def solve_carefully(problem: Problem) -> Solution:

@@ -6,13 +6,20 @@ import jax
 import jax.numpy as jnp
 
 from jaxreg.arrays import Array, iterate, namespace
-from jaxreg.linalg.products import Design, LongDesign, OwnDesigns, SharedDesign, matmul
+from jaxreg.linalg.designs import Design, LongDesign, OwnDesigns, SharedDesign
+from jaxreg.linalg.products import matmul
 from jaxreg.models.families.base import Family
 from jaxreg.solvers.aliases import Aliases
-from jaxreg.solvers.basis import Scaling, for_each_class, standardise, standardise_exactly, standardise_in_blocks
-from jaxreg.solvers.objective import standard_penalties
+from jaxreg.solvers.geometry.basis import (
+    Scaling,
+    for_each_class,
+    standardise,
+    standardise_exactly,
+    standardise_in_blocks,
+)
+from jaxreg.solvers.methods.shortlist import shortlist_size
+from jaxreg.solvers.objective.penalised import standard_penalties
 from jaxreg.solvers.problem import Problem
-from jaxreg.solvers.shortlist import shortlist_size
 
 MAX_STANDARD_VALUE = 1e8
 MAX_WHITENING_ROUNDS = 3

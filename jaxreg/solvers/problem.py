@@ -5,12 +5,13 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxreg.arrays import Array, namespace, pytree, replaced, static
 from jaxreg.linalg.products import MAX_UNROLLED
 from jaxreg.models.families.base import Family
 from jaxreg.models.features import Polynomial
-from jaxreg.solvers.basis import repeat_for_classes
+from jaxreg.solvers.geometry.basis import repeat_for_classes
 
 
 class Status(enum.IntEnum):
@@ -26,6 +27,11 @@ class Status(enum.IntEnum):
     NOT_CONVERGED = 4
     ILL_CONDITIONED = 5
     """The answer is beyond the dtype's precision."""
+
+
+class Descent(NamedTuple):
+    optimizer: optax.GradientTransformation
+    batch_size: int | None
 
 
 @pytree
@@ -56,6 +62,7 @@ class Problem:
     spares: bool = static()  # whether the model leaves any feature unpenalised
     matrix_free: bool = static()
     interior: bool = static()  # whether the quick path uses the interior-point method too
+    descent: Descent | None = static()
 
     @property
     def size(self) -> int:

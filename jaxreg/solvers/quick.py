@@ -12,16 +12,20 @@ import numpy as np
 from jax import lax
 
 from jaxreg.arrays import Array
+from jaxreg.linalg.designs import LongDesign
 from jaxreg.linalg.inverse import diagonal, identity_like, invert
-from jaxreg.linalg.products import MAX_UNROLLED, LongDesign, generic_vector, matmul
+from jaxreg.linalg.products import MAX_UNROLLED, generic_vector, matmul
 from jaxreg.models.families.base import ANY
-from jaxreg.solvers.basis import by_class
 from jaxreg.solvers.frames import Frame, own_frame
-from jaxreg.solvers.interior import solve_by_interior_point
-from jaxreg.solvers.least_squares import solve_least_squares
-from jaxreg.solvers.loading import load_rows
-from jaxreg.solvers.newton import Limits, Outcome, Stepper, minimise
-from jaxreg.solvers.objective import (
+from jaxreg.solvers.geometry.basis import by_class
+from jaxreg.solvers.methods.interior import solve_by_interior_point
+from jaxreg.solvers.methods.least_squares import solve_least_squares
+from jaxreg.solvers.methods.newton import Limits, Outcome, Stepper, minimise
+from jaxreg.solvers.methods.proximal import ProximalStepper
+from jaxreg.solvers.methods.shortlist import shortlist_size, solve_by_shortlist
+from jaxreg.solvers.methods.smooth import NewtonStepper, Reuse
+from jaxreg.solvers.objective.loading import load_rows
+from jaxreg.solvers.objective.penalised import (
     Objective,
     intercepts,
     onto_bounds,
@@ -31,13 +35,10 @@ from jaxreg.solvers.objective import (
     warm_start,
     with_level,
 )
+from jaxreg.solvers.objective.response import Response, summarise
+from jaxreg.solvers.objective.rows import Rows
 from jaxreg.solvers.precision import is_resolved
 from jaxreg.solvers.problem import Problem, Solution, Status
-from jaxreg.solvers.proximal import ProximalStepper
-from jaxreg.solvers.response import Response, summarise
-from jaxreg.solvers.rows import Rows
-from jaxreg.solvers.shortlist import shortlist_size, solve_by_shortlist
-from jaxreg.solvers.smooth import NewtonStepper, Reuse
 
 MAX_STEADY_STEPS = 25
 MAX_OTHER_STEPS = 100

@@ -11,22 +11,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreg.linalg.products import SharedDesign, matmul
+from jaxreg.linalg.designs import SharedDesign
+from jaxreg.linalg.products import matmul
 from jaxreg.models.families.base import ANY
-from jaxreg.solvers.basis import Scaling, for_each_class, standardise_exactly
-from jaxreg.solvers.classes import ClassRows
-from jaxreg.solvers.interior import solve_by_interior_point
-from jaxreg.solvers.least_squares import solve_least_squares
-from jaxreg.solvers.newton import Limits, Outcome, minimise
-from jaxreg.solvers.objective import Objective, cold_start, standard_bounds, standard_penalties, warm_start
+from jaxreg.solvers.geometry.basis import Scaling, for_each_class, standardise_exactly
+from jaxreg.solvers.geometry.rank import SETTLED, separating_direction
+from jaxreg.solvers.geometry.whitening import Whitening, whiten, whiten_wide
+from jaxreg.solvers.methods.descent import descend
+from jaxreg.solvers.methods.interior import solve_by_interior_point
+from jaxreg.solvers.methods.least_squares import solve_least_squares
+from jaxreg.solvers.methods.newton import Limits, Outcome, minimise
+from jaxreg.solvers.methods.proximal import ProximalStepper
+from jaxreg.solvers.methods.smooth import NewtonStepper
+from jaxreg.solvers.objective.classes import ClassRows
+from jaxreg.solvers.objective.penalised import Objective, cold_start, standard_bounds, standard_penalties, warm_start
+from jaxreg.solvers.objective.response import Response
+from jaxreg.solvers.objective.rows import Rows
 from jaxreg.solvers.precision import is_resolved
 from jaxreg.solvers.problem import Problem
-from jaxreg.solvers.proximal import ProximalStepper
-from jaxreg.solvers.rank import SETTLED, separating_direction
-from jaxreg.solvers.response import Response
-from jaxreg.solvers.rows import Rows
-from jaxreg.solvers.smooth import NewtonStepper
-from jaxreg.solvers.whitening import Whitening, whiten, whiten_wide
 
 STEPS_PER_ROUND = 20
 MAX_PROJECTIONS = 2000
@@ -72,7 +74,7 @@ class Rounds(NamedTuple):
 
     @property
     def _one_round(self) -> bool:
-        return self.problem.family.quadratic or self.problem.family.box is not None
+        return self.problem.family.quadratic or self.problem.family.box is not None or bool(self.problem.descent)
 
     def _beginning(self) -> Round:
         problem, dtype, k = self.problem, self.design.dtype, self.problem.n_coef
@@ -130,8 +132,8 @@ class Rounds(NamedTuple):
         size, scale = (jnp.abs(each * self.problem.per_class(self.scaling.spread)).max() for each in (step, coef))
         converged &= first | (size <= 1e-3 * scale + 1e-6 * self.response.spread[0])
         direction = last.direction
-        if not self.problem.firth and self.rows.family.along(0).outward(self.rows.y) is not None:
-            direction = lax.cond(converged & first, lambda: last.direction, lambda: self._separation(coef, step))
+        if not self.problem.firth and (pull := self.rows.family.along(0).outward(self.rows.y)) is not None:
+            direction = lax.cond(converged & first, lambda: last.direction, lambda: self._separation(coef, step, pull))
         n_steps = last.n_steps + outcome.n_steps[0]
         return Round(
             coef, outcome.objective[0], converged, resolved, stuck, n_steps, direction, outcome.nuisance, first_basis
@@ -146,10 +148,12 @@ class Rounds(NamedTuple):
             l1 = jnp.where(constant, 1, jnp.zeros_like(last.coef) if l1 is None else l1)
         rows = self.rows.given(last.nuisance).replace(design=SharedDesign(self._columns(scaling)))
         objective, start = Objective(problem, rows, l1, l2, bounds), scaling.from_user(last.coef)
+        start = start if bounds is None else jnp.clip(start, *bounds)
+        if problem.descent:
+            return scaling, objective, descend(objective, problem.descent, start, self.response, limits)
         if problem.family.box:
             return scaling, objective, solve_by_interior_point(objective, start, self.response, limits, exact=True)
         stepper = ProximalStepper(objective, rows, problem.matrix_free, exact=True)
-        start = start if bounds is None else jnp.clip(start, *bounds)
         return scaling, objective, minimise(objective, stepper, start, self.response, limits)
 
     def _newton_steps(self, last: Round, limits: Limits) -> tuple[Scaling, Objective, Outcome, Whitening]:
@@ -193,7 +197,7 @@ class Rounds(NamedTuple):
             return whiten_wide(columns, share, ridge)
         return whiten(columns, share, scaling, ridge)
 
-    def _separation(self, coef: Array, step: Array) -> Array:
+    def _separation(self, coef: Array, step: Array, pull: Array) -> Array:
         problem, rows, free = self.problem, self.rows, self.free
         if problem.bounds is not None:
             low, high = (bound.T for bound in problem.bounds)
@@ -201,7 +205,7 @@ class Rounds(NamedTuple):
             free &= (coef > low) & (coef < high)
         if isinstance(rows, ClassRows):
             return rows.separating_direction(coef, step, free, problem.intercept)
-        pull = jnp.where(rows.weights > 0, rows.family.along(0).outward(rows.y), 0)
+        pull = jnp.where(rows.weights > 0, pull, 0)
         # If the fit itself has every row on its own side, it is a better witness than the last step.
         complete = free.all() & ((pull * matmul(self.design, coef) > SETTLED) | (rows.weights == 0)).all()
         witness = jnp.where(complete & (problem.bounds is None), coef, step)

@@ -5,19 +5,15 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxreg.arrays import Array, pytree
 from jaxreg.linalg.inverse import diagonal, identity_like, invert
-from jaxreg.linalg.products import OwnDesigns, SharedDesign, apply
+from jaxreg.linalg.products import apply
 from jaxreg.models.families.base import ANY, Family
-from jaxreg.solvers.basis import Scaling, standardise, standardise_exactly
-from jaxreg.solvers.grouped import Grouped
-from jaxreg.solvers.loading import harmless_rows
-from jaxreg.solvers.objective import standard_penalties
+from jaxreg.solvers.objective.rows import Rows
+from jaxreg.solvers.objective.traceable import Strengths, Traceable
 from jaxreg.solvers.problem import Problem, Solution, Status
-from jaxreg.solvers.rows import Rows
 
 
 class Optimum:
@@ -30,23 +26,16 @@ class Optimum:
         self.ok = ok = solution.status == Status.OK.value
         coef = jnp.where(ok[None], solution.coef.T, 0)
         nuisance = None if solution.nuisance is None else jnp.where(ok, solution.nuisance, 1)
-        problem, fixed_coef, fixed_nuisance = lax.stop_gradient((self._tamed(problem), coef, nuisance))
-
-        self.finite = jnp.isfinite(jnp.square(problem.design()).sum(1))
-        self.scaling = self._scaling(problem)
-        standard = self.scaling.from_user(fixed_coef)
-        self.usable, self.springs = None, None
-        rows, sound = self._rows(problem, fixed_nuisance)
-        axis, eta = rows.design.row_axis, rows.eta(standard)
-        finite = jnp.isfinite(rows.each("loss", eta)) & jnp.isfinite(rows.each("slope", eta)).reshape(
-            -1, *eta.shape[-2:]
-        ).all(0)
-        self.usable = sound & finite & jnp.moveaxis(self.finite, 1, axis) & jnp.expand_dims(ok, axis)
+        self.objective = Traceable(problem, coef, nuisance, ok)
+        self.scaling, self.springs = self.objective.scaling, None
+        problem, fixed_coef, fixed_nuisance = lax.stop_gradient((problem, coef, nuisance))
+        rows = self.objective.rows(problem, fixed_nuisance)
         if rows.family.box and (rows.family.estimates or rows.family.box.softness is None):
-            self.springs = _spring_lengths(rows.replace(usable=self.usable), standard)
+            self.springs = _spring_lengths(rows, self.scaling.from_user(fixed_coef))
 
         self.at_bounds = [fixed_coef == bound.T for bound in problem.bounds or ()]
-        self.moving = ok[None] & ~problem.per_class(self.scaling.constant)
+        ridged = problem.l2 is not None and not problem.standardize and problem.l2.T > 0
+        self.moving = ok[None] & (~problem.per_class(self.objective.constant) | ridged)
         if problem.l1 is not None:
             self.moving &= (fixed_coef != 0) | (problem.l1.T == 0)
         for mask in self.at_bounds:
@@ -54,31 +43,31 @@ class Optimum:
         self.k, self.unknowns = len(coef), self.scaling.from_user(coef)
         if nuisance is not None:
             self.unknowns = jnp.vstack([self.unknowns, nuisance[None]])
-            self.moving = jnp.vstack([self.moving, (ok & (fixed_nuisance > 0))[None]])
+            self.moving = jnp.vstack([self.moving, (ok & (nuisance > 0))[None]])
         self.deficient = (solution.null_vector != 0).any(1)
 
     def condition(self, problem: Problem, unknowns: Array) -> Array:
         """Zero at the optimum. Its Jacobian in the moving unknowns is symmetric."""
-        rows, standard, penalty = self._at(problem, unknowns)
-        gradient = rows.gradient(standard) + jax.grad(lambda each: penalty(each).sum())(standard)
+        rows, standard, strengths = self._at(problem, unknowns)
+        gradient = rows.gradient(standard) + strengths.gradient(standard)
         if len(unknowns) > self.k:
             gradient = jnp.vstack([gradient, rows.nuisance_gradient(standard)[None]])
         return jnp.where(self.moving, gradient, 0)
 
     def results(self, problem: Problem, unknowns: Array) -> tuple[Array, Array, Array | None]:
         """The user's coefficients, the objective and the nuisance, as in a `Solution`; zero for a failed member."""
-        rows, standard, penalty = self._at(problem, unknowns)
+        rows, standard, strengths = self._at(problem, unknowns)
         coef = jnp.where(self.ok[None], rows.normalised(self.scaling.to_user(standard)), 0)
-        value = jnp.where(self.ok, rows.value(standard) + penalty(standard), 0)
+        value = jnp.where(self.ok, rows.value(standard) + strengths.penalty(standard), 0)
         return coef.T, value, unknowns[self.k] if len(unknowns) > self.k else None
 
     def preconditioner(self, problem: Problem) -> tuple[Callable[[Array], Array], Callable[[Array], Array]]:
         """A rough inverse of the Jacobian; and what to add to it, as it is singular where nothing pushes."""
         problem, unknowns = lax.stop_gradient((problem, self.unknowns))
-        rows, standard, penalty = self._at(problem, unknowns)
+        rows, standard, strengths = self._at(problem, unknowns)
         eps, k, clipped = jnp.finfo(standard.dtype).eps, self.k, jnp.full(1, True) if rows.family.indefinite else None
         moving, ones = self.moving[:k], jnp.ones_like(standard)
-        ridge = jnp.abs(jax.jvp(jax.grad(lambda each: penalty(each).sum()), (standard,), (ones,))[1])
+        ridge = jnp.abs(jax.jvp(strengths.gradient, (standard,), (ones,))[1])
         if problem.wide or problem.matrix_free:
             level = rows.per_row(rows.curvatures(standard)).sum(rows.design.row_axis)
             inverse, flat = 1 / jnp.where(moving, level[None] + ridge, 1), self.deficient
@@ -106,70 +95,15 @@ class Optimum:
 
         return precondition, regularise
 
-    def _at(self, problem: Problem, unknowns: Array) -> tuple[Rows, Array, Callable[[Array], Array]]:
-        problem, k = self._tamed(problem), self.k
+    def _at(self, problem: Problem, unknowns: Array) -> tuple[Rows, Array, Strengths]:
         unknowns = jnp.where(self.moving, unknowns, lax.stop_gradient(self.unknowns))
-        standard, (rows, _) = unknowns[:k], self._rows(problem, unknowns[k] if len(unknowns) > k else None)
+        standard = unknowns[: self.k]
         for mask, bound in zip(self.at_bounds, problem.bounds or (), strict=True):
             standard = jnp.where(mask, jnp.where(mask, bound.T, 0) * problem.per_class(self.scaling.scale), standard)
-        penalised = problem.l1 is not None or problem.l2 is not None
-        spread = self._spread(rows) if problem.standardize and penalised else self.scaling.spread
-        l1, l2 = standard_penalties(problem, self.scaling, spread)
-
-        def penalty(standard: Array) -> Array:
-            terms = jnp.zeros_like(standard) if l2 is None else l2 * standard * standard / 2
-            if l1 is not None and problem.groups is not None:
-                terms += Grouped(l1, np.array(problem.groups, np.int32)).shares(standard)
-            elif l1 is not None:
-                terms += l1 * jnp.sign(standard) * standard
-            return terms.sum(0)
-
-        return rows, standard, penalty
-
-    def _tamed(self, problem: Problem) -> Problem:
-        """With ones for a failed member's numbers, which may be what made it fail."""
-
-        def tame(leaf: Array) -> Array:
-            ok = self.ok if len(leaf) > 1 else self.ok.any(keepdims=True)
-            return jnp.where(ok.reshape(-1, *(1,) * (leaf.ndim - 1)), leaf, 1)
-
-        names = ("weights", "l1", "l2", "family")
-        return problem.replace(**jax.tree.map(tame, {name: getattr(problem, name) for name in names}))
-
-    def _columns(self, problem: Problem) -> Array:
-        stand_in = 0 if problem.origin is None else problem.origin[:, None]
-        return problem.replace(X=jnp.where(self.finite[..., None], problem.X, stand_in)).design()
-
-    def _scaling(self, problem: Problem) -> Scaling:
-        columns, share = self._columns(problem), problem.weights / problem.weights.sum(1, keepdims=True)
-        if len(columns) == 1:
-            share = jnp.where(self.ok[:, None] | ~self.ok.any(), share, 0).sum(0)
-            return standardise_exactly(columns[0].T, (share / share.sum())[:, None], problem.intercept)
-        scaling, _ = standardise(columns, share, problem.intercept)
-        return jax.tree.map(lambda leaf: jnp.where(self.ok[None], leaf, jnp.ones_like(leaf)), scaling)
-
-    def _rows(self, problem: Problem, nuisance: Array | None) -> tuple[Rows, Array]:
-        columns = self.scaling.columns(self._columns(problem))
-        design = OwnDesigns(columns) if len(columns) > 1 else SharedDesign(columns[0].T, columns[0])
-        if self.usable is not None:  # a row that cannot count must not reach the total weight either
-            counted = jnp.moveaxis(self.usable, design.row_axis, 1) | ~self.ok[:, None]
-            problem = problem.replace(weights=jnp.where(counted, problem.weights, 0))
-        rows, sound = harmless_rows(problem, design)
-        rows = rows.given(nuisance).replace(usable=self.usable)
-        return rows if self.springs is None else rows.replace(family=_Sprung(rows.family, *self.springs)), sound
-
-    def _spread(self, rows: Rows) -> Array:
-        """Each member's own standard deviations (k, B)."""
-        design, weights = rows.design, rows.weights
-        mean = design.transposed_times(weights)
-        if isinstance(design, SharedDesign):
-            centre = lax.stop_gradient(jnp.mean(mean, 1, keepdims=True, where=self.ok[None] | ~self.ok.any()))
-            squares = SharedDesign(jnp.square(design.rows - centre.T)).transposed_times(weights)
-        else:
-            centre = lax.stop_gradient(mean)
-            squares = OwnDesigns(jnp.square(design.columns - centre.T[..., None])).transposed_times(weights)
-        variance = squares - jnp.square(mean - centre)
-        return self.scaling.scale * jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0)
+        rows = self.objective.rows(problem, unknowns[self.k] if len(unknowns) > self.k else None)
+        if self.springs is not None:
+            rows = rows.replace(family=_Sprung(rows.family, *self.springs))
+        return rows, standard, self.objective.strengths(problem, rows)
 
 
 @pytree

@@ -113,6 +113,11 @@ class Family(abc.ABC):
         return self.eta_range == ANY
 
     @property
+    def robust(self) -> bool:
+        """Whether the loss depends on the residual alone, and grows only linearly in it."""
+        return self.box is not None
+
+    @property
     def box(self) -> Box | None:
         """For a loss that is piecewise linear or quadratic in the residual."""
         return None

@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxreg import losses
 from jaxreg.arrays import Array, pytree
+from jaxreg.linalg.elementary import logistic_slope
 from jaxreg.models.families.base import ANY, Box, Family
 from jaxreg.models.links import Function
 from jaxreg.models.numbers import POSITIVE_NUMBER, Rule
@@ -32,6 +33,35 @@ class Quantile(Family):
     @property
     def box(self) -> Box:
         return Box(self.tau - 1, self.tau, None)
+
+
+@pytree
+class SmoothQuantile(Family):
+    """Quantile regression with the kink smoothed by a logistic kernel, so that it has gradients in tau and the weights.
+
+    Attributes:
+        bandwidth: The kernel's scale, in y's units. As it shrinks, the fit nears the exact one.
+    """
+
+    tau: Array
+    bandwidth: Array
+    link = "identity"
+    links: ClassVar = {"identity": ANY}
+    rules: ClassVar = {**Quantile.rules, "bandwidth": POSITIVE_NUMBER}
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        return self.bandwidth * losses.cross_entropy(*jnp.broadcast_arrays((eta - y) / self.bandwidth, self.tau))
+
+    def slope(self, eta: Array, y: Array) -> Array:
+        return logistic_slope(*jnp.broadcast_arrays((eta - y) / self.bandwidth, self.tau))
+
+    def curvature(self, eta: Array, y: Array) -> Array:
+        floor = OUTLIER_CURVATURE * self.tau * (1 - self.tau) / (self.bandwidth + jnp.abs(eta - y))
+        return jnp.maximum(self.second_derivative(eta, y), floor)
+
+    @property
+    def robust(self) -> bool:
+        return True
 
 
 @pytree

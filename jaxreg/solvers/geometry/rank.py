@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreg.linalg.products import generic_vector, matmul
-from jaxreg.solvers.basis import Scaling, is_intercept, standardise_exactly
-from jaxreg.solvers.whitening import Whitening, whiten
+from jaxreg.solvers.geometry.basis import Scaling, is_intercept, standardise_exactly
+from jaxreg.solvers.geometry.whitening import Whitening, whiten
 
 SETTLED = 1e-3  # a step that moves a row's eta by no more than this leaves it where it is
 

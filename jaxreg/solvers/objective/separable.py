@@ -30,7 +30,18 @@ class Separable(NamedTuple):
 
     def residual(self, coef: Array, gradient: Array) -> Array:
         """How steeply the objective falls along each coefficient: zero exactly at the minimum."""
-        return jnp.maximum(-jnp.minimum(*self._slopes(coef, gradient + self.l2 * coef)), 0)
+        return jnp.abs(self.steepest(coef, gradient))
+
+    def steepest(self, coef: Array, gradient: Array) -> Array:
+        """The least subgradient: the `residual`, with its sign."""
+        up, down = self._slopes(coef, gradient + self.l2 * coef)
+        return jnp.minimum(up, 0) - jnp.minimum(down, 0)
+
+    def confined(self, coef: Array, slope: Array, goal: Array) -> Array:
+        """As near to `goal` as `coef` gets without passing a kink or a bound, or leaving one against its `slope`."""
+        goal = jnp.where(self.stopped(coef) & ((goal - coef) * slope >= 0), coef, goal)
+        goal = jnp.where((self.l1 > 0) & (goal * coef < 0), 0, goal)
+        return goal if self.bounds is None else jnp.clip(goal, *self.bounds)
 
     def prox(self, origin: Array, gradient: Array, unit: Array, lipschitz: Array, dtype: DTypeLike) -> Prox:
         """For steps from `origin`, where the loss has `gradient`, in units of `unit / lipschitz`."""
@@ -68,7 +79,7 @@ class Separable(NamedTuple):
         """
         gradient += self.l2 * coef
         excess = -jnp.minimum(*self._slopes(coef, gradient))
-        priority = jnp.where(self._stopped(coef), excess, jnp.abs(gradient).max() + jnp.abs(coef))
+        priority = jnp.where(self.stopped(coef), excess, jnp.abs(gradient).max() + jnp.abs(coef))
         columns = lax.top_k(priority[:, 0], min(len(coef), n_rows + n_rows // 4 + 16))[1]
 
         def chosen(part: Array) -> Array:
@@ -89,7 +100,7 @@ class Separable(NamedTuple):
             return up, down
         return jnp.where(coef >= self.bounds[1], jnp.inf, up), jnp.where(coef <= self.bounds[0], jnp.inf, down)
 
-    def _stopped(self, coef: Array) -> Array:
+    def stopped(self, coef: Array) -> Array:
         at_kink = (coef == 0) & (self.l1 > 0)
         return at_kink if self.bounds is None else at_kink | (coef <= self.bounds[0]) | (coef >= self.bounds[1])
 
@@ -101,7 +112,7 @@ class Separable(NamedTuple):
         def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
             coef, _, arrived, _, count = state
             gradient = start_gradient + matmul(hessian, coef - start)
-            (up, down), active = self._slopes(coef, gradient), ~self._stopped(coef)
+            (up, down), active = self._slopes(coef, gradient), ~self.stopped(coef)
             excess = jnp.where(active, 0, -jnp.minimum(up, down) - noise)
             entering = arrived & (excess > 0) & (jnp.arange(len(coef)) == jnp.argmax(excess))
             active |= entering
@@ -118,7 +129,7 @@ class Separable(NamedTuple):
             moved = jnp.where(room <= length, stop, coef + length * step)
             sound = jnp.isfinite(moved).all()
             steepest = jnp.minimum(*self._slopes(moved, gradient + matmul(hessian, moved - coef)))
-            optimal = (length == 1) & jnp.all(~self._stopped(moved) | (steepest >= 0)) | (arrived & ~entering.any())
+            optimal = (length == 1) & jnp.all(~self.stopped(moved) | (steepest >= 0)) | (arrived & ~entering.any())
             return jnp.where(sound, moved, coef), pivot, length == 1, sound & (length > 0) & ~optimal, count + 1
 
         state: tuple[Array, ...] = (

@@ -13,16 +13,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreg.arrays import Array, pytree
+from jaxreg.linalg.designs import HeldDesign
 from jaxreg.models.families.base import ANY, Family
 from jaxreg.models.families.robust import OUTLIER_CURVATURE, Quantile
 from jaxreg.models.links import Function
-from jaxreg.solvers.interior import solve_by_interior_point
-from jaxreg.solvers.newton import Limits, Outcome, Point, Proposal, Verdict, minimise
-from jaxreg.solvers.objective import Objective
+from jaxreg.solvers.methods.interior import solve_by_interior_point
+from jaxreg.solvers.methods.newton import Limits, Outcome, Point, Proposal, Verdict, minimise
+from jaxreg.solvers.methods.smooth import Inverse, NewtonStepper
+from jaxreg.solvers.objective.penalised import Objective
+from jaxreg.solvers.objective.response import Response
+from jaxreg.solvers.objective.rows import Rows
 from jaxreg.solvers.problem import Problem
-from jaxreg.solvers.response import Response
-from jaxreg.solvers.rows import Rows
-from jaxreg.solvers.smooth import Inverse, NewtonStepper
 
 NEAR_ENOUGH = 0.2  # a step that moves the fit by this share of the band's half-width ends the smoothing
 
@@ -48,6 +49,8 @@ def solve_by_shortlist(
     rows, axis = objective.rows, objective.rows.design.row_axis
     box = rows.family.along(axis).box
     assert box is not None
+    assert isinstance(rows.design, HeldDesign)
+    assert isinstance(rough.design, HeldDesign)
     smoothed = _smooth(objective, rough, start, response, limits)
 
     residual = rows.y - rows.eta(smoothed.coef)
@@ -78,7 +81,7 @@ def solve_by_shortlist(
 
 @pytree
 class _Smoothed(Family):
-    """The pinball loss under Epanechnikov's kernel, whose half-width is estimated so that it covers `share` of the weight."""
+    """The pinball loss under Epanechnikov's kernel, whose half-width is kept covering `share` of the rows."""
 
     tau: Array
     share: Array

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreg.linalg.products import apply, generic_vector
-from jaxreg.solvers.newton import Point, Proposal, Verdict
-from jaxreg.solvers.objective import Objective
-from jaxreg.solvers.rows import Rows
-from jaxreg.solvers.separable import Prox
+from jaxreg.solvers.methods.newton import Point, Proposal, Verdict
+from jaxreg.solvers.objective.penalised import Objective
+from jaxreg.solvers.objective.rows import Rows
+from jaxreg.solvers.objective.separable import Prox
 
 POWER_STEPS = 20
 STEPS_PER_CHECK = 4

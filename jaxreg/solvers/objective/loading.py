@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 
 from jaxreg.arrays import Array
-from jaxreg.linalg.products import Design
-from jaxreg.solvers.classes import ClassRows
-from jaxreg.solvers.firth import FirthRows
+from jaxreg.linalg.designs import Design
+from jaxreg.solvers.objective.classes import ClassRows
+from jaxreg.solvers.objective.firth import FirthRows
+from jaxreg.solvers.objective.rows import Rows
 from jaxreg.solvers.problem import Problem
-from jaxreg.solvers.rows import Rows
 
 
 def load_rows(problem: Problem, design: Design, blanked: Array | None = None) -> Rows:

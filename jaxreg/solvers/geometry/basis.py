@@ -13,7 +13,8 @@ import numpy as np
 
 from jaxreg.arrays import Array, namespace, pytree, static
 from jaxreg.linalg.blocks import Block, accumulate, count_blocks
-from jaxreg.linalg.products import OwnDesigns, matmul
+from jaxreg.linalg.designs import OwnDesigns
+from jaxreg.linalg.products import matmul
 
 
 @pytree

@@ -7,14 +7,14 @@ import numpy as np
 from jax import lax
 
 from jaxreg.arrays import Array
+from jaxreg.linalg.designs import SharedDesign
 from jaxreg.linalg.inverse import diagonal, identity_like, invert
-from jaxreg.linalg.products import SharedDesign
-from jaxreg.solvers.basis import Scaling, is_intercept, shift_intercept
-from jaxreg.solvers.grouped import Grouped
+from jaxreg.solvers.geometry.basis import Scaling, is_intercept, shift_intercept
+from jaxreg.solvers.objective.grouped import Grouped
+from jaxreg.solvers.objective.response import Response
+from jaxreg.solvers.objective.rows import Rows
+from jaxreg.solvers.objective.separable import Separable
 from jaxreg.solvers.problem import Problem
-from jaxreg.solvers.response import Response
-from jaxreg.solvers.rows import Rows
-from jaxreg.solvers.separable import Separable
 
 
 @dataclasses.dataclass(frozen=True)

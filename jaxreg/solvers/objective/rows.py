@@ -10,7 +10,8 @@ from jax import lax
 
 from jaxreg.arrays import Array, T
 from jaxreg.linalg.blocks import Block, count_blocks, sum_blocks
-from jaxreg.linalg.products import Design, SharedDesign, inner, matmul
+from jaxreg.linalg.designs import Design, SharedDesign
+from jaxreg.linalg.products import inner, matmul
 from jaxreg.models.families.base import Family
 
 LEAST_CURVATURE = 0.02  # of its mean over y, where a row's curvature is clipped

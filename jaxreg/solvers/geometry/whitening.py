@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreg.linalg.products import matmul
-from jaxreg.solvers.basis import Scaling
+from jaxreg.solvers.geometry.basis import Scaling
 
 
 class Whitening(NamedTuple):

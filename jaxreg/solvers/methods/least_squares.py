@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreg.linalg.products import apply
-from jaxreg.solvers.newton import Limits, Outcome
-from jaxreg.solvers.objective import Objective
-from jaxreg.solvers.response import Response
+from jaxreg.solvers.methods.newton import Limits, Outcome
+from jaxreg.solvers.objective.penalised import Objective
+from jaxreg.solvers.objective.response import Response
 
 MAX_REFINEMENTS = 4
 MARGIN = 1e4  # refining is cheap, so it goes on until the error is well inside the tolerance

@@ -14,9 +14,9 @@ from jax import lax
 
 from jaxreg.arrays import Array
 from jaxreg.models.families.base import ANY
-from jaxreg.solvers.objective import Objective
-from jaxreg.solvers.response import Response
-from jaxreg.solvers.rows import Rows
+from jaxreg.solvers.objective.penalised import Objective
+from jaxreg.solvers.objective.response import Response
+from jaxreg.solvers.objective.rows import Rows
 
 RUNNING, CONVERGED, STOPPED = 0.0, 1.0, 2.0
 MARGIN = 4  # a float32 pass too many costs far less than a second one at full precision
@@ -194,7 +194,7 @@ def minimise(
             coef=jnp.where(accepted[None], coef, state.coef),
             step=jnp.where(accepted[None], step, jnp.where(running, shrink, 1)[None] * state.step),
             gradient=jnp.where(accepted[None], gradient, state.gradient),
-            nuisance=None if nuisance is None else jnp.where(accepted, nuisance, state.nuisance),
+            nuisance=jax.tree.map(lambda new, old: jnp.where(accepted, new, old), nuisance, state.nuisance),
             progress=jnp.where(running[None], progress, state.progress),
             model=model,
             turn=state.turn + 1,
@@ -206,7 +206,7 @@ def minimise(
     zero, nothing = jnp.zeros(start.shape[1], dtype), jnp.zeros_like(start)
     model, unbuilt = stepper.first_model(start)
     progress = _Progress(*[zero] * len(_Progress._fields))._replace(stale=zero + int(unbuilt))
-    nuisance = zero + rows.family.nuisance.astype(dtype) if rows.family.estimates else None
+    nuisance = None if rows.family.nuisance is None else zero + rows.family.nuisance.astype(dtype)
     state = _State(start, nothing, nothing, nuisance, _pack(progress, dtype), model, jnp.zeros((), dtype))
     state = lax.while_loop(unfinished, advance, state)
 

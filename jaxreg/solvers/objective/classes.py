@@ -11,12 +11,13 @@ import numpy as np
 from jax import lax
 
 from jaxreg.arrays import Array
+from jaxreg.linalg.designs import SharedDesign
 from jaxreg.linalg.inverse import diagonal
-from jaxreg.linalg.products import SharedDesign, einsum, fold, matmul
+from jaxreg.linalg.products import einsum, fold, matmul
 from jaxreg.models.families.multinomial import indicators
-from jaxreg.solvers.basis import repeat_for_classes, standardise_exactly
-from jaxreg.solvers.rank import SETTLED, NullSpace
-from jaxreg.solvers.rows import Rows
+from jaxreg.solvers.geometry.basis import repeat_for_classes, standardise_exactly
+from jaxreg.solvers.geometry.rank import SETTLED, NullSpace
+from jaxreg.solvers.objective.rows import Rows
 
 GONE = 15.0  # a margin so wide that Newton's method no longer feels it
 

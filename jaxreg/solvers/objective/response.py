@@ -10,7 +10,7 @@ from jaxreg.linalg.products import inner
 from jaxreg.models.families.base import ANY, derivative
 from jaxreg.models.families.custom import Custom
 from jaxreg.models.families.multinomial import indicators
-from jaxreg.solvers.rows import Rows
+from jaxreg.solvers.objective.rows import Rows
 
 SAMPLE_SIZE = 31
 
@@ -34,7 +34,7 @@ class Response(NamedTuple):
 def summarise(rows: Rows, share: Array, intercept: bool, size: int) -> tuple[Rows, Response]:
     """Describe the response of `size` members, whose weights are typically `share`, and make the rows ready."""
     family = rows.family
-    if family.quadratic or family.box:
+    if family.quadratic or family.robust:
         rows = rows.replace(y=rows.y - rows.offset, offset=jnp.zeros((1, 1), rows.y.dtype))
         rows, response = (_squares if family.quadratic else _deviations)(rows, share, intercept)
         return rows.given(jnp.broadcast_to(response.spread, size) if family.estimates else None), response

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreg.linalg.products import apply
-from jaxreg.solvers.basis import shift_intercept
-from jaxreg.solvers.newton import SMALL_STEP, Point, Proposal, Verdict
-from jaxreg.solvers.objective import Objective
-from jaxreg.solvers.rows import Rows
+from jaxreg.solvers.geometry.basis import shift_intercept
+from jaxreg.solvers.methods.newton import SMALL_STEP, Point, Proposal, Verdict
+from jaxreg.solvers.objective.penalised import Objective
+from jaxreg.solvers.objective.rows import Rows
 
 MAX_DRIFT = 5.0  # in eta. Without it, a long step into the flat tail of separated data would pass for convergence
 RATE_PER_COLUMN = 0.005  # a new Hessian pays if the kept one converges more slowly than this, times k

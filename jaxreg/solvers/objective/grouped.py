@@ -10,7 +10,7 @@ from jax.scipy.linalg import cho_solve
 from jax.typing import DTypeLike
 
 from jaxreg.linalg.products import matmul
-from jaxreg.solvers.separable import Map, Prox
+from jaxreg.solvers.objective.separable import Map, Prox
 
 MAX_FINISHED_COLUMNS = 1024
 MAX_FINISHING_STEPS = 150

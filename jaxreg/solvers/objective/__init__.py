@@ -1,0 +1,1 @@
+"""What is minimised: sums over the rows, and penalties."""

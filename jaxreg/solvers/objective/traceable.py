@@ -1,0 +1,128 @@
+"""A tile's objective as a function that JAX can differentiate in every number of the problem."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg.arrays import Array
+from jaxreg.linalg.designs import OwnDesigns, SharedDesign
+from jaxreg.solvers.geometry.basis import Scaling, standardise, standardise_exactly
+from jaxreg.solvers.objective.grouped import Grouped
+from jaxreg.solvers.objective.loading import harmless_rows
+from jaxreg.solvers.objective.penalised import standard_penalties
+from jaxreg.solvers.objective.response import summarise
+from jaxreg.solvers.objective.rows import Rows
+from jaxreg.solvers.problem import Problem
+
+
+class Traceable:
+    """The objective near the user's `coef` (k, B), in standard coefficients. Only the members that are `ok` count.
+
+    The scaling and the choice of rows are held fixed: any scaling gives the same derivatives. A row of weight 0
+    still has a derivative in that weight, unless its loss is not finite.
+    """
+
+    def __init__(self, problem: Problem, coef: Array, nuisance: Array | None, ok: Array) -> None:
+        self.ok, self.usable = ok, None
+        problem, coef, nuisance = lax.stop_gradient((self._tamed(problem), coef, nuisance))
+        self.finite = jnp.isfinite(jnp.square(problem.design()).sum(1))
+        scaling = self._scaling(problem)
+        self.constant = scaling.constant
+        self.scaling = dataclasses.replace(scaling, constant=jnp.zeros_like(scaling.constant))
+
+        rows, sound = self._rows(problem, nuisance)
+        axis, eta = rows.design.row_axis, rows.eta(self.scaling.from_user(coef))
+        finite = jnp.isfinite(rows.each("slope", eta)).reshape(-1, *eta.shape[-2:]).all(0)
+        finite &= jnp.isfinite(rows.each("loss", eta)) & jnp.moveaxis(self.finite, 1, axis)
+        self.usable = sound & finite & jnp.expand_dims(ok, axis)
+
+    def rows(self, problem: Problem, nuisance: Array | None) -> Rows:
+        return self._rows(self._tamed(problem), nuisance)[0]
+
+    def strengths(self, problem: Problem, rows: Rows) -> "Strengths":
+        penalised = problem.l1 is not None or problem.l2 is not None
+        spread = self._spread(rows) if problem.standardize and penalised else self.scaling.spread
+        return Strengths(*standard_penalties(self._tamed(problem), self.scaling, spread), problem.groups)
+
+    def _tamed(self, problem: Problem) -> Problem:
+        """With ones for a failed member's numbers, which may be what made it fail."""
+
+        def tame(leaf: Array) -> Array:
+            ok = self.ok if len(leaf) > 1 else self.ok.any(keepdims=True)
+            return jnp.where(ok.reshape(-1, *(1,) * (leaf.ndim - 1)), leaf, 1)
+
+        names = ("weights", "l1", "l2", "family")
+        return problem.replace(**jax.tree.map(tame, {name: getattr(problem, name) for name in names}))
+
+    def _columns(self, problem: Problem) -> Array:
+        stand_in = 0 if problem.origin is None else problem.origin[:, None]
+        return problem.replace(X=jnp.where(self.finite[..., None], problem.X, stand_in)).design()
+
+    def _scaling(self, problem: Problem) -> Scaling:
+        columns, share = self._columns(problem), problem.weights / problem.weights.sum(1, keepdims=True)
+        if len(columns) == 1:
+            share = jnp.where(self.ok[:, None] | ~self.ok.any(), share, 0).sum(0)
+            return standardise_exactly(columns[0].T, (share / share.sum())[:, None], problem.intercept)
+        scaling, _ = standardise(columns, share, problem.intercept)
+        return jax.tree.map(lambda leaf: jnp.where(self.ok[None], leaf, jnp.ones_like(leaf)), scaling)
+
+    def _rows(self, problem: Problem, nuisance: Array | None) -> tuple[Rows, Array]:
+        columns = self.scaling.columns(self._columns(problem))
+        design = OwnDesigns(columns) if len(columns) > 1 else SharedDesign(columns[0].T, columns[0])
+        if self.usable is not None:  # a row that cannot count must not reach the total weight either
+            counted = jnp.moveaxis(self.usable, design.row_axis, 1) | ~self.ok[:, None]
+            problem = problem.replace(weights=jnp.where(counted, problem.weights, 0))
+        rows, sound = harmless_rows(problem, design)
+        rows = rows.given(nuisance).replace(usable=self.usable)
+        return rows, sound
+
+    def _spread(self, rows: Rows) -> Array:
+        """Each member's own standard deviations (k, B)."""
+        design, weights = rows.design, rows.weights
+        assert isinstance(design, SharedDesign | OwnDesigns)
+        mean = design.transposed_times(weights)
+        if isinstance(design, SharedDesign):
+            centre = lax.stop_gradient(jnp.mean(mean, 1, keepdims=True, where=self.ok[None] | ~self.ok.any()))
+            squares = SharedDesign(jnp.square(design.rows - centre.T)).transposed_times(weights)
+        else:
+            centre = lax.stop_gradient(mean)
+            squares = OwnDesigns(jnp.square(design.columns - centre.T[..., None])).transposed_times(weights)
+        variance = squares - jnp.square(mean - centre)
+        return self.scaling.scale * jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Strengths:
+    l1: Array | None
+    l2: Array | None
+    groups: tuple[int, ...] | None
+
+    def penalty(self, standard: Array) -> Array:
+        """(B,), with a slope of 0 at a kink."""
+        terms = jnp.zeros_like(standard) if self.l2 is None else self.l2 * standard * standard / 2
+        if self.l1 is not None and self.groups is not None:
+            terms += Grouped(self.l1, np.array(self.groups, np.int32)).shares(standard)
+        elif self.l1 is not None:
+            terms += self.l1 * jnp.sign(standard) * standard
+        return terms.sum(0)
+
+    def gradient(self, standard: Array) -> Array:
+        return jax.grad(lambda each: self.penalty(each).sum())(standard)
+
+
+@jax.jit
+def value_at_start(problem: Problem) -> Array:
+    """The objective (1,) of a batch of one at its `start`."""
+    nuisance = jnp.ones(1, problem.dtype) if problem.family.estimates else None
+    traceable = Traceable(problem, problem.start.T, nuisance, jnp.full(1, True))
+    standard = traceable.scaling.from_user(problem.start.T)
+    if nuisance is not None:
+        rows = traceable.rows(lax.stop_gradient(problem), nuisance)
+        first = summarise(rows, rows.weights, problem.intercept, 1)[0].family.nuisance
+        nuisance = rows.given(first).profiled(lax.stop_gradient(standard)).family.nuisance
+    rows = traceable.rows(problem, nuisance)
+    valid = ((problem.weights.T == 0) | (traceable.usable & (problem.weights.T > 0))).all()
+    return jnp.where(valid, rows.value(standard) + traceable.strengths(problem, rows).penalty(standard), jnp.nan)
