@@ -24,6 +24,9 @@ class Expected(NamedTuple):
 
     def error(self, coef: np.ndarray) -> float:
         """The worst member's, relative to its largest standardised slope. A member that failed makes it infinite."""
+        if self.coef.shape[-1] > self.scale.shape[-1] + 1:  # a gradient in alpha, and then in each weight
+            gap, size = np.abs(coef[: len(self.coef)] - self.coef), np.abs(self.coef)
+            return float(max(gap[:, 0].max() / size[:, 0].max(), gap[:, 1:].max() / size[:, 1:].max()))
         by_class = len(self.coef), -1, self.coef.shape[-1]
         gap = (coef[: len(self.coef)] - self.coef).reshape(by_class)
         gap = np.dstack([(gap * with_ones(self.centre)).sum(2), gap[..., 1:] * self.scale])

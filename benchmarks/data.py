@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks.jobs import CLASSES, POWERS, Job, Kind, five_groups
 
-BINARY = ("binomial", "firth")
+BINARY = ("binomial", "firth", "ridge-logistic")
 LOG_LINK = (*POWERS, "negative-binomial")
 
 
@@ -43,7 +43,7 @@ def _effects(model: str, p: int) -> np.ndarray | float:
 
 def _respond(model: str, eta: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     match model:
-        case "binomial" | "firth":
+        case "binomial" | "firth" | "ridge-logistic":
             return 1.0 * (rng.logistic(size=eta.shape) < eta)
         case "multinomial":
             return (eta + rng.gumbel(size=eta.shape)).argmax(0, keepdims=True)

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-Kind = Literal["bootstrap", "responses", "datasets", "single"]
+Kind = Literal["bootstrap", "responses", "datasets", "single", "gradient"]
 Run = Callable[[], np.ndarray]  # coefficients, intercept first: (members, 1 + p), or (members, classes, 1 + p)
 Weights = np.ndarray | None
 
@@ -24,7 +24,7 @@ class Job:
     X: np.ndarray  # (n, p), or (B, n, p) for datasets
     y: np.ndarray  # (n,) for a bootstrap or a single fit, or (B, n)
     size: int
-    alpha: float = 0.0  # of a lasso or a group lasso, on standardised columns
+    alpha: float = 0.0  # of the penalty, on standardised columns
 
     @property
     def shape(self) -> str:

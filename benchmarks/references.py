@@ -5,11 +5,13 @@ import functools
 import numpy as np
 from scipy import optimize, special
 
-from benchmarks.contenders import by_hand
+from benchmarks.contenders import by_hand, gradients
 from benchmarks.jobs import CLASSES, EPSILON, POWERS, TAU, Job, Weights, standardised, summing_to_zero, with_ones
 
 
 def reference(job: Job, weights: Weights) -> np.ndarray:
+    if job.kind == "gradient":
+        return gradients.by_formula(job)
     if job.model in by_hand.MODELS:
         return by_hand.newton(job, weights, 1e-11)()
     solvers = {"quantile": _linear_program} | dict.fromkeys(("lasso", "group-lasso", "nnls"), _proximal_gradient)

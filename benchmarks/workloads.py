@@ -28,9 +28,11 @@ class Workload:
 
     @property
     def alpha(self) -> float:
-        return 0.05 if self.model in ("lasso", "group-lasso") else 0.0
+        return {"lasso": 0.05, "group-lasso": 0.05, "ridge-logistic": 0.01}.get(self.model, 0.0)
 
     def has(self, variant: str) -> bool:
+        if self.kind == "gradient" and variant in ("real", "tenfold"):
+            return False
         if self.kind == "single" and variant in ("short", "long"):  # they would repeat tenth and tenfold
             return False
         n, size = self._scaled(variant)
@@ -81,6 +83,7 @@ TARGETS = {
     "boot-lasso": Workload("lasso", "bootstrap", 1000, 100, 1000, ("scikit-learn",), target=6),
     "boot-quantile": Workload("quantile", "bootstrap", 2000, 10, 500, PEERS["quantile"], target=5),
     "boot-huber": Workload("huber", "bootstrap", 2000, 10, 2000, PEERS["huber"], target=30),
+    "gradient": Workload("ridge-logistic", "gradient", 5000, 20, 512, ("jaxopt", "optimistix"), target=10),
     "one-large": Workload("binomial", "single", 1_000_000, 50, 1, LARGE_PEERS, target=2.5),
     "one-small": Workload("poisson", "single", 200, 8, 1, SMALL_PEERS, target=2),
 }

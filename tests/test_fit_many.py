@@ -17,12 +17,6 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(tiles, "MAX_TILE", 16)
 
 
-@pytest.fixture
-def quick_path_only(monkeypatch):
-    """The careful path would give the same answers, and so hide a fault in the quick one."""
-    monkeypatch.setattr(tiles, "settle", lambda tile, solution, count: solution)
-
-
 @pytest.mark.usefixtures("quick_path_only")
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(("penalty", "own_design"), [(None, False), (None, True), (ElasticNet(0.03), False)])

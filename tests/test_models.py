@@ -7,7 +7,6 @@ from oracle import CASES, optimality
 from support import assert_same_fit, simulate
 
 from jaxreg import L1, L2, ElasticNet, FitError, GroupLasso, Model, Status, fit, fit_many
-from jaxreg.fitting import tiles
 
 N, FACTOR = 128, np.array([1, 0, 2, 0.5])
 PENALTIES = {
@@ -41,9 +40,17 @@ def draw(name, seed, batch=()):
     return X, y, rng.integers(0, 3, N), rng.normal(0, 0.2, (N, 3) if name == "multinomial" else N)
 
 
+@pytest.mark.usefixtures("quick_path_only")
 @pytest.mark.parametrize(("name", "kind"), MODELS)
-def test_optimality_and_invariances(name, kind):
+def test_properties(name, kind):
+    """As one test, these compile once."""
     model = Model(CASES[name].family, **PENALTIES[kind])
+    check_optimality_and_invariances(name, model)
+    if name not in LINK_VARIANTS:
+        check_that_a_batch_equals_a_loop(name, model)
+
+
+def check_optimality_and_invariances(name, model):
     for seed in range(6):
         X, y, weights, offset = draw(name, seed)
         weights[weights.cumsum() > N] = 0
@@ -61,17 +68,14 @@ def test_optimality_and_invariances(name, kind):
         rescaled = fit(rescaled, X * units + shifts, y, weights=1e-20 * weights, offset=offset)
         np.testing.assert_allclose(rescaled.coef * units * X.std(0), result.coef * X.std(0), atol=2e-8)
 
-        if kind == "none":
+        if model.penalty is None:
             permuted = fit(model, X[:, ::-1], y, weights=weights, offset=offset)
             np.testing.assert_allclose(permuted.coef[..., ::-1] * X.std(0), result.coef * X.std(0), atol=2e-8)
             assert result.score(X, y, weights=weights, offset=offset) == pytest.approx(objective, rel=1e-9)
 
 
-@pytest.mark.parametrize(("name", "kind"), [pair for pair in MODELS if pair[0] not in LINK_VARIANTS])
-def test_a_batch_equals_a_loop(name, kind, monkeypatch):
-    # The careful path would give the same answers, and so hide a fault in the quick one.
-    monkeypatch.setattr(tiles, "settle", lambda tile, solution, count: solution)
-    model, (X, Y, _, offset) = Model(CASES[name].family, **PENALTIES[kind]), draw(name, 0, batch=(16,))
+def check_that_a_batch_equals_a_loop(name, model):
+    X, Y, _, offset = draw(name, 0, batch=(16,))
     weights = np.random.default_rng(1).exponential(size=Y.shape)
     for member, y, own in zip(fit_many(model, X, Y, weights=weights, offset=offset), Y, weights, strict=True):
         single = fit(model, X, y, weights=own, offset=offset)

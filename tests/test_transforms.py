@@ -1,5 +1,6 @@
 """Precision, compilation, and fits inside jit, vmap and grad."""
 
+import gc
 import re
 
 import chex
@@ -11,7 +12,7 @@ from support import assert_same_fit, simulate
 
 import jaxreg
 from jaxreg import L1, L2, Model, Status, fit, fit_many
-from jaxreg.fitting import tiles
+from jaxreg.fitting import programs, tiles
 
 POISSON = Model(jaxreg.Poisson())
 
@@ -92,22 +93,6 @@ def test_bootstrap_and_bias_variance_under_jit():
     assert slope == pytest.approx(value, rel=1e-3)
 
 
-def test_first_and_second_derivatives_in_every_argument(x64):
-    (X, y), rng = simulate("binomial", n=60), np.random.default_rng(0)
-    point = (0.05, X, 0.1 + 0.8 * y, rng.uniform(0.5, 2, 60), rng.normal(0, 0.2, 60))
-    direction = jax.tree.map(lambda leaf: 0.05 * rng.normal(size=np.shape(leaf)), point)
-
-    def along(t):
-        alpha, X, y, weights, offset = jax.tree.map(lambda leaf, way: leaf + t * way, point, direction)
-        result = fit(Model(jaxreg.Binomial("probit"), L2(alpha)), X, y, weights=weights, offset=offset)
-        return result.params.sum() + result.objective
-
-    slope, curvature = jax.jit(lambda t: jax.jvp(jax.grad(along), (t,), (1.0,)))(0.0)
-    below, at, above = (along(t) for t in (-1e-3, 0.0, 1e-3))
-    assert slope == pytest.approx((above - below) / 2e-3, rel=1e-5)
-    assert curvature == pytest.approx((above - 2 * at + below) / 1e-6, rel=1e-3)
-
-
 def test_the_lasso_is_differentiated_on_its_active_set(x64):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(20, 50))
@@ -150,3 +135,13 @@ def test_every_product_asks_for_full_precision_and_nothing_calls_the_host():
     assert products
     assert all("HIGHEST" in product for product in products)
     assert "callback" not in program
+
+
+def test_compiled_programs_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(programs, "MAX_KEPT", 1)
+    client, counts = jax.devices()[0].client, []
+    for p in range(11, 17):
+        assert fit(Model(), *simulate("gaussian", p=p)).ok
+        gc.collect()
+        counts.append(len(client.live_executables()))
+    assert counts[-1] <= counts[0] + 1

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks.contenders import by_hand, general, ours, specialists
+from benchmarks.contenders import by_hand, general, gradients, ours, specialists
 from benchmarks.jobs import Job, Run, Weights
 
 TOLERANCES = tuple(10.0**-digits for digits in range(2, 15))
@@ -32,5 +32,7 @@ CONTENDERS = {
     "firthmodels": Contender(specialists.firthmodels),
     "SciPy": Contender(specialists.scipy_nnls, tolerances=(0.0,)),
     "skglm": Contender(specialists.skglm),
+    "jaxopt": Contender(gradients.jaxopt, looped=False, tolerances=TOLERANCES[2:10:2]),
+    "optimistix": Contender(gradients.optimistix, looped=False, tolerances=TOLERANCES[2:10:2]),
     "NumPy loop": Contender(by_hand.newton),
 }

@@ -2,12 +2,15 @@
 
 import numpy as np
 
+from benchmarks.contenders import gradients
 from benchmarks.jobs import POWERS, TAU, Job, Run, Weights
 
 
 def defaults(job: Job, weights: Weights, tol: float) -> Run:
     import jaxreg
 
+    if job.kind == "gradient":
+        return gradients.with_jaxreg(job)
     model = {
         "gaussian": lambda: jaxreg.Model(jaxreg.Gaussian()),
         "binomial": lambda: jaxreg.Model(jaxreg.Binomial()),

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxreg.arrays import Array, x64_enabled
 from jaxreg.fitting import tiles
+from jaxreg.fitting.programs import limited_jit
 from jaxreg.solvers.aliases import find_aliases
 from jaxreg.solvers.careful import solve_carefully
 from jaxreg.solvers.frames import Frame
@@ -24,7 +25,7 @@ MAX_PADDED_ROWS = 2**14
 MAX_WORKING_BYTES = 2**29
 MIN_ALIGNED_CELLS = 2**20
 
-_solve_carefully = jax.jit(solve_carefully)
+_solve_carefully = limited_jit(solve_carefully)
 _select = jax.jit(Problem.select)
 _prepare = jax.jit(tiles.prepare)
 

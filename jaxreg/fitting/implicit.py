@@ -7,6 +7,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxreg.arrays import Array, with_leaves
 from jaxreg.fitting import staged, tiles
+from jaxreg.fitting.programs import limited_jit
 from jaxreg.linalg.conjugate import solve_symmetric
 from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.solvers.sensitivity import Optimum
@@ -22,13 +23,18 @@ def _solve_jvp(primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Solut
     (problem,), (change,) = primals, tangents
     solution = solve(problem)  # not a stopped gradient, or second derivatives would be silently wrong
     changes = {i: leaf for i, leaf in enumerate(jax.tree.leaves(change)) if not isinstance(leaf, SymbolicZero)}
-    width = tiles.tile_size(problem, problem.size, own_design=len(problem.X) > 1)
-    coef, objective, nuisance = staged.map_tiles(jax.checkpoint(_tangent), (problem, changes, solution), width)
+    coef, objective, nuisance = _tangents(problem, changes, solution)
     discrete = np.zeros(problem.size, jax.dtypes.float0)
     return solution, Solution(coef, objective, discrete, discrete, jnp.zeros_like(coef), nuisance)
 
 
 solve.defjvp(_solve_jvp, symbolic_zeros=True)
+
+
+@limited_jit
+def _tangents(problem: Problem, changes: dict[int, Array], solution: Solution) -> tuple[Array, Array, Array | None]:
+    width = tiles.tile_size(problem, problem.size, own_design=len(problem.X) > 1)
+    return staged.map_tiles(jax.checkpoint(_tangent), (problem, changes, solution), width)
 
 
 def _tangent(tile: Problem, changes: dict[int, Array], solution: Solution) -> tuple[Array, Array, Array | None]:
@@ -37,7 +43,9 @@ def _tangent(tile: Problem, changes: dict[int, Array], solution: Solution) -> tu
     changing, optimum = {i: leaves[i] for i in changes}, Optimum(tile, solution)
     precondition, regularise = optimum.preconditioner(tile)
     unknowns = optimum.unknowns
-    if optimum.springs is not None:  # stretch them until they bear their rows' share of the load
+    if (
+        optimum.springs is not None and tile.l2 is not None
+    ):  # stretch them until they bear their rows' share of the load
         for _ in range(2):
             unknowns -= precondition(optimum.condition(tile, unknowns))
 

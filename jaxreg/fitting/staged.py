@@ -10,6 +10,7 @@ from jax.custom_batching import custom_vmap
 
 from jaxreg.arrays import Array, T, with_leaves
 from jaxreg.fitting import tiles
+from jaxreg.fitting.programs import limited_jit
 from jaxreg.solvers.problem import Problem, Solution, Status
 
 
@@ -30,7 +31,7 @@ def map_tiles(function: Callable[..., T], arguments: tuple[Any, ...], width: int
 
 
 @custom_vmap
-@jax.jit
+@limited_jit
 def solve(problem: Problem) -> Solution:
     size = problem.size
     problem = tiles.with_tolerance(problem, batch=size > 1)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreg.arrays import Array, namespace
+from jaxreg.fitting.programs import limited_jit
 from jaxreg.solvers.aliases import Aliases
 from jaxreg.solvers.careful import solve_carefully
 from jaxreg.solvers.frames import Frame, shared_frame
@@ -73,12 +74,12 @@ def prepare(tile: Problem, aliases: Aliases | None = None) -> Frame:
     )
 
 
-@jax.jit
+@limited_jit
 def attempt(tile: Problem, frame: Frame | None) -> Solution:
     return solve_quickly(_cast(tile), frame) if has_quick_path(tile) else Solution.failed(tile, Status.NOT_CONVERGED)
 
 
-@jax.jit
+@limited_jit
 def settle(tile: Problem, solution: Solution, count: Array) -> Solution:
     """Solve again, one at a time, each of the tile's first `count` members that `attempt` left unsettled."""
 

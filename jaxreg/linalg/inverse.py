@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
@@ -37,7 +38,7 @@ def inverse_factor(matrix: Array) -> Array:
         return work, jnp.where(index > j, row / lax.dynamic_index_in_dim(row, j), 0), jnp.where(index == j, 1, row)
 
     zero = jnp.zeros_like(matrix[0])
-    work, *_ = lax.fori_loop(jnp.uint32(0), jnp.uint32(k), eliminate, (matrix, zero, zero))
+    work, *_ = lax.fori_loop(np.uint32(0), np.uint32(k), eliminate, (matrix, zero, zero))
     lower = jnp.where(index[:, None] > index[None], work, identity)
     return lower * lax.rsqrt(diagonal(work))[:, None]
 
@@ -80,5 +81,5 @@ def _sweep(matrix: Array) -> Array:
     # This form of the update cancels unless the pivots are near 1, so the diagonal is scaled to that first.
     unit = lax.rsqrt(diagonal(matrix))
     units = unit[:, None] * unit[None]
-    swept, _ = lax.fori_loop(jnp.uint32(0), jnp.uint32(k + 1), eliminate, (matrix * units, jnp.zeros_like(unit)))
+    swept, _ = lax.fori_loop(np.uint32(0), np.uint32(k + 1), eliminate, (matrix * units, jnp.zeros_like(unit)))
     return (2 * identity_like(matrix) - swept) * units

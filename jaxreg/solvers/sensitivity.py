@@ -31,7 +31,7 @@ class Optimum:
         problem, fixed_coef, fixed_nuisance = lax.stop_gradient((problem, coef, nuisance))
         rows = self.objective.rows(problem, fixed_nuisance)
         if rows.family.box and (rows.family.estimates or rows.family.box.softness is None):
-            self.springs = _spring_lengths(rows, self.scaling.from_user(fixed_coef))
+            self.springs = _spring_lengths(rows, self.scaling.from_user(fixed_coef), ridged=problem.l2 is not None)
 
         self.at_bounds = [fixed_coef == bound.T for bound in problem.bounds or ()]
         ridged = problem.l2 is not None and not problem.standardize and problem.l2.T > 0
@@ -127,7 +127,8 @@ class _Sprung(Family):
         return self.family.nuisance_slope(eta, y)
 
 
-def _spring_lengths(rows: Rows, standard: Array) -> tuple[Array, Array]:
+def _spring_lengths(rows: Rows, standard: Array, *, ridged: bool) -> tuple[Array, Array]:
+    """The `reach` and the `give`. Only under a ridge term do the springs' forces matter, and so need resolving."""
     axis, eps, eta = rows.design.row_axis, float(jnp.finfo(standard.dtype).eps), rows.eta(standard)
     assert rows.family.box is not None
     # A geometric mean of the residuals above rounding: an outlier hardly sways it.
@@ -138,6 +139,5 @@ def _spring_lengths(rows: Rows, standard: Array) -> tuple[Array, Array]:
     weights = jnp.where(counted & (size > rounding), rows.weights, 0)
     logs = jnp.where(weights > 0, weights * jnp.log(size), 0).sum(axis) / weights.sum(axis)
     typical = jnp.fmax(jnp.exp(logs), rounding.squeeze(axis) / eps**0.5)
-    give = eps**0.42 * typical
-    reach = jnp.maximum(2 * give, rounding.squeeze(axis))
+    give, reach = eps ** (0.57 if ridged else 1) * typical, jnp.maximum(eps**0.42 * typical / 4, rounding.squeeze(axis))
     return reach if rows.family.box.softness is None else jnp.where(rows.family.box.softness > 0, -1, reach), give

@@ -81,7 +81,8 @@ def descend(objective: Objective, descent: Descent, start: Array, response: Resp
     state = lax.while_loop(lambda state: state.threshold >= 0, epoch, state)
     value = objective.rows.given(state.nuisance).value(state.coef) + objective.penalty(state.coef)
     converged = state.error <= limits.tol
-    return Outcome(state.coef, state.step, value, converged, state.n_steps[None], jnp.ones_like(value), state.nuisance)
+    coef = jnp.where(jnp.isfinite(value)[None], state.coef, start)
+    return Outcome(coef, state.step, value, converged, state.n_steps[None], jnp.ones_like(value), state.nuisance)
 
 
 def _minibatch(rows: Rows, key: Array, size: int) -> Rows:

@@ -79,9 +79,9 @@ class ProximalStepper(NamedTuple):
             model = model._replace(stiffness=model.stiffness * jnp.where(seen, jnp.clip(bend / model.bend, 0.5, 2), 1))
         before = self._residual(point.coef, point.gradient)
         eps, lipschitz = jnp.finfo(before.dtype).eps, model.stiffness * model.norm.astype(before.dtype)
-        rounding = 4 * eps * lipschitz * jnp.abs(point.coef).max(0)
+        rounding = 4 * eps * (lipschitz[None] * jnp.abs(point.coef) + jnp.abs(point.gradient)).max(0)
         # Among collinear columns the optimum is not unique, and to chase rounding errors would be to drift.
-        noisy = (model.condition > eps**-0.5) | (self.objective.problem.groups is not None and not self.exact)
+        noisy = (model.condition > eps**-0.5) | (self.objective.problem.groups is not None)
         wanted = point.wanted & (before > jnp.where(noisy, rounding, 0))
 
         step, condition = self._descend(model, point, jnp.where(wanted, before, 0), lipschitz), model.condition

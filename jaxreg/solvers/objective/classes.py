@@ -60,7 +60,7 @@ class ClassRows(Rows):
     def separating_direction(self, coef: Array, step: Array, free: Array, intercept: bool) -> Array:
         """`rank.separating_direction` for one member, whose margins are each row's own class against each other.
 
-        The proof is the part of `coef` that leaves the settled margins exactly alone, if it narrows none of the rest.
+        The proof is the part of the step, or of `coef`, that leaves the settled margins alone and narrows no other.
         """
         assert isinstance(self.design, SharedDesign)
         design, observed = self.design.rows, indicators(self.y, self.family.n_predictors)
@@ -69,8 +69,7 @@ class ClassRows(Rows):
             eta = self._times(coef)
             return jnp.where(self.weights[None] > 0, jnp.where(observed, eta, 0).sum(0, keepdims=True) - eta, 0)
 
-        push = margins(step)
-        pushed = (push > SETTLED) | (margins(coef) > GONE)
+        pushed = (margins(step) > SETTLED) | (margins(coef) > GONE)
         rest = jnp.where(pushed | observed, 0, self.weights[None])
         share = rest.sum(0) * _reciprocal(rest.sum())
         scaling = standardise_exactly(design, share, intercept)
@@ -84,17 +83,17 @@ class ClassRows(Rows):
         pairs, incidence = self._pairs
         matrix = einsum("pc,pij->picj", incidence, lax.map(factor, pairs)).reshape(-1, len(step))
         space = NullSpace.of(matrix, jnp.full_like(matrix[:, :1], 1 / len(matrix)), free, False)
-        direction = scaling.to_user(space.direction(space.scaling.from_user(scaling.from_user(coef))))
-        gain = margins(direction)
-        proven = jnp.where(
-            pushed, gain >= -(jnp.finfo(step.dtype).eps ** 0.75) * gain.max(), jnp.abs(push) <= SETTLED
-        ).all()
-        direction = self.normalised(direction)
-        size = jnp.abs(scaling.from_user(direction)).max()
-        rounding = (
-            jnp.abs(direction) * repeat_for_classes(scaling.scale, len(step)) <= jnp.finfo(step.dtype).eps ** 0.5 * size
-        )
-        return jnp.where(proven & (gain.max() > SETTLED) & ~rounding, direction, 0)
+        eps = jnp.finfo(step.dtype).eps
+
+        def proof(witness: Array) -> Array:
+            direction = scaling.to_user(space.direction(space.scaling.from_user(scaling.from_user(witness))))
+            gain, direction = margins(direction), self.normalised(direction)
+            proven = (gain.max() > SETTLED) & (gain >= -(eps**0.75) * gain.max()).all()
+            sizes = jnp.abs(direction) * repeat_for_classes(scaling.scale, len(step))
+            return jnp.where(proven & (sizes > eps**0.5 * jnp.abs(scaling.from_user(direction)).max()), direction, 0)
+
+        by_step, by_coef = lax.map(proof, jnp.stack([step, coef]))
+        return jnp.where(by_step.any(), by_step, by_coef)
 
     def _curvatures(self, eta: Array, clipped: Array | None) -> Array:
         return self._weighted(self.family.mean(eta))
