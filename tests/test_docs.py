@@ -13,7 +13,7 @@ from jaxreg.data import rand_health
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/models.md", "docs/jax.md"])
 def test_examples(page, capsys):
     exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), {})
     printed = capsys.readouterr().out

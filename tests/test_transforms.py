@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from oracle import CASES
 from support import assert_same_fit, simulate
 
 import jaxreg
@@ -124,17 +125,63 @@ def test_failed_members_and_ignored_rows_leave_gradients_finite(x64):
     assert in_weights[1] == pytest.approx(one_sided, rel=1e-4)
 
 
-def test_every_product_asks_for_full_precision_and_nothing_calls_the_host():
-    X, y = simulate("poisson")
+@pytest.mark.parametrize(
+    ("name", "penalty"),
+    [
+        ("poisson", jaxreg.ElasticNet),
+        ("quantile", L2),
+        ("huber", L1),
+        ("multinomial", lambda alpha: jaxreg.GroupLasso(alpha, [0, 0, 1, 1])),
+    ],
+)
+def test_the_lowered_program_stays_in_full_float32_and_on_the_device(name, penalty, x64):
+    X, y = (jnp.asarray(part, jnp.float32) for part in simulate(name, n=400))
 
     def spread(alpha):
-        return jaxreg.bootstrap(Model(jaxreg.Poisson(), jaxreg.ElasticNet(alpha)), X, y, n_resamples=8).se.sum()
+        return jaxreg.bootstrap(Model(CASES[name].family, penalty(alpha)), X, y, n_resamples=8).se.sum()
 
-    program = jax.jit(jax.grad(spread)).lower(0.1).as_text()
+    with jax.numpy_dtype_promotion("strict"):
+        program = jax.jit(jax.grad(spread)).lower(jnp.float32(0.1)).as_text()
     products = re.findall(r"dot_general.*", program)
     assert products
     assert all("HIGHEST" in product for product in products)
     assert "callback" not in program
+    assert "xf64" not in program
+
+
+def test_a_gradient_through_scan_and_a_bootstrap_traces_once(x64):
+    X, y = simulate("gaussian")
+
+    def spread(alpha):
+        return jaxreg.bootstrap(Model(penalty=L2(alpha)), X, y, n_resamples=70).se.sum()
+
+    @jax.jit
+    @jax.grad
+    @chex.assert_max_traces(n=1)
+    def gradient(alphas):
+        return jax.lax.scan(lambda total, alpha: (total + spread(alpha), None), 0.0, alphas)[0]
+
+    for alphas in np.array([[0.1, 0.5], [1.0, 2.0]]):
+        expected = [(spread(alpha + 1e-5) - spread(alpha - 1e-5)) / 2e-5 for alpha in alphas]
+        np.testing.assert_allclose(gradient(alphas), expected, rtol=1e-6)
+
+
+def test_hard_members_do_not_disturb_the_gradients_of_the_others(x64):
+    X, Y = simulate("binomial", batch=(4,), own_design=True)
+    X[1, :, 1], Y[2], X[3, 0, 0] = X[1, :, 0], X[2, :, 0] > 0, np.nan
+
+    def total(X, weights):
+        fits = jax.vmap(lambda X, y: fit(Model(jaxreg.Binomial()), X, y, weights=weights))(X, Y)
+        return fits.filled(0.0).coef[:, 3].sum()
+
+    def eagerly(weights):
+        return sum(fit(Model(jaxreg.Binomial()), X[i], Y[i], weights=weights).coef[3] for i in (0, 1))
+
+    in_X, in_weights = jax.jit(jax.grad(total, (0, 1)))(X, np.ones(120))
+    assert np.isfinite(in_X).all()
+    assert (in_X[2:] == 0).all()
+    step = 1e-4 * np.random.default_rng(0).normal(size=120)
+    assert in_weights @ step == pytest.approx((eagerly(1 + step) - eagerly(1 - step)) / 2, rel=1e-5)
 
 
 def test_compiled_programs_do_not_pile_up(monkeypatch):

@@ -25,8 +25,13 @@ def map_tiles(function: Callable[..., T], arguments: tuple[Any, ...], width: int
     size = max(map(len, leaves))
     if size <= width:
         return function(*arguments)
+
+    def cut(leaf: Array) -> Array:
+        padding = jnp.broadcast_to(leaf[-1:], (-size % width, *leaf.shape[1:]))
+        return jnp.concatenate([leaf, padding]).reshape(-1, width, *leaf.shape[1:])
+
     # Cut beforehand, so that the transpose of a tile touches only its own members.
-    own = {i: leaf[_tile_indices(size, width)] for i, leaf in enumerate(leaves) if len(leaf) > 1}
+    own = {i: cut(leaf) for i, leaf in enumerate(leaves) if len(leaf) > 1}
     return _flatten(lax.map(lambda own: function(*with_leaves(arguments, own)), own), size)
 
 

@@ -20,15 +20,20 @@ def load_rows(problem: Problem, design: Design, blanked: Array | None = None) ->
     return rows.replace(y=jnp.where(spoilt, jnp.nan, rows.y))
 
 
-def harmless_rows(problem: Problem, design: Design) -> tuple[Rows, Array]:
-    """The rows with stand-ins for a bad response or offset, and a mask of those that needed none."""
-    family, total = problem.family, jnp.abs(problem.weights.sum(1))
+def harmless_rows(problem: Problem, design: Design, counted: Array | None = None) -> tuple[Rows, Array]:
+    """The rows with stand-ins for a bad response or offset, and a mask of those that needed none.
+
+    Weights outside `counted`, which has the rows' layout, do not even reach the total.
+    """
+    family, axis = problem.family, design.row_axis
     supported = family.along(1).in_support(problem.y)
     offset = problem.offset if family.n_predictors == 1 else jnp.moveaxis(problem.offset, 2, 0)
     sound = supported & (jnp.isfinite(offset) if offset.ndim == 2 else jnp.isfinite(offset).all(0))
     y, offset = jnp.where(supported, problem.y, family.typical_mean), jnp.where(jnp.isfinite(offset), offset, 0)
-    parts = (y, problem.weights * (1 / total[:, None]), offset, sound)
-    y, weights, offset, sound = (part.mT if design.row_axis == 0 else part for part in parts)
+    y, weights, offset, sound = (part.mT if axis == 0 else part for part in (y, problem.weights, offset, sound))
+    weights = weights if counted is None else jnp.where(counted, weights, 0)
+    total = jnp.abs(problem.weights.sum(1) if counted is None else weights.sum(axis))
+    weights *= jnp.expand_dims(1 / total, axis)
 
     if family.n_predictors > 1:
         return ClassRows(family, design, y, weights, offset, _centred(problem)), sound

@@ -72,10 +72,8 @@ class Traceable:
     def _rows(self, problem: Problem, nuisance: Array | None) -> tuple[Rows, Array]:
         columns = self.scaling.columns(self._columns(problem))
         design = OwnDesigns(columns) if len(columns) > 1 else SharedDesign(columns[0].T, columns[0])
-        if self.usable is not None:  # a row that cannot count must not reach the total weight either
-            counted = jnp.moveaxis(self.usable, design.row_axis, 1) | ~self.ok[:, None]
-            problem = problem.replace(weights=jnp.where(counted, problem.weights, 0))
-        rows, sound = harmless_rows(problem, design)
+        counted = None if self.usable is None else self.usable | jnp.expand_dims(~self.ok, design.row_axis)
+        rows, sound = harmless_rows(problem, design, counted)
         rows = rows.given(nuisance).replace(usable=self.usable)
         return rows, sound
 
