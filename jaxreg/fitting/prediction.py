@@ -44,7 +44,7 @@ def about_zero(features: Polynomial, origin: Array, limit: Array, null_vector: A
     endless = xp.isinf(limit)
     parts = xp.stack([xp.where(endless, 0, limit), xp.where(endless, xp.sign(limit), 0), null_vector])
     finite, way, null_vector = features.shift(parts, origin[None])
-    return xp.where(way == 0, finite, xp.where(way > 0, np.inf, -np.inf).astype(finite.dtype)), null_vector
+    return xp.where(way == 0, finite, xp.copysign(xp.full_like(way, np.inf), way)), null_vector
 
 
 def with_rank(array: Array, rank: int) -> Array:

@@ -83,7 +83,7 @@ class NegativeBinomial(Family):
             trusted = (curvature > 0) & (aimed >= low) & (aimed <= high)
             new = jnp.where(trusted, aimed, jnp.where(high < jnp.inf, between, 8 * last.point + unit))
             new = jnp.where(last.moving, new, last.point)
-            precision = jnp.where(trusted & ~first, eps**0.45, eps**0.8).astype(new.dtype)
+            precision = jnp.where(trusted & ~first, eps**0.45, jnp.full_like(new, eps**0.8))
             return _Search(
                 new, last.point, slope, low, high, jnp.abs(new - last.point) > precision * (new + unit), last.count + 1
             )

@@ -41,7 +41,8 @@ def descend(objective: Objective, descent: Descent, start: Array, response: Resp
             return (rows.value(coef) + objective.penalty(coef))[0] + (drift * coef).sum()
 
         slope = term.steepest(coef, gradient)
-        move, memory = optimizer.update(slope, memory, coef, value=value_at(coef), grad=slope, value_fn=value_at)
+        with jax.numpy_dtype_promotion("standard"):  # which optax assumes
+            move, memory = optimizer.update(slope, memory, coef, value=value_at(coef), grad=slope, value_fn=value_at)
         return term.confined(coef, slope, coef + move.astype(coef.dtype)), memory
 
     def epoch(state: _State) -> _State:

@@ -65,7 +65,7 @@ def solve_by_interior_point(
         ) -> tuple[Iterate, tuple[Array, Array], Array]:
             """The predictor, which aims at a gap of zero, and then the corrector. As a loop, they compile once."""
             step, _, reached = last
-            goal = (reached / before) ** 3 * before / (2 * program.total(barrier) + family.estimates)
+            goal = (reached / before) ** 3 * before / (2 * program.total(barrier) + int(family.estimates))
             step = system.step(
                 goal * barrier - step.over * step.headroom,
                 goal * barrier - step.under * step.legroom,
@@ -84,7 +84,7 @@ def solve_by_interior_point(
         value = program.total(new.dual * new.residual).squeeze(axis)
         size, _ = objective.measure(new.coef, step.coef, response)
         stalled = after > before.squeeze(axis) / 2  # as rounding makes it, where the optimum is not unique
-        exhausted = after <= limits_of.eps * unit.squeeze(axis) * jnp.where(stalled, 4, 1 / 16).astype(after.dtype)
+        exhausted = after <= limits_of.eps * unit.squeeze(axis) * jnp.where(stalled, 4, jnp.full_like(after, 1 / 16))
         closed = (after <= GAP * limits.tol * value) & (size <= limits.tol)
         balanced = system.imbalance <= limits_of.eps**0.55 * jnp.abs(point.dual).max(axis)
         converged = state.running & balanced & (closed | exhausted) & ~system.clouded
@@ -118,8 +118,8 @@ def _first_point(
     """A dual of zero is feasible. With rows left out, the rest lie evenly on both sides, and the centre is nearer."""
     axis, residual = program.design.row_axis, _residual(program, start)
     size = program.total(jnp.abs(residual)) / program.weights.sum(axis, keepdims=True)
-    size = jnp.maximum(size, 1e-3 * jnp.expand_dims(response.spread, axis) * (not centred)) + 0 * program.low
-    dual = (program.low + program.high) / 2 * centred
+    size = jnp.maximum(size, 1e-3 * jnp.expand_dims(response.spread, axis) * int(not centred)) + 0 * program.low
+    dual = (program.low + program.high) / 2 * int(centred)
     over, under = (jnp.maximum(sign * residual, 0) + size * barrier for sign in (1, -1))
     residual, dual, over, under = jnp.broadcast_arrays(residual, dual, over, under)
     size = size.max(axis, keepdims=True)

@@ -166,7 +166,7 @@ def minimise(
             stalled = (size * rate <= 4 * rough_eps * rounding) | ((rate > 0.7) & (size < SMALL_STEP / 10))
             ready = (last.ready > 0) | (verdict.outlook <= limits.tol / MARGIN) | stalled
         moved = _Progress(
-            phase=jnp.where(sound, jnp.where(converged, CONVERGED, RUNNING), STOPPED),
+            phase=jnp.where(sound, converged.astype(dtype) * CONVERGED, STOPPED),
             n_steps=last.n_steps + 1,
             value=jnp.where(
                 converged, jnp.maximum(value - decrease + predicted_bend / 2, jnp.minimum(value, 0)), value

@@ -93,7 +93,11 @@ class ProximalStepper(NamedTuple):
         solved = self._residual(point.coef + step, point.gradient + change) <= jnp.maximum(
             before / 2, rounding if self.exact else 0
         )
-        doubt = jnp.where(wanted, jnp.where(solved, SAFETY * (1 if self.exact else gain * before / length), jnp.inf), 1)
+        doubt = jnp.where(
+            wanted,
+            jnp.where(solved, SAFETY * (jnp.ones_like(gain) if self.exact else gain * before / length), jnp.inf),
+            1,
+        )
         model = model._replace(bend=bend, gain=gain, doubt=doubt, condition=condition)
         return Proposal(step, bend + self.objective.ridge_bend(step), model)
 

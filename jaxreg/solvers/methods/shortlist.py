@@ -137,7 +137,7 @@ class _UntilNear(NamedTuple):
 
     def judge(self, model: tuple[Inverse, Array, Array], size: Array, rate: Array, tol: Array) -> Verdict:
         inverse, bend, width = model
-        error = jnp.where(2 * bend <= NEAR_ENOUGH**2 * width, 0, jnp.inf).astype(size.dtype)
+        error = jnp.where(2 * bend <= NEAR_ENOUGH**2 * width, jnp.zeros_like(size), jnp.inf)
         return Verdict(error, error, jnp.full(size.shape, True), inverse.condition)
 
 

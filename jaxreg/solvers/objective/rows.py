@@ -119,7 +119,7 @@ class Rows:
         eta = jnp.where(self.weights == 0, jnp.nan, self.eta(coef))
         margin = max(8 * float(jnp.finfo(eta.dtype).eps) ** 0.65, 1e-7) * jnp.nanmax(jnp.abs(eta), axis, keepdims=True)
         below, above = eta <= low + margin, eta >= high - margin
-        unbarred = jnp.isfinite(self.each("loss", jnp.where(below, low, high).astype(eta.dtype)))
+        unbarred = jnp.isfinite(self.each("loss", jnp.where(below, jnp.full_like(eta, low), high)))
         return ((below | above) & unbarred).any(axis)
 
     def each(self, method: str, eta: Array) -> Array:

@@ -106,7 +106,7 @@ class Separable(NamedTuple):
 
     def _walk(self, hessian: Array, start: Array, start_gradient: Array) -> tuple[Array, Array]:
         """Osborne's method: go to this face's minimum, dropping any column that stops; once there, add the best."""
-        low, high = self.bounds or (-jnp.inf, jnp.inf)
+        low, high = self.bounds or (jnp.full_like(start, -jnp.inf), jnp.full_like(start, jnp.inf))
         noise = 8 * jnp.finfo(start.dtype).eps * self.l1
 
         def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -122,7 +122,7 @@ class Separable(NamedTuple):
             step = -cho_solve((factor, True), jnp.where(active, jnp.where(up < down, up, -down), 0))
             pivot = jnp.where(active, jnp.square(jnp.diagonal(factor)), jnp.inf).min()
             positive = jnp.where(coef == 0, up < down, coef > 0)
-            stop = jnp.where(step > 0, high, low).astype(coef.dtype)
+            stop = jnp.where(step > 0, high, low)
             stop = jnp.where((self.l1 > 0) & (positive == (step < 0)), jnp.clip(0 * coef, low, high), stop)
             room = jnp.where(step == 0, jnp.inf, (stop - coef) / step)
             length = jnp.minimum(room.min(), 1)
