@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 from jaxreg.arrays import Array, with_leaves
@@ -11,6 +12,8 @@ from jaxreg.fitting.programs import limited_jit
 from jaxreg.linalg.conjugate import solve_symmetric
 from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.solvers.sensitivity import Optimum
+
+SOLUTION = "jaxreg.solution"  # for a checkpoint to keep, so that it need not solve again
 
 
 @jax.custom_jvp
@@ -22,6 +25,7 @@ def solve(problem: Problem) -> Solution:
 def _solve_jvp(primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Solution, Solution]:
     (problem,), (change,) = primals, tangents
     solution = solve(problem)  # not a stopped gradient, or second derivatives would be silently wrong
+    solution = jax.tree.map(lambda leaf: checkpoint_name(leaf, SOLUTION), solution)
     changes = {i: leaf for i, leaf in enumerate(jax.tree.leaves(change)) if not isinstance(leaf, SymbolicZero)}
     coef, objective, nuisance = _tangents(problem, changes, solution)
     discrete = np.zeros(problem.size, jax.dtypes.float0)

@@ -25,6 +25,7 @@ from jaxreg.solvers.objective.response import Response
 from jaxreg.solvers.objective.rows import Rows
 from jaxreg.solvers.problem import Problem
 
+MAX_SMOOTHING_STEPS = 40
 NEAR_ENOUGH = 0.2  # a step that moves the fit by this share of the band's half-width ends the smoothing
 
 
@@ -144,9 +145,9 @@ class _UntilNear(NamedTuple):
 def _smooth(objective: Objective, rough: Rows, start: Array, response: Response, limits: Limits) -> Outcome:
     box, k, n = rough.family.box, len(start), rough.y.shape[rough.design.row_axis]
     assert box is not None
-    share = jnp.minimum(band_size(n, k) / n, 1.5 * jnp.minimum(box.high, -box.low))
+    share = jnp.clip(1.5 * jnp.minimum(box.high, -box.low), 2.5 * k / n, band_size(n, k) / n)
     width = jnp.broadcast_to(response.spread.astype(share.dtype) * share, start.shape[1:])
     rows = rough.replace(family=_Smoothed(box.high, share, width))
     stepper = _UntilNear(NewtonStepper(objective, rows), share.astype(start.dtype))
-    limits = limits._replace(max_condition=math.inf)
+    limits = Limits(limits.tol, jnp.minimum(limits.max_steps, MAX_SMOOTHING_STEPS), math.inf)
     return minimise(dataclasses.replace(objective, rows=rows), stepper, start, response, limits, rows)
