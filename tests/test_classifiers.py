@@ -98,6 +98,8 @@ def test_hard_multinomial_cases():
         repeated.predict(X[:, [0, 1, 2, 2]]), fit(SOFTMAX, X * [1, 1, 1, 0], y).predict(X), rtol=1e-7
     )
     np.testing.assert_array_equal(repeated.identified, [[True, True, True, False, False]] * 3)
+    lowest = fit(Model(Multinomial(), bounds=(0, None)), X, y).coef
+    np.testing.assert_allclose(lowest, base.coef - base.coef.min(0), atol=1e-7)
     far = np.vstack([X, 1e6 * X[:1]])
     assert_same_fit(fit(SOFTMAX, far, np.append(y, base.predict_labels(far[-1:]))), base, X, 1e-7)
     assert "a class has no rows" in str(failure(Model(Multinomial(3), L1(0.1)), X, y % 2))

@@ -24,6 +24,7 @@ from jaxreg import Model, Optax, Status, fit, objective
 )
 def test_descent_reaches_newtons_fit(name, kind, solver):
     X, y = simulate(name)
+    y *= 1000 if name == "huber" else 1
     expected = fit(Model(CASES[name].family, **PENALTIES[kind]), X, y)
     result = fit(Model(CASES[name].family, **PENALTIES[kind], solver=solver), X, y)
     assert_same_fit(result, expected, X, 2e-8)

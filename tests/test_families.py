@@ -162,3 +162,13 @@ def test_replicates_with_their_own_designs(name):
         draws = [map(np.array, sample(jax.random.fold_in(jax.random.key(0), i))) for i in range(8)]
     predictions = [fit(model, *data, weights=weights).predict(X[0, :5]) for data in draws]
     np.testing.assert_allclose(split.variance, np.var(predictions, 0, ddof=1), rtol=1e-5)
+
+
+def test_counts_over_many_orders_of_magnitude():
+    model = Model(NegativeBinomial(2.0))
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(30, 3))
+        y = rng.negative_binomial(2, 2 / (2 + np.exp(4 + X @ [3, -3.5, 0.5])))
+        assert fit(model, X, y).coef == pytest.approx(fit(model, X, y, start=[4, 3, -3.5, 0.5]).coef, abs=1e-7)
+    assert failure(COUNTS, np.arange(9) < 3, [0, 0, 0, 20, 35, 11, 90, 5, 140]).status is Status.SEPARATED

@@ -56,3 +56,10 @@ def test_interactions_with_a_far_column():
     result, moved = (fit(Model(features=features), each, Y[0]) for each in (X, X - [1985, 0, 505]))
     np.testing.assert_allclose(result.predict(X), moved.predict(X - [1985, 0, 505]), atol=1e-9)
     np.testing.assert_allclose(features.expand(X) @ result.coef + result.intercept, result.predict(X), atol=1e-7)
+
+
+def test_a_zero_penalty_and_a_stray_row_lose_no_accuracy():
+    features, fitted = Polynomial(7), exact(YEARS[1:], Y[0, 1:], 7)[1]
+    weights = np.stack([YEARS > 1950, YEARS > 0])
+    fits = fit_many(Model(penalty=jaxreg.L2(0.0), features=features), np.append(0, YEARS[1:]), Y[0], weights=weights)
+    np.testing.assert_allclose(fits[0].predict(YEARS[1:]), fitted, atol=1e-6)

@@ -141,3 +141,31 @@ def test_a_traced_tau_out_of_range_fails_only_its_member():
     fits = jax.jit(jax.vmap(lambda tau: fit(Model(Quantile(tau)), X, y)))(jnp.array([0.31, 1.5]))
     np.testing.assert_array_equal(fits.status, [Status.OK, Status.INVALID_INPUT])
     assert_same_fit(fits[0], fit(Model(Quantile(0.31)), X, y), X, 1e-4)
+
+
+@pytest.mark.parametrize("family", [Quantile(0.3), Huber()], ids=["quantile", "huber"])
+def test_a_fit_through_every_row(family):
+    X, y = np.zeros((100, 4)), np.zeros(100)
+    X[:2, 0], y[:2] = [1, 2], [3, 1]
+    np.testing.assert_allclose(fit(Model(family), X, y, weights=np.arange(100) < 2).params, [5, -2, 0, 0, 0], atol=1e-9)
+
+
+def test_a_ridge_quantile_fit_to_zeros_and_ones():
+    for seed in range(20):
+        X, y, _ = awkward("continuous", 30, seed)
+        model = Model(Quantile(0.3), L2(0.1))
+        assert optimality("quantile", model, fit(model, X, y > 0), X, 1.0 * (y > 0))[0] < 1e-6
+
+
+def test_a_smoothed_quantile_nears_the_exact_one():
+    X, y, _ = awkward("skewed", 100, 7)
+    exact = fit(Model(Quantile(0.71)), X, y)
+    for bandwidth in (1e-3, 1e-5, 1e-7):
+        assert_same_fit(fit(Model(jaxreg.SmoothQuantile(0.71, bandwidth)), X, y), exact, X, 100 * bandwidth)
+
+
+@pytest.mark.parametrize("family", [Quantile(), Huber(0.1)], ids=["quantile", "huber"])
+def test_a_fit_that_is_not_unique_still_moves_with_y(family, x64):
+    x, y = np.arange(8) // 4, np.array([1.0, 2, 4, 7, 3, 5, 8, 13])
+    slope = jax.jit(jax.grad(lambda shift: fit(Model(family), x, y + shift).predict(x).mean()))(0.0)
+    assert slope == pytest.approx(1, abs=1e-6)

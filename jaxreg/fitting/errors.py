@@ -6,6 +6,7 @@ from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.values import check_values
 from jaxreg.models.families.classical import Binomial
+from jaxreg.models.families.custom import Custom
 from jaxreg.solvers.problem import Status
 
 
@@ -55,14 +56,16 @@ def _explain(fit: Fit, status: Status) -> str:
             f"the best fit puts a mean on the boundary of its range, which the {fit.family.link} link does not "
             f"prevent. Use the default link, {next(iter(fit.family.links))}."
         )
+    if status is Status.ILL_CONDITIONED and isinstance(fit.family, Custom):
+        return "the loss is flat at the fit, or columns are nearly collinear. Add a penalty such as jaxreg.L2(0.01)."
     if status is Status.ILL_CONDITIONED:
         wider = "pass NumPy or float64 data, " if fit.coef.dtype == np.float32 else ""
         return (
             f"the problem is too ill-conditioned for {fit.coef.dtype}: columns are nearly collinear. To mend it, "
             f"{wider}centre columns before taking their powers, drop some, or add a penalty such as jaxreg.L2(0.01)."
         )
+    solver = "InteriorPoint" if fit.family.box else "Newton"
     return (
-        f"the solver had not converged after {int(fit.n_steps)} steps. Raise its max_steps, as in "
-        f"Model(solver=jaxreg.{'InteriorPoint' if fit.family.box else 'Newton'}(max_steps=1000)), pass start=, or "
-        f"add a penalty. With Optax, change the learning rate or loosen tol."
+        f"the solver had not converged after {int(fit.n_steps)} steps. Pass start=, add a penalty, or raise the "
+        f"solver's tol or max_steps, as in Model(solver=jaxreg.{solver}(max_steps={10 * max(int(fit.n_steps), 100)}))."
     )

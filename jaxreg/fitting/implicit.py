@@ -47,9 +47,7 @@ def _tangent(tile: Problem, changes: dict[int, Array], solution: Solution) -> tu
     changing, optimum = {i: leaves[i] for i in changes}, Optimum(tile, solution)
     precondition, regularise = optimum.preconditioner(tile)
     unknowns = optimum.unknowns
-    if (
-        optimum.springs is not None and tile.l2 is not None
-    ):  # stretch them until they bear their rows' share of the load
+    if tile.family.box and tile.l2 is not None:  # stretch the springs until they bear their rows' share of the load
         for _ in range(2):
             unknowns -= precondition(optimum.condition(tile, unknowns))
 

@@ -45,25 +45,21 @@ def build_problem(
     _check_batch_sizes({**data._asdict(), **numbers, "start": start})
 
     l1, l2, groups = (None, None, None) if penalty is None else layout.strengths(penalty)
+    bounds = None if model.bounds is None else layout.bounds(*model.bounds)
     weights, offset = effective_rows(family, data, route)
-    origin = polynomial_origin(model, data.X, weights, route)
-    if origin is not None and model.features is not None:
-        start = model.features.shift(start.reshape(len(start), family.n_predictors, -1), -origin[:, None])
-        start = start.reshape(len(start), -1)
-
     solver = model.solver or _DEFAULTS
-    wide = (l1 is not None or model.bounds is not None) and layout.n_columns > 2 * n
+    wide = (l1 is not None or bounds is not None) and layout.n_columns > 2 * n
     large = family.n_predictors > 1 and layout.n_coef > MAX_HESSIAN_SIDE
-    return Problem(
+    problem = Problem(
         X=route.lazily(data.X),
         y=route.lazily(data.y),
         weights=weights,
         offset=offset,
-        origin=origin,
+        origin=None,
         start=start,
         l1=l1,
         l2=l2,
-        bounds=None if model.bounds is None else layout.bounds(*model.bounds),
+        bounds=bounds,
         tol=None if solver.tol is None else route.cast(solver.tol)[None],
         max_steps=route.cast(solver.max_steps)[None],
         family=family,
@@ -72,23 +68,25 @@ def build_problem(
         standardize=bool(model.standardize),
         groups=groups,
         firth=isinstance(model.penalty, Firth),
-        spares=penalty is None or penalty.factor is not None,
+        spares=penalty is None or penalty.factor is not None or (l1 is None and l2 is None),
         matrix_free=isinstance(solver, ProximalGradient | Optax) or ((wide or large) and model.solver is None),
         interior=isinstance(family, Quantile) or isinstance(solver, InteriorPoint),
         descent=Descent(solver.optimizer, solver.batch_size) if isinstance(solver, Optax) else None,
     )
+    return about_the_middle(problem, problem.X, weights, route)
 
 
-def polynomial_origin(model: Model, X: Array, weights: Array, route: Route) -> Array | None:
-    """Where to measure the columns of X (B, n, p) from. Moving it must leave the model the same."""
-    free = model.intercept and model.bounds is None and not isinstance(model.penalty, Penalty)
-    if model.features is None or model.features.degree < 2 or not free:
-        return None
+def about_the_middle(problem: Problem, X: Array, weights: Array, route: Route) -> Problem:
+    """With a polynomial's origin moved to suit these rows X (B, n, p), if that leaves the model the same."""
+    features, free = problem.features, problem.l1 is None and problem.l2 is None and problem.bounds is None
+    if features is None or features.degree < 2 or not (free and problem.intercept):
+        return problem
     counted = weights != 0 if len(weights) == len(X) else (weights != 0).any(0, keepdims=True)
-    origin = model.features.origin(route.cast(X), counted)
-    if route.traced:
-        return lax.stop_gradient(origin)
-    return origin if origin.any() else None
+    origin = features.origin(lax.stop_gradient(route.cast(X)) if route.traced else route.cast(X), counted)
+    if not route.traced and not origin.any():
+        return problem
+    start = features.shift(problem.start.reshape(len(problem.start), -1, problem.n_columns), -origin[:, None])
+    return problem.replace(origin=origin, start=start.reshape(len(start), -1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,13 +114,15 @@ class _Layout:
             factor = factor * self._spread("groups", np.sqrt(np.bincount(codes))[codes], 0)
             groups = ((0,) * self.intercept + tuple((codes + 1).tolist())) * self.n_classes
         l1, l2 = penalty.strengths()
-        if l1 is not None and not self.route.traced and not l1.any():  # smooth after all, and solved more exactly so
-            l1 = groups = None
+        if not self.route.traced:  # a term that is zero is better left out
+            l1, l2 = (strength if strength is not None and strength.any() else None for strength in (l1, l2))
+            groups = None if l1 is None else groups
         l1, l2 = (None if strength is None else strength[:, None] * factor for strength in (l1, l2))
         return l1, l2, groups
 
-    def bounds(self, lower: Any, upper: Any) -> tuple[Array, Array]:
-        return self._spread("a lower bound", lower, -np.inf), self._spread("an upper bound", upper, np.inf)
+    def bounds(self, lower: Any, upper: Any) -> tuple[Array, Array] | None:
+        lower, upper = self._spread("a lower bound", lower, -np.inf), self._spread("an upper bound", upper, np.inf)
+        return (lower, upper) if self.route.traced or np.isfinite([lower, upper]).any() else None
 
     def start(self, start: Array | None, *, batch: bool) -> Array:
         xp, classes = self.route.xp, (self.n_classes,) * (self.n_classes > 1)

@@ -86,7 +86,11 @@ def _distinct(values: np.ndarray) -> Classes:
         whole = (labels % 1 == 0).all() and (abs(labels) < 2**53).all()
         return tuple((labels.astype(np.int64) if whole else labels).tolist())
     try:
-        return tuple(sorted(label for label in set(values.flat) if _is_present(label)))
+        return tuple(
+            sorted(
+                str(label) if isinstance(label, np.str_) else label for label in set(values.flat) if _is_present(label)
+            )
+        )
     except TypeError as error:
         raise ValueError(f"y must hold labels of one kind: {error}") from None
 

@@ -48,12 +48,13 @@ class Polynomial:
         """Where to measure each column of X (..., n, columns) from, given a mask (..., n) of the rows that count.
 
         That is the middle of a column so far from 0, like a year, that its powers would be collinear; otherwise 0.
+        It goes by the inner deciles, which a stray value does not move.
         """
         xp = namespace(X, counted)
         seen = counted[..., None] & xp.isfinite(X)
-        any_seen = seen.any(-2)
-        low = xp.where(any_seen, xp.where(seen, X, xp.inf).min(-2), 0)
-        high = xp.where(any_seen, xp.where(seen, X, -xp.inf).max(-2), 0)
+        ordered, last = xp.sort(xp.where(seen, X, xp.inf), axis=-2), xp.maximum(seen.sum(-2, keepdims=True) - 1, 0)
+        low, high = (xp.take_along_axis(ordered, place, -2)[..., 0, :] for place in (last // 10, last - last // 10))
+        low, high = (xp.where(xp.isfinite(end), end, 0) for end in (low, high))
         limit = float(xp.finfo(X.dtype).eps) ** (-0.25 / self.degree)
         far = (xp.maximum(-low, high) > limit * (high - low) / 2) & (high > low) & ((low > 0) | (high < 0))
         return xp.where(far, (low + high) / 2, 0)

@@ -13,7 +13,7 @@ from jaxreg.fitting import eager
 from jaxreg.fitting.drawn import solve_drawn
 from jaxreg.fitting.errors import FitError
 from jaxreg.fitting.result import Fit, tally
-from jaxreg.inputs.assembly import build_problem, polynomial_origin
+from jaxreg.inputs.assembly import about_the_middle, build_problem
 from jaxreg.inputs.data import read_data, read_rows
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.values import check_values
@@ -134,7 +134,7 @@ def bias_variance(
         if world.fixed_design:
             problem = problem.replace(X=route.cast(world.design()))
         typical = problem.X if world.fixed_design else X_test[None]
-        problem = problem.replace(origin=polynomial_origin(model, typical, route.xp.ones(typical.shape[:2]), route))
+        problem = about_the_middle(problem, typical, route.xp.ones(typical.shape[:2]), route)
         fits = Fit.from_solution(_fit_replicates(problem, world, size, route), problem, schema)
         if not route.traced and not fits.ok.any():
             raise FitError(f"every replicate failed: {tally(fits.status)}", Status(int(fits.status[0])))

@@ -14,8 +14,9 @@ from jax import lax
 from jaxreg.arrays import Array
 from jaxreg.linalg.designs import LongDesign
 from jaxreg.linalg.inverse import diagonal, identity_like, invert
-from jaxreg.linalg.products import MAX_UNROLLED, generic_vector, matmul
+from jaxreg.linalg.products import MAX_UNROLLED, apply, generic_vector, matmul
 from jaxreg.models.families.base import ANY
+from jaxreg.models.families.classical import Gaussian
 from jaxreg.solvers.frames import Frame, own_frame
 from jaxreg.solvers.geometry.basis import by_class
 from jaxreg.solvers.methods.interior import solve_by_interior_point
@@ -128,6 +129,9 @@ def _minimise(objective: Objective, frame: Frame, response: Response, ordinary: 
     start = rows.normalised(warm_start(problem, frame.scaling, response))
     start = start if frame.rotation is None else matmul(frame.rotation.from_standard, start)
     start = jnp.broadcast_to(jnp.where(ordinary[None], start, jnp.nan), (problem.n_coef, problem.size))
+    if not problem.proximal and (guess := rows.family.first_guess(rows.y)) is not None:
+        cold = jnp.isnan(problem.start[:, -1]) & ordinary
+        start = jnp.where(cold[None], lax.cond(cold.any(), lambda: _nearest(objective, guess), lambda: start), start)
     if rough is not None and (size := shortlist_size(problem)):
         return solve_by_shortlist(objective, rough, start, response, limits, size)
     if problem.interior:
@@ -141,6 +145,15 @@ def _minimise(objective: Objective, frame: Frame, response: Response, ordinary: 
         condition = _condition((rough or rows).given(outcome.nuisance), outcome.coef, free)
         return outcome._replace(converged=outcome.converged & (condition <= limits.max_condition))
     return outcome
+
+
+def _nearest(objective: Objective, eta: Array) -> Array:
+    """The coefficients whose linear predictor is nearest to this one."""
+    rows, zero = (
+        objective.rows.replace(family=Gaussian(), y=eta),
+        jnp.zeros((objective.problem.n_coef, objective.problem.size), eta.dtype),
+    )
+    return -apply(objective.invert_hessian(rows, zero)[0], rows.gradient(zero))
 
 
 def _after_a_preview(objective: Objective, frame: Frame, start: Array, response: Response, limits: Limits) -> Outcome:

@@ -4,6 +4,7 @@ As a fit moves, the rows that carry its curvature change, and a basis that was o
 round makes a new one, takes some steps in it, and then looks for proof that the data are separated.
 """
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ from jaxreg.solvers.problem import Problem
 
 STEPS_PER_ROUND = 20
 MAX_PROJECTIONS = 2000
+MAX_LOG_STEP = 2.0  # the root mean square change in eta
 
 
 class Round(NamedTuple):
@@ -154,6 +156,7 @@ class Rounds(NamedTuple):
         if problem.family.box:
             return scaling, objective, solve_by_interior_point(objective, start, self.response, limits, exact=True)
         stepper = ProximalStepper(objective, rows, problem.matrix_free, exact=True)
+        start = self._sharpened(objective, start, last.n_steps == 0)
         return scaling, objective, minimise(objective, stepper, start, self.response, limits)
 
     def _newton_steps(self, last: Round, limits: Limits) -> tuple[Scaling, Objective, Outcome, Whitening]:
@@ -187,10 +190,30 @@ class Rounds(NamedTuple):
             )
         if n_classes == 1:
             # The columns may absorb an offset, or stand in for the intercept: try the nearest to a constant eta.
-            level_start = rows.design.transposed_times(share * (self.response.eta[None] - rows.offset))
-            start = jnp.where(first, objective.better(start, level_start), start)
-        outcome = minimise(objective, NewtonStepper(objective, rows), start, self.response, limits)
+            guess = rows.family.first_guess(rows.y)
+            other = rows.design.transposed_times(
+                share * ((self.response.eta[None] if guess is None else guess) - rows.offset)
+            )
+            start = jnp.where(first, objective.better(start, other) if guess is None else other, start)
+        # Under a log link, a long step can lower the loss and yet land where it has no curvature left to steer by.
+        stepper = NewtonStepper(objective, rows, reach=MAX_LOG_STEP if problem.family.link == "log" else None)
+        outcome = minimise(objective, stepper, self._sharpened(objective, start, first), self.response, limits)
         return scaling, objective, outcome, basis
+
+    def _sharpened(self, objective: Objective, start: Array, first: Array) -> Array:
+        """A barely smoothed kink is too hard for Newton's method to find, so start from the fit to the sharp one."""
+        problem, sharp = self.problem, objective.rows.family.sharpened()
+        if sharp is None or problem.bounds is not None or problem.groups is not None or problem.matrix_free:
+            return start
+        kinked = dataclasses.replace(objective, rows=objective.rows.replace(family=sharp))
+        limits = Limits(problem.tol, problem.max_steps[0], math.inf)
+
+        def better() -> Array:
+            return objective.better(
+                start, solve_by_interior_point(kinked, start, self.response, limits, exact=True).coef
+            )
+
+        return lax.cond(first, better, lambda: start)
 
     def _whiten(self, columns: Array, share: Array, scaling: Scaling, ridge: Array | None) -> Whitening:
         if ridge is not None and self.problem.wide:

@@ -30,8 +30,9 @@ class Optimum:
         self.scaling, self.springs = self.objective.scaling, None
         problem, fixed_coef, fixed_nuisance = lax.stop_gradient((problem, coef, nuisance))
         rows = self.objective.rows(problem, fixed_nuisance)
-        if rows.family.box and (rows.family.estimates or rows.family.box.softness is None):
-            self.springs = _spring_lengths(rows, self.scaling.from_user(fixed_coef), ridged=problem.l2 is not None)
+        if rows.family.box:
+            ridge = self.objective.strengths(problem, rows).l2
+            self.springs = _springs(rows, self.scaling.from_user(fixed_coef), ridge)
 
         self.at_bounds = [fixed_coef == bound.T for bound in problem.bounds or ()]
         ridged = problem.l2 is not None and not problem.standardize and problem.l2.T > 0
@@ -108,11 +109,15 @@ class Optimum:
 
 @pytree
 class _Sprung(Family):
-    """A loss with a kink, where the rows that the fit passes through hold it by very stiff springs."""
+    """A loss with a kink, where the rows that the fit passes through hold it by very stiff springs.
+
+    The others hold it by very weak ones. So where the optimum is not unique, the fit still moves with the data.
+    """
 
     family: Family
     reach: Array  # of a residual that counts as zero; negative for a member whose loss has no kink
     give: Array  # the residual at which a spring's force is 1
+    weak: Array  # the others' stiffness
     link = "identity"
     links: ClassVar = {"identity": ANY}
 
@@ -121,14 +126,16 @@ class _Sprung(Family):
         return jnp.where(jnp.abs(eta - y) <= self.reach, 0, self.family.loss(eta, y))
 
     def slope(self, eta: Array, y: Array) -> Array:
-        return jnp.where(jnp.abs(eta - y) <= self.reach, (eta - y) / self.give, self.family.slope(eta, y))
+        residual = eta - y
+        loose = self.family.slope(eta, y) + self.weak * (residual - lax.stop_gradient(residual))
+        return jnp.where(jnp.abs(residual) <= self.reach, residual / self.give, loose)
 
     def nuisance_slope(self, eta: Array, y: Array) -> Array:
         return self.family.nuisance_slope(eta, y)
 
 
-def _spring_lengths(rows: Rows, standard: Array, *, ridged: bool) -> tuple[Array, Array]:
-    """The `reach` and the `give`. Only under a ridge term do the springs' forces matter, and so need resolving."""
+def _springs(rows: Rows, standard: Array, ridge: Array | None) -> tuple[Array, Array, Array]:
+    """The numbers of `_Sprung`. Only under a ridge term do the stiff springs' forces matter, and so need resolving."""
     axis, eps, eta = rows.design.row_axis, float(jnp.finfo(standard.dtype).eps), rows.eta(standard)
     assert rows.family.box is not None
     # A geometric mean of the residuals above rounding: an outlier hardly sways it.
@@ -139,5 +146,12 @@ def _spring_lengths(rows: Rows, standard: Array, *, ridged: bool) -> tuple[Array
     weights = jnp.where(counted & (size > rounding), rows.weights, 0)
     logs = jnp.where(weights > 0, weights * jnp.log(size), 0).sum(axis) / weights.sum(axis)
     typical = jnp.fmax(jnp.exp(logs), rounding.squeeze(axis) / eps**0.5)
-    give, reach = eps ** (0.57 if ridged else 1) * typical, jnp.maximum(eps**0.42 * typical / 4, rounding.squeeze(axis))
-    return reach if rows.family.box.softness is None else jnp.where(rows.family.box.softness > 0, -1, reach), give
+    give = eps ** (1 if ridge is None else 0.57) * typical
+    reach = jnp.maximum(eps**0.42 * typical / 4, rounding.squeeze(axis))
+    held = jnp.where(counted & (size <= jnp.expand_dims(reach, axis)), rows.weights, 0).sum(axis)
+    stiffness = jnp.maximum(held, 1 / size.shape[axis]) / give
+    if (softness := rows.family.box.softness) is not None:
+        reach, stiffness = jnp.where(softness > 0, -1, reach), jnp.where(softness > 0, 1 / softness, stiffness)
+    if ridge is not None:
+        stiffness = jnp.minimum(stiffness, jnp.where(ridge > 0, ridge, jnp.inf).min(0) * eps**-0.1)
+    return reach, give, eps**0.55 * stiffness

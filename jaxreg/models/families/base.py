@@ -87,6 +87,10 @@ class Family(abc.ABC):
         low, high = self.functions.asymptotes
         return (y >= high).astype(y.dtype) - (y <= low).astype(y.dtype) if math.isfinite(low) else None
 
+    def first_guess(self, y: Array) -> Array | None:
+        """Values of eta to start from, by least squares, where the mean may lead to a poor local minimum."""
+        return None
+
     def typical_eta(self, dtype: DTypeLike) -> Array:
         return self.functions.eta(jnp.asarray(self.typical_mean, dtype))
 
@@ -120,6 +124,10 @@ class Family(abc.ABC):
     @property
     def box(self) -> Box | None:
         """For a loss that is piecewise linear or quadratic in the residual."""
+        return None
+
+    def sharpened(self) -> "Family | None":
+        """The family with a `box` of which this one is a smoothing."""
         return None
 
     @property

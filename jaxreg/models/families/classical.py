@@ -152,6 +152,9 @@ class InverseGaussian(_PowerVariance):
     def outward(self, y: Array) -> None:
         return None
 
+    def first_guess(self, y: Array) -> Array | None:
+        return jnp.log(y) if self.link == "log" else None
+
     @property
     def indefinite(self) -> bool:
         return self.link != "inverse"

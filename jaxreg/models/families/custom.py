@@ -41,8 +41,11 @@ class Custom(Family):
         return jnp.maximum(self.second_derivative(eta, y), 1e-3 * self.secant_curvature(eta, y))
 
     def outward(self, y: Array) -> Array:
-        far = jnp.full_like(y, jnp.finfo(y.dtype).max ** 0.25)
-        return (self.slope(far, y) <= 0).astype(y.dtype) - (self.slope(-far, y) >= 0).astype(y.dtype)
+        def falls(way: int) -> Array:
+            far, near = (self.slope(jnp.full_like(y, way * eta), y) for eta in (jnp.finfo(y.dtype).max ** 0.25, 30))
+            return (way * jnp.where(jnp.isnan(far), near, far) <= 0).astype(y.dtype)
+
+        return falls(1) - falls(-1)
 
     @property
     def tame(self) -> bool:
@@ -54,7 +57,10 @@ class Custom(Family):
         def scalar(params: Any, *values: Array) -> Array:
             result = jnp.asarray(self.function(*values) if params is None else self.function(*values, params))
             if result.shape:
-                raise ValueError(f"the function must return one number for each row, but gave shape {result.shape}")
+                raise ValueError(
+                    f"the function must return one number for each row, but gave shape {result.shape}. "
+                    "For a batch of params, use jax.vmap"
+                )
             return result.astype(values[0].dtype)
 
         params, leaves = self.params, jax.tree.leaves(self.params)

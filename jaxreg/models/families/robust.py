@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreg import losses
-from jaxreg.arrays import Array, pytree
+from jaxreg.arrays import Array, pytree, replaced
 from jaxreg.linalg.elementary import logistic_slope
 from jaxreg.models.families.base import ANY, Box, Family
 from jaxreg.models.links import Function
@@ -58,6 +58,9 @@ class SmoothQuantile(Family):
     def curvature(self, eta: Array, y: Array) -> Array:
         floor = OUTLIER_CURVATURE * self.tau * (1 - self.tau) / (self.bandwidth + jnp.abs(eta - y))
         return jnp.maximum(self.second_derivative(eta, y), floor)
+
+    def sharpened(self) -> Quantile:
+        return replaced(Quantile(), tau=self.tau)
 
     @property
     def robust(self) -> bool:

@@ -10,6 +10,7 @@ from jax import lax
 from jaxreg.arrays import Array
 from jaxreg.linalg.conjugate import solve_symmetric
 from jaxreg.linalg.designs import SharedDesign
+from jaxreg.models.families.base import Family
 from jaxreg.solvers.methods.newton import Limits, Outcome
 from jaxreg.solvers.objective.penalised import Objective
 from jaxreg.solvers.objective.response import Response
@@ -34,16 +35,19 @@ def descend(objective: Objective, descent: Descent, start: Array, response: Resp
     term, optimizer, n = objective.term, optax.with_extra_args_support(descent.optimizer), len(objective.rows.y)
     assert isinstance(term, Separable)
     size = n if descent.batch_size is None else min(descent.batch_size, n)
+    unit, force = _units(objective.rows.family, response)
     budget = jnp.minimum(limits.max_steps, 2**30).astype(jnp.int32)
 
     def update(coef: Array, memory: Any, rows: Rows, gradient: Array, drift: Array | float) -> tuple[Array, Any]:
-        def value_at(coef: Array) -> Array:
-            return (rows.value(coef) + objective.penalty(coef))[0] + (drift * coef).sum()
+        def value_at(scaled: Array) -> Array:
+            coef = scaled * unit
+            return ((rows.value(coef) + objective.penalty(coef))[0] + (drift * coef).sum()) / (unit * force)
 
         slope = term.steepest(coef, gradient)
+        scaled, pull = coef / unit, slope / force
         with jax.numpy_dtype_promotion("standard"):  # which optax assumes
-            move, memory = optimizer.update(slope, memory, coef, value=value_at(coef), grad=slope, value_fn=value_at)
-        return term.confined(coef, slope, coef + move.astype(coef.dtype)), memory
+            move, memory = optimizer.update(pull, memory, scaled, value=value_at(scaled), grad=pull, value_fn=value_at)
+        return term.confined(coef, slope, coef + unit * move.astype(coef.dtype)), memory
 
     def epoch(state: _State) -> _State:
         rows = objective.rows.given(state.nuisance).profiled(state.coef)
@@ -60,7 +64,7 @@ def descend(objective: Objective, descent: Descent, start: Array, response: Resp
             drift = gradient - some.gradient(state.coef)
             return update(*carry, some, some.gradient(carry[0]) + drift, drift)
 
-        scale = objective.scales(state.coef, response)[0] * response.curvature
+        scale = objective.scales(state.coef, response)[0] * force / unit
         due = (residual <= jnp.minimum(state.threshold, 10 * limits.tol * scale)[0]) | (state.n_steps >= budget)
         step, error, threshold = lax.cond(due, judge, lambda: (state.step, state.error, state.threshold))
         end = jnp.minimum(state.n_steps + -(-n // size), budget)
@@ -84,6 +88,16 @@ def descend(objective: Objective, descent: Descent, start: Array, response: Resp
     converged = state.error <= limits.tol
     coef = jnp.where(jnp.isfinite(value)[None], state.coef, start)
     return Outcome(coef, state.step, value, converged, state.n_steps[None], jnp.ones_like(value), state.nuisance)
+
+
+def _units(family: Family, response: Response) -> tuple[Array, Array]:
+    """Of the coefficients and of the gradient, in which a learning rate does not depend on y's units."""
+    spread, one = response.spread[0], jnp.ones_like(response.spread[0])
+    unitless = family.link == "log" or family.outward(response.level) is not None
+    unit = one if unitless else jnp.where(spread > 0, spread, 1)
+    if family.box and not family.estimates:
+        return unit, jnp.minimum(family.box.high[0], unit)
+    return unit, one if family.robust else unit * response.curvature[0]
 
 
 def _minibatch(rows: Rows, key: Array, size: int) -> Rows:

@@ -54,7 +54,9 @@ class Iterate(NamedTuple):
 class System:
     """Newton's equations at one point, reduced to the coefficients and factorised."""
 
-    def __init__(self, objective: Objective, program: Program, point: Iterate, pull: Array | None, exact: bool) -> None:
+    def __init__(
+        self, objective: Objective, program: Program, point: Iterate, gap: Array, pull: Array | None, exact: bool
+    ) -> None:
         self.program, self.point, self.estimates = program, point, objective.rows.family.estimates
         design, weights = program.design, program.weights
         give = point.over / point.headroom + point.under / point.legroom
@@ -62,14 +64,24 @@ class System:
 
         matrix, eps = design.gram(weights * self.stiffness), float(jnp.finfo(weights.dtype).eps)
         level, matrix = diagonal(matrix).max(0), objective.completed(matrix)
-        damping = DAMPING if exact else max(DAMPING, 8 * eps)
+        # A ridge term holds the fit itself, and may need every digit that QR can give.
+        damping = (DAMPING if objective.l2 is None else DAMPING**1.5) if exact else max(DAMPING, 8 * eps)
+        # Where no row is yet on the fit, the stiffness that one would have at this gap sets the scale.
+        held = (
+            damping
+            * (level if program.soft is not None else jnp.maximum(level, 1e-2 / gap / weights.shape[design.row_axis]))[
+                None
+            ]
+        )
         if exact:
-            self.factor = _factor_by_qr(objective, design, weights * self.stiffness, damping * diagonal(matrix))
+            self.factor = _factor_by_qr(
+                objective, design, weights * self.stiffness, jnp.broadcast_to(held, (len(matrix), 1))
+            )
         else:
-            self.factor = inverse_factor(matrix * (1 + damping * identity_like(matrix)))
+            self.factor = inverse_factor(matrix + held[None] * identity_like(matrix))
         inverse = jnp.square(self.factor).sum(0)
         self.condition = level * inverse.max(0)
-        self.clouded = (damping > DAMPING) & ((damping * diagonal(matrix) * inverse).max(0) > 0.2)
+        self.clouded = (damping > DAMPING) & (damping * self.condition > 0.2)
 
         self.force = design.transposed_times(weights * point.dual) + _or_zero(pull)
         self.force -= objective.ridge_gradient(objective.standard(point.coef))
@@ -109,7 +121,7 @@ class System:
 
 def _factor_by_qr(objective: Objective, design: Design, weights: Array, damping: Array) -> Array:
     assert isinstance(design, SharedDesign)
-    held = damping if objective.pinned is None else jnp.where(objective.pinned, damping.max() / DAMPING, damping)
+    held = damping if objective.pinned is None else jnp.where(objective.pinned, 1, damping)
     blocks, identity = (
         [design.rows * jnp.sqrt(weights), jnp.diag(jnp.sqrt(held[:, 0]))],
         jnp.eye(len(held), dtype=held.dtype),

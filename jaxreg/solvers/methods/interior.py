@@ -48,17 +48,22 @@ def solve_by_interior_point(
     )
     barrier = jnp.where(counted, jnp.maximum(light / program.weights, 1), 1)
 
+    spread = jnp.expand_dims(response.spread, axis)
+    force = (program.high - program.low).min(axis, keepdims=True) / 2  # a typical dual
+    force = force if program.soft is None or family.estimates else jnp.minimum(force, spread)
+    unit = spread * force
+
     def gap(point: Iterate) -> Array:
         products = program.total(point.over * point.headroom + point.under * point.legroom)
         return products + point.softness * point.slack
 
     def advance(state: _State) -> _State:
         point, first = state.point, state.n_steps.max() == 0
-        before, unit = gap(point), jnp.expand_dims(response.spread, axis) * jnp.abs(point.dual).max(axis, keepdims=True)
+        before = gap(point)
         if pull is None:  # while outliers make the iterates huge, so are their rounding errors
             fresh = _residual(program, point.coef)
             point = point._replace(residual=jnp.where(before > limits_of.eps**0.25 * unit, fresh, point.residual))
-        system = System(objective, program, point, pull, exact)
+        system = System(objective, program, point, before.squeeze(axis), pull, exact)
 
         def turn(
             index: Array, last: tuple[Iterate, tuple[Array, Array], Array]
@@ -86,7 +91,7 @@ def solve_by_interior_point(
         stalled = after > before.squeeze(axis) / 2  # as rounding makes it, where the optimum is not unique
         exhausted = after <= limits_of.eps * unit.squeeze(axis) * jnp.where(stalled, 4, jnp.full_like(after, 1 / 16))
         closed = (after <= GAP * limits.tol * value) & (size <= limits.tol)
-        balanced = system.imbalance <= limits_of.eps**0.55 * jnp.abs(point.dual).max(axis)
+        balanced = system.imbalance <= limits_of.eps**0.55 * force.squeeze(axis)
         converged = state.running & balanced & (closed | exhausted) & ~system.clouded
         sound = jnp.isfinite(after + size)
         condition = jnp.where(first, system.condition, state.condition)

@@ -41,6 +41,7 @@ class NewtonStepper(NamedTuple):
     rows: Rows  # that Hessians are taken from, which may be the float32 copy
     reuse: Reuse | None = None
     thrifty: bool = False  # without `reuse`: whether to keep a Hessian over small steps that are shrinking fast
+    reach: float | None = None  # the longest step
 
     def first_model(self, start: Array) -> tuple[Inverse, bool]:
         ones = jnp.ones_like(start[0])
@@ -58,6 +59,8 @@ class NewtonStepper(NamedTuple):
         objective = self.objective
         gradient = point.gradient + objective.ridge_gradient(point.standard)
         step = -apply(model.matrix, gradient)
+        if self.reach is not None:
+            step *= jnp.minimum(self.reach / jnp.linalg.norm(step, axis=0, keepdims=True), 1)
         bend = -(gradient * step).sum(0)
         if self.reuse is None:
             return Proposal(step, bend, model)

@@ -139,9 +139,13 @@ def onto_bounds(problem: Problem, scaling: Scaling, coef: Array) -> Array:
     """The user's `coef`, exactly on any bound that they are within rounding of."""
     if problem.bounds is None:
         return coef
+    low, high = (bound.T for bound in problem.bounds)
+    if (n_classes := problem.family.n_predictors) > 1:  # an unpenalised column's sum is as near to 0 as they allow
+        own, below, above = (part.reshape(n_classes, problem.n_columns, -1) for part in (coef, low, high))
+        shift = jnp.clip(-own.mean(0), (below - own).max(0), (above - own).min(0))
+        coef += jnp.where(problem.l1 is None or problem.l1.T == 0, problem.per_class(shift), 0)
     scale = problem.per_class(scaling.scale)
     rounding = 16 * jnp.finfo(coef.dtype).eps * _largest(jnp.where(intercepts(problem), 0, coef * scale))[None] / scale
-    low, high = (bound.T for bound in problem.bounds)
     return jnp.where(coef <= low + rounding, low, jnp.where(coef >= high - rounding, high, coef))
 
 
