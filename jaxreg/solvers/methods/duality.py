@@ -67,12 +67,8 @@ class System:
         # A ridge term holds the fit itself, and may need every digit that QR can give.
         damping = (DAMPING if objective.l2 is None else DAMPING**1.5) if exact else max(DAMPING, 8 * eps)
         # Where no row is yet on the fit, the stiffness that one would have at this gap sets the scale.
-        held = (
-            damping
-            * (level if program.soft is not None else jnp.maximum(level, 1e-2 / gap / weights.shape[design.row_axis]))[
-                None
-            ]
-        )
+        scale = level if program.soft is not None else jnp.maximum(level, 1e-2 / gap / weights.shape[design.row_axis])
+        held = damping * scale[None]
         if exact:
             self.factor = _factor_by_qr(
                 objective, design, weights * self.stiffness, jnp.broadcast_to(held, (len(matrix), 1))

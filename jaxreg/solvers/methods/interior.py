@@ -91,7 +91,8 @@ def solve_by_interior_point(
         stalled = after > before.squeeze(axis) / 2  # as rounding makes it, where the optimum is not unique
         exhausted = after <= limits_of.eps * unit.squeeze(axis) * jnp.where(stalled, 4, jnp.full_like(after, 1 / 16))
         closed = (after <= GAP * limits.tol * value) & (size <= limits.tol)
-        balanced = system.imbalance <= limits_of.eps**0.55 * force.squeeze(axis)
+        # Ties under a ridge term are resolved only as the gap's square root, and rounding then unbalances the duals.
+        balanced = system.imbalance <= limits_of.eps ** (0.55 if objective.l2 is None else 0.45) * force.squeeze(axis)
         converged = state.running & balanced & (closed | exhausted) & ~system.clouded
         sound = jnp.isfinite(after + size)
         condition = jnp.where(first, system.condition, state.condition)
