@@ -169,3 +169,11 @@ def test_a_fit_that_is_not_unique_still_moves_with_y(family, x64):
     x, y = np.arange(8) // 4, np.array([1.0, 2, 4, 7, 3, 5, 8, 13])
     slope = jax.jit(jax.grad(lambda shift: fit(Model(family), x, y + shift).predict(x).mean()))(0.0)
     assert slope == pytest.approx(1, abs=1e-6)
+
+
+def test_a_quantile_fit_to_nearly_collinear_columns():
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        Z, y = rng.normal(size=(100, 4)), rng.normal(size=100)
+        X, model = np.cumsum(Z * [1, 1e-2, 1e-3, 1e-4], 1), Model(Quantile(0.31))
+        np.testing.assert_allclose(fit(model, X, y).predict(X), fit(model, Z, y).predict(Z), atol=1e-7)

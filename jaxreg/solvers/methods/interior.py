@@ -1,6 +1,6 @@
 """Mehrotra's primal-dual interior-point method, for losses that are piecewise linear or quadratic."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,15 +43,15 @@ def solve_by_interior_point(
     linear = program.soft is None and objective.l2 is None
 
     counted = program.weights > 0
-    light = (
-        LIGHT * program.total(1.0 * counted.astype(start.dtype)) / counted.sum(axis, keepdims=True, dtype=start.dtype)
-    )
+    light = LIGHT * program.weights.sum(axis, keepdims=True) / counted.sum(axis, keepdims=True, dtype=start.dtype)
     barrier = jnp.where(counted, jnp.maximum(light / program.weights, 1), 1)
 
     spread = jnp.expand_dims(response.spread, axis)
     force = (program.high - program.low).min(axis, keepdims=True) / 2  # a typical dual
     force = force if program.soft is None or family.estimates else jnp.minimum(force, spread)
     unit = spread * force
+    # Ties under a ridge term are resolved only as the gap's square root, and rounding then unbalances the duals.
+    balance = limits_of.eps ** (0.45 if exact and objective.l2 is not None else 0.55) * force.squeeze(axis)
 
     def gap(point: Iterate) -> Array:
         products = program.total(point.over * point.headroom + point.under * point.legroom)
@@ -65,9 +65,7 @@ def solve_by_interior_point(
             point = point._replace(residual=jnp.where(before > limits_of.eps**0.25 * unit, fresh, point.residual))
         system = System(objective, program, point, before.squeeze(axis), pull, exact)
 
-        def turn(
-            index: Array, last: tuple[Iterate, tuple[Array, Array], Array]
-        ) -> tuple[Iterate, tuple[Array, Array], Array]:
+        def turn(_: Array, last: tuple[Iterate, Any, Array]) -> tuple[Iterate, Any, Array]:
             """The predictor, which aims at a gap of zero, and then the corrector. As a loop, they compile once."""
             step, _, reached = last
             goal = (reached / before) ** 3 * before / (2 * program.total(barrier) + int(family.estimates))
@@ -91,11 +89,11 @@ def solve_by_interior_point(
         stalled = after > before.squeeze(axis) / 2  # as rounding makes it, where the optimum is not unique
         exhausted = after <= limits_of.eps * unit.squeeze(axis) * jnp.where(stalled, 4, jnp.full_like(after, 1 / 16))
         closed = (after <= GAP * limits.tol * value) & (size <= limits.tol)
-        # Ties under a ridge term are resolved only as the gap's square root, and rounding then unbalances the duals.
-        balanced = system.imbalance <= limits_of.eps ** (0.55 if objective.l2 is None else 0.45) * force.squeeze(axis)
+        condition = jnp.where(first, system.condition, state.condition)
+        # Outside an orthogonal basis, a nearly collinear direction shows only that much of its imbalance.
+        balanced = system.imbalance <= balance * (1 if exact else lax.rsqrt(jnp.maximum(condition, 1)))
         converged = state.running & balanced & (closed | exhausted) & ~system.clouded
         sound = jnp.isfinite(after + size)
-        condition = jnp.where(first, system.condition, state.condition)
 
         moving = state.running & sound
         rows_moving = jnp.expand_dims(moving, axis)
