@@ -2,7 +2,11 @@ import importlib.metadata
 import os
 
 # Nearly all of the tests' time goes to compiling, and none of them is timed.
-flags = ["--xla_backend_optimization_level=0", os.environ.get("XLA_FLAGS", "")]
+flags = [
+    "--xla_backend_optimization_level=0",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    os.environ.get("XLA_FLAGS", ""),
+]
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     flags.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join(flags)

@@ -59,6 +59,7 @@ def test_thresholds_and_costs():
             fits.predict_labels(X, **rule)
 
 
+@pytest.mark.filterwarnings("ignore:'C' was deprecated")
 def test_a_multinomial_matches_scikit_learn():
     X, y = datasets.load_wine(return_X_y=True)
     X, names = (X - X.mean(0)) / X.std(0), np.array(["barbera", "barolo", "grignolino"])

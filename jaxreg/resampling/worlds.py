@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -71,11 +72,7 @@ class World:
             if is_traced((words, replicates, self.constants)):
                 return sample_each(words, replicates)
             if (which := (names, len(replicates))) not in self._programs:
-                lowered = jax.jit(sample_each).lower(words, replicates)
-                text = lowered.as_text()
-                program = _Program(hashlib.sha256(text.encode()).digest(), lowered)
-                # The text does not say what a callback does.
-                self._programs[which] = lowered.compile() if "callback" in text else _compile(program)
+                self._programs[which] = _compile_once(jax.jit(sample_each), words, replicates)
             return self._programs[which](words, replicates)
 
     def _checked(self, key: jax.Array) -> tuple[Array, Array]:
@@ -92,9 +89,18 @@ class _Program:
     """Compared by its text. By the function's identity, one that reads a variable would keep its old value."""
 
     digest: bytes
-    lowered: jax.stages.Lowered = dataclasses.field(compare=False)
+    compile: Callable[[], jax.stages.Compiled] = dataclasses.field(compare=False)
+
+
+def _compile_once(function: Any, *arguments: Array) -> Callable[..., dict[str, Array]]:
+    try:  # unlike a lowering's text, an export's holds every array that the function closes over
+        text = jax.export.export(function)(*arguments).mlir_module()
+    except (NotImplementedError, ValueError):  # it calls the host, and no text says what happens there
+        return function
+    text = re.sub(r"^#loc.*\n|#loc\d*", "", text, flags=re.MULTILINE)  # where it was called from
+    return _compile(_Program(hashlib.sha256(text.encode()).digest(), lambda: function.lower(*arguments).compile()))
 
 
 @functools.lru_cache(maxsize=8)
 def _compile(program: _Program) -> jax.stages.Compiled:
-    return program.lowered.compile()
+    return program.compile()
