@@ -6,13 +6,14 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from benchmarks.jobs import Job, Weights, with_ones
+from benchmarks.jobs import Job, Kind, Weights, with_ones
 from benchmarks.references import reference
 
 ACCURACY = 1e-6
 
 
 class Expected(NamedTuple):
+    kind: Kind
     coef: np.ndarray
     centre: np.ndarray  # of the columns: kept, so that checking an answer adds nothing to a contender's memory
     scale: np.ndarray
@@ -20,17 +21,20 @@ class Expected(NamedTuple):
     @classmethod
     def of(cls, job: Job, weights: Weights) -> Self:
         X = job.X[: job.checked] if job.kind == "datasets" else job.X[None]
-        return cls(reference(job, weights), X.mean(1, keepdims=True), X.std(1, keepdims=True))
+        return cls(job.kind, reference(job, weights), X.mean(1, keepdims=True), X.std(1, keepdims=True))
 
     def error(self, coef: np.ndarray) -> float:
         """The worst member's, relative to its largest standardised slope. A member that failed makes it infinite."""
-        if self.coef.shape[-1] > self.scale.shape[-1] + 1:  # a gradient in alpha, and then in each weight
+        if self.kind in ("sweep", "cv"):  # predictions, or scores
+            return float((np.abs(coef - self.coef).max(1) / np.abs(self.coef).max(1)).max())
+        if self.kind == "gradient":  # a gradient in alpha, and then in each weight
             gap, size = np.abs(coef[: len(self.coef)] - self.coef), np.abs(self.coef)
             return float(max(gap[:, 0].max() / size[:, 0].max(), gap[:, 1:].max() / size[:, 1:].max()))
         by_class = len(self.coef), -1, self.coef.shape[-1]
         gap = (coef[: len(self.coef)] - self.coef).reshape(by_class)
         gap = np.dstack([(gap * with_ones(self.centre)).sum(2), gap[..., 1:] * self.scale])
         largest = np.abs(self.coef.reshape(by_class)[..., 1:] * self.scale).max((1, 2))
+        largest = np.maximum(largest, 1e-3 * largest.max())  # a path begins with none
         return float((np.abs(gap).max((1, 2)) / largest).max()) if np.isfinite(coef).all() else np.inf
 
 

@@ -12,8 +12,8 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 from benchmarks.accuracy import Expected, loosest
-from benchmarks.contenders import CONTENDERS, by_hand, ours
-from benchmarks.jobs import Run, Weights
+from benchmarks.contenders import CONTENDERS, by_hand, ours, studies
+from benchmarks.jobs import WHOLE, Run, Weights
 from benchmarks.workloads import WORKLOADS, Workload
 
 SHORTEST_TIMING = 0.05  # seconds
@@ -48,7 +48,7 @@ def race(name: str, variant: str, repeats: int) -> tuple[str, dict[str, Result]]
     with contextlib.ExitStack() as stack:
         processes, trials = {}, {}
         for lane in _lanes(WORKLOADS[name]):
-            processes[lane] = stack.enter_context(_process(single_threaded=lane.single_threaded))
+            processes[lane] = stack.enter_context(_process(single_threaded=lane.single_threaded, who=lane.who))
             trials[lane] = processes[lane].submit(_enter, name, variant, lane.who, weights, expected).result()
         times: dict[Lane, list[float]] = {lane: [] for lane in processes}
         for _ in range(repeats):
@@ -66,22 +66,28 @@ def race(name: str, variant: str, repeats: int) -> tuple[str, dict[str, Result]]
 def _lanes(workload: Workload) -> list[Lane]:
     """A loop could use a process a core. A single fit cannot, so it tries all the threads, and one."""
     lanes = []
-    for who in ["jaxreg", *workload.peers, *(["NumPy loop"] if workload.model in by_hand.MODELS else [])]:
+    for who in [
+        "jaxreg",
+        *workload.peers,
+        *(["NumPy loop"] if workload.model in by_hand.MODELS and workload.kind not in studies.KINDS else []),
+    ]:
         if not CONTENDERS[who].looped:
             lanes += [Lane(who, single_threaded=False)]
-        elif workload.kind == "single":
+        elif workload.kind in WHOLE:
             lanes += [Lane(who, single_threaded=False), Lane(who, single_threaded=True)]
         else:
             lanes += [Lane(who, single_threaded=True, speed_up=os.cpu_count() or 1)]
     return lanes
 
 
-def _process(*, single_threaded: bool) -> ProcessPoolExecutor:
+def _process(*, single_threaded: bool, who: str = "") -> ProcessPoolExecutor:
     for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", *THREAD_VARIABLES):
         os.environ.pop(variable, None)
     if single_threaded:
         os.environ.update(dict.fromkeys(THREAD_VARIABLES, "1"))
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    # adelie needs NumPy 1, which must be found before anything imports the other.
+    setup = f"import sys; sys.path.insert(0, {os.environ['ADELIE_PATH']!r})" if who == "adelie" else ""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), exec, (setup,))
 
 
 def _expect(name: str, variant: str) -> tuple[str, Weights, Expected]:
@@ -94,6 +100,9 @@ def _enter(name: str, variant: str, who: str, weights: Weights, expected: Expect
     """Warm up, and leave the process ready to time the loosest accurate tolerance."""
     job = WORKLOADS[name].job(variant)
 
+    def fits(who: str, returned: int) -> int:
+        return 1 if job.kind in WHOLE else job.size if job.kind == "sweep" and who == "jaxreg" else returned
+
     @functools.cache
     def attempt(tol: float) -> tuple[Run, Trial]:
         run = CONTENDERS[who].build(job, weights, tol)
@@ -103,7 +112,7 @@ def _enter(name: str, variant: str, who: str, weights: Weights, expected: Expect
         began = time.perf_counter()
         coef = run()
         seconds = time.perf_counter() - began
-        return run, Trial(len(coef), expected.error(coef), seconds)
+        return run, Trial(fits(who, len(coef)), expected.error(coef), seconds)
 
     _worker["run"], trial = attempt(loosest(CONTENDERS[who].tolerances, lambda tol: attempt(tol)[1].error))
     return trial

@@ -1,15 +1,17 @@
-"""Tight answers from NumPy and SciPy alone, each from its model's definition."""
+"""Tight answers from NumPy and SciPy, each from its model's definition."""
 
 import functools
 
 import numpy as np
 from scipy import optimize, special
 
-from benchmarks.contenders import by_hand, gradients
+from benchmarks.contenders import by_hand, gradients, studies
 from benchmarks.jobs import CLASSES, EPSILON, POWERS, TAU, Job, Weights, standardised, summing_to_zero, with_ones
 
 
 def reference(job: Job, weights: Weights) -> np.ndarray:
+    if job.kind in studies.KINDS:
+        return studies.reference(job)
     if job.kind == "gradient":
         return gradients.by_formula(job)
     if job.model in by_hand.MODELS:

@@ -1,9 +1,10 @@
 """The workloads, their peers and targets, and their variants."""
 
 import dataclasses
+import os
 
 from benchmarks import data
-from benchmarks.jobs import Job, Kind
+from benchmarks.jobs import WHOLE, Job, Kind
 
 LARGEST_DATA = 4e9  # bytes
 VARIANTS = {
@@ -33,7 +34,9 @@ class Workload:
     def has(self, variant: str) -> bool:
         if self.kind == "gradient" and variant in ("real", "tenfold"):
             return False
-        if self.kind == "single" and variant in ("short", "long"):  # they would repeat tenth and tenfold
+        if self.kind in ("sweep", "path") and variant == "real":
+            return False
+        if self.kind in WHOLE and variant in ("short", "long"):  # they would repeat tenth and tenfold
             return False
         n, size = self._scaled(variant)
         numbers = n * (self.columns * (size if self.kind == "datasets" else 1) + 1)
@@ -54,8 +57,8 @@ class Workload:
             "long": (10, 0.25),
         }
         rows, size = factors.get(variant, (1, 1))
-        if self.kind == "single":
-            return round(self.rows * size), 1
+        if self.kind in WHOLE:
+            return round(self.rows * size), self.size
         return round(self.rows * rows), round(self.size * size)
 
 
@@ -74,6 +77,8 @@ PEERS = {
 }
 LARGE_PEERS = ("scikit-learn", "scikit-learn L-BFGS")
 SMALL_PEERS = ("rustystats", "rustystats API", "statsmodels", "scikit-learn")
+PATH_PEERS = ("lasso_path", *(["adelie"] if "ADELIE_PATH" in os.environ else []))
+LOGISTIC_CV_PEERS = ("LogisticRegressionCV", "LogisticRegressionCV, 2 jobs", "LogisticRegressionCV L-BFGS")
 
 TARGETS = {
     "boot-logistic": Workload("binomial", "bootstrap", 5000, 20, 2000, GLM_PEERS, target=30),
@@ -83,6 +88,10 @@ TARGETS = {
     "boot-lasso": Workload("lasso", "bootstrap", 1000, 100, 1000, ("scikit-learn",), target=6),
     "boot-quantile": Workload("quantile", "bootstrap", 2000, 10, 500, PEERS["quantile"], target=5),
     "boot-huber": Workload("huber", "bootstrap", 2000, 10, 2000, PEERS["huber"], target=30),
+    "bias-variance": Workload("gaussian", "sweep", 40, 1, 120_000, ("scikit-learn pipeline",), target=100),
+    "wide-path": Workload("lasso", "path", 500, 5000, 100, PATH_PEERS, target=2),
+    "cv-lasso": Workload("lasso", "cv", 5000, 100, 100, ("LassoCV", "LassoCV, 2 jobs"), target=5),
+    "cv-logistic": Workload("binomial", "cv", 5000, 100, 10, LOGISTIC_CV_PEERS, target=5),
     "gradient": Workload("ridge-logistic", "gradient", 5000, 20, 512, ("jaxopt", "optimistix"), target=10),
     "one-large": Workload("binomial", "single", 1_000_000, 50, 1, LARGE_PEERS, target=2.5),
     "one-small": Workload("poisson", "single", 200, 8, 1, SMALL_PEERS, target=2),

@@ -1,6 +1,6 @@
 """Regression on JAX: one fit, or thousands in one call."""
 
-from jaxreg import losses
+from jaxreg import losses, metrics, worlds
 from jaxreg.fitting.errors import FitError
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.verbs import fit, fit_many, objective
@@ -13,9 +13,15 @@ from jaxreg.models.features import Polynomial
 from jaxreg.models.model import Model
 from jaxreg.models.options import InteriorPoint, Newton, Optax, ProximalGradient
 from jaxreg.models.penalties import L1, L2, ElasticNet, Firth, GroupLasso
-from jaxreg.resampling.bootstrapping import Bootstrap, bootstrap
-from jaxreg.resampling.decomposition import BiasVariance, bias_variance
+from jaxreg.resampling.boot.deletions import Jackknife
+from jaxreg.resampling.boot.result import Bootstrap
+from jaxreg.resampling.boot.verbs import bootstrap, jackknife
+from jaxreg.resampling.selection.results import CrossValidation, Path
+from jaxreg.resampling.selection.verbs import cross_validate, path
+from jaxreg.resampling.simulation.result import BiasVariance, Sweep
+from jaxreg.resampling.simulation.verbs import bias_variance
 from jaxreg.solvers.problem import Status
+from jaxreg.worlds import World
 
 __version__ = "0.1.0"
 
@@ -25,6 +31,7 @@ __all__ = [
     "BiasVariance",
     "Binomial",
     "Bootstrap",
+    "CrossValidation",
     "Custom",
     "ElasticNet",
     "ExponentialFamily",
@@ -37,22 +44,31 @@ __all__ = [
     "Huber",
     "InteriorPoint",
     "InverseGaussian",
+    "Jackknife",
     "Model",
     "Multinomial",
     "NegativeBinomial",
     "Newton",
     "Optax",
+    "Path",
     "Poisson",
     "Polynomial",
     "ProximalGradient",
     "Quantile",
     "SmoothQuantile",
     "Status",
+    "Sweep",
     "Tweedie",
+    "World",
     "bias_variance",
     "bootstrap",
+    "cross_validate",
     "fit",
     "fit_many",
+    "jackknife",
     "losses",
+    "metrics",
     "objective",
+    "path",
+    "worlds",
 ]

@@ -1,6 +1,7 @@
 """What every layer needs to treat NumPy arrays, JAX arrays and pytrees of them alike."""
 
 import dataclasses
+import importlib
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
@@ -24,6 +25,16 @@ def namespace(*values: object) -> Any:
 
 def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def special(xp: Any) -> Any:
+    """The special functions that go with a `namespace`. SciPy's are slow to import, and seldom needed."""
+    return importlib.import_module("scipy.special" if xp is np else "jax.scipy.special")
+
+
+def fresh(tree: T) -> T:
+    """With new array objects. JAX remembers how it converted each one, and under which x64 setting."""
+    return jax.tree.map(lambda leaf: leaf[...] if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
 def x64_enabled() -> bool:

@@ -1,7 +1,10 @@
-"""Plain-text tables, for results that print."""
+"""Results as tables: in plain text, and as dataframes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
 
 MAX_ROWS = 60
 
@@ -20,6 +23,12 @@ def table(labels: Sequence[str], columns: Mapping[str, Any]) -> str:
     if len(labels) > MAX_ROWS:
         lines.append(f"... and {len(labels) - MAX_ROWS:,} more")
     return "\n".join(line.rstrip() for line in lines)
+
+
+def frame(columns: Mapping[str, Any], backend: Any) -> Any:
+    """A dataframe of the library `backend`. The columns are broadcast together, and then flattened."""
+    arrays = np.broadcast_arrays(*map(np.asarray, columns.values()))
+    return nw.from_dict(dict(zip(columns, map(np.ravel, arrays), strict=True)), backend=backend).to_native()
 
 
 def _cell(value: Any) -> str:

@@ -1,5 +1,8 @@
 """Seeded data, and the comparison that the accuracy contract makes."""
 
+import contextlib
+
+import jax
 import numpy as np
 import pytest
 from oracle import CASES
@@ -31,3 +34,17 @@ def assert_same_fit(got, expected, X, tol):
     level = np.asarray(got.intercept, float) - np.asarray(expected.intercept, float) + gap @ X.mean(0)
     scale = max(np.abs(expected.coef * X.std(0)).max(), 1e-3)
     assert max(np.abs(gap * X.std(0)).max(), np.abs(level).max()) <= tol * scale
+
+
+@contextlib.contextmanager
+def compilations():
+    """The names of the functions that are compiled meanwhile."""
+    names = []
+
+    def listen(event, seconds, fun_name="", **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)

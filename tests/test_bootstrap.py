@@ -11,7 +11,8 @@ from support import FAMILIES, assert_same_fit, simulate
 import jaxreg
 from jaxreg import Model, Status, bootstrap, fit
 from jaxreg.fitting import tiles
-from jaxreg.resampling import draws
+from jaxreg.resampling import streams
+from jaxreg.resampling.boot.schemes import make_resampler
 
 
 @pytest.mark.parametrize(
@@ -48,7 +49,7 @@ def test_errors_and_intervals():
 
 
 def resamples(weights, indices, key=0, kind="prior"):
-    resampler = draws.Resampler.of(draws.key_words(key), np.asarray(weights, np.float32), "pairs", kind)
+    resampler = make_resampler(streams.key_words(key), np.asarray(weights, np.float32), "pairs", kind)
     return np.asarray(resampler.draw(np.asarray(indices, np.int32)))
 
 
@@ -58,8 +59,8 @@ def test_the_hash_is_threefry_and_the_scaling_exact():
         np.random.default_rng(0).integers(2**32, size=(2, 99), dtype=np.uint32),
     )
     expected = jax.extend.random.threefry_2x32(words, np.concatenate([first, second]))
-    np.testing.assert_array_equal(np.concatenate(draws.threefry(jax.numpy.asarray(words), first, second)), expected)
-    np.testing.assert_array_equal(draws.multiply_high(first, second), first.astype(np.uint64) * second >> 32)
+    np.testing.assert_array_equal(np.concatenate(streams.threefry(jax.numpy.asarray(words), first, second)), expected)
+    np.testing.assert_array_equal(streams.multiply_high(first, second), first.astype(np.uint64) * second >> 32)
 
 
 def test_resamples_are_multinomial():

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks.contenders import by_hand, general, gradients, ours, specialists
+from benchmarks.contenders import by_hand, general, gradients, ours, specialists, studies
 from benchmarks.jobs import Job, Run, Weights
 
 TOLERANCES = tuple(10.0**-digits for digits in range(2, 15))
@@ -34,5 +34,13 @@ CONTENDERS = {
     "skglm": Contender(specialists.skglm),
     "jaxopt": Contender(gradients.jaxopt, looped=False, tolerances=TOLERANCES[2:10:2]),
     "optimistix": Contender(gradients.optimistix, looped=False, tolerances=TOLERANCES[2:10:2]),
+    "scikit-learn pipeline": Contender(studies.pipeline, tolerances=(0.0,)),
+    "lasso_path": Contender(studies.lasso_path, tolerances=TOLERANCES[2:10]),
+    "adelie": Contender(studies.adelie, tolerances=tuple(10.0**-digits for digits in range(12, 24))),
+    "LassoCV": Contender(studies.lasso_cv),
+    "LassoCV, 2 jobs": Contender(functools.partial(studies.lasso_cv, n_jobs=2)),
+    "LogisticRegressionCV": Contender(studies.logistic_cv),
+    "LogisticRegressionCV, 2 jobs": Contender(functools.partial(studies.logistic_cv, n_jobs=2)),
+    "LogisticRegressionCV L-BFGS": Contender(functools.partial(studies.logistic_cv, solver="lbfgs")),
     "NumPy loop": Contender(by_hand.newton),
 }

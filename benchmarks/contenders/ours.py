@@ -2,13 +2,15 @@
 
 import numpy as np
 
-from benchmarks.contenders import gradients
+from benchmarks.contenders import gradients, studies
 from benchmarks.jobs import POWERS, TAU, Job, Run, Weights
 
 
 def defaults(job: Job, weights: Weights, tol: float) -> Run:
     import jaxreg
 
+    if job.kind in studies.KINDS:
+        return studies.with_jaxreg(job)
     if job.kind == "gradient":
         return gradients.with_jaxreg(job)
     model = {

@@ -1,18 +1,24 @@
-"""Solving a traced batch whose members' data are drawn on demand, and never all held at once."""
+"""Solving a batch whose members' data are drawn on demand, and never all held at once."""
 
 import functools
 
 import jax
+import numpy as np
 
 from jaxreg.arrays import Array
 from jaxreg.fitting import implicit, staged
-from jaxreg.fitting.eager import Draw
+from jaxreg.fitting.eager import Batch, Draw
+from jaxreg.inputs.route import Route
 from jaxreg.solvers.problem import Problem, Solution
 
 CHUNK_CELLS = 2**22
 
 
-def solve_drawn(problem: Problem, size: int, draw: Draw, *, own_design: bool = False) -> Solution:
+def solve_drawn(
+    problem: Problem, size: int, draw: Draw, route: Route, *, own_design: bool = False, like: int = 0
+) -> Solution:
+    if not route.traced:
+        return Batch(problem, size, draw, own_design=own_design, like=like).solve()
     cells = problem.n_rows * (problem.X.shape[2] if own_design else 1)
     n_chunks = -(-size // max(CHUNK_CELLS // max(cells, 1), 1))
 
@@ -24,3 +30,13 @@ def solve_drawn(problem: Problem, size: int, draw: Draw, *, own_design: bool = F
         )
 
     return staged.map_members(solve_chunk, size, -(-size // n_chunks))
+
+
+def complete(solution: Solution, problem: Problem, draw: Draw, *, own_design: bool = False) -> Solution:
+    """Fill in, in place, the members of a `solution` in NumPy that a short cut left unsettled."""
+    pending = np.flatnonzero(solution.status).astype(np.int32)
+    if len(pending):
+        batch = Batch(problem, len(pending), lambda members: draw(pending[members]), own_design=own_design, like=32)
+        for part, own in zip(jax.tree.leaves(solution), jax.tree.leaves(batch.solve()), strict=True):
+            part[pending] = own
+    return solution

@@ -1,5 +1,6 @@
 """Solving concrete data. Python walks the tiles, so it can use threads and compile only the paths it needs."""
 
+import copy
 import functools
 import os
 from collections.abc import Callable
@@ -9,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, x64_enabled
-from jaxreg.fitting import tiles
+from jaxreg.arrays import Array
+from jaxreg.fitting import threads, tiles
 from jaxreg.fitting.programs import limited_jit
 from jaxreg.solvers.aliases import find_aliases
 from jaxreg.solvers.careful import solve_carefully
@@ -22,7 +23,6 @@ Draw = Callable[[Array], dict[str, Array]]
 """From the indices (T,) of some members to the fields of a `Problem` that are their own."""
 
 MAX_PADDED_ROWS = 2**14
-MAX_WORKING_BYTES = 2**29
 MIN_ALIGNED_CELLS = 2**20
 
 _solve_carefully = limited_jit(solve_carefully)
@@ -47,16 +47,19 @@ def solve_one(problem: Problem, check: Callable[[], None]) -> Solution:
 
 
 class Batch:
-    """The `size` members of `problem`. With `draw`, their own data are made tile by tile."""
+    """The `size` members of `problem`. With `draw`, their own data are made tile by tile.
 
-    def __init__(self, problem: Problem, size: int, draw: Draw | None = None, *, own_design: bool = False) -> None:
+    With `like`, the tiles are those of a batch of that size, so that the two share a compiled program.
+    """
+
+    def __init__(
+        self, problem: Problem, size: int, draw: Draw | None = None, *, own_design: bool = False, like: int = 0
+    ) -> None:
         own_design = own_design or len(problem.X) > 1
         self.size, self.draw, self.on_host = size, draw, isinstance(problem.start, np.ndarray)
         self.problem = tiles.with_tolerance(problem, batch=True)
-        self.width = tiles.tile_size(problem, size, own_design=own_design)
-        affordable = MAX_WORKING_BYTES // (self.width * tiles.member_bytes(problem, own_design=own_design))
-        # Two threads to a core, so that one has a tile waiting while the other is in Python.
-        self.workers = max(1, min(2 * (os.cpu_count() or 1), affordable))
+        self.width = tiles.tile_size(problem, like or size, own_design=own_design)
+        self.member_bytes = tiles.member_bytes(problem, own_design=own_design)
         self.placed = jax.tree.map(lambda leaf: _place(leaf) if len(leaf) == 1 else leaf, self.problem)
         self.first = self._tile(0)
         # What the members are like, for the design that they share.
@@ -65,30 +68,32 @@ class Batch:
             self.typical = self.problem if draw else self.problem.select(slice(self.width))
         self.frame = self._prepare()
 
+    def others(self, size: int, draw: Draw, tol: Array | None) -> "Batch":
+        """Other members on the same design, which is not prepared again."""
+        other = copy.copy(self)
+        other.size, other.draw = size, draw
+        other.placed = self.placed if tol is None else self.placed.replace(tol=_place(tol))
+        other.first = other._tile(0)
+        return other
+
     def solve_like_a_member(self, problem: Problem) -> Solution:
         """Solve a problem on the batch's own X by the program that is compiled for its tiles anyway."""
         tol = _place(tiles.with_tolerance(problem, batch=False).tol)
-        return _gather([self._solve(self._uniform_tile(problem.weights).replace(tol=tol), 1)], 1, self.on_host)
+        return gather([self._solve(self._uniform_tile(problem.weights).replace(tol=tol), 1)], 1, self.on_host)
 
     def solve(self, start: Array | None = None) -> Solution:
         """Solve every member; from `start` (1, k) if that is given."""
         if start is None and self.frame and tiles.wants_pilot(self.first, self.size):
-            pilot = _gather([_attempt(self._uniform_tile(self.frame.share.T), self.frame)], 1, self.on_host)
+            pilot = gather([_attempt(self._uniform_tile(self.frame.share.T), self.frame)], 1, self.on_host)
             start = None if pilot.status[0] else pilot.coef
         changes = {} if start is None else {"start": _place(start)}
         if changes and self.frame and self.frame.rotation and self.frame.rotation.curvature is not None:
             self.frame = self._prepare(start=start)
-        x64 = x64_enabled()
 
         def work(begin: int) -> Solution:
-            with jax.enable_x64(x64):  # a thread does not inherit it
-                tile = self._tile(begin) if begin else self.first
-                return self._solve(tile.replace(**changes), self.size - begin)
+            return self._solve((self._tile(begin) if begin else self.first).replace(**changes), self.size - begin)
 
-        if self.size <= self.width:
-            return _gather([work(0)], self.size, self.on_host)
-        with ThreadPoolExecutor(self.workers) as pool:
-            return _gather(list(pool.map(work, range(0, self.size, self.width))), self.size, self.on_host)
+        return gather(threads.walk(work, self.size, self.width, self.member_bytes), self.size, self.on_host)
 
     def _prepare(self, **changes: Array) -> Frame | None:
         if self.typical is None:
@@ -109,8 +114,7 @@ class Batch:
         return solution
 
     def _tile(self, begin: int) -> Problem:
-        """A tile that runs past the end repeats the last member."""
-        members = np.minimum(np.arange(begin, begin + self.width, dtype=np.int32), self.size - 1)
+        members = threads.members_from(begin, self.width, self.size)
         if self.draw is not None:
             return self.placed.replace(**self.draw(members))
         if not self.on_host:
@@ -135,7 +139,7 @@ def _fresh(problem: Problem) -> Problem:
 
 
 def _fresh_array(leaf: Array) -> Array:
-    # JAX remembers how it converted each array object, and under which x64 setting. So it gets a new one.
+    """In float64, and `arrays.fresh`."""
     return leaf.astype(np.float64, copy=False).view() if isinstance(leaf, np.ndarray) else leaf
 
 
@@ -146,10 +150,10 @@ def _place(leaf: Array) -> Array:
 def _aligned(X: np.ndarray) -> Array:
     """X (1, n, p) on the device. JAX adopts memory that starts on a cache line, and copies the rest 7 times slower."""
     spare = np.empty(X.size + 8)
-    copy, threads = spare[-spare.ctypes.data % 64 // 8 :][: X.size].reshape(X.shape), os.cpu_count() or 1
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(np.copyto, np.array_split(copy, threads, 1), np.array_split(X, threads, 1)))
-    return jax.device_put(copy)
+    aligned, cores = spare[-spare.ctypes.data % 64 // 8 :][: X.size].reshape(X.shape), os.cpu_count() or 1
+    with ThreadPoolExecutor(cores) as pool:
+        list(pool.map(np.copyto, np.array_split(aligned, cores, 1), np.array_split(X, cores, 1)))
+    return jax.device_put(aligned)
 
 
 def _pad_rows(problem: Problem) -> Problem:
@@ -168,7 +172,7 @@ def _pad_rows(problem: Problem) -> Problem:
     return problem.replace(**{name: pad(getattr(problem, name)) for name in ("X", "y", "weights", "offset")})
 
 
-def _gather(solutions: list[Solution], size: int, on_host: bool) -> Solution:
+def gather(solutions: list[Solution], size: int, on_host: bool) -> Solution:
     if not on_host:
         return _concatenate(solutions, size)
     return jax.tree.map(lambda *parts: np.concatenate([np.asarray(part) for part in parts])[:size], *solutions)

@@ -25,7 +25,9 @@ def linear(params: Array, features: Array, intercept: bool) -> Array:
         eta = eta.reshape(*coef.shape[:-1], len(features))
     else:
         eta = product(with_rank(features, params.ndim + 1), coef[..., None])[..., 0]
-    return eta + params[..., :1] if intercept else eta
+    if intercept:
+        eta += params[..., :1]
+    return eta
 
 
 def features_from(schema: Schema, X: Array, origin: Array | None) -> Array:

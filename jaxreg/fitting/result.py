@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, pytree, static
 from jaxreg.fitting.prediction import about_zero, cheapest, features_from, linear, mean_loss, with_rank
-from jaxreg.inputs.convert import check_same_index, to_array
-from jaxreg.inputs.data import Data, effective_rows, read_beside
+from jaxreg.inputs.convert import to_array
+from jaxreg.inputs.data import Data, effective_rows, read_new
 from jaxreg.inputs.labels import decode
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.schema import Schema
@@ -18,7 +18,7 @@ from jaxreg.models.families.base import Family
 from jaxreg.models.families.negative_binomial import NegativeBinomial
 from jaxreg.models.families.robust import Huber
 from jaxreg.solvers.problem import Problem, Solution, Status
-from jaxreg.text import table
+from jaxreg.text import frame, table
 
 
 class Centred(NamedTuple):
@@ -176,7 +176,8 @@ class Fit:
         with route.entered(), np.errstate(divide="ignore"):  # where a failed member's zeros meet the inverse link
             eta, _ = self._eta(data, route)
             result = eta if scale == "link" else route.xp.asarray(self._family(route).mean(eta))
-            return _masked(self.ok, route.xp.moveaxis(result, 0, -1) if self.family.n_predictors > 1 else result)
+            result = route.xp.moveaxis(result, 0, -1) if self.family.n_predictors > 1 else result
+            return result if route.on_host and self.ok.all() and result.flags.writeable else _masked(self.ok, result)
 
     def predict_labels(self, X: Any, *, threshold: Any = None, costs: Any = None, offset: Any = None) -> Array:
         """A classifier's label for each row: by default the most probable. A failed member gives NaN, or None for text.
@@ -203,8 +204,9 @@ class Fit:
         with route.entered():
             xp = route.xp
             finite = xp.isfinite(data.X)  # a NaN in a row that does not count would reach the gradient
-            eta, weights = self._eta(data._replace(X=xp.where(finite, data.X, 0)), route)
-            eta = xp.where(with_rank(finite.all(-1), eta.ndim), eta, xp.nan)
+            clean = route.on_host and finite.all()
+            eta, weights = self._eta(data if clean else data._replace(X=xp.where(finite, data.X, 0)), route)
+            eta = eta if clean else xp.where(with_rank(finite.all(-1), eta.ndim), eta, xp.nan)
             rows = (self._per_member(route.cast(part)) for part in (data.y, weights))
             return _masked(self.ok, xp.asarray(mean_loss(self._family(route), eta, *rows)))[()]
 
@@ -220,6 +222,16 @@ class Fit:
         magnitude = linear(abs(null_vector), abs(features), self.schema.intercept)
         determined = abs(change) <= float(np.finfo(route.dtype).eps) ** 0.5 * magnitude
         return _masked(self.ok, determined.all(0) if self.family.n_predictors > 1 else determined, False)
+
+    def to_frame(self, backend: Any = "pandas") -> Any:
+        """A "pandas" or "polars" dataframe, with a row for each coefficient of each member."""
+        status = np.asarray(self.status).reshape(-1, 1)
+        columns = {"term": self.all_names, "coef": self.params.reshape(len(status), -1)}
+        columns["identified"] = self.identified.reshape(len(status), -1)
+        if self.status.ndim:
+            names = np.array([each.name for each in Status])
+            columns = {"member": np.arange(len(status))[:, None], **columns, "status": names[status]}
+        return frame(columns, backend)
 
     def __len__(self) -> int:
         if self.status.ndim == 0:
@@ -251,16 +263,7 @@ class Fit:
         return f"{heading}\n{table(self.names, columns)}"
 
     def _read(self, X: Any, y: Any, weights: Any, offset: Any, exposure: Any) -> tuple[Data, Route]:
-        if self.schema.has_offset and offset is None and exposure is None:
-            raise ValueError(
-                "this model was fitted with an offset or exposure, so it needs one for new rows too; "
-                "pass exposure=1.0 or offset=0.0 for rates"
-            )
-        check_same_index({"X": X, "y": y, "weights": weights, "offset": offset, "exposure": exposure})
-        X, batch = self.schema.read(X), self.status.ndim > 0
-        if X.ndim > 2 and X.shape[:-2] != self.status.shape:
-            raise ValueError(f"X has shape {X.shape}, but the fit has batch shape {self.status.shape}")
-        data, _ = read_beside(X, self.family, self.schema.classes, y, weights, offset, exposure, batch=batch)
+        data = read_new(self.schema, self.family, X, y, weights, offset, exposure, self.status.shape)
         return data, Route.of([*data, self.coef])
 
     def _eta(self, data: Data, route: Route) -> tuple[Array, Array]:

@@ -42,6 +42,22 @@ def read_data(
     return data, Schema(X.shape[2], columns, model.features, bool(model.intercept), has_offset, classes)
 
 
+def read_new(
+    schema: Schema, family: Family, X: Any, y: Any, weights: Any, offset: Any, exposure: Any, batch: tuple[int, ...]
+) -> Data:
+    """New rows for fits of this `batch` shape. X has no batch axis unless it was given one."""
+    if schema.has_offset and offset is None and exposure is None:
+        raise ValueError(
+            "this model was fitted with an offset or exposure, so it needs one for new rows too; "
+            "pass exposure=1.0 or offset=0.0 for rates"
+        )
+    check_same_index({"X": X, "y": y, "weights": weights, "offset": offset, "exposure": exposure})
+    X = schema.read(X)
+    if X.ndim > 2 and X.shape[:-2] != batch:
+        raise ValueError(f"X has shape {X.shape}, but the fit has batch shape {batch}")
+    return read_beside(X, family, schema.classes, y, weights, offset, exposure, batch=bool(batch))[0]
+
+
 def read_beside(
     X: Array, family: Family, classes: Classes | None, y: Any, weights: Any, offset: Any, exposure: Any, *, batch: bool
 ) -> tuple[Data, Classes | None]:

@@ -4,6 +4,7 @@ import contextlib
 from numbers import Real
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace
@@ -78,6 +79,26 @@ def decode(places: Array, classes: Classes, known: Array) -> Array:
         return np.where(known, labels[places], np.array(None))
     chosen = xp.asarray(labels)[places]
     return chosen if not is_traced(known) and known.all() else xp.where(known, chosen.astype(float), np.nan)
+
+
+def read_codes(name: str, labels: Any, counted: Array) -> tuple[Array, int]:
+    """Labels of any type, such as clusters', as numbers in their sorted order; and a bound on those."""
+    n = len(counted)
+    labels = labels if is_traced(labels) else np.asarray(labels)
+    if labels.shape not in ((n,), (n, 1)):
+        raise ValueError(f"X has {n} rows, so {name} must have shape ({n},), but it has shape {labels.shape}")
+    labels = labels.reshape(n)
+    if is_traced(labels):
+        return jnp.unique(labels, size=n, return_inverse=True)[1].astype(np.int32), n
+    present = np.array([_is_present(label) for label in labels]) if labels.dtype == object else labels == labels
+    if not is_traced(counted) and (missing := ~present & np.asarray(counted)).any():
+        raise ValueError(f"{name} must have a label for each row, but row {missing.argmax()} has none")
+    codes = np.zeros(n, np.int32)
+    try:
+        distinct, codes[present] = np.unique(labels[present], return_inverse=True)
+    except TypeError as error:
+        raise ValueError(f"{name} must hold labels of one kind: {error}") from None
+    return codes, max(len(distinct), 1)
 
 
 def _distinct(values: np.ndarray) -> Classes:

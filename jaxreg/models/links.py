@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy import special
 
+from jaxreg import arrays
 from jaxreg.arrays import Array, namespace
 
 Function = Callable[[Array], Array]
@@ -33,9 +34,7 @@ def _sigmoid(eta: Array) -> Array:
 
 
 def _normal_cdf(eta: Array) -> Array:
-    from scipy.special import ndtr  # slow to import, and only this link needs it
-
-    return special.ndtr(eta) if namespace(eta) is jnp else ndtr(eta)
+    return arrays.special(namespace(eta)).ndtr(eta)
 
 
 def _cloglog_mean(eta: Array) -> Array:

@@ -1,1 +1,1 @@
-"""Studies made of many refits: the bootstrap and the bias-variance decomposition."""
+"""Studies made of many refits: `boot` resamples data, `simulation` draws them anew, and `selection` tunes a model."""

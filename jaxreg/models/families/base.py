@@ -181,6 +181,28 @@ class Family(abc.ABC):
         return weight * function(jnp.where(absent, self.typical_eta(eta.dtype), eta))
 
 
+class GLM(Family):
+    """A family that is a distribution, of variance `dispersion * unit_variance(mean) / weight`."""
+
+    dispersed: ClassVar[bool] = False
+    """Whether the dispersion is free. If not, it is 1."""
+
+    @abc.abstractmethod
+    def unit_variance(self, mean: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def draw(self, key: Array, mean: Array, precision: Array) -> Array:
+        """Responses with these means, where the weight over the dispersion is `precision`."""
+
+    @property
+    @abc.abstractmethod
+    def natural(self) -> tuple[Function, Function]:
+        """From a mean to the natural parameter, in any units, and back."""
+
+    def check_drawable(self, weights: Array) -> None:
+        """Raise if no distribution has these concrete weights and the family's numbers."""
+
+
 def derivative(function: Function, x: Array) -> Array:
     """The derivative of an elementwise function."""
     return jax.jvp(function, (x,), (jnp.ones_like(x),))[1]

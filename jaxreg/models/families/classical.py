@@ -3,29 +3,45 @@
 import math
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from jaxreg import losses
 from jaxreg.arrays import Array, pytree, static
+from jaxreg.linalg import variates
 from jaxreg.linalg.elementary import logistic_slope, x_log_x
-from jaxreg.models.families.base import ANY, POSITIVE, Family, derivative
+from jaxreg.models.families.base import ANY, GLM, POSITIVE, Family, derivative
+from jaxreg.models.links import LINKS, Function
 from jaxreg.models.numbers import Rule
 
 POSITIVE_LINKS = {"log": ANY, "inverse": POSITIVE, "identity": POSITIVE, "sqrt": POSITIVE}
 
 
 @pytree
-class Gaussian(Family):
+class Gaussian(GLM):
     """Least squares, for a continuous response of constant variance."""
 
     link: str = static(default="identity")
     links: ClassVar = {"identity": ANY, "log": ANY, "inverse": ANY, "sqrt": POSITIVE}
+    dispersed: ClassVar = True
 
     def loss(self, eta: Array, y: Array) -> Array:
         return losses.squared(self.mean(eta), y)
 
     def slope(self, eta: Array, y: Array) -> Array:
         return eta - y if self.quadratic else Family.slope(self, eta, y)
+
+    def unit_variance(self, mean: Array) -> Array:
+        return 1 + 0 * mean
+
+    def draw(self, key: Array, mean: Array, precision: Array) -> Array:
+        return mean + variates.normal(key, mean) * lax.rsqrt(precision)
+
+    @property
+    def natural(self) -> tuple[Function, Function]:
+        return LINKS["identity"][:2]
 
     @property
     def quadratic(self) -> bool:
@@ -41,7 +57,7 @@ class Gaussian(Family):
 
 
 @pytree
-class Binomial(Family):
+class Binomial(GLM):
     """For a response of 0 or 1, any two labels, or a proportion whose weight is its number of trials."""
 
     link: str = static(default="logit")
@@ -62,13 +78,32 @@ class Binomial(Family):
     def slope(self, eta: Array, y: Array) -> Array:
         return logistic_slope(eta, y) if self.link == "logit" else Family.slope(self, eta, y)
 
+    def unit_variance(self, mean: Array) -> Array:
+        return mean * (1 - mean)
+
+    def draw(self, key: Array, mean: Array, precision: Array) -> Array:
+        def in_many_trials() -> Array:
+            trials, chance = (lax.stop_gradient(each).astype(jnp.float32) for each in (precision, mean))
+            return jax.random.binomial(key, trials, chance, dtype=jnp.float32).astype(mean.dtype) / precision
+
+        once = (variates.uniform(key, mean) < mean).astype(mean.dtype)
+        return lax.cond((precision == 1).all(), lambda: once, in_many_trials)
+
+    def check_drawable(self, weights: Array) -> None:
+        if np.any(weights % 1):
+            raise ValueError("to simulate a Binomial response, weights must be whole numbers of trials")
+
+    @property
+    def natural(self) -> tuple[Function, Function]:
+        return LINKS["logit"][:2]
+
     @property
     def steady(self) -> bool:
         return self.link == "logit"
 
 
 @pytree
-class Poisson(Family):
+class Poisson(GLM):
     """For counts, or any non-negative response whose variance grows like its mean."""
 
     link: str = static(default="log")
@@ -86,17 +121,28 @@ class Poisson(Family):
     def slope(self, eta: Array, y: Array) -> Array:
         return jnp.exp(eta) - y if self.link == "log" else Family.slope(self, eta, y)
 
+    def unit_variance(self, mean: Array) -> Array:
+        return mean
+
+    def draw(self, key: Array, mean: Array, precision: Array) -> Array:
+        return variates.poisson(key, mean * precision) / precision
+
+    @property
+    def natural(self) -> tuple[Function, Function]:
+        return LINKS["log"][:2]
+
     @property
     def steady(self) -> bool:
         return self.link == "log"
 
 
-class _PowerVariance(Family):
+class _PowerVariance(GLM):
     """A family whose variance is proportional to `mean**power`."""
 
     power: Array
     links: ClassVar = POSITIVE_LINKS
     support: ClassVar = "finite and positive"
+    dispersed: ClassVar = True
 
     def in_support(self, y: Array) -> Array:
         return ((y > 0) | ((y == 0) & (self.power < 2))) & (y < math.inf)
@@ -109,6 +155,18 @@ class _PowerVariance(Family):
         log_mean = self.functions.log_mean(eta)
         in_log_mean = jnp.exp((2 - self.power) * log_mean) - y * jnp.exp((1 - self.power) * log_mean)
         return in_log_mean * derivative(self.functions.log_mean, eta)
+
+    def unit_variance(self, mean: Array) -> Array:
+        return mean**self.power
+
+    @property
+    def natural(self) -> tuple[Function, Function]:
+        poisson = jnp.abs(self.power - 1) < 1e-4
+        exponent = jnp.where(poisson, 1, 1 - self.power)
+        return (
+            lambda mean: jnp.where(poisson, jnp.log(mean), mean**exponent),
+            lambda natural: jnp.where(poisson, jnp.exp(natural), natural ** (1 / exponent)),
+        )
 
 
 @pytree
@@ -123,6 +181,9 @@ class Gamma(_PowerVariance):
 
     def slope(self, eta: Array, y: Array) -> Array:
         return 1 - y * jnp.exp(-eta) if self.link == "log" else _PowerVariance.slope(self, eta, y)
+
+    def draw(self, key: Array, mean: Array, precision: Array) -> Array:
+        return mean * variates.gamma(key, precision) / precision
 
     def outward(self, y: Array) -> None:
         return None
@@ -152,6 +213,13 @@ class InverseGaussian(_PowerVariance):
     def outward(self, y: Array) -> None:
         return None
 
+    def draw(self, key: Array, mean: Array, precision: Array) -> Array:
+        """By Michael, Schucany and Haas's method (1976)."""
+        first, second = jax.random.split(key)
+        half = jnp.square(variates.normal(first, mean)) * mean / (2 * precision)
+        root = 1 + half + jnp.sqrt(half * (half + 2))
+        return mean * jnp.where(variates.uniform(second, mean) * (1 + root) < 1, root, 1 / root)
+
     def first_guess(self, y: Array) -> Array | None:
         return jnp.log(y) if self.link == "log" else None
 
@@ -176,6 +244,17 @@ class Tweedie(_PowerVariance):
     def curvature(self, eta: Array, y: Array) -> Array:
         # The expected curvature grows as a mean nears zero, and so keeps steps from jamming against that edge.
         return self.second_derivative(eta, y if self.link == "log" else self.mean(eta))
+
+    def draw(self, key: Array, mean: Array, precision: Array) -> Array:
+        """A Poisson number of gamma amounts."""
+        (first, second), below, above = jax.random.split(key), 2 - self.power, self.power - 1
+        count = variates.poisson(first, precision * mean**below / below)
+        total = variates.gamma(second, jnp.maximum(count, 1) * below / above) * above * mean**above / precision
+        return jnp.where((below > 0) & (above > 0), jnp.where(count > 0, total, 0), jnp.nan)
+
+    def check_drawable(self, weights: Array) -> None:
+        if not 1 < self.power < 2:
+            raise ValueError("a Tweedie response can be simulated only for a power strictly between 1 and 2")
 
     @property
     def indefinite(self) -> bool:

@@ -8,15 +8,17 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxreg.arrays import Array, namespace, pytree, static
+from jaxreg.linalg import variates
 from jaxreg.linalg.elementary import log
 from jaxreg.linalg.products import fold
-from jaxreg.models.families.base import ANY, Family
+from jaxreg.models.families.base import ANY, GLM, Family
+from jaxreg.models.links import Function
 
 MAX_CLASSES = 200
 
 
 @pytree
-class Multinomial(Family):
+class Multinomial(GLM):
     """Softmax regression, for a response that is one of several labels. Each class has its own coefficients.
 
     Attributes:
@@ -60,6 +62,17 @@ class Multinomial(Family):
         observed = indicators(y, len(eta))
         others = jnp.where(observed, 0, self.mean(eta))
         return jnp.where(observed, -fold("add", others), others) + 0 * y[None]
+
+    def unit_variance(self, mean: Array) -> Array:
+        return mean * (1 - mean)
+
+    def draw(self, key: Array, mean: Array, precision: Array) -> Array:
+        """One label for each row, whatever its weight."""
+        return (jnp.cumsum(mean[:-1], 0) < variates.uniform(key, mean[0])[None]).sum(0).astype(mean.dtype)
+
+    @property
+    def natural(self) -> tuple[Function, Function]:
+        return jnp.log, self.mean
 
 
 def indicators(y: Array, n_classes: int) -> Array:

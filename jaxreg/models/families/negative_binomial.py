@@ -4,12 +4,14 @@ import dataclasses
 import math
 from typing import ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxreg.arrays import Array, pytree, static
+from jaxreg.linalg import variates
 from jaxreg.linalg.elementary import log, polynomial, x_log_x
-from jaxreg.models.families.base import ANY, POSITIVE, Family
+from jaxreg.models.families.base import ANY, GLM, POSITIVE
 from jaxreg.models.links import Function
 from jaxreg.models.numbers import Rule
 
@@ -18,7 +20,7 @@ _DIGAMMA_SERIES = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1
 
 
 @pytree
-class NegativeBinomial(Family):
+class NegativeBinomial(GLM):
     """For counts with variance `mean + mean**2 / theta`.
 
     With `theta=None`, each fit finds its own by maximum likelihood, as `fit.theta`. That is infinite, and the fit
@@ -51,6 +53,17 @@ class NegativeBinomial(Family):
         inflation = 1 + self._dispersion * mean
         expected = mean / inflation * jnp.square(self._stretch(eta))
         return expected * (1 + self._dispersion * y) / inflation if self.link == "log" else expected
+
+    def unit_variance(self, mean: Array) -> Array:
+        return mean * (1 + self._dispersion * mean)
+
+    def draw(self, key: Array, mean: Array, precision: Array) -> Array:
+        (first, second), shape = jax.random.split(key), precision / jnp.maximum(self._dispersion, 1e-12)
+        return variates.poisson(second, precision * mean * variates.gamma(first, shape) / shape) / precision
+
+    @property
+    def natural(self) -> tuple[Function, Function]:
+        return lambda mean: jnp.log(1 / mean + self._dispersion), lambda own: 1 / (jnp.exp(own) - self._dispersion)
 
     @property
     def steady(self) -> bool:

@@ -88,7 +88,7 @@ def standardise(columns: Array, share: Array, intercept: bool) -> tuple[Scaling,
     variance = OwnDesigns(jnp.where(moved == 0, squares, jnp.maximum(squares, floor))).transposed_times(share)
     # A spread that has lost bits to underflow is NaN: for the careful path to judge.
     spread = jnp.where((variance == 0) | (variance > floor / limits.eps), jnp.sqrt(variance), jnp.nan)
-    scaling = _scaling(anchor[..., 0].T + mean, spread, intercept)
+    scaling = scaling_of(anchor[..., 0].T + mean, spread, intercept)
     if not intercept:
         return scaling, scaling.columns(columns, share[:, None] == 0)
     centre = jnp.where(is_intercept(len(mean), True), -1, mean)
@@ -110,7 +110,7 @@ def standardise_in_blocks(X: Array, share: Array, intercept: bool) -> tuple[Scal
     mean, square, reach = (jnp.pad(each.T, ((int(intercept), 0), (0, 0))) for each in totals)
     variance = square - mean * mean
     sound = (reach == 0) | (variance > jnp.maximum(limits.eps**0.3 * square, limits.tiny / limits.eps**2))
-    scaling = _scaling(anchor + mean, jnp.where(sound, jnp.sqrt(variance), jnp.nan), intercept)
+    scaling = scaling_of(anchor + mean, jnp.where(sound, jnp.sqrt(variance), jnp.nan), intercept)
     return scaling, (reach + jnp.abs(anchor - scaling.centre)) / scaling.scale
 
 
@@ -123,10 +123,10 @@ def standardise_exactly(rows: Array, share: Array, intercept: bool) -> Scaling:
     moved /= xp.where(reach > 0, reach, 1).T
     mean = matmul(moved.T, share)
     spread = xp.sqrt(matmul(xp.square(moved - mean.T).T, share))
-    return _scaling(anchor + reach * mean, reach * spread, intercept)
+    return scaling_of(anchor + reach * mean, reach * spread, intercept)
 
 
-def _scaling(mean: Array, spread: Array, intercept: bool) -> Scaling:
+def scaling_of(mean: Array, spread: Array, intercept: bool) -> Scaling:
     xp = namespace(mean)
     # Differences in the last bit are rounding, not data.
     spread = xp.where(spread <= xp.finfo(mean.dtype).eps * xp.abs(mean), 0, spread)

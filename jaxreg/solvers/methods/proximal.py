@@ -117,7 +117,7 @@ class ProximalStepper(NamedTuple):
         unit, dtype = jnp.where(residual > 0, residual, jnp.inf)[None], model.norm.dtype
         prox = self.objective.term.prox(point.coef, point.gradient, unit, lipschitz[None], dtype)
         goal, zero = 1e-3 if self.exact else 0.1, jnp.zeros(point.coef.shape, dtype)
-        found = _accelerate(lambda step: self._times(model.hessian, step) / model.norm[None], prox, zero, goal)
+        found = accelerate(lambda step: self._times(model.hessian, step) / model.norm[None], prox, zero, goal)
         return jnp.where(unit < jnp.inf, prox.to_step(found), 0)
 
     def _finish(self, model: Quadratic, point: Point, step: Array) -> tuple[Array, Array]:
@@ -141,7 +141,7 @@ class ProximalStepper(NamedTuple):
         return self.rows.gram_times(hessian, vector) if self.matrix_free else apply(hessian, vector)
 
 
-def _accelerate(hessian_times: Callable[[Array], Array], prox: Prox, zero: Array, goal: float) -> Array:
+def accelerate(hessian_times: Callable[[Array], Array], prox: Prox, zero: Array, goal: Array | float) -> Array:
     """FISTA from a step of zero, for a Hessian of norm 1, until the optimality residual has fallen to `goal`."""
 
     def advance(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -15,9 +15,10 @@ def mean_and_spread(values: Array, used: Array) -> tuple[Array, Array, Array]:
     return xp.where(count > 0, mean, xp.nan), xp.where(count > 1, spread, xp.nan), count
 
 
-def quantile(values: Array, used: Array, level: float) -> Array:
-    """The quantile of the `used` values along the first axis, as NumPy's, where values may be infinite."""
+def quantile(values: Array, used: Array, level: Array, *, upper: bool) -> Array:
+    """The quantile of the `used` values along the first axis, as NumPy's. A NaN is beyond the `upper` or lower end."""
     xp = namespace(values)
+    values = xp.where(xp.isnan(values), xp.inf if upper else -xp.inf, values)
     ordered = xp.sort(xp.where(used, values, xp.inf), axis=0)
     count = used.sum(0)
     position = level * xp.maximum(count - 1, 0).astype(values.dtype)
@@ -27,5 +28,4 @@ def quantile(values: Array, used: Array, level: float) -> Array:
     )
     finite = xp.isfinite(below) & xp.isfinite(above)
     between = xp.where(finite, below, 0) + position % 1 * (xp.where(finite, above, 0) - xp.where(finite, below, 0))
-    outer = below if level < 0.5 else above
-    return xp.where(count > 0, xp.where(finite, between, outer), xp.nan)
+    return xp.where(count > 0, xp.where(finite, between, above if upper else below), xp.nan)

@@ -1,0 +1,71 @@
+"""The walk over the tiles of concrete data."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreg.arrays import T, x64_enabled
+from jaxreg.progress import progress
+
+MAX_WORKING_BYTES = 2**29
+MIN_THREADED_CELLS = 2**23
+
+_limiting = threading.Lock()
+
+
+def walk(work: Callable[[int], T], size: int, width: int, member_bytes: int, counts: int = 1) -> list[T]:
+    """`work(begin)` for each tile of `width` members, on as many threads as memory allows.
+
+    Each member `counts` as so many fits.
+    """
+    x64, beginnings, results = x64_enabled(), range(0, size, width), []
+
+    def in_thread(begin: int) -> T:
+        with jax.enable_x64(x64):  # a thread does not inherit it
+            return jax.block_until_ready(work(begin))
+
+    # Two threads to a core, so that one has a tile waiting while the other is in Python.
+    pool = ThreadPoolExecutor(max(1, min(2 * (os.cpu_count() or 1), MAX_WORKING_BYTES // (width * member_bytes))))
+    try:
+        with progress(size * counts) as advance:
+            done = pool.map(in_thread, beginnings) if size > width else [work(0)]
+            for begin, result in zip(beginnings, done, strict=True):
+                results.append(result)
+                advance(min(width, size - begin) * counts)
+        return results
+    finally:
+        pool.shutdown(cancel_futures=True)  # after Ctrl-C, only the tiles under way are finished
+
+
+def members_from(begin: int, width: int, size: int) -> np.ndarray:
+    """A tile that runs past the end repeats the last member."""
+    return np.minimum(np.arange(begin, begin + width, dtype=np.int32), size - 1)
+
+
+@contextlib.contextmanager
+def lone_blas(cells: int) -> Iterator[None]:
+    """Keep BLAS to one thread, unless its matrices are large. Its idle threads spin, and halve the others' speed."""
+    # The limit is the whole process's, so only one caller may set it and put it back.
+    if cells >= MIN_THREADED_CELLS or not _limiting.acquire(blocking=False):
+        yield
+        return
+    try:
+        with _thread_pools().limit(limits=1, user_api="blas"):
+            yield
+    finally:
+        _limiting.release()
+
+
+@functools.cache
+def _thread_pools() -> Any:
+    import scipy.linalg  # noqa: F401, since only a library that is loaded can be found
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()

@@ -1,0 +1,66 @@
+"""Random numbers with one parameter each. JAX's gamma and Poisson samplers are ten times slower on a CPU, and its
+Poisson one is wrong for large means. All are drawn in float32, so that x64 does not change them.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.special import ndtri
+
+from jaxreg.arrays import Array
+
+LARGE_MEAN = 64.0
+
+
+def uniform(key: Array, like: Array) -> Array:
+    return open_uniform(jax.random.bits(key, like.shape, jnp.uint32)).astype(like.dtype)
+
+
+def open_uniform(bits: Array) -> Array:
+    """Strictly between 0 and 1."""
+    return ((bits >> 9).astype(jnp.float32) + 0.5) / 2**23
+
+
+def normal(key: Array, like: Array) -> Array:
+    return jax.random.normal(key, like.shape, jnp.float32).astype(like.dtype)
+
+
+def gamma(key: Array, shape: Array) -> Array:
+    """Of scale 1, by Marsaglia and Tsang's method (2000)."""
+    level = jnp.where(shape < 1, shape + 1, shape) - 1 / 3
+    fixed = lax.stop_gradient(level)
+
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        key, kept, pending = state
+        key, first, second = jax.random.split(key, 3)
+        z = normal(first, fixed)
+        step = z * lax.rsqrt(9 * fixed)
+        log_ratio = z * z / 2 + fixed * (3 * jnp.log1p(step) - step * (3 + step * (3 + step)))
+        return key, jnp.where(pending, z, kept), pending & ~(jnp.log(uniform(second, fixed)) < log_ratio)
+
+    key, other = jax.random.split(key)
+    _, z, _ = lax.while_loop(lambda state: state[2].any(), attempt, (key, 0 * fixed, (fixed > 0) & (fixed < jnp.inf)))
+    shrink = jnp.where(shape < 1, uniform(other, fixed) ** (1 / shape), 1)
+    return jnp.maximum(level * (1 + z * lax.rsqrt(9 * level)) ** 3 * shrink, jnp.finfo(level.dtype).tiny ** 0.5)
+
+
+def poisson(key: Array, mean: Array) -> Array:
+    return poisson_quantile(uniform(key, mean), lax.stop_gradient(mean))
+
+
+def poisson_quantile(level: Array, mean: Array) -> Array:
+    """By summing the probabilities or, for a large mean, by Giles' expansion (2016), which is within 1e-6 of them."""
+    small = jnp.where(mean < LARGE_MEAN, mean, 0)
+
+    def add_terms(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        left, term, count, index = state
+        for _ in range(4):
+            left, index = left - term, index + 1
+            count, term = count + ((left > 0) & ((term > 1e-10) | (index < small))), term * small / index
+        return left, term, count, index
+
+    state: tuple[Array, ...] = (level, jnp.exp(-small), jnp.zeros_like(mean), jnp.zeros((), mean.dtype))
+    count = lax.while_loop(lambda state: (state[2] == state[3]).any(), add_terms, state)[2]
+    z, root = ndtri(level), jnp.sqrt(mean)
+    tail = -z * (2 + z * z) / 72 + (-8 / 405 + z * z * (7 / 810 + z * z / 270)) / root
+    return jnp.where(mean < LARGE_MEAN, count, jnp.floor(mean + (z * root + 1 / 3 + z * z / 6 + tail / root)))

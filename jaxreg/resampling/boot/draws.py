@@ -1,0 +1,131 @@
+"""Resamples, as weights. Resample `i` depends on the key, `i` and the rows alone.
+
+What is drawn is a unit: a row of positive weight, one repeat of a row with a frequency weight, or a cluster. Units
+lie in slots, which are rows or clusters. Draws `2 j` and `2 j + 1` of resample `i` are the hash of `(i, j)`.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg.arrays import Array, pytree, static
+from jaxreg.linalg.variates import open_uniform
+from jaxreg.resampling.streams import multiply_high, threefry
+
+Rule = Callable[[Array, Array, Array], tuple[Array, Array]]
+"""From resamples, the numbers of their draws, and random bits, to the unit that each draw picks and what it adds."""
+
+
+@pytree
+class Resampler:
+    words: Array
+    weights: Array  # (n,)
+    total: Array  # of units
+    counts: Array  # of units in each slot
+    order: Array | None  # of the slots, by stratum, the empty ones last; None if they stand so already
+    clusters: Array | None  # (n,), each row's slot
+    strata: Array | None  # of each slot
+    block_length: Array | None
+    scheme: str = static()
+    repeats: bool = static()  # whether a slot may hold several units
+    whole: bool = static()  # whether the weights are plain counts, which saves a pass over them
+
+    @jax.jit
+    def draw(self, resamples: Array) -> Array:
+        """The weights (T, n) of the resamples with these indices (T,)."""
+        if self.scheme == "bayesian":
+            return self._weigh(self._count(resamples, self._exponential))
+        return self._weigh(self._count(resamples, self._at_random if self.block_length is None else self._in_blocks))
+
+    @jax.jit
+    def without(self, groups: Array, n_groups: Array) -> Array:
+        """The weights (T, n) that leave out each of these groups of units, or of blocks.
+
+        If there are enough groups, each has one. The rest of a stratum makes up for what it loses.
+        """
+        length = np.uint32(1) if self.block_length is None else self.block_length
+
+        def keep(groups: Array, draws: Array, _: Array) -> tuple[Array, Array]:
+            bits, _ = threefry(jnp.zeros(2, jnp.uint32), draws // length, draws // length)
+            own = jnp.where((self.total - 1) // length < n_groups, draws // length, multiply_high(bits, n_groups))
+            return draws, (own != groups).astype(jnp.int32)
+
+        counts = self._count(groups, keep)
+        if self.strata is not None:
+            counts = counts.astype(self.weights.dtype)
+            kept = jnp.zeros_like(counts).at[:, self.strata].add(counts)[:, self.strata]
+            full, own = (each.astype(counts.dtype)[None] for each in (self._sizes()[self.strata], self.counts))
+            counts = jnp.where(kept > 0, counts * full / jnp.maximum(kept, 1), own)
+        return self._weigh(counts)
+
+    def bits(self, resamples: Array) -> Array:
+        """Random bits (T, n) for each row, which the rows of a cluster share."""
+        slots = jnp.arange(len(self.counts), dtype=jnp.uint32)
+        ranks = slots if self.order is None else slots.at[self.order].set(slots)
+        bits, _ = threefry(self.words, resamples.astype(jnp.uint32)[:, None], ranks[None])
+        return bits if self.clusters is None else bits[:, self.clusters]
+
+    def slot_of(self, unit: Array) -> Array:
+        place = unit.astype(jnp.int32)
+        if self.repeats:
+            ends = jnp.cumsum(self.counts[self.order], dtype=jnp.int32)
+            place = jnp.searchsorted(ends, place, side="right").astype(jnp.int32)
+        place = jnp.minimum(place, len(self.counts) - 1)
+        return place if self.order is None else self.order[place]
+
+    def _at_random(self, _: Array, draws: Array, bits: Array) -> tuple[Array, Array]:
+        if self.strata is None:
+            return multiply_high(bits, self.total), jnp.int32(1)
+        sizes, stratum = self._sizes().astype(jnp.uint32), self.strata[self.slot_of(draws)]
+        firsts = jnp.cumsum(sizes, dtype=jnp.uint32) - sizes
+        return firsts[stratum] + multiply_high(bits, sizes[stratum]), jnp.int32(1)
+
+    def _in_blocks(self, resamples: Array, draws: Array, _: Array) -> tuple[Array, Array]:
+        """The series wraps round, so that its ends are drawn as often as its middle."""
+        bits, _ = threefry(self.words, resamples, draws // self.block_length)
+        return (multiply_high(bits, self.total) + draws % self.block_length) % self.total, jnp.int32(1)
+
+    def _exponential(self, _: Array, draws: Array, bits: Array) -> tuple[Array, Array]:
+        return draws, -jnp.log(open_uniform(bits).astype(self.weights.dtype))
+
+    def _sizes(self) -> Array:
+        """Of the strata."""
+        return jnp.zeros_like(self.counts).at[self.strata].add(self.counts)
+
+    def _count(self, resamples: Array, rule: Rule) -> Array:
+        """What each resample's draws add to each slot."""
+        n, half, width = len(self.counts), (len(self.counts) + 1) // 2, len(resamples)
+
+        def cells_and_amounts(block: Array) -> tuple[Array, Array]:
+            """Where the next `2 * half` draws of each resample fall, and what each adds there."""
+            counters = block * np.uint32(half) + lax.broadcasted_iota(jnp.uint32, (1, half, 1), 1)
+            second, own = lax.broadcasted_iota(jnp.uint32, (1, 1, 2), 2), resamples.astype(jnp.uint32)[:, None, None]
+            draws = 2 * counters + second
+            unit, amount = rule(own, draws, jnp.where(second == 0, *threefry(self.words, own, counters)))
+            cells = self.slot_of(unit) + n * jnp.arange(width, dtype=jnp.int32)[:, None, None]
+            return jnp.where(draws < self.total, cells, width * n), amount  # a surplus draw falls outside
+
+        shapes = jax.eval_shape(cells_and_amounts, np.uint32(0))
+
+        def add_block(block: Array, counts: Array) -> Array:
+            # The condition always holds. It keeps XLA from fusing the hash with a reshape, which halves its speed.
+            cells, amount = lax.cond(
+                resamples[0] >= 0, cells_and_amounts, lambda _: jax.tree.map(jnp.zeros_like, shapes), block
+            )
+            amount = amount.ravel() if amount.ndim else 1
+            return counts.at[cells.ravel()].add(amount, mode="drop", wrap_negative_indices=False)
+
+        counts = jnp.zeros(width * n, shapes[1].dtype)
+        if not self.repeats:
+            return add_block(jnp.uint32(0), counts).reshape(width, n)
+        n_blocks = (self.total + np.uint32(2 * half - 1)) // np.uint32(2 * half)
+        return lax.fori_loop(np.uint32(0), n_blocks, add_block, counts).reshape(width, n)
+
+    def _weigh(self, counts: Array) -> Array:
+        counts = counts if self.clusters is None else counts[:, self.clusters]
+        if self.whole:
+            return counts
+        return counts.astype(self.weights.dtype) * (1 if self.repeats else self.weights[None])

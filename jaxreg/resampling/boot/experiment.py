@@ -1,0 +1,93 @@
+"""The data of a bootstrap and its way of drawing: all that it takes to make more refits."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreg.arrays import Array, fresh, is_traced, pytree, static
+from jaxreg.fitting import eager, implicit
+from jaxreg.fitting.drawn import solve_drawn
+from jaxreg.fitting.errors import raise_if_failed
+from jaxreg.fitting.result import Fit
+from jaxreg.inputs.data import Data
+from jaxreg.inputs.route import Route
+from jaxreg.inputs.schema import Schema
+from jaxreg.resampling.boot.draws import Resampler
+from jaxreg.resampling.boot.responses import Noise, check_scheme
+from jaxreg.resampling.boot.schemes import NEW_RESPONSES
+from jaxreg.solvers.problem import Problem, Solution
+
+
+@pytree
+class Experiment:
+    problem: Problem  # whose start is the fit to the full data
+    resampler: Resampler
+    noise: Noise | None  # for a scheme that draws responses
+    schema: Schema = static()
+    planned: int = static()  # the size that tiles are cut for, so that all batches share one compiled program
+
+    @classmethod
+    def begin(
+        cls, problem: Problem, data: Data, schema: Schema, resampler: Resampler, route: Route, size: int
+    ) -> tuple["Experiment", Fit, eager.Batch | None]:
+        """Fit the full data. Also returns the batch of `size` resamples, if that took setting it up."""
+        responses, batch = resampler.scheme in NEW_RESPONSES, None
+        if responses:
+            check_scheme(resampler.scheme, problem)
+        if route.traced:
+            solution = implicit.solve(problem)
+        else:
+
+            def same(members: Array) -> dict[str, Array]:
+                return {"y": route.cast(problem.y).repeat(len(members), 0)}
+
+            batch = eager.Batch(problem, size, same if responses else _draw(resampler, None))
+            solution = batch.solve_like_a_member(problem)
+        fit = Fit.from_solution(solution, problem, schema, 0)
+        if not route.traced:
+            raise_if_failed(fit, data)
+        problem = problem.replace(start=route.xp.where(fit.ok, solution.coef, np.nan))
+        if route.on_host:  # the caller may change theirs
+            problem = jax.tree.map(np.array, problem)
+        noise = Noise.of(fit, problem, resampler.scheme) if responses else None
+        return cls(problem, resampler, noise, schema, size), fit, None if responses else batch
+
+    def route(self, *others: Any) -> Route:
+        if self.problem.start.ndim > 2:
+            raise ValueError("this is a stack of bootstraps; call the method inside the function that vmap maps")
+        return Route.of([self.problem.start], (self, others))
+
+    def refit(self, begin: int, end: int) -> Fit:
+        draw = _draw(self.resampler, self.noise)
+        return self.solve(end - begin, lambda members: draw(members + np.int32(begin)))
+
+    def leave_out(self, groups: Array, n_groups: Any, tol: Array | None = None) -> Fit:
+        """The fits without each of these groups of units."""
+        resampler, n_groups = jax.device_put(fresh(self.resampler)), self.route().xp.asarray(n_groups, np.uint32)
+        return self.solve(len(groups), lambda members: {"weights": resampler.without(groups[members], n_groups)}, tol)
+
+    def solve(self, size: int, draw: eager.Draw, tol: Array | None = None) -> Fit:
+        route, problem = self.route(), self.problem if tol is None else self.problem.replace(tol=tol)
+        return self.fits_of(solve_drawn(problem, size, draw, route, like=self.planned))
+
+    def fits_of(self, solution: Solution) -> Fit:
+        return Fit.from_solution(solution, self.problem, self.schema)
+
+    def drawn(self, name: str, i: Any, size: int) -> Array:
+        """The "weights" or "y" of resample `i` among `size`."""
+        route = self.route(i)
+        i = i if is_traced(i) else np.asarray(i)
+        if not is_traced(i) and (i.dtype.kind not in "iu" or ((i < -size) | (i >= size)).any()):
+            raise IndexError(f"resample {i} is not an index into a bootstrap of {size}")
+        with route.entered():
+            own = _draw(self.resampler, self.noise)((i % size).astype(np.int32).reshape(-1))
+            values = route.xp.broadcast_to(own.get(name, getattr(self.problem, name)), (i.size, self.problem.n_rows))
+            return route.xp.array(values, route.dtype).reshape(*i.shape, -1)
+
+
+def _draw(resampler: Resampler, noise: Noise | None) -> eager.Draw:
+    resampler, noise = jax.device_put(fresh((resampler, noise)))
+    if noise is None:
+        return lambda members: {"weights": resampler.draw(members)}
+    return lambda members: {"y": noise.draw(resampler, members)}

@@ -1,0 +1,79 @@
+"""Confidence intervals from a statistic's values on the refits. None of them just drops a failed refit."""
+
+from collections.abc import Callable
+from typing import Literal, get_args
+
+import numpy as np
+
+from jaxreg.arrays import Array, namespace, special
+from jaxreg.resampling.boot.statistics import Values
+from jaxreg.resampling.boot.summaries import mean_and_spread, quantile
+
+Method = Literal["percentile", "basic", "normal", "bca"]
+
+TIE = 1e-4  # of the spread: a refit this near the estimate may differ from it only by the solver's tolerance
+
+
+def interval(whole: Values, refits: Values, level: float, method: Method, left_out: Callable[[], Values]) -> Array:
+    """With the two ends on a last axis. `whole` is the fit, as a batch of one, and `left_out` gives the jackknife."""
+    if method not in get_args(Method):
+        raise ValueError(f"method must be one of {list(get_args(Method))}, got {method!r}")
+    check_level(level)
+    xp, estimate, tail = namespace(refits.limits), whole.limits[0], (1 - level) / 2
+    limits, used = refits.limits, refits.determined
+    if method == "normal":
+        ends = _normal(estimate, refits, tail)
+    else:
+        levels = _corrected(estimate, refits, left_out(), tail) if method == "bca" else (tail, 1 - tail)
+        if method == "basic":  # an infinite refit says where the doubt lies, and stays on its own side
+            limits = xp.where(xp.isinf(limits), limits, 2 * estimate[None] - limits)
+        ends = [quantile(limits, used, levels[upper], upper=upper) for upper in (False, True)]
+    return xp.where((whole.determined & whole.ok)[0][..., None], xp.stack(ends, axis=-1), np.nan)
+
+
+def check_level(level: float) -> None:
+    if not 0 < level < 1:
+        raise ValueError(f"level must be between 0 and 1, such as 0.95, got {level}")
+
+
+def moments(refits: Values) -> tuple[Array, Array]:
+    """The mean and the standard deviation of the refits that succeeded and determine the statistic."""
+    return mean_and_spread(refits.limits, refits.determined & refits.ok)[:2]
+
+
+def _share(mask: Array, among: Array, like: Array) -> Array:
+    return (mask & among).sum(0).astype(like.dtype) / namespace(like).maximum(among.sum(0), 1).astype(like.dtype)
+
+
+def _normal(estimate: Array, refits: Values, tail: float) -> list[Array]:
+    """The infinite and the failed refits use up their share of a tail, and the normal curve gets what is left."""
+    xp, (limits, used, _) = namespace(estimate), refits
+    finite = xp.isfinite(limits)
+    se, body = mean_and_spread(limits, used & finite)[1], _share(finite, used, estimate)
+    ends = []
+    for way in (-1, 1):
+        left = tail - _share(~finite & ~(way * limits < 0), used, estimate)
+        z = -special(xp).ndtri(xp.where(left > 0, xp.minimum(left / xp.maximum(body, tail), 0.5), 0.5))
+        ends.append(xp.where(left > 0, estimate + way * z * se, way * np.inf))
+    return ends
+
+
+def _corrected(estimate: Array, refits: Values, left_out: Values, tail: float) -> list[Array]:
+    """The levels of Efron's bias-corrected and accelerated interval (1987)."""
+    xp, (limits, used, _) = namespace(estimate), refits
+    functions, known = special(xp), used & ~xp.isnan(limits)
+    # Refits that pile up on the estimate, as a lasso's do on 0, count half on each side.
+    tie = TIE * xp.nan_to_num(moments(refits)[1])[None]
+    below = sum(
+        _share(side, known, estimate) for side in (limits < estimate[None] - tie, limits <= estimate[None] + tie)
+    )
+    bias = functions.ndtri(xp.clip(below / 2, 0.5 / (len(limits) + 1), 1 - 0.5 / (len(limits) + 1)))
+
+    sound = left_out.determined & left_out.ok
+    mean, spread, count = mean_and_spread(left_out.limits, sound)
+    usable = sound & (spread > 0)[None]
+    influence = xp.where(usable, mean[None] - left_out.limits, 0) / xp.where(spread > 0, spread, 1)[None]
+    acceleration = (influence**3).sum(0) / (6 * xp.maximum(count - 1, 1) ** 1.5)
+
+    z = float(special(np).ndtri(tail))
+    return [functions.ndtr(bias + each / xp.maximum(1 - acceleration * each, 1e-3)) for each in (bias + z, bias - z)]

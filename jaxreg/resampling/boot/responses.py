@@ -1,0 +1,105 @@
+"""New responses about a fit: for the residual, wild and parametric schemes, and for prediction bands."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.arrays import Array, is_traced, namespace, pytree, static
+from jaxreg.fitting.result import Fit
+from jaxreg.linalg.variates import open_uniform
+from jaxreg.models.families.base import GLM, Family
+from jaxreg.models.families.classical import Gaussian
+from jaxreg.resampling.boot.draws import Resampler
+from jaxreg.resampling.rows import NewRows
+from jaxreg.resampling.streams import keys_of, multiply_high
+from jaxreg.solvers.leverage import leverages
+from jaxreg.solvers.problem import Problem
+
+WEBB = np.sqrt([1.5, 1, 0.5, 0.5, 1, 1.5]) * [-1, -1, -1, 1, 1, 1]  # a few clusters have too few patterns of signs
+
+
+def is_additive(family: Family) -> bool:
+    """Whether a residual may be moved to another row, or have its sign changed."""
+    return isinstance(family, Gaussian) or family.robust
+
+
+def check_scheme(scheme: str, problem: Problem) -> None:
+    family = problem.family
+    if scheme != "parametric" and not is_additive(family):
+        other = "'parametric' or " * isinstance(family, GLM)
+        raise ValueError(f"the {scheme} scheme needs additive errors, which {family.label} lacks; use {other}'pairs'")
+    if scheme == "parametric" and not isinstance(family, GLM):
+        raise ValueError(f"{family.label} is a loss and not a distribution, so no response can be drawn from it")
+    if scheme == "parametric" and isinstance(family, GLM) and not is_traced((family, problem.weights)):
+        family.check_drawable(problem.weights)
+
+
+@pytree
+class Noise:
+    """How the responses scatter about a fit. Arrays are (n,), and harmless on the rows that do not count."""
+
+    family: Family
+    mean: Array  # (classes, n) for a multinomial
+    residuals: Array  # at weight 1, and widened by what fitting took from them
+    counts: Array  # of the observations that each row stands for
+    weights: Array  # those that are precisions
+    dispersion: Array
+    scheme: str = static()
+
+    @classmethod
+    def of(cls, fit: Fit, problem: Problem, scheme: str, *, repeats: bool = False) -> "Noise":
+        rows, family = NewRows.in_problem(problem), fit.filled(0.0).family
+        xp, counted, n_classes = namespace(rows.X), rows.weights > 0, family.n_predictors
+        mean = xp.where(counted[None], xp.atleast_2d(rows.predict(fit).T), family.typical_mean / n_classes)
+        mean = mean if n_classes > 1 else mean[0]
+        weights = xp.where(counted & (not (family.robust or repeats)), rows.weights, 1)
+        counts = rows.weights if repeats else counted.astype(weights.dtype)
+        residuals, dispersion = xp.zeros_like(weights), xp.ones((), weights.dtype)
+        if is_additive(family) or (isinstance(family, GLM) and family.dispersed):
+            residuals = xp.where(counted, rows.y - mean, 0) * xp.sqrt(weights)
+            room = xp.maximum(1 - leverages(problem) / xp.maximum(counts, 1), float(np.finfo(mean.dtype).eps) ** 0.5)
+            if isinstance(family, GLM):
+                dispersion = (counts * xp.square(residuals) / family.unit_variance(mean)).sum() / (counts * room).sum()
+            residuals = residuals / xp.sqrt(room)
+        if scheme == "residual" and not family.robust:  # a robust fit has centred them in its own sense
+            residuals = residuals - (counts * residuals).sum() / counts.sum()
+        return cls(family, mean, residuals, counts, weights, xp.asarray(dispersion), scheme)
+
+    @jax.jit
+    def draw(self, resampler: Resampler, resamples: Array) -> Array:
+        """The responses (T, n) of these resamples."""
+        if isinstance(family := self.family, GLM) and self.scheme == "parametric":
+            # With the rows that count first, those that do not change no draw.
+            order = slice(None) if resampler.order is None else resampler.order
+            mean, precision = self.mean[..., order], self.weights[order] / self.dispersion
+            drawn = jax.vmap(lambda key: family.draw(key, mean, precision))(keys_of(resampler.words, resamples))
+            return drawn.at[:, order].set(drawn)
+        bits = resampler.bits(resamples)
+        if self.scheme == "residual":
+            errors = self.residuals[resampler.slot_of(multiply_high(bits, resampler.total))]
+        elif (tau := getattr(family, "tau", None)) is not None:
+            # Feng, He and Hu's multipliers (2011), whose tau quantile is 0.
+            below = open_uniform(bits).astype(self.mean.dtype) < tau
+            errors = 2 * jnp.where(below, -tau, 1 - tau) * jnp.abs(self.residuals)[None]
+        else:
+            factors = jnp.asarray([-1, 1] if resampler.clusters is None else WEBB, self.mean.dtype)
+            errors = factors[multiply_high(bits, np.uint32(len(factors)))] * self.residuals[None]
+        return self.mean[None] + errors / jnp.sqrt(self.weights)[None]
+
+    @jax.jit
+    def about(self, words: Array, means: Array, weights: Array) -> Array:
+        """A new response for each of `means` (B, m). The rows share their random numbers, to keep a band smooth."""
+        size, key = len(means), jax.random.wrap_key_data(~words, impl="threefry2x32")
+        if isinstance(family := self.family, GLM) and self.scheme == "parametric":
+
+            def column(mean: Array, weight: Array) -> Array:
+                return family.draw(key, mean, jnp.broadcast_to(weight / self.dispersion, size))
+
+            usable = jnp.isfinite(means)
+            drawn = jax.vmap(column, (1, 0), 1)(jnp.where(usable, means, family.typical_mean), weights)
+            return jnp.where(usable, drawn, means)
+        # Evenly spaced quantiles of the residuals add no error of their own; the refits are in random order already.
+        order = jnp.argsort(self.residuals)
+        levels = (jnp.arange(size, dtype=means.dtype) + 0.5) / size * self.counts.sum()
+        errors = self.residuals[order[jnp.searchsorted(jnp.cumsum(self.counts[order]), levels)]]
+        return means + errors[:, None] / (1 if family.robust else jnp.sqrt(weights)[None])

@@ -1,0 +1,238 @@
+"""The result of a bootstrap."""
+
+import functools
+import warnings
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from jaxreg.arrays import Array, fresh, is_traced, namespace, pytree
+from jaxreg.fitting.result import Fit, tally
+from jaxreg.inputs.labels import is_classifier
+from jaxreg.inputs.route import Route
+from jaxreg.resampling.boot import bagging, intervals, statistics
+from jaxreg.resampling.boot.experiment import Experiment
+from jaxreg.resampling.boot.intervals import Method
+from jaxreg.resampling.boot.responses import Noise, check_scheme, is_additive
+from jaxreg.resampling.boot.statistics import Evaluate, Statistic, Values
+from jaxreg.resampling.boot.tables import ObservedBiasVariance, Summary, advice
+from jaxreg.resampling.rows import NewRows
+from jaxreg.resampling.scoring import Metric, apply_metric
+from jaxreg.resampling.streams import check_count
+
+MAX_JACKKNIFE = 512  # with more units than this, BCa leaves them out in random groups
+
+
+@pytree
+class Bootstrap:
+    """A fit and its refits. Statistics have one entry for each coefficient, the intercept first.
+
+    Attributes:
+        fit: The fit to the full data.
+        fits: The batch of refits.
+    """
+
+    fit: Fit
+    fits: Fit
+    experiment: Experiment
+
+    @property
+    def se(self) -> Array:
+        """Standard errors, from the refits that succeeded and that determine the coefficient."""
+        refits = statistics.coefficients(self.fits)
+        if not is_traced(self):
+            unused = (~(refits.ok & refits.determined)).sum(0)[self.fit.identified]
+            if text := advice(unused, len(refits.ok)):
+                warnings.warn(text, stacklevel=2)
+        return namespace(refits.limits).where(self.fit.identified, intervals.moments(refits)[1], np.nan)
+
+    @property
+    def n_failed(self) -> Array:
+        return (~self.fits.ok).sum(-1)
+
+    @property
+    def n_left_out(self) -> Array:
+        """For each coefficient, the number of refits that do not determine it, as when a rare dummy is lost."""
+        return (~statistics.coefficients(self.fits).determined).sum(0)
+
+    @property
+    def selection_frequency(self) -> Array:
+        """The share of the refits, among those that succeeded, in which each coefficient is not 0."""
+        limits, _, ok = statistics.coefficients(self.fits)
+        return (ok & (limits != 0)).sum(0).astype(limits.dtype) / ok.sum(0).astype(limits.dtype)
+
+    def interval(
+        self,
+        level: float = 0.95,
+        method: Method = "percentile",
+        *,
+        statistic: Statistic | None = None,
+        vectorized: bool = False,
+    ) -> Array:
+        """Confidence intervals (k, 2), whose ends may be infinite.
+
+        Failed refits are not dropped, which would make intervals too short. A separated one counts with its
+        limits, and any other against both tails.
+
+        Args:
+            method: "percentile", "basic", "normal" or "bca".
+            statistic: A function from one `Fit` to a number or an array, in place of the coefficients.
+            vectorized: Whether it takes a batch of fits instead, which is faster.
+        """
+        return self._interval(_evaluator(statistic, vectorized), level, method)[0]
+
+    def summary(
+        self,
+        statistic: Statistic | None = None,
+        *,
+        level: float = 0.95,
+        method: Method = "percentile",
+        vectorized: bool = False,
+    ) -> Summary:
+        """The estimate, standard error, bias and interval of the coefficients, or of a statistic as for `interval`."""
+        ends, whole, refits = self._interval(_evaluator(statistic, vectorized), level, method)
+        xp, (mean, se), estimate = namespace(ends), intervals.moments(refits), whole.limits[0]
+        se, bias = (xp.where(whole.determined[0], each, np.nan) for each in (se, mean - estimate))
+        replicates = xp.where(refits.ok & refits.determined, refits.limits, np.nan)
+        places = tuple(f"statistic{list(place) or ''}" for place in np.ndindex(estimate.shape))
+        counts, names = ((~refits.ok).sum(0), (~refits.determined).sum(0)), places if statistic else self.fit.all_names
+        return Summary(estimate, se, bias, ends, replicates, *counts, names, level, method)
+
+    def band(
+        self,
+        X: Any,
+        level: float = 0.95,
+        method: Method = "percentile",
+        *,
+        kind: Literal["confidence", "prediction"] = "confidence",
+        scale: Literal["mean", "link"] = "mean",
+        weights: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+    ) -> Array:
+        """An interval (m, 2) at each row of X: for the mean or, with `kind="prediction"`, for a new response.
+
+        A new response has one of the fit's residuals if errors are additive, and otherwise comes from the family.
+        `weights` are its prior weights, such as a binomial's trials.
+        """
+        if kind not in ("confidence", "prediction"):
+            raise ValueError(f"kind must be 'confidence' or 'prediction', got {kind!r}")
+        if kind == "prediction" and (method != "percentile" or scale != "mean"):
+            raise ValueError("a prediction band needs method='percentile' and scale='mean'")
+        rows, route = self._read(X, None, weights, offset, exposure)
+        with route.entered():
+            noise, blocks = self._noise(rows, weights) if kind == "prediction" else None, []
+            for block in rows.blocks(len(self.fits) * self.fit.family.n_predictors):
+
+                def evaluate(fits: Fit, block: NewRows = block) -> Values:
+                    values = statistics.predictions(block, scale, fits)
+                    if noise is None or fits is not self.fits:
+                        return values
+                    arguments = (noise, self.experiment.resampler.words, values.limits, block.weights)
+                    return values._replace(limits=route.xp.asarray(Noise.about(*fresh(arguments))))
+
+                blocks.append(self._interval(evaluate, level, method)[0])
+            return route.xp.concatenate(blocks)
+
+    def predict(self, X: Any, *, offset: Any = None, exposure: Any = None) -> Array:
+        """The bagged prediction (m,): the mean of the refits' means."""
+        rows, route = self._read(X, None, None, offset, exposure)
+        with route.entered():
+            return bagging.bag(self.fits, rows)
+
+    def oob_predict(self) -> Array:
+        """For each row of the data, the bagged prediction of the refits that left it out; NaN if none did."""
+        with self.experiment.route().entered():
+            return bagging.bag(self.fits, NewRows.in_problem(self.experiment.problem), self.experiment.resampler)
+
+    def oob_error(self, scoring: Metric | None = None) -> Array:
+        """The weighted mean loss of `oob_predict`, on the scale of `Fit.score`; or a metric of it."""
+        with self.experiment.route().entered():
+            rows = NewRows.in_problem(self.experiment.problem)
+            if scoring is None:
+                return bagging.bagged_loss(self.fit, self.fits, rows, self.experiment.resampler)
+            bagged = self.oob_predict()
+            known = ~namespace(bagged).isnan(bagged.reshape(len(bagged), -1)[:, 0])
+        return apply_metric(scoring, rows.y, bagged[None], namespace(bagged).where(known, rows.weights, 0))[0]
+
+    def bias_variance(
+        self, X: Any = None, y: Any = None, *, weights: Any = None, offset: Any = None, exposure: Any = None
+    ) -> ObservedBiasVariance:
+        """The refits' squared error on test rows, or out of bag, as variance and squared bias plus noise."""
+        if X is None and all(part is None for part in (y, weights, offset, exposure)):
+            with self.experiment.route().entered():
+                rows = NewRows.in_problem(self.experiment.problem)
+                return bagging.split_error(self.fits, rows, self.experiment.resampler)
+        if X is None or y is None:
+            raise ValueError("bias_variance takes both X and y of some test rows, or no arguments for out of bag")
+        rows, route = self._read(X, y, weights, offset, exposure)
+        with route.entered():
+            return bagging.split_error(self.fits, rows)
+
+    def extend(self, n_resamples: int) -> "Bootstrap":
+        """With this many more refits: the same as a run of that length from the start."""
+        route, size = self.experiment.route(), len(self.fits)
+        end = check_count("the total of resamples", size + check_count("n_resamples", n_resamples))
+        with route.entered():
+            fits = jax.tree.map(lambda *parts: route.xp.concatenate(parts), self.fits, self.experiment.refit(size, end))
+        return Bootstrap(self.fit, fits, self.experiment)
+
+    def resample_weights(self, i: Any) -> Array:
+        """The weights with which `fit` reproduces refit `i`: (n,), or (T, n) for an array of T indices."""
+        return self.experiment.drawn("weights", i, self.fits.status.shape[-1])
+
+    def resample_response(self, i: Any) -> Array:
+        """The y that goes with those weights. A classifier's is the number of each class."""
+        return self.experiment.drawn("y", i, self.fits.status.shape[-1])
+
+    def to_frame(self, backend: Any = "pandas") -> Any:
+        """`summary()`, as a "pandas" or "polars" dataframe."""
+        return self.summary().to_frame(backend)
+
+    def __repr__(self) -> str:
+        if is_traced(self) or np.ndim(self.fit.status):
+            return f"Bootstrap({self.fits!r})"
+        scheme = self.experiment.resampler.scheme.capitalize()
+        return f"{scheme} bootstrap of {self.fit.family.label}: {tally(self.fits.status)}\n{self.summary()}"
+
+    def _read(self, *arguments: Any) -> tuple[NewRows, Route]:
+        self.experiment.route()  # which refuses a stack
+        return NewRows.read(self.fit, *arguments)
+
+    def _interval(self, evaluate: Evaluate, level: float, method: Method) -> tuple[Array, Values, Values]:
+        depth = self.fit.status.ndim
+        whole = evaluate(jax.tree.map(lambda leaf: namespace(leaf).expand_dims(leaf, depth), self.fit))
+        refits = evaluate(self.fits)
+
+        def left_out() -> Values:
+            fits, real = self._jackknife
+            values = evaluate(fits)
+            return values._replace(ok=values.ok & Values.of(values.limits, real, real).ok)
+
+        return intervals.interval(whole, refits, level, method, left_out), whole, refits
+
+    @functools.cached_property
+    def _jackknife(self) -> tuple[Fit, Array]:
+        """The fits without each group of units, and whether each group has any."""
+        route, resampler = self.experiment.route(), self.experiment.resampler
+        count = (resampler.total - 1) // (1 if resampler.block_length is None else resampler.block_length) + 1
+        most = MAX_JACKKNIFE if resampler.repeats else min(len(resampler.counts), MAX_JACKKNIFE)
+        groups = route.xp.arange(most if is_traced(count) else min(int(count), most), dtype=np.int32)
+        with route.entered():
+            return self.experiment.leave_out(groups, len(groups)), groups < count.astype(np.int32)
+
+    def _noise(self, rows: NewRows, weights: Any) -> Noise:
+        family, experiment = self.fit.family, self.experiment
+        if is_classifier(family) and (weights is None or family.n_predictors > 1):
+            raise ValueError("a label has no prediction band; for a binomial proportion, pass its trials as weights")
+        drawn = experiment.resampler.scheme == "parametric" or not is_additive(family)
+        scheme, problem = "parametric" if drawn else "residual", experiment.problem
+        check_scheme(scheme, problem.replace(weights=rows.weights[None]))
+        return Noise.of(self.fit, problem, scheme, repeats=experiment.resampler.repeats)
+
+
+def _evaluator(statistic: Statistic | None, vectorized: bool) -> Evaluate:
+    if statistic is not None and not callable(statistic):
+        raise ValueError(f"statistic must be a function of a Fit, got {statistic!r}")
+    return functools.partial(statistics.of_function, statistic, vectorized) if statistic else statistics.coefficients

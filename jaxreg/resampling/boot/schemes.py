@@ -1,0 +1,118 @@
+"""From a bootstrap's options to its `Resampler`."""
+
+from typing import Any, Literal, get_args
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.arrays import Array, is_traced, namespace
+from jaxreg.inputs.labels import read_codes
+from jaxreg.resampling.boot.draws import Resampler
+from jaxreg.resampling.streams import MAX_COUNT, check_count
+
+Scheme = Literal["pairs", "bayesian", "stratified", "cluster", "block", "residual", "wild", "parametric"]
+WeightKind = Literal["prior", "frequency"]
+
+NEW_RESPONSES = ("residual", "wild", "parametric")
+_OPTIONS = {  # the scheme that each implies comes first
+    "clusters": ("cluster", "stratified", "bayesian", "wild"),
+    "strata": ("stratified", "cluster"),
+    "block_length": ("block",),
+}
+
+
+def choose_scheme(scheme: Scheme | None, **options: Any) -> str:
+    given = [name for name in _OPTIONS if options.get(name) is not None]
+    if scheme is not None and scheme not in get_args(Scheme):
+        hint = "; the jackknife is jaxreg.jackknife" * (scheme == "jackknife")
+        raise ValueError(f"scheme must be one of {list(get_args(Scheme))}, got {scheme!r}{hint}")
+    chosen = scheme or (_OPTIONS[given[0]][0] if given else "pairs")
+    for name, schemes in _OPTIONS.items():
+        if name in given and chosen not in schemes:
+            raise ValueError(f"{name} goes with the schemes {list(schemes)}, and not with {chosen!r}")
+        if name not in given and chosen == schemes[0] != "block":
+            raise ValueError(f"the {chosen} scheme needs {name}=, a label for each row")
+    return chosen
+
+
+def make_resampler(
+    words: Array,
+    weights: Array,
+    scheme: str,
+    weight_kind: WeightKind = "prior",
+    clusters: Any = None,
+    strata: Any = None,
+    block_length: int | None = None,
+) -> Resampler:
+    xp, counted = namespace(weights), weights > 0
+    unweighted = not is_traced(weights) and bool((weights == 1).all())
+    repeats = _are_repeats(weights, weight_kind, scheme) and not unweighted and clusters is None
+    counts = (weights if repeats else counted).astype(np.int32)
+    strata = None if strata is None else xp.asarray(read_codes("strata", strata, counted)[0])
+    if clusters is not None:
+        clusters, size = read_codes("clusters", clusters, counted)
+        counts = _greatest(counts, clusters, size)
+        if strata is not None:
+            strata = _strata_of_clusters(xp.where(counted, strata, -1), clusters, size)
+    total = counts.sum(dtype=np.int32)
+    if clusters is not None and not is_traced(total) and total < 2:
+        raise ValueError("clusters must hold at least 2 different labels")
+
+    order = None
+    if strata is not None or not unweighted:
+        order = xp.argsort(xp.where(counts > 0, 0 if strata is None else strata, len(weights)), stable=True)
+    return Resampler(
+        words=xp.array(words),
+        weights=xp.array(weights),
+        total=xp.asarray(total, np.uint32),
+        counts=counts,
+        order=None if order is None else order.astype(np.int32),
+        clusters=None if clusters is None else xp.asarray(clusters),
+        strata=strata,
+        block_length=_block_length(block_length, total) if scheme == "block" else None,
+        scheme=scheme,
+        repeats=repeats,
+        whole=unweighted and strata is None and scheme != "bayesian",
+    )
+
+
+def _are_repeats(weights: Array, weight_kind: WeightKind, scheme: str) -> bool:
+    if weight_kind not in get_args(WeightKind):
+        raise ValueError(f"weight_kind must be 'prior' or 'frequency', got {weight_kind!r}")
+    if weight_kind == "prior":
+        return False
+    if scheme in NEW_RESPONSES:
+        raise ValueError(f"the {scheme} scheme gives each repeat its own response; repeat the rows, or use pairs")
+    if not is_traced(weights):
+        if (weights % 1 > 0).any():
+            raise ValueError(f"frequency weights must be whole numbers, but row {(weights % 1 > 0).argmax()} is not")
+        if weights.sum() > MAX_COUNT:
+            raise ValueError(f"frequency weights sum to {weights.sum():,.0f}; the limit is {MAX_COUNT:,}")
+    return True
+
+
+def _strata_of_clusters(strata: Array, clusters: Array, size: int) -> Array:
+    """Numbered from 0 again, so that there are no more of them than clusters. An ignored row's is -1."""
+    own = _greatest(strata, clusters, size)
+    if not is_traced(own) and (astray := (strata >= 0) & (own[clusters] != strata)).any():
+        raise ValueError(f"each cluster must lie in one stratum, but that of row {astray.argmax()} does not")
+    return namespace(own).asarray(read_codes("strata", own, np.ones(size, bool))[0])
+
+
+def _greatest(values: Array, codes: Array, size: int) -> Array:
+    """For each code, and at least 0."""
+    if namespace(values, codes) is jnp:
+        return jnp.zeros(size, values.dtype).at[codes].max(values)
+    greatest = np.zeros(size, values.dtype)
+    np.maximum.at(greatest, codes, values)
+    return greatest
+
+
+def _block_length(given: int | None, total: Array) -> Array:
+    xp = namespace(total)
+    if given is None:
+        usual = xp.round(2 * xp.cbrt(total.astype(np.float32)))
+        return xp.asarray(xp.maximum(xp.minimum(usual.astype(np.int32), total // 2), 1), np.uint32)
+    if check_count("block_length", given) > 1 and not is_traced(total) and given > total // 2:
+        raise ValueError(f"block_length must be at most half of the {total:,} rows, got {given}")
+    return xp.asarray(given, np.uint32)

@@ -1,0 +1,107 @@
+"""`bootstrap` and `jackknife`."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxreg.arrays import is_traced
+from jaxreg.fitting import tiles
+from jaxreg.fitting.result import read_start
+from jaxreg.inputs.assembly import build_problem
+from jaxreg.inputs.convert import check_same_index
+from jaxreg.inputs.data import Data, read_data
+from jaxreg.inputs.labels import is_classifier
+from jaxreg.inputs.route import Route
+from jaxreg.inputs.schema import Schema
+from jaxreg.inputs.values import check_values
+from jaxreg.models.families.robust import Quantile
+from jaxreg.models.model import Model
+from jaxreg.resampling.boot.deletions import Jackknife
+from jaxreg.resampling.boot.experiment import Experiment
+from jaxreg.resampling.boot.result import Bootstrap
+from jaxreg.resampling.boot.schemes import Scheme, WeightKind, choose_scheme, make_resampler
+from jaxreg.resampling.streams import check_count, key_words
+from jaxreg.solvers.problem import Problem
+
+
+def bootstrap(
+    model: Model,
+    X: Any,
+    y: Any,
+    *,
+    n_resamples: int = 2000,
+    key: Any = 0,
+    weights: Any = None,
+    offset: Any = None,
+    exposure: Any = None,
+    start: Any = None,
+    scheme: Scheme | None = None,
+    clusters: Any = None,
+    strata: Any = None,
+    block_length: int | None = None,
+    weight_kind: WeightKind = "prior",
+) -> Bootstrap:
+    """Fit `model`, then refit it to resamples of the data. The data arguments and errors are those of `fit`.
+
+    Args:
+        n_resamples: The number of refits.
+        key: An int or a JAX key. Two models bootstrapped with one key see the same resamples.
+        scheme: "pairs", "bayesian", "stratified", "cluster" or "block", which reweight the rows; or "residual",
+            "wild" or "parametric", which draw new responses. None is "pairs", unless the next three say otherwise.
+        clusters: (n,) labels. The rows of a cluster are drawn, or multiplied, together.
+        strata: (n,) labels. Each stratum keeps its size. A classifier's default is its classes.
+        block_length: Of the runs of consecutive rows that are drawn; by default twice the cube root of n.
+        weight_kind: "frequency" if a weight is a number of repeats, each of which is then drawn on its own.
+    """
+    data, schema = read_data(model, X, y, weights, offset, exposure, batch=False)
+    check_same_index({"X": X, "y": y, "clusters": clusters, "strata": strata})
+    if scheme == "stratified" and strata is None and is_classifier(model.family):
+        strata = data.y[0]
+        if not is_traced(strata) and (np.asarray(strata) % 1 > 0).any():
+            raise ValueError("y holds proportions, not classes, so the stratified scheme needs strata=")
+    options = {"clusters": clusters, "strata": strata, "block_length": block_length}
+    chosen = choose_scheme(scheme, **options)
+    size, words, start = check_count("n_resamples", n_resamples), key_words(key), read_start(start)
+    route = Route.of(data, (model, key, start, [each for each in (clusters, strata) if hasattr(each, "shape")]))
+    with route.entered():
+        problem = _checked_problem(model, data, schema, start, route)
+        resampler = make_resampler(words, route.cast(problem.weights[0]), chosen, weight_kind, **options)
+        experiment, fit, batch = Experiment.begin(problem, data, schema, resampler, route, size)
+        fits = experiment.fits_of(batch.solve(experiment.problem.start)) if batch else experiment.refit(0, size)
+        return Bootstrap(fit, fits, experiment)
+
+
+def jackknife(
+    model: Model,
+    X: Any,
+    y: Any,
+    *,
+    weights: Any = None,
+    offset: Any = None,
+    exposure: Any = None,
+    clusters: Any = None,
+    weight_kind: WeightKind = "prior",
+) -> Jackknife:
+    """Fit `model`, then refit it without each row, or each cluster, in turn. The arguments are as for `bootstrap`."""
+    data, schema = read_data(model, X, y, weights, offset, exposure, batch=False)
+    check_same_index({"X": X, "y": y, "clusters": clusters})
+    if isinstance(model.family, Quantile) and clusters is None:
+        raise ValueError("the jackknife's errors are wrong for a quantile, however many rows there are; use bootstrap")
+    route = Route.of(data, (model, clusters if hasattr(clusters, "shape") else None))
+    with route.entered():
+        problem = _checked_problem(model, data, schema, None, route)
+        units = make_resampler(key_words(0), route.cast(problem.weights[0]), "pairs", weight_kind, clusters)
+        counts = units.counts
+        experiment, fit, _ = Experiment.begin(problem, data, schema, units, route, len(counts))
+        # The first unit of each slot, and one that does not exist for an empty slot.
+        firsts = route.xp.where(counts > 0, route.xp.cumsum(counts) - counts, counts.sum()).astype(np.int32)
+        # The differences are small, and are then multiplied by their number.
+        fits = experiment.leave_out(firsts, units.total, tiles.with_tolerance(problem, batch=False).tol)
+        return Jackknife(fit, fits, route.cast(counts))
+
+
+def _checked_problem(model: Model, data: Data, schema: Schema, start: Any, route: Route) -> Problem:
+    problem = build_problem(model, data, schema, start, route, batch=False)
+    if route.on_host:
+        check_values(problem.family, data, schema)
+    return problem

@@ -1,0 +1,83 @@
+"""Rows at which many refits are judged."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxreg.arrays import Array, is_traced, namespace, replaced
+from jaxreg.fitting.result import Fit
+from jaxreg.inputs.data import effective_rows, read_new
+from jaxreg.inputs.route import Route
+from jaxreg.inputs.values import check_values
+from jaxreg.solvers.problem import Problem
+
+MAX_CELLS = 2**20  # of predictions at a time
+
+
+class NewRows(NamedTuple):
+    """Read already, with classes numbered, and with zeros for the X and offset of a row of weight 0."""
+
+    X: Array  # (m, p)
+    y: Array | None  # (m,), or (B, m)
+    weights: Array
+    offset: Array | None
+
+    @classmethod
+    def read(cls, fit: Fit, X: Any, y: Any, weights: Any, offset: Any, exposure: Any) -> tuple["NewRows", Route]:
+        data = read_new(fit.schema, fit.family, X, y, weights, offset, exposure, ())
+        route = Route.of([*data, fit.coef])
+        if not route.traced:
+            known = np.full((1, len(data.X)), fit.family.typical_mean) if data.y is None else data.y
+            check_values(fit.family, data._replace(X=data.X[None], y=known), fit.schema)
+        weights, offset = effective_rows(fit.family, data, route)
+        return cls._of(route, data.X, None if data.y is None else data.y[0], weights[0], offset[0]), route
+
+    @classmethod
+    def in_problem(cls, problem: Problem) -> "NewRows":
+        y = problem.y[0] if len(problem.y) == 1 else problem.y
+        return cls._of(Route.of([problem.start]), problem.X[0], y, problem.weights[0], problem.offset[0])
+
+    @classmethod
+    def _of(cls, route: Route, X: Array, y: Array | None, weights: Array, offset: Array) -> "NewRows":
+        X, y, weights, offset = jax.tree.map(route.cast, (X, y, weights, offset))
+        if is_traced(weights) or not weights.all():
+            X, offset = (route.xp.where(weights.reshape(-1, *(1,) * (a.ndim - 1)) == 0, 0, a) for a in (X, offset))
+        return cls(X, y, weights, offset if is_traced(offset) or offset.any() else None)
+
+    def take(self, rows: Any) -> "NewRows":
+        y, offset = self.y, self.offset
+        return NewRows(
+            self.X[rows],
+            y if y is None else y[..., rows],
+            self.weights[rows],
+            offset if offset is None else offset[rows],
+        )
+
+    def blocks(self, size: int) -> Iterator["NewRows"]:
+        """Few enough at a time for `size` refits' predictions to be held."""
+        step = max(4 * MAX_CELLS // size, 1)
+        return (self.take(slice(begin, begin + step)) for begin in range(0, max(len(self.X), 1), step))
+
+    def predict(self, fit: Fit, scale: Literal["mean", "link"] = "mean") -> Array:
+        return _plain(fit).predict(self.X, offset=self.offset, scale=scale)
+
+    def score(self, fit: Fit) -> Array:
+        if fit.family.quadratic and namespace(fit.coef, self.X) is np:  # far quicker than a round trip through JAX
+            residuals = self.predict(fit)
+            residuals -= np.where(self.weights > 0, self.y, 0)
+            return np.square(residuals, out=residuals) @ self.weights / (2 * self.weights.sum())
+        return _plain(fit).score(self.X, self.y, weights=self.weights, offset=self.offset)
+
+    def determined(self, fits: Fit) -> Array:
+        """Whether each fit's data determine each prediction, or would have if it had not failed: (B, m) or (B, 1)."""
+        if not is_traced(fits) and not fits.null_vector.any():
+            return namespace(fits.status).ones((*fits.status.shape, 1), bool)
+        return replaced(fits, status=0 * fits.status).estimable(self.X)
+
+
+def _plain(fit: Fit) -> Fit:
+    classes = fit.schema.classes and tuple(range(len(fit.schema.classes)))
+    return replaced(fit, schema=dataclasses.replace(fit.schema, classes=classes, has_offset=False))

@@ -1,0 +1,1 @@
+"""Paths over the strength of a penalty, and cross-validation."""

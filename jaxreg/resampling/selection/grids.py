@@ -1,0 +1,158 @@
+"""The strengths to try: those given, or a grid from the one at which the penalty leaves nothing."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.arrays import Array, fresh
+from jaxreg.fitting import eager, implicit, tiles
+from jaxreg.fitting.prediction import linear
+from jaxreg.inputs.convert import to_array
+from jaxreg.inputs.route import Route
+from jaxreg.models.families.base import GLM, Family
+from jaxreg.models.numbers import NON_NEGATIVE_NUMBER, Rule, checked
+from jaxreg.resampling.streams import check_count
+from jaxreg.solvers.problem import Problem
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    alphas: Any
+    n_alphas: int
+    min_ratio: float | None
+
+    def __post_init__(self) -> None:
+        check_count("n_alphas", self.n_alphas)
+        if self.min_ratio is not None:
+            checked("min_ratio", self.min_ratio, Rule("between 0 and 1", lambda ratio: (ratio > 0) & (ratio < 1)))
+        if self.alphas is not None and (np.ndim(self.alphas) != 1 or len(self.alphas) == 0):
+            raise ValueError(f"alphas must be a list of numbers, got {self.alphas!r}; n_alphas sets a grid's length")
+        if self.alphas is not None:
+            checked("alphas", self.alphas, NON_NEGATIVE_NUMBER)
+
+    def __len__(self) -> int:
+        return self.n_alphas if self.alphas is None else len(self.alphas)
+
+    def of(self, problem: Problem, n_mixes: int, route: Route) -> Array:
+        """Descending strengths (B, R, L) for a problem with plain columns, whose own are those of an alpha of 1."""
+        xp, shape = route.xp, (len(problem.y), n_mixes, len(self))
+        if self.alphas is not None:
+            return xp.broadcast_to(xp.sort(route.cast(to_array("alphas", self.alphas)))[::-1], shape)
+        with np.errstate(all="ignore"):
+            top, bottom = _ends(problem, route)
+        bottom = bottom if self.min_ratio is None else top * self.min_ratio
+        steps = route.cast(np.linspace(0, 1, len(self)))[None, None]
+        return xp.broadcast_to(top[..., None] * (bottom / top)[..., None] ** steps, shape)
+
+
+def _ends(problem: Problem, route: Route) -> tuple[Array, Array]:
+    """Each (B, R)."""
+    xp, first, k = route.xp, int(problem.intercept), problem.n_columns
+    share = route.cast(problem.weights) / problem.weights.sum()
+    X = route.cast(problem.X[0])
+    X = X if not route.traced and share.all() else xp.where(share.T > 0, X, 0)
+    moved = X - X[xp.argmax(share)][None]
+    mean = _times(share, moved)
+    variance = xp.maximum(xp.einsum("n,nk,nk->k", share[0], moved, moved)[None] - mean * mean, 0)
+    unit = xp.sqrt(variance) if problem.standardize else xp.ones_like(variance)
+    l1, l2 = (
+        0 * unit if term is None else term[:, first:k] * unit**power
+        for power, term in ((1, problem.l1), (2, problem.l2))
+    )
+    idle = (variance == 0) & (problem.intercept or (X == 0).all(0, keepdims=True))
+    slopes, curvature = _null_slopes(problem, X, share, ((l1 + l2 == 0).all(0, keepdims=True) & ~idle)[0], route)
+
+    if first:  # their mean is 0 but for rounding, which must not pass for a signal
+        slopes = slopes - slopes[..., xp.argmax(share), None]
+        slopes = slopes - (slopes * share[None]).sum(2, keepdims=True)
+    gradient = _times(slopes * share[None], moved if first else X)  # (B, classes, p)
+    pull = abs(gradient)
+    if problem.bounds is not None:
+        low, high = (bound[None, :, first:k] for bound in problem.bounds)
+        pull = xp.where(xp.where(gradient > 0, low < 0, high > 0), pull, 0)
+    ratios = xp.where((l1 > 0)[None, :, None], pull[:, None] / xp.where(l1 > 0, l1, 1)[None, :, None], 0)
+    if problem.groups is None:
+        top = ratios.max((2, 3), initial=0)
+    else:
+        groups = np.array(problem.groups[first:k])
+        top = xp.sqrt(_times(xp.square(ratios).sum(2), route.cast(groups[:, None] == np.unique(groups))).max(2))
+    # At the very threshold rounding decides, and a quantile fit is not unique.
+    top *= 1 + (1e-4 if problem.family.box or route.dtype == np.float32 else 1e-8)
+    bottom = top * xp.where((share > 0).sum() > k, 1e-4, 1e-2).astype(top.dtype)
+
+    # A ridge term never leaves nothing. Its grid runs from well above the columns' curvatures to well below.
+    held = (l2 > 0) & ~idle
+    sizes = xp.where(held, (variance if first else _times(share, X * X)) / xp.where(held, l2, 1), 0)
+    most = curvature[:, None] * xp.maximum(10 * sizes.sum(1), 1000 * sizes.max(1, initial=0))[None]
+    least = curvature[:, None] * 1e-4 * sizes.min(1, where=held, initial=np.inf)[None]
+    sparse = (l1 > 0).any(1)[None]
+    top, bottom = xp.where(sparse, top, most), xp.where(sparse, bottom, least)
+    sound = (top > 0) & (top < np.inf)
+    return xp.where(sound, top, 1), xp.where(sound, bottom, 1e-2)
+
+
+def _times(values: Array, matrix: Array) -> Array:
+    return linear(values, matrix.T, intercept=False)
+
+
+def _null_slopes(problem: Problem, X: Array, share: Array, free: Array, route: Route) -> tuple[Array, Array]:
+    """The loss's slopes (B, classes, n) in the fit to the `free` columns, up to a constant; and a curvature (B,)."""
+    xp, family, n_classes = route.xp, problem.family, problem.family.n_predictors
+    y = xp.where(share > 0, route.cast(problem.y), family.typical_mean)
+    offset = xp.moveaxis(route.cast(problem.offset).reshape(1, problem.n_rows, n_classes), 2, 1)
+    offset, columns = (
+        xp.where(share[None] > 0, offset, 0),
+        xp.where(free[None], X, 0) if route.traced else X[:, np.asarray(free)],
+    )
+    bare = route.on_host and problem.intercept and not free.any() and n_classes == 1 and not family.estimates
+    if bare and family.quadratic:
+        return offset - y[:, None], np.ones(len(y))
+    if bare and isinstance(family, GLM) and not offset.any():
+        eta = np.asarray(family.functions.eta((y * share).sum(1)))[:, None, None] + offset
+    else:
+        coef, nuisance = _fit_null(problem, columns, free, route)
+        family = family.given(nuisance)
+        eta = (
+            offset
+            + coef[..., :1] * problem.intercept
+            + _times(coef[..., problem.intercept :][..., : columns.shape[1]], columns.T)
+        )
+    slopes, curvature = map(xp.asarray, _slopes(*fresh((family, eta, y, share))))
+    if family.box:  # the rows that the fit passes through bear whatever load the others leave
+        design = xp.concatenate([xp.ones((len(X), int(problem.intercept)), X.dtype), columns], axis=1)
+        gaps = abs(eta[:, 0] - y)
+        on_fit = gaps <= float(np.finfo(X.dtype).eps) ** 0.5 * (gaps * share).sum(1, keepdims=True)
+        slopes, weighted = xp.where(on_fit, 0, slopes[:, 0]), design[None] * (share * on_fit)[..., None]
+        loads = xp.linalg.pinv(weighted.mT @ design[None]) @ _times(slopes * share, design)[..., None]
+        slopes = xp.where(on_fit, -_times(loads[..., 0], design.T), slopes)[:, None]
+    return slopes, curvature
+
+
+def _fit_null(problem: Problem, columns: Array, free: Array, route: Route) -> tuple[Array, Array | None]:
+    """The coefficients (B, classes, columns), which are NaN if it fails."""
+    xp, n_classes = route.xp, problem.family.n_predictors
+    places = np.arange(problem.n_columns) if route.traced else np.flatnonzero(np.r_[[True] * problem.intercept, free])
+    if len(places) == 0:  # a family's own number must still be estimated
+        columns, places = xp.zeros((len(columns), 1), columns.dtype), np.zeros(1, int)
+
+    def chosen(values: Array) -> Array:
+        return values.reshape(1, n_classes, -1)[..., places].reshape(1, -1)
+
+    null = problem.replace(X=columns[None], l1=None, l2=None, groups=None, descent=None, spares=True, matrix_free=False)
+    null = null.replace(**jax.tree.map(chosen, {"start": problem.start, "bounds": problem.bounds}))
+    null = tiles.with_tolerance(null, batch=False)
+    solution = implicit.solve(null) if route.traced else eager.Batch(null, null.size).solve()
+    coef = xp.where(solution.status[:, None] == 0, solution.coef, np.nan)
+    return coef.reshape(len(coef), n_classes, -1), solution.nuisance
+
+
+@jax.jit
+def _slopes(family: Family, eta: Array, y: Array, share: Array) -> tuple[Array, Array]:
+    family, eta = family.along(1), jnp.moveaxis(eta, 1, 0) if family.n_predictors > 1 else eta[:, 0]
+    slopes, losses = family.slope(eta, y), family.loss(eta, y)
+    slopes = jnp.where(share[None] > 0, jnp.moveaxis(slopes.reshape(-1, *y.shape), 0, 1), 0)
+    squares = (jnp.square(slopes).mean(1) * share).sum(1)
+    return slopes, squares / (2 * jnp.where(share > 0, jnp.abs(losses) * share, 0).sum(1))

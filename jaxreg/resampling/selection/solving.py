@@ -1,0 +1,113 @@
+"""One design, fitted for every combination of some weights, responses, mixes of the penalty, and strengths."""
+
+import functools
+import math
+
+import jax
+import numpy as np
+
+from jaxreg.arrays import Array
+from jaxreg.fitting import threads, tiles
+from jaxreg.fitting.drawn import complete, solve_drawn
+from jaxreg.fitting.eager import Batch, Draw
+from jaxreg.inputs.route import Route
+from jaxreg.linalg.products import MAX_UNROLLED
+from jaxreg.progress import progress
+from jaxreg.solvers.paths.lines import Lines
+from jaxreg.solvers.paths.moments import Moments
+from jaxreg.solvers.paths.ridge import Spectrum, is_uniform
+from jaxreg.solvers.paths.working_set import can_follow, follow
+from jaxreg.solvers.problem import Problem, Solution
+
+STRIDE = 8  # one strength in so many is solved cold, and starts its neighbours
+MANY_COLUMNS = 200
+
+
+class Paths:
+    """
+    Args:
+        problem: With plain columns for features, and strengths (R, k) or (1, k) for an alpha of 1.
+        automatic: Whether the model leaves the choice of solver open.
+        planned: The number of members that tiles are cut for.
+        reweighted: Whether several weights will come, so that even one is best solved as they are.
+    """
+
+    def __init__(self, problem: Problem, route: Route, planned: int, *, automatic: bool, reweighted: bool) -> None:
+        self.problem, self.route, self.planned, self.reweighted = problem, route, planned, reweighted
+        self.automatic = automatic
+        self._batch: Batch | None = None
+        self.open = automatic and route.on_host and problem.groups is None and problem.bounds is None
+
+    def solve(self, weights: Array, y: Array, alphas: Array, *, tight: bool = False) -> Solution:
+        """For `weights` (F, n), `y` (B, n) and descending `alphas` (B, R, L); the members are in that order."""
+        problem = tiles.with_tolerance(self.problem.replace(y=y), batch=not tight)
+        with progress(0 if self.route.traced else len(weights) * alphas.size):
+            if self.open and (solution := self._short_cut(problem, weights, alphas)) is not None:
+                return complete(solution, *self._members(problem, weights, alphas))
+            return self._in_batches(
+                *self._members(problem, weights, alphas), len(weights) * alphas.size, alphas.shape[2]
+            )
+
+    def _short_cut(self, problem: Problem, weights: Array, alphas: Array) -> Solution | None:
+        n, k, quadratic = problem.n_rows, problem.n_coef, problem.family.quadratic
+        sparse, long = problem.l1 is not None, quadratic and k < n
+        if sparse and not (long or (can_follow(problem.family) and k > min(n // 2, MANY_COLUMNS))):
+            return None
+        if not sparse and not (quadratic and is_uniform(problem)):
+            return None
+        moments = self._moments if sparse and long else None
+
+        def work(i: int) -> Solution:
+            lines = Lines(problem.replace(weights=weights[i, None]), alphas)
+            with np.errstate(all="ignore"):
+                return (moments and moments.solve(lines)) or (follow(lines) if sparse else Spectrum.of(lines).solve())
+
+        found = threads.walk(work, len(weights), 1, 64 * n * k, counts=alphas.size)
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *found)
+
+    @functools.cached_property
+    def _moments(self) -> Moments:
+        with np.errstate(all="ignore"):
+            return Moments(self.problem)
+
+    def _members(self, problem: Problem, weights: Array, alphas: Array) -> tuple[Problem, Draw]:
+        """A typical member, and what each has of its own."""
+        xp, shape = self.route.xp, (len(weights), *alphas.shape)
+        roomy = problem.n_coef > MAX_UNROLLED and problem.family.tame and not (problem.family.box or problem.spares)
+        if self.automatic and roomy and problem.l1 is None and problem.l2 is not None:
+            # Proximal steps share one Hessian among a tile's members, where Newton's would take one for each.
+            problem = problem.replace(l1=0 * problem.l2, matrix_free=problem.n_columns > 2 * problem.n_rows)
+        terms = {name: term for name in ("l1", "l2") if (term := getattr(problem, name)) is not None}
+
+        def draw(members: Array) -> dict[str, Array]:
+            fold, response, mix, _ = (members // math.prod(shape[i + 1 :]) % shape[i] for i in range(4))
+            alpha = alphas.reshape(-1, 1)[members % alphas.size]
+            own = {name: alpha * term[mix % len(term)] for name, term in terms.items()}
+            own |= {"weights": weights[fold]} if self.reweighted else {}
+            return own | ({"y": xp.asarray(problem.y[response], problem.dtype)} if len(problem.y) > 1 else {})
+
+        least = {name: alphas.min() * term.min(0, keepdims=True) for name, term in terms.items()}
+        return problem.replace(y=problem.y[:1], **least), draw
+
+    def _in_batches(self, problem: Problem, draw: Draw, size: int, length: int) -> Solution:
+        if self.route.traced:
+            return solve_drawn(problem, size, draw, self.route)
+
+        def solve(size: int, draw: Draw) -> Solution:
+            if self._batch is None or len(self.problem.y) > 1:  # the responses may be others
+                self._batch = Batch(problem, size, draw, like=self.planned)
+            return self._batch.others(size, draw, problem.tol).solve()
+
+        xp, members = self.route.xp, np.arange(size, dtype=np.int32)
+        place = members % length
+        nearest = members - place + np.minimum(place // STRIDE * STRIDE + STRIDE // 2, length - 1)
+        leaders = np.unique(nearest) if length > 2 * STRIDE else members
+        cold = xp.full((1, problem.n_coef), np.nan, problem.dtype)
+        first = solve(len(leaders), lambda i: {**draw(leaders[i]), "start": cold.repeat(len(i), 0)})
+        if len(leaders) == size:
+            return first
+        others, starts = np.setdiff1d(members, leaders), xp.where(first.status[:, None] == 0, first.coef, cold)
+        source = np.searchsorted(leaders, nearest[others])
+        rest = solve(len(others), lambda i: {**draw(others[i]), "start": starts[source[i]]})
+        order = np.argsort(np.concatenate([leaders, others]))
+        return jax.tree.map(lambda *parts: xp.concatenate(parts)[order], first, rest)

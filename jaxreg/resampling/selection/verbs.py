@@ -1,0 +1,158 @@
+"""`path` and `cross_validate`."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from jaxreg.arrays import Array, is_traced
+from jaxreg.fitting.errors import FitError, raise_if_failed
+from jaxreg.fitting.threads import lone_blas
+from jaxreg.inputs.convert import check_same_index
+from jaxreg.inputs.data import Data, read_data
+from jaxreg.inputs.labels import is_classifier
+from jaxreg.inputs.route import Route
+from jaxreg.models.model import Model
+from jaxreg.models.penalties import Penalty
+from jaxreg.progress import progress
+from jaxreg.resampling.rows import NewRows
+from jaxreg.resampling.scoring import Metric, higher_is_better, read_metric
+from jaxreg.resampling.selection import choosing
+from jaxreg.resampling.selection.folds import read_folds
+from jaxreg.resampling.selection.grids import Grid
+from jaxreg.resampling.selection.held_out import fold_scores
+from jaxreg.resampling.selection.results import CrossValidation, Path
+from jaxreg.resampling.selection.searches import plan
+from jaxreg.resampling.streams import key_words
+from jaxreg.solvers.problem import Status
+
+
+def path(
+    model: Model,
+    X: Any,
+    y: Any,
+    *,
+    alphas: Any = None,
+    n_alphas: int = 100,
+    min_ratio: float | None = None,
+    weights: Any = None,
+    offset: Any = None,
+    exposure: Any = None,
+) -> Path:
+    """Fit `model` at many strengths of its penalty, whose own `alpha` is not used. The data are as for `fit`.
+
+    Args:
+        alphas: The strengths, which are sorted. None is a geometric grid, down from the least at which every
+            penalised coefficient is 0 or, for a ridge term alone, from one that leaves next to nothing.
+        n_alphas: The length of that grid.
+        min_ratio: Of its last strength to its first. For a lasso, None is 1e-4, or 0.01 if columns outnumber rows.
+
+    Raises:
+        FitError: If every fit fails.
+    """
+    data, schema = read_data(model, X, y, weights, offset, exposure, batch=False)
+    if not isinstance(model.penalty, Penalty):
+        raise ValueError("path needs a model with a penalty that has an alpha, such as jaxreg.L1(1.0)")
+    grid, route = Grid(alphas, n_alphas, min_ratio), Route.of(data, (model, alphas))
+    with route.entered(), lone_blas(data.X.size):
+        (search,) = plan(model, data, schema, route, grid, None, None, 1)
+        fits = search.fits(search.on_all_rows(search.alphas))
+        if not route.traced and not fits.ok.any():
+            raise_if_failed(fits[0], data)
+        return Path(route.xp.array(search.alphas[0, 0]), fits)
+
+
+def cross_validate(
+    model: Model,
+    X: Any,
+    y: Any,
+    *,
+    folds: Any = 5,
+    key: Any = 0,
+    alphas: Any = None,
+    l1_ratios: Any = None,
+    degrees: Any = None,
+    n_alphas: int = 100,
+    min_ratio: float | None = None,
+    scoring: Metric | None = None,
+    strata: Any = None,
+    groups: Any = None,
+    ordered: bool = False,
+    weights: Any = None,
+    offset: Any = None,
+    exposure: Any = None,
+) -> CrossValidation:
+    """Choose the strength of the model's penalty, its mix and its degree by their scores on held-out rows.
+
+    Each fold learns its own scaling. With y as (B, n), or a dataframe, each response gets its own choice.
+
+    Args:
+        folds: Their number; "loo", to leave out one row at a time; a label for each row; `(train, test)` pairs of
+            indices; or a scikit-learn splitter.
+        key: An int or a JAX key, which shuffles the rows.
+        alphas, n_alphas, min_ratio: As for `path`. A model without a penalty is just scored.
+        l1_ratios, degrees: Lists to search too, for an `ElasticNet` and of a `Polynomial`.
+        scoring: None is the mean loss, as in `Fit.score`. A metric `f(y_true, y_pred)`, or the name of one in
+            `jaxreg.metrics`, sees predicted means; whether higher is better is found by trying it.
+        strata: (n,) labels, each to be spread evenly over the folds. A classifier's default is its classes.
+        groups: (n,) labels, each to be kept in one fold.
+        ordered: Whether the rows, or the sorted groups, are in order of time. Each fold then trains on its past.
+
+    Raises:
+        FitError: If there is one response, and no candidate has a score.
+    """
+    data, schema = read_data(model, X, y, weights, offset, exposure, batch=True)
+    if any(part is not None and len(part) > 1 for part in (data.X, *data[2:])):
+        raise ValueError("in cross_validate only y may have a batch axis; X, weights and offset are shared")
+    check_same_index({"X": X, "y": y, "strata": strata, "groups": groups, "folds": folds})
+    grid, words, many = Grid(alphas, n_alphas, min_ratio), key_words(key), len(data.y) > 1
+    metric = None if scoring is None else read_metric(scoring)
+    if hasattr(folds, "get_n_splits"):
+        folds, groups = folds.split(data.X[0], data.y[0], **({} if groups is None else {"groups": groups})), None
+    if (
+        is_classifier(model.family)
+        and isinstance(folds, Integral)
+        and strata is groups is None
+        and not (ordered or many)
+    ):
+        strata = (1.0 * data.y[0]).round()
+    labels = [part for part in (strata, groups) if hasattr(part, "shape")]
+    route = Route.of(data, (model, alphas, l1_ratios, key, labels))
+
+    with route.entered(), lone_blas(data.X.size):
+        folds = read_folds(folds, _counted(data), words, strata=strata, groups=groups, ordered=ordered)
+        searches = plan(model, data, schema, route, grid, l1_ratios, degrees, len(folds))
+        problem = searches[0].padding.own
+        rows = NewRows.in_problem(problem)
+        with progress(0 if route.traced else len(searches) * searches[0].alphas.size * len(folds)):
+            by_fold = route.xp.stack([fold_scores(search, folds, rows, metric) for search in searches], axis=1)
+        scores, se = choosing.mean_and_error(by_fold, folds.held_weights(rows.weights))
+        flipped = metric is not None and higher_is_better(metric, rows, problem.family.n_predictors)
+        axes = choosing.Axes(many, degrees, l1_ratios, isinstance(model.penalty, Penalty))
+        best, one_se = choosing.choose(searches, axes, scores, se, flipped)
+
+        if not (route.traced or many or best.fit.ok):
+            if best.fit.status != Status.NOT_CONVERGED or not np.isnan(best.score):
+                raise_if_failed(best.fit, data)
+            raise FitError(_NO_SCORE, Status.NOT_CONVERGED)
+        tried = route.xp.stack([search.alphas for search in searches], axis=1)
+        return CrossValidation(
+            axes.kept(tried) if axes.alphas else None,
+            *(None if given is None else route.xp.asarray(given) for given in (l1_ratios, degrees)),
+            *(axes.kept(part) for part in (scores, se, by_fold)),
+            *(best, one_se, folds, "mean loss" if metric is None else getattr(metric, "__name__", "a metric")),
+        )
+
+
+_NO_SCORE = (
+    "no candidate has a score: in some fold its fit failed, as when the rows left are separated or lack a class, or "
+    "the metric is undefined there. Use a penalty, other folds or another metric."
+)
+
+
+def _counted(data: Data) -> Array:
+    """The rows that count. They are known, even in a traced call, unless the weights or exposures are traced."""
+    counted = np.ones(data.X.shape[1], bool) if data.weights is None else data.weights[0] > 0
+    if data.exposure is not None:
+        counted = counted & (data.exposure[0] != 0)
+    return counted if is_traced(counted) else np.asarray(counted)

@@ -1,0 +1,1 @@
+"""Bias and variance in a simulated world, whose truth is known."""

@@ -1,0 +1,91 @@
+"""From the replicates' predictions at the test rows to a `BiasVariance`."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.arrays import Array, fresh
+from jaxreg.fitting.result import Fit
+from jaxreg.inputs.route import Route
+from jaxreg.models.families.base import GLM
+from jaxreg.resampling.decomposition import Tile, Tiles, decompose, means_of, tiles_of
+from jaxreg.resampling.rows import MAX_CELLS, NewRows
+from jaxreg.resampling.simulation.result import Average, BiasVariance
+from jaxreg.resampling.simulation.sampler import Sampler
+from jaxreg.worlds import World
+
+N_CURVES = 50
+
+
+class Judge(NamedTuple):
+    rows: NewRows  # whose y is the true mean
+    noise: Array
+    noise_se: Array
+    family: GLM | None  # in whose deviance; None for squared error
+    route: Route
+
+    def of_fits(self, fits: Fit) -> BiasVariance:
+        rows, scale = self.rows._replace(y=None), "mean" if self.family is None else "link"
+
+        def evaluate(some: Fit, _: Array) -> Tile:
+            return Tile(rows.predict(some, scale), some.ok[:, None])  # type: ignore[arg-type]
+
+        unknown = [(fits.ok[:, None] & ~block.determined(fits)).sum(0) for block in rows.blocks(len(fits))]
+        counts = zip(unknown, rows.blocks(len(fits)), strict=True)
+        undetermined = self.route.xp.concatenate([self.route.xp.broadcast_to(n, len(own.X)) for n, own in counts])
+        tiles = tiles_of(fits, self.rows.y.size, evaluate)
+        return self._split(tiles, (~fits.ok).sum(), undetermined, fits)
+
+    def of_predictions(self, means: Array) -> BiasVariance:
+        xp, family, step = self.route.xp, self.family, max(MAX_CELLS // self.rows.y.size, 1)
+        ok = xp.isfinite(means).reshape(len(means), -1).all(1, keepdims=True)
+        if not self.route.traced and not ok.any():
+            raise ValueError("every replicate gave a prediction that is not finite")
+        eta = means if family is None else xp.asarray(_eta(family, fresh(means)))
+        tiles = [Tile(eta[begin : begin + step], ok[begin : begin + step]) for begin in range(0, len(eta), step)]
+        return self._split(lambda: iter(tiles), (~ok).sum(), xp.zeros(len(self.rows.X), int), None)
+
+    def _split(self, tiles: Tiles, n_failed: Array, undetermined: Array, fits: Fit | None) -> BiasVariance:
+        xp, first = self.route.xp, self.route.xp.asarray(next(tiles()).predictions)[:N_CURVES]
+        *both, mean = decompose(tiles, self.rows.y, self.family)
+        # The noise is given, or was simulated for each row apart.
+        noises = (self.noise, self.noise_se), (self.noise.mean(), _length(self.noise_se.ravel()) / self.noise.size)
+        by_row, average = (
+            Average(
+                *(parts.bias2[()], parts.variance[()], noise, parts.bias2 + parts.variance + noise),
+                *(parts.bias2_se[()], parts.variance_se[()], se, _length(xp.stack([parts.error_se, se]))),
+            )
+            for parts, (noise, se) in zip(both, noises, strict=True)
+        )
+        curves = xp.array(first if self.family is None else means_of(self.family, fresh(first)))
+        loss = "squared error" if self.family is None else "deviance"
+        return BiasVariance(
+            *by_row, average, mean, curves, self.rows.X, self.rows.y, n_failed, undetermined, fits, loss
+        )
+
+
+def simulate_noise(world: World, X_test: Any, family: GLM, sampler: Sampler, size: int) -> tuple[Array, Array]:
+    """The mean deviance of `size` new responses at each test row, and its standard error."""
+    eta = _eta(family, jnp.asarray(world.truth(X_test), float)).T
+
+    def deviance(key: Array) -> Array:
+        y = world.respond(jax.random.fold_in(key, 2**31 - 2), X_test)
+        return jnp.where(jnp.isinf(eta) if eta.ndim == 1 else False, 0, 2 * family.loss(eta, y))
+
+    draw, width = sampler.mapped(deviance, eta), min(size, max(MAX_CELLS // eta.size, 1))
+    count, sums = -(-size // width) * width, jnp.zeros((2, len(X_test)))
+    for begin in range(0, count, width):
+        drawn = draw(np.arange(begin, begin + width, dtype=np.int32))
+        sums += jnp.stack([drawn.sum(0), jnp.square(drawn).sum(0)])
+    mean, square = sums / count
+    return mean, jnp.sqrt(jnp.maximum(square - mean * mean, 0) / (count - 1))
+
+
+def _eta(family: GLM, mean: Array) -> Array:
+    return jnp.log(mean) if family.n_predictors > 1 else family.functions.eta(mean)
+
+
+def _length(values: Array) -> Array:
+    return (values * values).sum(0) ** 0.5

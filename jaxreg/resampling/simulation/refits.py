@@ -1,0 +1,107 @@
+"""Models fitted to every replicate of a world."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+
+from jaxreg.arrays import Array, fresh
+from jaxreg.fitting import threads, tiles
+from jaxreg.fitting.drawn import complete, solve_drawn
+from jaxreg.fitting.eager import Draw
+from jaxreg.fitting.errors import FitError
+from jaxreg.fitting.programs import limited_jit
+from jaxreg.fitting.result import Fit, tally
+from jaxreg.inputs.assembly import about_the_middle, build_problem
+from jaxreg.inputs.data import Data
+from jaxreg.inputs.route import Route
+from jaxreg.inputs.schema import Schema
+from jaxreg.linalg.products import MAX_UNROLLED
+from jaxreg.models.model import Model
+from jaxreg.resampling.degrees import Padding
+from jaxreg.resampling.simulation.sampler import Sampler
+from jaxreg.solvers.methods.nested import solve_nested
+from jaxreg.solvers.problem import Problem, Solution, Status
+
+NESTED_BYTES = 2**20  # of a tile's columns, which are read twice for each of them
+
+
+def fit_replicates(
+    cases: Sequence[tuple[Model, int | None]],
+    data: Data,
+    schema: Schema,
+    sampler: Sampler,
+    X_test: Array,
+    size: int,
+    route: Route,
+) -> Iterator[Fit]:
+    """A batch for each model, with the number of rows that it is to see, or None for all."""
+    fixed = route.cast(sampler.design()) if sampler.fixed_design else None
+    typical = X_test[None] if fixed is None else fixed
+    schemas, problems = [dataclasses.replace(schema, features=model.features) for model, _ in cases], []
+    for (model, _), own in zip(cases, schemas, strict=True):
+        problem = build_problem(model, data, own, None, route, batch=False)
+        problem = problem if fixed is None else problem.replace(X=fixed)
+        problems.append(about_the_middle(problem, typical, route.xp.ones(typical.shape[:2]), route))
+
+    widest, nested = max(problems, key=lambda each: each.n_columns), None
+    if route.on_host and fixed is None and all(rows is None and _is_plain(model, widest) for model, rows in cases):
+        problems = [problem.replace(origin=widest.origin) for problem in problems]
+        nested = _solve_nested(widest, size, sampler.draw, len(cases))
+
+    for (_, n_rows), own, padding in zip(cases, schemas, Padding.among(problems), strict=True):
+        draw, problem = _draw(sampler, padding, n_rows), padding.problem(own_design=fixed is None)
+        if nested is None:
+            solution = solve_drawn(problem, size, draw, route, own_design=fixed is None)
+        else:
+            first = Solution(*(part if part is None else part[padding.own.n_coef - 1] for part in nested))
+            first = first._replace(
+                **{name: getattr(first, name)[:, : problem.n_coef] for name in ("coef", "null_vector")}
+            )
+            solution = complete(first, problem, draw, own_design=True)
+        fits = Fit.from_solution(padding.trim(solution), padding.own, own)
+        if not route.traced and not fits.ok.any():
+            raise FitError(f"every replicate failed: {tally(fits.status)}", Status(int(fits.status[0])))
+        yield fits
+
+
+def _draw(sampler: Sampler, padding: Padding, n_rows: int | None) -> Draw:
+    def draw(replicates: Array) -> dict[str, Array]:
+        drawn = sampler.draw(replicates)
+        if "X" in drawn:
+            drawn["X"] = padding.expand(drawn["X"])
+        if n_rows is not None:
+            weights = padding.own.weights
+            drawn["weights"] = weights * (sampler.ranks(replicates) < n_rows).astype(weights.dtype)
+        return drawn
+
+    return draw
+
+
+def _is_plain(model: Model, widest: Problem) -> bool:
+    """Whether this is least squares on a narrow polynomial."""
+    free = model.penalty is None and model.bounds is None and model.solver is None
+    return free and model.family.quadratic and model.features is not None and widest.n_columns <= MAX_UNROLLED
+
+
+@limited_jit
+def _attempt(tile: Problem) -> tuple[Array, Array, Array]:
+    return solve_nested(jax.tree.map(lambda leaf: leaf.astype(tile.dtype), tile))
+
+
+def _solve_nested(problem: Problem, size: int, draw: Draw, n_cases: int) -> Solution:
+    """With a leading axis for the number of columns."""
+    placed = jax.device_put(fresh(tiles.with_tolerance(problem.replace(X=None, y=None), batch=True)))
+    each = 8 * (problem.n_rows + problem.n_coef) * (problem.n_coef + 1)
+    width = 1 << max(min(NESTED_BYTES // each, 2 * size - 1), 1).bit_length() - 1
+
+    def work(begin: int) -> tuple[Array, Array, Array]:
+        with jax.default_matmul_precision("default"):  # see `linalg.products`
+            return _attempt(placed.replace(**draw(threads.members_from(begin, width, size))))
+
+    draw(threads.members_from(0, width, size))  # compiled once, before the threads want it
+    done = threads.walk(work, size, width, 4 * each, counts=n_cases)
+    coef, objective, sound = (np.concatenate(parts, axis=1)[:, :size] for parts in zip(*done, strict=True))
+    status = np.where(sound, Status.OK.value, Status.NOT_CONVERGED.value).astype(np.int32)
+    return Solution(coef, objective, status, np.ones_like(status), np.zeros_like(coef), None)

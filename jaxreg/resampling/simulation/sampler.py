@@ -1,0 +1,120 @@
+"""A user's `sample`, as a source of training sets for a tile at a time."""
+
+import dataclasses
+import functools
+import hashlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.arrays import Array, fresh, is_traced, namespace, x64_enabled
+from jaxreg.inputs.convert import column_names, to_array
+from jaxreg.resampling.streams import keys_of, multiply_high, threefry
+
+Sample = Callable[[jax.Array], tuple[Any, Any]]
+
+
+class Sampler:
+    """Runs `sample` under the x64 setting in force when this is made, whatever the fit's.
+
+    Attributes:
+        blank_X, blank_y: Zeros of the shapes that `sample` returns.
+        fixed_design: Whether X is the same for every key.
+        columns: The names of X's columns, if it is a dataframe.
+        constants: What `sample` closes over, which may include tracers.
+        draw: From replicates (T,) to their y (T, n), and their X (T, n, p) unless that is fixed.
+    """
+
+    def __init__(self, sample: Sample, words: Array) -> None:
+        if not callable(sample):
+            raise ValueError(f"sample must be a World, or a function from a key to (X, y), got {type(sample).__name__}")
+        self._sample, self._words, self.x64 = sample, words, x64_enabled()
+        self.columns: tuple[str, ...] | None = None
+        self._host_X: np.ndarray | None = None
+        keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0, impl="threefry2x32")))
+        try:
+            program, shapes = jax.make_jaxpr(jax.vmap(self.one), return_shape=True)(keys)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+            raise ValueError("sample must be a JAX function of its key: use jax.random and jax.numpy in it") from error
+        self.constants = program.consts
+        self.blank_X, self.blank_y = (np.broadcast_to(0.0, shape.shape[1:]) for shape in shapes)
+        self.fixed_design = self._is_fixed(0, keys)
+        if self.fixed_design and self._is_fixed(1, keys):
+            raise ValueError("sample returns the same X and y for every key: draw with jax.random and that key")
+        self.draw = self.mapped(lambda key: self._as_fields(key, ("y",) if self.fixed_design else ("X", "y")))
+
+    def design(self) -> Array:
+        """The X (1, n, p) of a fixed design."""
+        if self._host_X is not None:  # JAX might round it to float32
+            return self._host_X.reshape(1, len(self._host_X), -1)
+        return self.mapped(lambda key: self._as_fields(key, ("X",)))(np.zeros(1, np.int32))["X"]
+
+    def one(self, key: jax.Array) -> tuple[Array, Array]:
+        drawn = self._sample(key)
+        if not isinstance(drawn, tuple | list) or len(drawn) != 2:
+            raise ValueError(f"sample must return (X, y), got {type(drawn).__name__}")
+        X, self.columns = to_array("X", drawn[0]), column_names(drawn[0])
+        self._host_X = X if isinstance(X, np.ndarray) else None
+        return jnp.asarray(X), jnp.asarray(to_array("y", drawn[1]))
+
+    def mapped(self, function: Callable[..., Any], constants: Any = None) -> Callable[..., Any]:
+        """`function(key, ...)`, which closes over `constants`, as a function of replicates (T,) and arrays."""
+        programs: dict[object, Callable[..., Any]] = {}
+
+        def each(words: Array, replicates: Array, *others: Array) -> Any:
+            return jax.vmap(function)(keys_of(words, replicates), *others)
+
+        def call(*given: Array) -> Any:
+            with jax.enable_x64(self.x64):
+                arguments = fresh((self._words, *given))
+                if is_traced((arguments, self.constants, constants)):
+                    return each(*arguments)
+                if (shapes := tuple(part.shape for part in given)) not in programs:
+                    programs[shapes] = _compile_once(jax.jit(each), *arguments)
+                return programs[shapes](*arguments)
+
+        return call
+
+    def ranks(self, replicates: Array) -> Array:
+        """A random order (T, n) of each replicate's rows, so that its first few are a fair sample of them."""
+        xp, n = namespace(self._words, replicates), len(self.blank_y)
+        counters = xp.asarray(replicates, np.uint32)[:, None]
+        turn = multiply_high(threefry(~xp.asarray(self._words), counters, counters)[0], np.uint32(n))
+        return (np.random.default_rng(0).permutation(n).astype(np.int32)[None] + turn.astype(np.int32)) % n
+
+    def _is_fixed(self, part: int, keys: Array) -> bool:
+        try:
+            jax.eval_shape(jax.vmap(lambda key: self.one(key)[part], out_axes=None), keys)
+        except ValueError:
+            return False
+        return True
+
+    def _as_fields(self, key: Array, names: tuple[str, ...]) -> dict[str, Array]:
+        X, y = self.one(key)
+        return {name: array for name, array in (("X", X.reshape(len(y), -1)), ("y", y.reshape(-1))) if name in names}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    """Compared by its text. By the function's identity, one that reads a variable would keep its old value."""
+
+    digest: bytes
+    compile: Callable[[], jax.stages.Compiled] = dataclasses.field(compare=False)
+
+
+def _compile_once(function: Any, *arguments: Array) -> Callable[..., Any]:
+    try:  # unlike a lowering's text, an export's holds every array that the function closes over
+        text = jax.export.export(function)(*arguments).mlir_module()
+    except (NotImplementedError, ValueError):  # it calls the host, and no text says what happens there
+        return function
+    text = re.sub(r"^#loc.*\n|#loc\d*", "", text, flags=re.MULTILINE)  # where it was called from
+    return _compile(_Program(hashlib.sha256(text.encode()).digest(), lambda: function.lower(*arguments).compile()))
+
+
+@functools.lru_cache(maxsize=8)
+def _compile(program: _Program) -> jax.stages.Compiled:
+    return program.compile()

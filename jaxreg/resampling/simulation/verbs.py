@@ -1,0 +1,185 @@
+"""`bias_variance`."""
+
+import dataclasses
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxreg.arrays import Array, fresh
+from jaxreg.fitting.threads import lone_blas
+from jaxreg.inputs.convert import is_frame, to_array
+from jaxreg.inputs.data import Data, effective_rows, read_data, read_rows
+from jaxreg.inputs.route import Route
+from jaxreg.inputs.values import check_values
+from jaxreg.models.families.base import GLM
+from jaxreg.models.families.multinomial import Multinomial
+from jaxreg.models.model import Model
+from jaxreg.models.penalties import Penalty
+from jaxreg.progress import progress
+from jaxreg.resampling.degrees import of_degrees
+from jaxreg.resampling.rows import NewRows
+from jaxreg.resampling.simulation import learners
+from jaxreg.resampling.simulation.judging import Judge, simulate_noise
+from jaxreg.resampling.simulation.refits import fit_replicates
+from jaxreg.resampling.simulation.result import Sweep
+from jaxreg.resampling.simulation.sampler import Sample, Sampler
+from jaxreg.resampling.streams import check_count, key_words
+from jaxreg.worlds import World
+
+
+def bias_variance(
+    model: Any,
+    sample: Sample,
+    X_test: Any = None,
+    mean_test: Any = None,
+    *,
+    noise: Any = None,
+    n_replicates: int = 1000,
+    key: Any = 0,
+    loss: Literal["squared", "deviance"] = "squared",
+    degrees: Any = None,
+    alphas: Any = None,
+    sizes: Any = None,
+    weights: Any = None,
+    offset: Any = None,
+    exposure: Any = None,
+    offset_test: Any = None,
+    exposure_test: Any = None,
+) -> Any:
+    """Fit `model` to many simulated training sets, and split its error at `X_test`.
+
+    Args:
+        model: A `Model`; a JAX function `f(X, y, X_test)` that fits and predicts; or a scikit-learn estimator.
+        sample: A `World`, which has defaults for the next three; or a JAX function from a key to one training set,
+            `(X, y)`. Replicate `i` gets `jax.random.fold_in(key, i)`. An X that does not depend on the key is shared.
+        X_test: (m, p). As with `fit`, NumPy gives float64 and NumPy results.
+        mean_test: (m,), the true mean response at those rows; (m, classes) of probabilities for a multinomial.
+        noise: The expected loss of that mean, as a number or (m,): for squared error, a response's variance.
+        n_replicates: The number of training sets.
+        key: An int or a JAX key.
+        loss: "deviance" is that of the model's family or, for anything but a `Model`, of the world's.
+        degrees, alphas, sizes: One of these makes a sweep: over the degree of a `Polynomial`, the strength of the
+            penalty, or how many of each training set's rows are used, chosen at random.
+        weights, offset, exposure: (n,), for every training set.
+        offset_test, exposure_test: (m,), for the test rows.
+
+    Returns:
+        A `BiasVariance`, or a `Sweep` of them.
+
+    Raises:
+        FitError: If every replicate fails.
+    """
+    size, words, is_model = check_count("n_replicates", n_replicates), key_words(key), isinstance(model, Model)
+    if size < 2:
+        raise ValueError("bias_variance needs at least 2 replicates")
+    if not (is_model or callable(model) or learners.is_estimator(model)) or isinstance(model, type):
+        raise ValueError(f"model must be a Model, a function f(X, y, X_test) or an estimator, got {model!r}")
+    if not is_model and any(part is not None for part in (weights, offset, exposure, offset_test, exposure_test)):
+        raise ValueError("weights, offsets and exposures need a Model")
+    if is_model and isinstance(model.family, Multinomial) and model.family.n_classes is None:
+        raise ValueError("the classes of a simulated y cannot be counted; use Multinomial(n_classes)")
+    sampler, world = Sampler(sample, words), sample if isinstance(sample, World) else None
+    family = _family(loss, model, world)
+    over, values, cases = _cases(model, len(sampler.blank_y), degree=degrees, alpha=alphas, size=sizes)
+
+    reader = model if is_model else Model()
+    data, schema = read_data(reader, sampler.blank_X, sampler.blank_y, weights, offset, exposure, batch=False)
+    schema = dataclasses.replace(schema, columns=sampler.columns)
+    if schema.has_offset and offset_test is None and exposure_test is None:
+        raise ValueError("the training sets have an offset or exposure, so pass offset_test or exposure_test too")
+    if world is None and (X_test is None or mean_test is None):
+        raise ValueError("bias_variance needs X_test and mean_test, unless sample is a jaxreg.World")
+    X_test = world.test_rows() if world and X_test is None else X_test
+    rows, noise_se = schema.read(X_test), None
+    if rows.ndim != 2 or len(rows) == 0:
+        raise ValueError(f"X_test must have shape (m, p), but has shape {rows.shape}")
+    if world is not None:
+        like_X = X_test if is_frame(X_test) and schema.columns else fresh(rows).reshape(-1, *sampler.blank_X.shape[1:])
+        mean_test = world.truth(like_X) if mean_test is None else mean_test
+        if noise is None:
+            noise, noise_se = (
+                simulate_noise(world, like_X, family, sampler, size) if family else (world.variance(like_X), None)
+            )
+
+    n_classes = _count_classes(model, mean_test)
+    given = {
+        "mean_test": mean_test,
+        "noise": 0.0 if noise is None else noise,
+        "noise_se": 0.0 if noise_se is None else noise_se,
+    }
+    given |= {"offset_test": offset_test, "exposure_test": exposure_test}
+    test = {
+        name: read_rows(name, value, len(rows), batch=False, width=None if family and "noise" in name else n_classes)
+        for name, value in given.items()
+    }
+    constants = None if is_model else learners.closed_over(model, sampler, rows)
+    route = Route.of([rows], ([own for own, _ in cases] if is_model else constants, key, data, test, sampler.constants))
+    if not route.traced:
+        _check_test_rows({"X_test": rows[None], **test}, family)
+        check_values(reader.family, data._replace(y=data.y + reader.family.typical_mean), schema)
+
+    with route.entered(), lone_blas(rows.size), progress(0 if route.traced else size * len(cases)):
+        shift = Data(rows, None, None, test["offset_test"], test["exposure_test"])
+        ones, shift = (route.cast(part)[0] for part in effective_rows(reader.family, shift, route))
+        truth, noise, noise_se = (route.cast(test[name])[0] for name in ("mean_test", "noise", "noise_se"))
+        new = NewRows(route.cast(rows), truth, ones, None if offset_test is None and exposure_test is None else shift)
+        judge = Judge(new, noise, noise_se, family, route)
+        if is_model:
+            splits = [judge.of_fits(fits) for fits in fit_replicates(cases, data, schema, sampler, new.X, size, route)]
+        else:
+            arguments = (model, sampler, new.X, truth.shape, size)
+            splits = [judge.of_predictions(learners.predict_replicates(*arguments, n, route)) for _, n in cases]
+    return splits[0] if over is None else Sweep(values, tuple(splits), over)
+
+
+def _family(loss: str, model: Any, world: World | None) -> GLM | None:
+    if loss not in ("squared", "deviance"):
+        raise ValueError(f"loss must be 'squared' or 'deviance', got {loss!r}")
+    if loss == "squared":
+        return None
+    family = model.family if isinstance(model, Model) else world and world.family
+    if isinstance(family, GLM) and family.estimates:  # all replicates must be judged by one deviance
+        if not (world and type(world.family) is type(family)):
+            raise ValueError("loss='deviance' needs one theta: fix it in the model, or in the world's family")
+        family = dataclasses.replace(world.family, link=family.link)  # type: ignore[type-var]
+    if not isinstance(family, GLM):
+        raise ValueError("loss='deviance' needs a family that is a distribution: the model's, or else a World's")
+    return family
+
+
+def _cases(model: Any, n: int, **sweeps: Any) -> tuple[str | None, Array, list[tuple[Any, int | None]]]:
+    """What the sweep is over, its values, and for each a model and a number of rows."""
+    given = {name: values for name, values in sweeps.items() if values is not None}
+    if not given:
+        return None, None, [(model, None)]
+    if len(given) > 1:
+        raise ValueError("a sweep is over one of degrees, alphas and sizes")
+    ((over, values),) = given.items()
+    if (values := to_array(f"{over}s", values)) is None or values.ndim != 1 or len(values) == 0:
+        raise ValueError(f"{over}s must be a list of numbers, got {given[over]!r}")
+    if over == "size":
+        if max(sizes := [check_count("a size", size) for size in np.asarray(values).tolist()]) > n:
+            raise ValueError(f"sizes must be at most the {n:,} rows that sample gives, but one is {max(sizes):,}")
+        return over, values, [(model, size) for size in sizes]
+    if not isinstance(model, Model) or (over == "alpha" and not isinstance(model.penalty, Penalty)):
+        raise ValueError(f"a sweep over {over}s needs a Model" + " with a penalty, such as L2(1.0)" * (over == "alpha"))
+    if over == "degree":
+        return over, values, [(own, None) for own in of_degrees(model, values)]
+    penalties = [dataclasses.replace(model.penalty, alpha=alpha) for alpha in values]  # type: ignore[type-var]
+    return over, values, [(dataclasses.replace(model, penalty=penalty), None) for penalty in penalties]
+
+
+def _count_classes(model: Any, mean_test: Any) -> int | None:
+    shape = np.shape(mean_test)
+    count = model.family.n_predictors if isinstance(model, Model) else shape[1] if len(shape) == 2 else 1
+    return count if count > 1 else None
+
+
+def _check_test_rows(test: dict[str, Array], family: GLM | None) -> None:
+    for name, values in test.items():
+        if values is not None and not (finite := np.isfinite(values[0])).all():
+            raise ValueError(f"{name} must be finite, but row {np.argwhere(~finite)[0, 0]} is not")
+    if (test["noise"] < 0).any():
+        raise ValueError("noise is a variance, and cannot be negative")
+    if family is not None and family.n_predictors == 1 and not family.in_support(test["mean_test"]).all():
+        raise ValueError(f"mean_test must be {family.support.rstrip(',')} for the deviance of {family.label}")

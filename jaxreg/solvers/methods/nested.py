@@ -1,0 +1,37 @@
+"""Least squares on the first columns of a design, for every number of them at once, by modified Gram-Schmidt.
+
+It never forms the Gram matrix, so it also holds up for polynomials of high degree.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxreg.linalg.products import einsum
+from jaxreg.solvers.problem import Problem
+
+MARGIN = 16
+
+
+def solve_nested(problem: Problem) -> tuple[Array, Array, Array]:
+    """The coefficients (k, B, k) and the objective (k, B) of the fits to 1 to k columns, and whether each is sound."""
+    size, n, k, dtype = problem.size, problem.n_rows, problem.n_coef, problem.dtype
+    share = problem.weights / problem.weights.sum(1, keepdims=True)
+    response = jnp.broadcast_to((problem.y - problem.offset)[:, None], (size, 1, n))
+    columns = jnp.concatenate([jnp.broadcast_to(problem.design(), (size, k, n)), response], axis=1)
+    columns = jnp.where(share[:, None] == 0, 0, columns * jnp.sqrt(share)[:, None])
+    lengths = einsum("bkn,bkn->bk", columns, columns)[:, :k]
+    # Each column carries the coefficients that make it from the original ones. The response's end up as minus the fit.
+    recipes = jnp.broadcast_to(jnp.eye(k + 1, k, dtype=dtype), (size, k + 1, k))
+
+    def project(state: tuple[Array, Array], j: Array) -> tuple[tuple[Array, Array], tuple[Array, Array, Array]]:
+        column, recipe = (lax.dynamic_index_in_dim(part, j, 1) for part in state)
+        products = einsum("bkn,bn->bk", state[0], column[:, 0])
+        square = lax.dynamic_index_in_dim(products, j, 1)
+        factors = (products / square)[..., None]
+        columns, recipes = state[0] - factors * column, state[1] - factors * recipe
+        amplification = jnp.sqrt((jnp.square(recipe[:, 0]) * lengths).sum(1) / square[:, 0])
+        return (columns, recipes), (-recipes[:, k], jnp.square(columns[:, k]).sum(1) / 2, amplification)
+
+    _, (coef, objective, amplification) = lax.scan(project, (columns, recipes), jnp.arange(k, dtype=jnp.int32))
+    sound = (MARGIN * jnp.finfo(dtype).eps * amplification <= problem.tol[None]) & jnp.isfinite(objective)
+    return coef, objective, jnp.cumsum(~sound, 0) == 0
