@@ -1,5 +1,7 @@
 """Regression on JAX: one fit, or thousands in one call."""
 
+import importlib
+
 from jaxreg import losses, metrics, worlds
 from jaxreg.fitting.errors import FitError
 from jaxreg.fitting.result import Fit
@@ -72,3 +74,9 @@ __all__ = [
     "path",
     "worlds",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "plot":  # on use, since it needs matplotlib
+        return importlib.import_module("jaxreg.plot")
+    raise AttributeError(f"module 'jaxreg' has no attribute {name!r}")

@@ -33,9 +33,9 @@ def bootstrap_visits(X: np.ndarray, visits: np.ndarray, names: tuple[str, ...]) 
     return boot
 
 
-def sweep_degrees(diseases: np.ndarray, visits: np.ndarray) -> dict[str, np.ndarray]:
+def sweep_degrees(diseases: np.ndarray, visits: np.ndarray) -> jaxreg.Sweep:
     """Treat the data as a whole population, in which the true mean at each level of disease is known."""
-    levels, level, people = np.unique(diseases, return_inverse=True, return_counts=True)
+    _, level, people = np.unique(diseases, return_inverse=True, return_counts=True)
     mean = np.bincount(level, visits) / people
     noise = np.bincount(level, (visits - mean[level]) ** 2) / people
 
@@ -43,35 +43,26 @@ def sweep_degrees(diseases: np.ndarray, visits: np.ndarray) -> dict[str, np.ndar
         rows = jax.random.randint(key, (SURVEY_SIZE,), 0, len(visits))
         return jnp.asarray(diseases)[rows], jnp.asarray(visits)[rows]
 
-    parts = []
-    for degree in DEGREES:
-        model = jaxreg.Model(features=jaxreg.Polynomial(degree))
-        split = jaxreg.bias_variance(model, survey, levels, mean, noise=noise, n_replicates=N_SURVEYS, key=0)
-        parts.append(np.average([split.bias2, split.variance, split.noise, split.error], axis=1, weights=people))
-    columns = dict(zip(("bias^2", "variance", "noise", "error"), np.transpose(parts), strict=True))
-
-    print(f"\nVisits as a polynomial in chronic disease, fitted to {N_SURVEYS:,} surveys of {SURVEY_SIZE:,} rows\n")
-    marks = np.where(columns["error"] == columns["error"].min(), "<- least", "")
-    print(table([f"degree {degree}" for degree in DEGREES], {**columns, "": marks}))
-    return columns
+    test = np.argsort(diseases)[5::10]
+    X_test, truth, noise = diseases[test], mean[level[test]], noise[level[test]]
+    sweep = jaxreg.bias_variance(
+        jaxreg.Model(), survey, X_test, truth, noise=noise, degrees=DEGREES, n_replicates=N_SURVEYS
+    )
+    print(f"\nVisits as a polynomial in chronic disease, fitted to {N_SURVEYS:,} surveys of {SURVEY_SIZE:,} rows")
+    print(sweep)
+    return sweep
 
 
-def save_picture(boot: jaxreg.Bootstrap, names: tuple[str, ...], sweep: dict[str, np.ndarray]) -> None:
+def save_picture(boot: jaxreg.Bootstrap, names: tuple[str, ...], sweep: jaxreg.Sweep) -> None:
     from matplotlib.figure import Figure
+
+    from jaxreg import plot
 
     figure = Figure(figsize=(10, 4), layout="constrained")
     left, right = figure.subplots(1, 2)
-    left.axvline(1, color="0.7", linewidth=1)
-    left.hlines(names, *np.exp(boot.interval(0.95)[1:].T))
-    left.plot(np.exp(boot.fit.coef), names, "o", markersize=4)
-    left.invert_yaxis()
-    left.set(title="Rate ratios, with 95% bootstrap intervals", xlabel="Factor on visits, for one unit more")
-
-    right.plot(DEGREES, sweep["bias^2"] + sweep["variance"], "ko-", label="Sum: the error beyond noise")
-    right.plot(DEGREES, sweep["bias^2"], "s--", label="Squared bias")
-    right.plot(DEGREES, sweep["variance"], "^--", label="Variance")
-    right.set(title="Bias and variance", xlabel="Polynomial degree", ylabel="Visits squared", xticks=DEGREES)
-    right.legend(frameon=False)
+    plot.intervals(boot, ax=left).set(title="Log rate ratios", yticklabels=names)
+    right.plot(DEGREES, sweep.average.bias2 + sweep.average.variance, "k--", label="Error beyond noise")
+    plot.bias_variance(sweep, ax=right).set(title="Bias and variance", yscale="log", ylim=(3e-3, 50))
     figure.savefig(PICTURE, dpi=120)
     print(f"\nSaved {PICTURE}")
 

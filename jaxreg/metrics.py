@@ -134,7 +134,11 @@ class _Rows(NamedTuple):
     def read(cls, y_true: Any, y_pred: Any, weights: Any, *, binary: bool = False, filler: float = 0.0) -> "_Rows":
         check_same_index({"y_true": y_true, "y_pred": y_pred, "weights": weights})
         y = to_labels(y_true) if binary else to_array("y_true", y_true)
-        given = {"y_true": y, "y_pred": to_array("y_pred", y_pred), "weights": to_array("weights", weights)}
+        given: dict[str, Array] = {
+            "y_true": y,
+            "y_pred": to_array("y_pred", y_pred),
+            "weights": to_array("weights", weights),
+        }
         given = {
             name: part[:, 0] if part.shape[1:] == (1,) and len(part) > 1 else part
             for name, part in given.items()
@@ -151,7 +155,8 @@ class _Rows(NamedTuple):
             y = _outcomes(y, weights)
         route = Route.of([predicted, y, given.get("weights")])
         y, predicted, weights = (route.xp.broadcast_to(route.cast(part), shape) for part in (y, predicted, weights))
-        return cls(*(route.xp.where(weights == 0, filler, part) for part in (y, predicted)), weights)
+        y, predicted = (route.xp.where(weights == 0, filler, part) for part in (y, predicted))
+        return cls(y, predicted, weights)
 
     def mean(self, values: Array) -> Array:
         return (self.weights * values).sum(-1) / self.weights.sum(-1)

@@ -132,5 +132,5 @@ class World:
 def _for_each_row(name: str, given: Any, n: int) -> Array:
     values = to_array(name, given)
     if values is None or values.shape[:1] not in ((), (n,)) or values.ndim > 2:
-        raise ValueError(f"World: {name} must give one value for each of the {n} rows, got shape {np.shape(values)}")
+        raise ValueError(f"World: {name} must give one value for each of the {n} rows, got shape {np.shape(given)}")
     return values.reshape(-1).repeat(n if values.ndim == 0 else 1) if values.size <= n else values

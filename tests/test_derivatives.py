@@ -1,23 +1,20 @@
 """Derivatives of a fit in every argument, to first and second order, against finite differences."""
 
-import os
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from oracle import CASES
 from support import simulate
-from test_models import MODELS, PENALTIES, N
+from test_models import EXHAUSTIVE, MODELS, PENALTIES, N
 
 import jaxreg
 from jaxreg import Model, fit
 from jaxreg.fitting import eager, staged
 
-# Each pair takes seconds to compile. By default every family and every penalty is met, but not every pairing.
 SAMPLE = [(name, "elastic-net" if i % 2 else "none") for i, name in enumerate(CASES)]
 SAMPLE += [("quantile", "ridge"), ("multinomial", "group"), ("gamma", "bounds")]
-MATRIX = [*(MODELS if os.environ.get("JAXREG_EXHAUSTIVE") else SAMPLE), ("binomial", "firth")]
+MATRIX = [*(MODELS if EXHAUSTIVE else SAMPLE), ("binomial", "firth")]
 STEP = 1e-5
 
 

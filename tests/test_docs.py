@@ -11,9 +11,10 @@ from jaxreg import demo
 from jaxreg.data import rand_health
 
 ROOT = Path(__file__).parents[1]
+PAGES = ("guide", "models", "jax", "bootstrap", "bias-variance", "tuning")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/models.md", "docs/jax.md"])
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_examples(page, capsys):
     exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), {})
     printed = capsys.readouterr().out
@@ -39,6 +40,6 @@ def test_the_demo(tmp_path, monkeypatch, capsys):
     np.testing.assert_allclose(rows[:, 0], expected.params[1:], rtol=1e-4)
     np.testing.assert_allclose(rows[:, 1], expected.bse[1:], rtol=0.08)
 
-    errors = np.array([line.split()[5] for line in re.findall(r"^degree .*", printed, re.MULTILINE)], float)
+    errors = np.array([line.split()[9] for line in re.findall(r"^degree .*", printed, re.MULTILINE)], float)
     assert 0 < errors.argmin() < len(errors) - 1
     assert (tmp_path / demo.PICTURE).stat().st_size > 10_000

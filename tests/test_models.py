@@ -1,5 +1,7 @@
 """Properties that hold for every family under every penalty, on seeded data."""
 
+import os
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -26,13 +28,16 @@ LINK_VARIANTS = (
     "smooth-quantile",
 )
 ROBUST = ("quantile", "huber", "huber-fixed")
-MODELS = [
+ALL_MODELS = [
     (name, kind)
     for name in CASES
     for kind in PENALTIES
     if not (name in ROBUST and kind in ("group", "bounds"))
     and (name not in LINK_VARIANTS or kind in ("none", "elastic-net"))
 ]
+# Each pair takes seconds to compile. By default every family and every penalty is met, but not every pairing.
+EXHAUSTIVE = bool(os.environ.get("JAXREG_EXHAUSTIVE"))
+MODELS = ALL_MODELS if EXHAUSTIVE else [pair for i, pair in enumerate(ALL_MODELS) if pair[1] == "none" or i % 4 == 1]
 
 
 def draw(name, seed, batch=()):

@@ -21,7 +21,7 @@ class NewRows(NamedTuple):
     """Read already, with classes numbered, and with zeros for the X and offset of a row of weight 0."""
 
     X: Array  # (m, p)
-    y: Array | None  # (m,), or (B, m)
+    y: Array  # (m,), (B, m) or None
     weights: Array
     offset: Array | None
 

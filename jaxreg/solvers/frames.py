@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreg.arrays import Array, iterate, namespace
 from jaxreg.linalg.designs import Design, LongDesign, OwnDesigns, SharedDesign
@@ -79,16 +80,16 @@ def shared_frame(problem: Problem, pooled: Array, aliases: Aliases | None = None
 
     # Beyond the pooled rows, a column may not be constant or aliased after all, or may be enormous.
     odd = scaling.constant.T & (rows != rows[xp.argmax(share)][None])
-    sparse = xp.where(rows == 0, share, 0).sum(0, keepdims=True) > 0.5
+    sparse = xp.broadcast_to(share, rows.shape).sum(0, keepdims=True, where=rows == 0) > 0.5
     zeros = xp.where(sparse, scaling.rows(xp.zeros_like(sparse, rows.dtype)), 0)
     rows = scaling.rows(rows)
-    blanked = (odd | ~(xp.abs(rows) < MAX_STANDARD_VALUE)).any(1, keepdims=True)
+    blanked = (odd | ~((rows < MAX_STANDARD_VALUE) & (rows > -MAX_STANDARD_VALUE))).any(1, keepdims=True)
     if aliases is not None:
         blanked |= ((share == 0) & (xp.abs(matmul(rows, aliases.basis)) > 1e-12)).any(1, keepdims=True)
-    rows = xp.where(blanked, 0, rows)
+    rows = rows if xp is np and not blanked.any() else xp.where(blanked, 0, rows)
 
     needs_spread = problem.standardize and any(part is not None for part in (problem.l1, problem.l2, aliases))
-    powers = xp.concatenate([(rows - zeros).T, xp.square(rows - zeros).T]) if needs_spread else None
+    powers = xp.concatenate([moved := (rows - zeros).T, moved * moved]) if needs_spread else None
     rotation = None
     if not problem.proximal:
         rows, rotation = _rotate(problem, rows, share, scaling, aliases)

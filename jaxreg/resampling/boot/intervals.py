@@ -25,8 +25,8 @@ def interval(whole: Values, refits: Values, level: float, method: Method, left_o
         ends = _normal(estimate, refits, tail)
     else:
         levels = _corrected(estimate, refits, left_out(), tail) if method == "bca" else (tail, 1 - tail)
-        if method == "basic":  # an infinite refit says where the doubt lies, and stays on its own side
-            limits = xp.where(xp.isinf(limits), limits, 2 * estimate[None] - limits)
+        if method == "basic":  # which side an infinite refit belongs on is then in doubt, so it counts against both
+            limits = xp.where(xp.isinf(limits), np.nan, 2 * estimate[None] - limits)
         ends = [quantile(limits, used, levels[upper], upper=upper) for upper in (False, True)]
     return xp.where((whole.determined & whole.ok)[0][..., None], xp.stack(ends, axis=-1), np.nan)
 

@@ -10,6 +10,7 @@ from jaxreg.linalg.variates import open_uniform
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.classical import Gaussian
 from jaxreg.resampling.boot.draws import Resampler
+from jaxreg.resampling.boot.summaries import quantile
 from jaxreg.resampling.rows import NewRows
 from jaxreg.resampling.streams import keys_of, multiply_high
 from jaxreg.solvers.leverage import leverages
@@ -32,6 +33,14 @@ def check_scheme(scheme: str, problem: Problem) -> None:
         raise ValueError(f"{family.label} is a loss and not a distribution, so no response can be drawn from it")
     if scheme == "parametric" and isinstance(family, GLM) and not is_traced((family, problem.weights)):
         family.check_drawable(problem.weights)
+
+
+def _quantile_pull(residuals: Array, counted: Array, tau: Array) -> Array:
+    """How far a row of leverage 1 draws a quantile fit: its slope, over the density of the residuals at 0."""
+    xp, n = namespace(residuals), counted.sum().astype(residuals.dtype)
+    reach = xp.minimum(2 * xp.sqrt(tau * (1 - tau)) / xp.cbrt(n), xp.minimum(tau, 1 - tau))
+    low, high = (quantile(residuals, counted, tau + way * reach, upper=way > 0) for way in (-1, 1))
+    return (high - low) / (2 * reach) * xp.where(residuals < -1e-5 * (high - low), tau - 1, tau)
 
 
 @pytree
@@ -60,7 +69,10 @@ class Noise:
             room = xp.maximum(1 - leverages(problem) / xp.maximum(counts, 1), float(np.finfo(mean.dtype).eps) ** 0.5)
             if isinstance(family, GLM):
                 dispersion = (counts * xp.square(residuals) / family.unit_variance(mean)).sum() / (counts * room).sum()
-            residuals = residuals / xp.sqrt(room)
+            if scheme == "wild" and (tau := getattr(family, "tau", None)) is not None:
+                residuals = residuals + (1 - room) * _quantile_pull(residuals, counted, tau)
+            else:
+                residuals = residuals / xp.sqrt(room)
         if scheme == "residual" and not family.robust:  # a robust fit has centred them in its own sense
             residuals = residuals - (counts * residuals).sum() / counts.sum()
         return cls(family, mean, residuals, counts, weights, xp.asarray(dispersion), scheme)

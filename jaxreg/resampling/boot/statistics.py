@@ -56,7 +56,7 @@ def of_function(statistic: Statistic, vectorized: bool, fits: Fit) -> Values:
         if xp is not np:
             return jax.vmap(lambda fit: xp.asarray(statistic(fit), fit.coef.dtype))(fits)
         leaves, structure = jax.tree.flatten(fits)
-        return np.array([statistic(structure.unflatten(own)) for own in zip(*leaves, strict=True)], float)
+        return np.array([statistic(jax.tree.unflatten(structure, own)) for own in zip(*leaves, strict=True)], float)
 
     separated = fits.status == Status.SEPARATED.value
     limiting = _with_params(fits, fits.limit)

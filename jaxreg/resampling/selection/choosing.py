@@ -44,10 +44,8 @@ def choose(searches: Sequence[Search], axes: Axes, scores: Array, se: Array, fli
     )
     if is_traced(known) or not known.all():
         picked = jax.tree.map(lambda values: xp.where(known, values.astype(scores.dtype), np.nan), picked)
-    choices = [
-        Choice(*jax.tree.map(lambda values, which=which: values[:, which], picked), fits)
-        for which, fits in enumerate(_refit(searches, places, alphas, known[:, 0]))
-    ]
+    fits = _refit(searches, places, alphas, known[:, 0])
+    choices = [Choice(*(*jax.tree.map(lambda values, i=i: values[:, i], picked), fits[i])) for i in (0, 1)]
     return choices if axes.responses else jax.tree.map(lambda leaf: leaf[0], choices)
 
 

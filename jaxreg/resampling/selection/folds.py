@@ -25,7 +25,7 @@ class Folds:
         """How often each of these folds trains on each row, and how often it holds it out: (F, n) each."""
         if self.pairs is not None:
             counts = [[np.bincount(rows, minlength=self.n_rows) for rows in self.pairs[fold]] for fold in folds]
-            return tuple(np.moveaxis(counts, 1, 0))
+            return tuple(np.array(counts).swapaxes(0, 1))
         assert self.labels is not None
         labels, own = self.labels[None], np.array(list(folds), np.int32)[:, None]
         return labels < own if self.kind == "time-ordered" else labels != own, labels == own

@@ -1,7 +1,7 @@
 """One design, fitted for every combination of some weights, responses, mixes of the penalty, and strengths."""
 
-import functools
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -36,6 +36,7 @@ class Paths:
         self.problem, self.route, self.planned, self.reweighted = problem, route, planned, reweighted
         self.automatic = automatic
         self._batch: Batch | None = None
+        self._moments: Moments | None = None
         self.open = automatic and route.on_host and problem.groups is None and problem.bounds is None
 
     def solve(self, weights: Array, y: Array, alphas: Array, *, tight: bool = False) -> Solution:
@@ -55,20 +56,25 @@ class Paths:
             return None
         if not sparse and not (quadratic and is_uniform(problem)):
             return None
-        moments = self._moments if sparse and long else None
+        each = [Lines(problem.replace(weights=own[None]), alphas) for own in weights]
+        found: list[Any] = [None] * len(each)
+        if sparse and long:
+            with np.errstate(all="ignore"), progress(0) as advance:
+                if self._moments is None or len(self.problem.y) > 1:  # the responses may be others
+                    self._moments = Moments(problem)
+                for i, finish in enumerate([self._moments.begin(lines) for lines in each]):  # JAX works meanwhile
+                    if finish and not (solution := finish()).status.all():
+                        found[i] = solution
+                        advance(alphas.size)
+        left = [i for i, solution in enumerate(found) if solution is None]
 
-        def work(i: int) -> Solution:
-            lines = Lines(problem.replace(weights=weights[i, None]), alphas)
+        def work(place: int) -> None:
             with np.errstate(all="ignore"):
-                return (moments and moments.solve(lines)) or (follow(lines) if sparse else Spectrum.of(lines).solve())
+                found[left[place]] = follow(each[left[place]]) if sparse else Spectrum.of(each[left[place]]).solve()
 
-        found = threads.walk(work, len(weights), 1, 64 * n * k, counts=alphas.size)
+        if left:
+            threads.walk(work, len(left), 1, 64 * n * k, counts=alphas.size)
         return jax.tree.map(lambda *parts: np.concatenate(parts), *found)
-
-    @functools.cached_property
-    def _moments(self) -> Moments:
-        with np.errstate(all="ignore"):
-            return Moments(self.problem)
 
     def _members(self, problem: Problem, weights: Array, alphas: Array) -> tuple[Problem, Draw]:
         """A typical member, and what each has of its own."""

@@ -26,6 +26,11 @@ from jaxreg.resampling.selection.searches import plan
 from jaxreg.resampling.streams import key_words
 from jaxreg.solvers.problem import Status
 
+_NO_SCORE = (
+    "no candidate has a score: in some fold its fit failed, as when the rows left are separated or lack a class, or "
+    "the metric is undefined there. Use a penalty, other folds or another metric."
+)
+
 
 def path(
     model: Model,
@@ -137,17 +142,17 @@ def cross_validate(
             raise FitError(_NO_SCORE, Status.NOT_CONVERGED)
         tried = route.xp.stack([search.alphas for search in searches], axis=1)
         return CrossValidation(
-            axes.kept(tried) if axes.alphas else None,
-            *(None if given is None else route.xp.asarray(given) for given in (l1_ratios, degrees)),
-            *(axes.kept(part) for part in (scores, se, by_fold)),
-            *(best, one_se, folds, "mean loss" if metric is None else getattr(metric, "__name__", "a metric")),
+            alphas=axes.kept(tried) if axes.alphas else None,
+            l1_ratios=None if l1_ratios is None else route.xp.asarray(l1_ratios),
+            degrees=None if degrees is None else route.xp.asarray(degrees),
+            scores=axes.kept(scores),
+            se=axes.kept(se),
+            fold_scores=axes.kept(by_fold),
+            best=best,
+            one_se=one_se,
+            folds=folds,
+            scoring="mean loss" if metric is None else getattr(metric, "__name__", "a metric"),
         )
-
-
-_NO_SCORE = (
-    "no candidate has a score: in some fold its fit failed, as when the rows left are separated or lack a class, or "
-    "the metric is undefined there. Use a penalty, other folds or another metric."
-)
 
 
 def _counted(data: Data) -> Array:

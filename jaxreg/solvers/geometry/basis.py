@@ -30,7 +30,9 @@ class Scaling:
     def columns(self, design: Array, absent: Array | bool = False) -> Array:
         """From the user's transposed design (B, k, n) to the standard one, with zeros where it is `absent`."""
         zeroed = self.constant.T[..., None] | absent
-        return namespace(design).where(zeroed, 0, design - self.centre.T[..., None]) / self.scale.T[..., None]
+        columns = namespace(design).where(zeroed, 0, design - self.centre.T[..., None])
+        columns /= self.scale.T[..., None]
+        return columns
 
     def rows(self, design: Array) -> Array:
         """The same for one design (n, k)."""
@@ -119,10 +121,12 @@ def standardise_exactly(rows: Array, share: Array, intercept: bool) -> Scaling:
     xp = namespace(rows)
     anchor = rows[xp.argmax(share)][:, None]
     moved = xp.where(share > 0, rows - anchor.T, 0)
-    reach = xp.abs(moved).max(0)[:, None]
+    reach = xp.maximum(moved.max(0), -moved.min(0))[:, None]
     moved /= xp.where(reach > 0, reach, 1).T
     mean = matmul(moved.T, share)
-    spread = xp.sqrt(matmul(xp.square(moved - mean.T).T, share))
+    moved -= mean.T  # in place, since new memory costs NumPy more than the arithmetic
+    moved *= moved
+    spread = xp.sqrt(matmul(moved.T, share))
     return scaling_of(anchor + reach * mean, reach * spread, intercept)
 
 

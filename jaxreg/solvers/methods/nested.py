@@ -4,15 +4,16 @@ It never forms the Gram matrix, so it also holds up for polynomials of high degr
 """
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
+from jaxreg.arrays import Array
 from jaxreg.linalg.products import einsum
 from jaxreg.solvers.problem import Problem
 
 MARGIN = 16
 
 
-def solve_nested(problem: Problem) -> tuple[Array, Array, Array]:
+def solve_nested(problem: Problem, tol: Array) -> tuple[Array, Array, Array]:
     """The coefficients (k, B, k) and the objective (k, B) of the fits to 1 to k columns, and whether each is sound."""
     size, n, k, dtype = problem.size, problem.n_rows, problem.n_coef, problem.dtype
     share = problem.weights / problem.weights.sum(1, keepdims=True)
@@ -33,5 +34,5 @@ def solve_nested(problem: Problem) -> tuple[Array, Array, Array]:
         return (columns, recipes), (-recipes[:, k], jnp.square(columns[:, k]).sum(1) / 2, amplification)
 
     _, (coef, objective, amplification) = lax.scan(project, (columns, recipes), jnp.arange(k, dtype=jnp.int32))
-    sound = (MARGIN * jnp.finfo(dtype).eps * amplification <= problem.tol[None]) & jnp.isfinite(objective)
+    sound = (MARGIN * jnp.finfo(dtype).eps * amplification <= tol[None]) & jnp.isfinite(objective)
     return coef, objective, jnp.cumsum(~sound, 0) == 0

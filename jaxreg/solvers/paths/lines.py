@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.linalg.products import generic_vector
-from jaxreg.solvers.geometry.basis import Scaling, standardise_exactly
+from jaxreg.solvers.geometry.basis import Scaling, scaling_of
 from jaxreg.solvers.objective.penalised import standard_penalties
 from jaxreg.solvers.problem import Problem, Solution, Status
 
@@ -15,6 +15,10 @@ class Lines(NamedTuple):
 
     problem: Problem  # with weights (1, n), y (B, n), and strengths (R, k) for an alpha of 1
     alphas: np.ndarray  # (B, R, L), descending
+
+    @property
+    def tol(self) -> np.ndarray:
+        return np.array(self.problem.tol)
 
     def strengths(self, scaling: Scaling) -> tuple[np.ndarray, np.ndarray]:
         """On standard coefficients, each (k, R)."""
@@ -31,13 +35,23 @@ class Lines(NamedTuple):
             np.asarray(part if kept.all() else part[:, kept], float)
             for part in (problem.X, problem.y, problem.offset, problem.weights)
         )
-        columns, share = problem.replace(X=X).design(), weights[0] / weights.sum()
-        scaling = standardise_exactly(columns[0].T, share[:, None], problem.intercept)
-        return Standard(np.ascontiguousarray(scaling.columns(columns)[0]), y, offset[0], share, scaling)
+        columns, share = np.ascontiguousarray(problem.replace(X=X).design()[0]), weights[0] / weights.sum()
+        # In place, since `standardise_exactly` would take longer than a short path.
+        anchor = columns[:, :1].copy()
+        columns -= anchor
+        mean = (columns @ share)[:, None]
+        columns -= mean
+        variance = np.einsum("kn,kn,n->k", columns, columns, share)[:, None]
+        lost = (variance < 1e-280) & (mean != 0) | (variance == np.inf)  # to underflow or overflow
+        scaling = scaling_of(anchor + mean, np.where(lost, np.nan, np.sqrt(variance)), problem.intercept)
+        shifted = slice(int(problem.intercept) or None)
+        columns[shifted] += (anchor + mean)[shifted]
+        columns *= np.where(scaling.constant, 0, 1 / scaling.scale)
+        return Standard(columns, y, offset[0], share, scaling)
 
     def solution(self, scaling: Scaling, coef: np.ndarray, objective: np.ndarray, n_steps: np.ndarray) -> Solution:
         """From standard `coef` (k, members), which are NaN where a member is unsettled."""
-        unpenalised = sum(self.strengths(scaling)).min(1, keepdims=True) == 0
+        unpenalised = np.add(*self.strengths(scaling)).min(1, keepdims=True) == 0
         null_vector = np.zeros_like(scaling.scale)
         if (scaling.constant & unpenalised).any():
             null_vector = scaling.to_user(np.where(scaling.constant & unpenalised, generic_vector(len(coef), float), 0))

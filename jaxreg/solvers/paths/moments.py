@@ -1,5 +1,8 @@
 """A long, well-conditioned lasso, from its Gram matrix alone: all strengths descend together."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +10,7 @@ from jax import lax
 
 from jaxreg.arrays import Array
 from jaxreg.linalg.products import matmul
-from jaxreg.solvers.geometry.basis import Scaling, scaling_of
+from jaxreg.solvers.geometry.basis import scaling_of
 from jaxreg.solvers.methods.proximal import accelerate
 from jaxreg.solvers.objective.separable import Separable
 from jaxreg.solvers.paths.lines import Lines
@@ -19,81 +22,95 @@ MAX_TILE = 256
 LEAST_VARIANCE = 1e-6  # of a column's mean square, below which it has lost too many digits
 
 
+class _Sums(NamedTuple):
+    """Weighted sums over some rows."""
+
+    total: Array
+    x: Array  # (p,)
+    y: Array  # (B,)
+    xx: Array
+    xy: Array  # (B, p)
+    yy: Array
+
+    @classmethod
+    def of(cls, X: np.ndarray, y: np.ndarray, weights: np.ndarray) -> "_Sums":
+        scaled, firsts = (
+            X if (weights == 1).all() else X * np.sqrt(weights)[:, None],
+            np.vstack([weights, y * weights]) @ X,
+        )
+        return cls(weights.sum(), firsts[0], y @ weights, scaled.T @ scaled, firsts[1:], np.square(y) @ weights)
+
+
 class Moments:
-    """Of a problem's rows, and so cheaply of any weights that differ from its own on few of them."""
+    """Of a problem's rows, and so cheaply of any weights that lack only a few of them."""
 
     def __init__(self, problem: Problem) -> None:
-        self.weights, X = np.asarray(problem.weights[0], float), problem.X[0]
+        self.weights, y = np.asarray(problem.weights[0], float), problem.y - problem.offset
         # Measured from one of its own values, a column loses nothing to a large mean, and a constant one is all zeros.
-        self.first = np.argmax(self.weights)
-        self.anchor = X[self.first].astype(float) * problem.intercept
-        self.rows = X - self.anchor
-        self.rows[self.weights == 0] = 0
-        self.gram = _gram(self.rows, self.weights)
+        first, absent = np.argmax(self.weights), self.weights == 0
+        self.anchor, self.level = (
+            part.astype(float) * problem.intercept for part in (problem.X[0, first], y[:, first])
+        )
+        self.X, self.y = problem.X[0] - self.anchor, y - self.level[:, None]
+        self.X[absent], self.y[:, absent] = 0, 0
+        self.sums = _Sums.of(self.X, self.y, self.weights)
+        self.varying = np.diagonal(self.sums.xx) > 1e-280
+        self.usable = self.varying.any() and not self.X[:, ~self.varying].any()  # or else their squares underflow
 
-    def solve(self, lines: Lines) -> Solution | None:
-        problem, weights = lines.problem, np.asarray(lines.problem.weights[0], float)
-        changed, total, first = np.flatnonzero(weights != self.weights), weights.sum(), int(problem.intercept)
+    def begin(self, lines: Lines) -> Callable[[], Solution] | None:
+        """Set the descent going, and return what waits for it; or None, if too many digits would be lost."""
+        problem, first, varying = lines.problem, int(lines.problem.intercept), self.varying
+        sums = self._sums(np.asarray(problem.weights[0], float))
+        _, mean, level, gram, moments, squares = (part / sums.total for part in sums)
+        variance, squares = np.diagonal(gram) - mean * mean, squares - first * level * level
+        kept = variance * sums.total > LEAST_VARIANCE * np.diagonal(self.sums.xx)
+        if not (self.usable and kept[varying].all()) or (squares * sums.total < LEAST_VARIANCE * self.sums.yy).any():
+            return None
+        centre, spread = np.r_[[1.0] * first, self.anchor + mean], np.r_[[0.0] * first, np.sqrt(variance)]
+        scaling, places = (
+            scaling_of(centre[:, None], spread[:, None], problem.intercept),
+            np.flatnonzero(varying) + first,
+        )
+        if scaling.constant[places].any():
+            return None
+        scale = scaling.scale[places]
+        gram = (gram - first * np.outer(mean, mean))[varying][:, varying] / (scale * scale.T)
+        moments = (moments - first * np.outer(level, mean)).T[varying] / scale
+        curve = (gram, *np.linalg.eigvalsh(gram)[[0, -1]])
+        if not curve[2] < MAX_CONDITION * curve[1]:
+            return None
+
+        size, (l1, l2) = lines.alphas.size, (term[places] for term in lines.strengths(scaling))
+        width, tiles = min(-(-size // 8) * 8, MAX_TILE), []
+        for begin in range(0, size, width):
+            own = np.unravel_index(np.minimum(np.arange(begin, begin + width), size - 1), lines.alphas.shape)
+            with jax.default_matmul_precision("default"):  # see `linalg.products`
+                tiles.append(_descend(curve, moments, squares, l1, l2, *own[:2], lines.alphas[own], lines.tol))
+
+        def finish() -> Solution:
+            slopes, objective, n_steps = (np.concatenate(parts, -1)[..., :size] for parts in zip(*tiles, strict=True))
+            coef = np.zeros((problem.n_coef, size))
+            coef[0], coef[places] = first * (self.level + level).repeat(size // len(level)), slopes
+            return lines.solution(scaling, coef, objective, n_steps)
+
+        return finish
+
+    def _sums(self, weights: np.ndarray) -> _Sums:
+        changed = np.flatnonzero(weights != self.weights)
         lost = self.weights[changed] - weights[changed]
-        if (lost > 0).all() and 2 * lost.sum() < self.weights.sum():
-            gram = (self.gram - _gram(self.rows[changed], lost)) / total
-        else:
-            gram = _gram(self.rows, weights) / total
-        share, y = weights / total, np.where(weights > 0, problem.y - problem.offset, 0)
-        level = y @ share * first
-        y = y - level[:, None]
-        mean, moments = np.split(np.vstack([share, y * share]) @ self.rows, [1])
-        squares, varying = np.diagonal(self.gram) / total, np.diagonal(self.gram) > 0
-        variance = np.diagonal(gram) - mean[0] ** 2
-        if not (np.isfinite(gram).all() and (variance > LEAST_VARIANCE * squares)[varying].all() and varying.any()):
-            return None
-        if (np.abs(self.rows[:, ~varying]) > 0).any() or squares[varying].min() < 1e-280:  # their squares underflow
-            return None
-
-        centre, spread = np.r_[[1.0] * first, self.anchor + mean[0]], np.r_[[0.0] * first, np.sqrt(variance)]
-        scaling = scaling_of(centre[:, None], spread[:, None], problem.intercept)
-        scale, places = scaling.scale[first:, 0][varying], np.flatnonzero(varying) + first
-        gram = (gram - first * mean.T * mean)[np.ix_(varying, varying)] / scale / scale[:, None]
-        least, *_, greatest = np.linalg.eigvalsh(gram)[[0, -1]]
-        if not greatest < MAX_CONDITION * least or scaling.constant[places].any():
-            return None
-        squares = np.square(y) @ share
-        return _solve(lines, scaling, places, (gram, least, greatest), moments[:, varying] / scale, squares, level)
-
-
-def _gram(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    rows = rows if (weights == 1).all() else rows * np.sqrt(weights)[:, None]
-    return rows.T @ rows
-
-
-def _solve(
-    lines: Lines,
-    scaling: Scaling,
-    places: Array,
-    curve: tuple[Array, ...],
-    moments: Array,
-    squares: Array,
-    level: Array,
-) -> Solution:
-    size, (l1, l2) = lines.alphas.size, (term[places] for term in lines.strengths(scaling))
-    width, done = min(-(-size // 8) * 8, MAX_TILE), []
-    for begin in range(0, size, width):
-        members = np.minimum(np.arange(begin, begin + width), size - 1)
-        (response, mix, _), alphas = np.unravel_index(members, lines.alphas.shape), lines.alphas.ravel()[members]
-        term = Separable(l1[:, mix] * alphas, l2[:, mix] * alphas, None)
-        with jax.default_matmul_precision("default"):  # see `linalg.products`
-            done.append(_descend(*curve, moments.T[:, response], squares[response], term, lines.problem.tol[...]))
-    slopes, objective, n_steps = (np.concatenate(parts, axis=-1)[..., :size] for parts in zip(*done, strict=True))
-    coef = np.zeros((lines.problem.n_coef, size))
-    coef[0], coef[places] = level.repeat(size // len(level)), slopes
-    return lines.solution(scaling, coef, objective, n_steps)
+        if (lost < 0).any() or 2 * lost.sum() > self.sums.total:
+            return _Sums.of(self.X, self.y, weights)
+        return _Sums(*map(np.subtract, self.sums, _Sums.of(self.X[changed], self.y[:, changed], lost)))
 
 
 @jax.jit
 def _descend(
-    gram: Array, least: Array, greatest: Array, moments: Array, squares: Array, term: Separable, tol: Array
-) -> tuple[Array, Array, Array]:
+    curve: tuple[Array, ...], moments: Array, squares: Array, l1: Array, l2: Array, *members: Array
+) -> tuple[Array, ...]:
     """By rounds of FISTA in float32. The error is at most the optimality residual over the least eigenvalue."""
+    (gram, least, greatest), (response, mix, alphas, tol) = curve, members
+    term = Separable(l1[:, mix] * alphas[None], l2[:, mix] * alphas[None], None)
+    moments, squares = moments[:, response], squares[response]
     rough, zero = (gram / greatest).astype(jnp.float32), jnp.zeros(moments.shape, jnp.float32)
 
     def assess(coef: Array, count: Array) -> tuple[Array, ...]:

@@ -39,9 +39,10 @@ def follow(lines: Lines) -> Solution:
 
 
 class _KeptGram:
-    """Least squares' Hessian, on the columns that have been asked for so far."""
+    """What the paths on one design share: least squares' Hessian, on the columns that have been asked for so far."""
 
     def __init__(self, rows: Standard) -> None:
+        self.rough = rows.columns.astype(np.float32)  # enough to show that most columns are far from entering
         self.rows, self.slots, self.count = rows, np.full(len(rows.columns), -1), 0
         self.weighted, self.matrix = np.empty((0, len(rows.share))), np.empty((0, 0))
 
@@ -65,13 +66,14 @@ class _Walk:
         self.problem, self.rows, self.gram, self.l1, self.l2 = lines.problem, rows, gram, l1, l2
         self.family = jax.tree.map(lambda leaf: leaf[0], lines.problem.family)
         self.present, self.level, coef = ~rows.scaling.constant[:, 0], 0.0, np.zeros(len(l1))
-        self.y, self.offset = (y - rows.offset, 0.0) if self.family.quadratic else (y, rows.offset)
+        self.y, self.offset = (y - rows.offset, 0 * rows.offset) if self.family.quadratic else (y, rows.offset)
+        self.tol = lines.tol[0]
         if self.problem.intercept and self.family.quadratic:
             self.level = rows.share @ self.y
             self.y = self.y - self.level
         elif self.problem.intercept:
             coef[0] = float(self.family.functions.eta(rows.share @ y)) - rows.share @ rows.offset
-        self._move(coef)
+        self._move(coef, np.arange(len(coef)), 0)
         self.first_curvature = rows.share @ self.curvature
         self.spread = np.sqrt(rows.share @ np.square(self.slope)) / self.first_curvature
 
@@ -108,7 +110,7 @@ class _Walk:
             residual = np.where(self.coef == 0, np.abs(pull) - l1, np.abs(pull + l1 * np.sign(self.coef)))
             scale = max(np.abs(self.coef[self.problem.intercept :]).max(), 1e-3 * self.spread)
             rounding = 64 * EPS * (self.rows.share @ self.curvature) * (self.spread + np.abs(self.coef).sum())
-            if n_steps and residual.max() <= max(self.problem.tol[0] * scale * pivots.min() / 100, rounding):
+            if n_steps and residual.max() <= max(self.tol * scale * pivots.min() / 100, rounding):
                 # A free column without curvature of its own is collinear, or separates the data.
                 return n_steps if (pivots[: free.sum()] > 1e-7 * self.first_curvature).all() else None
             candidates |= (self.coef != 0) | (residual > 0)
@@ -127,20 +129,27 @@ class _Walk:
         start, before, coef = self.coef, self._objective(alpha), np.zeros_like(self.coef)
         coef[chosen] = goal
         for _ in range(30):
-            self._move(coef)
+            self._move(coef, chosen, alpha)
             if self._objective(alpha) <= before + 1e-9 * abs(before):
                 return True
             coef = (start + coef) / 2
         return False
 
-    def _move(self, coef: np.ndarray) -> None:
-        active, share = np.flatnonzero(coef), self.rows.share
-        eta = coef[active] @ self.rows.columns[active] + self.offset
+    def _move(self, coef: np.ndarray, chosen: np.ndarray, alpha: float) -> None:
+        """To `coef`, which is 0 outside the `chosen` columns."""
+        columns, share = self.rows.columns, self.rows.share
+        own = columns if len(chosen) == len(coef) and alpha == 0 else columns[chosen]
+        eta = coef[chosen] @ own + self.offset
         if self.family.quadratic:
             losses, self.slope, self.curvature = np.square(eta - self.y) / 2, eta - self.y, np.ones(len(eta))
         else:
             losses, self.slope, self.curvature = np.asarray(_terms(self.family, eta, fresh(self.y)))
-        self.coef, self.loss, self.gradient = coef, share @ losses, self.rows.columns @ (share * self.slope)
+        loads, size = share * self.slope, np.sqrt(share @ np.square(self.slope)) or 1
+        gradient = size * (self.gram.rough @ (loads / size).astype(np.float32)).astype(float)
+        near = np.abs(gradient) + 1e-4 * size > alpha * self.l1
+        near[chosen] = False
+        gradient[chosen], gradient[near] = own @ loads, columns[near] @ loads
+        self.coef, self.loss, self.gradient = coef, share @ losses, gradient
 
     def _objective(self, alpha: float) -> float:
         return self.loss + alpha * (self.l1 @ np.abs(self.coef) + self.l2 @ np.square(self.coef) / 2)

@@ -1,0 +1,7 @@
+"""Pictures of results, by matplotlib. Each function draws on `ax`, or on new axes, and returns them."""
+
+from jaxreg.plot.curves import band, quantile_fan, refits
+from jaxreg.plot.estimates import distribution, intervals
+from jaxreg.plot.tuning import bias_variance, cross_validation, path
+
+__all__ = ["band", "bias_variance", "cross_validation", "distribution", "intervals", "path", "quantile_fan", "refits"]
