@@ -12,8 +12,11 @@ import jaxreg
 from jaxreg import Model, fit
 from jaxreg.fitting import eager, staged
 
-SAMPLE = [(name, "elastic-net" if i % 2 else "none") for i, name in enumerate(CASES)]
-SAMPLE += [("quantile", "ridge"), ("multinomial", "group"), ("gamma", "bounds")]
+SAMPLE = [
+    *((name, "none") for name in ("probit", "huber", "smooth-quantile", "tweedie")),
+    *((name, "elastic-net") for name in ("gaussian", "negative-binomial", "custom")),
+    *(("quantile", "ridge"), ("multinomial", "group"), ("gamma", "bounds")),
+]
 MATRIX = [*(MODELS if EXHAUSTIVE else SAMPLE), ("binomial", "firth")]
 STEP = 1e-5
 

@@ -174,3 +174,11 @@ def test_a_huge_offset_that_the_columns_can_absorb(family):
 
 def test_a_response_of_one_class_is_named_as_the_cause():
     assert "y takes one value only" in str(failure(Model(jaxreg.Binomial(), L2(0.1)), [1, 2, 3], [0, 0, 0]))
+
+
+@pytest.mark.parametrize("penalty", [None, jaxreg.L1(0.1), jaxreg.L2(0.1)])
+def test_a_batch_of_nothing_but_successes_is_separated(penalty):
+    """The weights' sum rounds to just below 1 for some of these numbers of rows."""
+    rng, weights = np.random.default_rng(0), np.arange(128) < np.arange(113, 129)[:, None]
+    fits = jaxreg.fit_many(Model(jaxreg.Binomial(), penalty), rng.normal(size=(128, 4)), np.ones(128), weights=weights)
+    assert (fits.status == Status.SEPARATED).all()

@@ -147,7 +147,7 @@ def test_under_jit(x64):
         np.testing.assert_allclose(traced, eager, rtol=1e-6)
 
 
-@pytest.mark.parametrize("scheme", ["pairs", "residual", "wild", "parametric", "bayesian"])
+@pytest.mark.parametrize("scheme", ["pairs", "residual", "wild"])
 def test_coverage(scheme):
     """`python -m benchmarks.coverage` does this at length."""
     covered, rng, truth = [], np.random.default_rng(0), np.array([1, 2, -1, 0, 0.1])

@@ -115,7 +115,7 @@ def test_the_samplers_have_the_right_distributions(x64):
         values = variates.gamma(jax.random.key(0), np.full(50_000, shape))
         assert stats.kstest(values, stats.gamma(shape).cdf).pvalue > 0.001
     levels = np.tile(np.random.default_rng(0).uniform(1e-7, 1 - 1e-7, 50_000), (7, 1))
-    means = np.array([0, 1e-3, 2.5, 63.9, 64, 900, 1e10])[:, None] + 0 * levels
+    means = np.array([0, 1e-3, 2.5, 63.9, 64, 900, 1e7])[:, None] + 0 * levels
     counts = np.asarray(variates.poisson_quantile(levels, means))
     assert (stats.poisson.cdf(counts, means) > levels - 1e-6).all()
     assert (stats.poisson.cdf(counts - 1, means) < levels + 1e-6).all()

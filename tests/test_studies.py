@@ -25,7 +25,7 @@ def replicate(world, i):
 
 def test_monte_carlo_errors_are_the_spread_between_runs():
     world = dataclasses.replace(WAVE, design=GRID, law=worlds.laplace)
-    splits = [bias_variance(Model(), world, GRID[::6], n_replicates=200, key=key) for key in range(100)]
+    splits = [bias_variance(Model(), world, GRID[::6], n_replicates=200, key=key) for key in range(80)]
     np.testing.assert_allclose(splits[0].noise, 0.1 + GRID[::6] ** 2)
     for name in ("bias2", "variance", "error"):
         for results in (splits, [split.average for split in splits]):

@@ -73,6 +73,8 @@ def _linked(rows: Rows) -> Response:
         top = jnp.where(counted, rows.offset, -jnp.inf).max(axis, keepdims=True)
         shifts = jnp.exp(jnp.minimum(rows.offset - top, 0))
     mean, square, shift = rows.averages(rows.y, jnp.square(rows.y), shifts)
+    if family.functions.asymptotes[1] == 1:  # a mean of ones must not round to a fit that looks finite
+        mean = jnp.where(1 - mean < float(jnp.finfo(mean.dtype).eps) ** 0.6, 1, mean)
     if family.eta_range != ANY:  # start inside the range on every row
         inward = 1 if family.eta_range[0] == 0 else -1
         shift = inward * jnp.where(rows.weights > 0, inward * rows.offset, jnp.inf).min(axis)

@@ -66,7 +66,8 @@ class _Walk:
         self.problem, self.rows, self.gram, self.l1, self.l2 = lines.problem, rows, gram, l1, l2
         self.family = jax.tree.map(lambda leaf: leaf[0], lines.problem.family)
         self.present, self.level, coef = ~rows.scaling.constant[:, 0], 0.0, np.zeros(len(l1))
-        self.y, self.offset = (y - rows.offset, 0 * rows.offset) if self.family.quadratic else (y, rows.offset)
+        self.offset: Array = 0 if self.family.quadratic else rows.offset
+        self.y = y - rows.offset if self.family.quadratic else y
         self.tol = lines.tol[0]
         if self.problem.intercept and self.family.quadratic:
             self.level = rows.share @ self.y
@@ -80,6 +81,8 @@ class _Walk:
     def along(self, alphas: np.ndarray) -> Iterator[tuple[np.ndarray, float, int]]:
         """The coefficients, objective and steps at each strength, up to the first that is not settled."""
         if not (np.isfinite(self.loss) and self.family.in_support(self.y).all() and self.l1.any()):
+            return
+        if not self.family.quadratic and np.ptp(self.y) == 0:  # the intercept alone may run off
             return
         last = np.abs(self.gradient[self.l1 > 0] / self.l1[self.l1 > 0]).max()
         trail = [(last, self.coef, self.gradient)]
