@@ -11,7 +11,7 @@ from jaxreg.models.families.custom import Custom, ExponentialFamily
 from jaxreg.models.families.multinomial import Multinomial
 from jaxreg.models.families.negative_binomial import NegativeBinomial
 from jaxreg.models.families.robust import Huber, Quantile, SmoothQuantile
-from jaxreg.models.features import Polynomial
+from jaxreg.models.features import Formula, Polynomial
 from jaxreg.models.model import Model
 from jaxreg.models.options import InteriorPoint, Newton, Optax, ProximalGradient
 from jaxreg.models.penalties import L1, L2, ElasticNet, Firth, GroupLasso
@@ -23,6 +23,10 @@ from jaxreg.resampling.selection.verbs import cross_validate, path
 from jaxreg.resampling.simulation.result import BiasVariance, Sweep
 from jaxreg.resampling.simulation.verbs import bias_variance
 from jaxreg.solvers.problem import Status
+from jaxreg.statistics.diagnostics import Diagnostics
+from jaxreg.statistics.inference import Inference
+from jaxreg.statistics.nested import compare
+from jaxreg.statistics.verbs import diagnose, infer
 from jaxreg.worlds import World
 
 __version__ = "0.1.0"
@@ -35,15 +39,18 @@ __all__ = [
     "Bootstrap",
     "CrossValidation",
     "Custom",
+    "Diagnostics",
     "ElasticNet",
     "ExponentialFamily",
     "Firth",
     "Fit",
     "FitError",
+    "Formula",
     "Gamma",
     "Gaussian",
     "GroupLasso",
     "Huber",
+    "Inference",
     "InteriorPoint",
     "InverseGaussian",
     "Jackknife",
@@ -64,9 +71,12 @@ __all__ = [
     "World",
     "bias_variance",
     "bootstrap",
+    "compare",
     "cross_validate",
+    "diagnose",
     "fit",
     "fit_many",
+    "infer",
     "jackknife",
     "losses",
     "metrics",
@@ -77,6 +87,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name == "plot":  # on use, since it needs matplotlib
-        return importlib.import_module("jaxreg.plot")
+    if name in ("plot", "sklearn"):  # on use, since each needs an extra
+        return importlib.import_module(f"jaxreg.{name}")
     raise AttributeError(f"module 'jaxreg' has no attribute {name!r}")

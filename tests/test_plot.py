@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
+from scipy import stats
 from support import simulate
 
 import jaxreg
@@ -59,3 +60,15 @@ def test_paths_scores_and_fans():
     fits = jaxreg.fit_many(Model(jaxreg.Quantile([0.9, 0.1, 0.5])), X[:, 0], Y)
     ax, _ = drawn(plot.quantile_fan, fits, [0.0, 0.1])
     np.testing.assert_allclose([line.get_ydata() for line in ax.lines], fits.predict([0.0, 0.1])[[1, 2, 0]])
+
+
+def test_a_reports_pictures():
+    report = jaxreg.diagnose(Model(), X, Y, weights=np.arange(120) > 0)
+    standardized = report.residuals.standardized[1:]
+    for function, x, y in (
+        (plot.residuals, report.fitted[1:], report.residuals.response[1:]),
+        (plot.scale_location, report.fitted[1:], abs(standardized) ** 0.5),
+        (plot.leverage, report.leverage[1:], standardized),
+        (plot.qq, stats.norm.ppf((stats.rankdata(standardized) - 0.5) / 119), standardized),
+    ):
+        np.testing.assert_allclose(drawn(function, report)[0].lines[0].get_xydata().T, [x, y])

@@ -87,3 +87,19 @@ def test_refits_of_ill_conditioned_real_data_equal_single_fits(name):
         single, scale = jaxreg.fit(model, X, y, weights=weights), X.std(0)
         gap = np.abs((boot.fits.coef[i] - single.coef) * scale).max()
         assert gap <= 1e-6 * np.abs(single.coef * scale).max()
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "deviance" in load(name)[-1]] or [ABSENT])
+def test_reference_inference(name):
+    model, X, y, extras, expected = load(name)
+    table, exact = jaxreg.infer(model, X, y, **extras), expected["deviance"] == 0
+    got = {
+        key: getattr(table, key)
+        for key in ("se", "deviance", "null_deviance", "dispersion", "df_resid", "aic", "loglik")
+    }
+    got |= {"r_squared": table.r2, "rank": table.n_rows - table.df_resid}
+    if "se_hc0" in expected:
+        got |= {f"se_{kind.lower()}": jaxreg.infer(model, X, y, cov=kind, **extras).se for kind in ("HC0", "HC3")}
+    for key in got.keys() & expected.keys():
+        wanted = np.nan if expected[key] is None else expected[key]
+        np.testing.assert_allclose(got[key], wanted, rtol=1e-6, atol=1e-8 * exact, err_msg=key)

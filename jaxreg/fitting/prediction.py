@@ -11,20 +11,19 @@ import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace
 from jaxreg.inputs.schema import Schema
-from jaxreg.linalg.products import matmul
+from jaxreg.linalg.products import dot
 from jaxreg.models.families.base import Family
 from jaxreg.models.features import Polynomial
 
 
 def linear(params: Array, features: Array, intercept: bool) -> Array:
     """From `params` (..., k) and `features`, (m, p) or with some last axes of that batch shape, to (..., m)."""
-    xp = namespace(params, features)
-    product, coef = np.matmul if xp is np else matmul, params[..., intercept:]
+    coef = params[..., intercept:]
     if features.ndim == 2:
-        eta = product(coef.reshape(-1, coef.shape[-1]) if coef.size else coef, features.T)
+        eta = dot(coef.reshape(-1, coef.shape[-1]) if coef.size else coef, features.T)
         eta = eta.reshape(*coef.shape[:-1], len(features))
     else:
-        eta = product(with_rank(features, params.ndim + 1), coef[..., None])[..., 0]
+        eta = dot(with_rank(features, params.ndim + 1), coef[..., None])[..., 0]
     if intercept:
         eta += params[..., :1]
     return eta
@@ -79,4 +78,4 @@ def cheapest(probabilities: Array, threshold: Any, costs: Any) -> Array:
     if costs.shape != (n_classes, n_classes) or not (is_traced(costs) or xp.isfinite(costs).all()):
         pair = ", or the pair (false positive, false negative)" * (n_classes == 2)
         raise ValueError(f"costs must be a finite matrix of shape {(n_classes,) * 2}, as costs[true, predicted]{pair}")
-    return (np.matmul if xp is np else matmul)(probabilities, costs).argmin(-1)
+    return dot(probabilities, costs).argmin(-1)

@@ -10,6 +10,7 @@ from jaxreg.arrays import Array, is_traced, namespace, pytree, static
 from jaxreg.fitting.prediction import about_zero, cheapest, features_from, linear, mean_loss, with_rank
 from jaxreg.inputs.convert import to_array
 from jaxreg.inputs.data import Data, effective_rows, read_new
+from jaxreg.inputs.frames import response_of
 from jaxreg.inputs.labels import decode
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.schema import Schema
@@ -194,8 +195,12 @@ class Fit:
         chances = chances if self.family.n_predictors > 1 else xp.stack([1 - chances, chances], axis=-1)
         return decode(cheapest(chances, threshold, costs), self.schema.classes, ~xp.isnan(chances[..., 0]))
 
-    def score(self, X: Any, y: Any, *, weights: Any = None, offset: Any = None, exposure: Any = None) -> Array:
-        """The weighted mean loss on these rows, without the penalty: lower is better. (B,) for a batch."""
+    def score(self, X: Any, y: Any = None, *, weights: Any = None, offset: Any = None, exposure: Any = None) -> Array:
+        """The weighted mean loss on these rows, without the penalty: lower is better. (B,) for a batch.
+
+        If the response was a column of the fit's dataframe, y defaults to that.
+        """
+        y = response_of(X, dict(self.schema.sources).get("y")) if y is None else y
         data, route = self._read(X, y, weights, offset, exposure)
         if data.y is None or data.y.size == 0:
             raise ValueError("score needs y, and at least one row")

@@ -10,15 +10,25 @@ from jaxreg.fitting import eager, implicit
 from jaxreg.fitting.errors import raise_if_failed
 from jaxreg.fitting.result import Fit, read_start
 from jaxreg.inputs.assembly import build_problem
-from jaxreg.inputs.data import read_data
+from jaxreg.inputs.data import Data, Missing, read_data
 from jaxreg.inputs.route import Route
+from jaxreg.inputs.schema import Schema
 from jaxreg.inputs.values import check_values
 from jaxreg.models.model import Model
 from jaxreg.solvers.objective.traceable import value_at_start
+from jaxreg.solvers.problem import Problem
 
 
 def fit(
-    model: Model, X: Any, y: Any, *, weights: Any = None, offset: Any = None, exposure: Any = None, start: Any = None
+    model: Model,
+    X: Any,
+    y: Any = None,
+    *,
+    weights: Any = None,
+    offset: Any = None,
+    exposure: Any = None,
+    missing: Missing = "raise",
+    start: Any = None,
 ) -> Fit:
     """Fit `model` to one dataset.
 
@@ -27,35 +37,45 @@ def fit(
 
     Args:
         model: What to fit.
-        X: (n, p), or (n,) for one column.
+        X: (n, p), or (n,) for one column. The next four may be names of a dataframe's columns, which are then not
+            features.
         y: (n,). For a classifier, any labels.
         weights: (n,) prior weights; the number of trials for a binomial proportion. A row of weight 0 is ignored.
         offset: (n,), added to the linear predictor; (n, classes) for a multinomial.
         exposure: (n,), an offset of its logarithm, for a log link.
+        missing: "drop" gives weight 0 to each row that lacks a value.
         start: A `Fit`, or coefficients with the intercept first. It changes the time taken and not the answer.
 
     Raises:
         ValueError: If shapes, options or values are wrong.
         FitError: If no estimate exists, or none was reached.
     """
-    data, schema = read_data(model, X, y, weights, offset, exposure, batch=False)
+    data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing)
     start = read_start(start)
     route = Route.of(data, (model, start))
     with route.entered():
-        problem = build_problem(model, data, schema, start, route, batch=False)
-        solution = (
-            implicit.solve(problem)
-            if route.traced
-            else eager.solve_one(problem, lambda: check_values(problem.family, data, schema))
-        )
-        result = Fit.from_solution(solution, problem, schema, 0)
-        if not route.traced:
-            raise_if_failed(result, data)
-        return result
+        return fit_one(build_problem(model, data, schema, start, route, batch=False), data, schema, route)
+
+
+def fit_one(problem: Problem, data: Data, schema: Schema, route: Route) -> Fit:
+    if route.traced:
+        return Fit.from_solution(implicit.solve(problem), problem, schema, 0)
+    solution = eager.solve_one(problem, lambda: check_values(problem.family, data, schema))
+    result = Fit.from_solution(solution, problem, schema, 0)
+    raise_if_failed(result, data)
+    return result
 
 
 def fit_many(
-    model: Model, X: Any, y: Any, *, weights: Any = None, offset: Any = None, exposure: Any = None, start: Any = None
+    model: Model,
+    X: Any,
+    y: Any = None,
+    *,
+    weights: Any = None,
+    offset: Any = None,
+    exposure: Any = None,
+    missing: Missing = "raise",
+    start: Any = None,
 ) -> Fit:
     """Fit a batch of B problems, and return one `Fit` with a leading axis.
 
@@ -64,7 +84,7 @@ def fit_many(
     In a dataframe y, each column is a response. A member that fails has NaN coefficients and a `status` that says
     why, and does not affect the others.
     """
-    data, schema = read_data(model, X, y, weights, offset, exposure, batch=True)
+    data, schema = read_data(model, X, y, weights, offset, exposure, batch=True, missing=missing)
     start = read_start(start)
     route = Route.of(data, (model, start))
     with route.entered():

@@ -29,9 +29,9 @@ def build_problem(
     model: Model, data: Data, schema: Schema, start: Array | None, route: Route, *, batch: bool
 ) -> Problem:
     _, n, p = data.X.shape
-    n_features = p if model.features is None else model.features.count(p)
+    n_features = p if model.polynomial is None else model.polynomial.count(p)
     family = _read_family(model.family, schema, route, batch=batch)
-    layout = _Layout(n_features, bool(model.intercept), family.n_predictors, route)
+    layout = _Layout(n_features, schema.intercept, family.n_predictors, route)
     _check_size(model, layout, n, p)
 
     penalty = _read_numbers(model.penalty, route, batch=batch) if isinstance(model.penalty, Penalty) else None
@@ -63,8 +63,8 @@ def build_problem(
         tol=None if solver.tol is None else route.cast(solver.tol)[None],
         max_steps=route.cast(solver.max_steps)[None],
         family=family,
-        features=model.features,
-        intercept=bool(model.intercept),
+        features=model.polynomial,
+        intercept=schema.intercept,
         standardize=bool(model.standardize),
         groups=groups,
         firth=isinstance(model.penalty, Firth),
@@ -183,9 +183,9 @@ def _check_size(model: Model, layout: _Layout, n: int, p: int) -> None:
     k = layout.n_columns
     if k == 0:
         raise ValueError("there is nothing to fit: X has no columns and the model no intercept")
-    if model.features is not None and n * k > MAX_FEATURE_CELLS:
+    if model.polynomial is not None and n * k > MAX_FEATURE_CELLS:
         raise ValueError(
-            f"{model.features} of {p} columns gives {layout.n_features:,} features; with {n:,} rows that is over the "
+            f"{model.polynomial} of {p} columns gives {layout.n_features:,} features; with {n:,} rows that is over the "
             f"limit of {MAX_FEATURE_CELLS:,} cells"
         )
     sparse = isinstance(model.penalty, Penalty) and model.penalty.strengths()[0] is not None

@@ -88,5 +88,7 @@ def _numbers(name: str, column: Any) -> np.ndarray:
     if column.dtype == nw.Object:
         return np.asarray(to_array(name, column.to_numpy()))
     if not (column.dtype.is_numeric() or column.dtype == nw.Boolean):
-        raise ValueError(f"{name} must hold numbers, but has type {column.dtype}; encode it first")
+        raise ValueError(
+            f"{name} must hold numbers, but has type {column.dtype}; encode it, or use Model(features=Formula(...))"
+        )
     return column.cast(nw.Float64).to_numpy()

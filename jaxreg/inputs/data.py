@@ -1,15 +1,21 @@
 """A verb's data: converted, and checked for shape."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from jaxreg.arrays import Array, namespace
+import numpy as np
+
+from jaxreg.arrays import Array, is_traced, namespace
 from jaxreg.inputs.convert import check_same_index, column_names, is_frame, to_array
+from jaxreg.inputs.frames import column, is_missing, read_features, response_of
 from jaxreg.inputs.labels import Classes, encode, find_classes, is_classifier, to_labels
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.schema import Schema, log_exposure
 from jaxreg.models.families.base import Family
 from jaxreg.models.families.multinomial import Multinomial
 from jaxreg.models.model import Model
+
+Missing = Literal["raise", "drop"]
+WeightKind = Literal["prior", "frequency"]
 
 
 class Data(NamedTuple):
@@ -23,30 +29,80 @@ class Data(NamedTuple):
 
 
 def read_data(
-    model: Model, X: Any, y: Any, weights: Any, offset: Any, exposure: Any, *, batch: bool
+    model: Model,
+    X: Any,
+    y: Any,
+    weights: Any,
+    offset: Any,
+    exposure: Any,
+    *,
+    batch: bool,
+    missing: Missing = "raise",
+    **labels: Any,
 ) -> tuple[Data, Schema]:
-    """Convert the data and check their shapes. Only with `batch` may they have a batch axis."""
+    """Convert the data and check their shapes. Only with `batch` may they have a batch axis.
+
+    The verb's `labels` for the rows, such as clusters, are only kept out of the features and checked for gaps.
+    """
     if not isinstance(model, Model):
         raise ValueError(f"the first argument must be a jaxreg.Model, got {type(model).__name__}")
-    check_same_index({"X": X, "y": y, "weights": weights, "offset": offset, "exposure": exposure})
-    columns, X = column_names(X), to_array("X", X)
+    if missing not in ("raise", "drop"):
+        raise ValueError(f"missing must be 'raise' or 'drop', got {missing!r}")
+    arguments, frame, drop = (
+        {"y": y, "weights": weights, "offset": offset, "exposure": exposure, **labels},
+        X,
+        missing == "drop",
+    )
+    given = {name: column(frame, value) for name, value in arguments.items()}
+    check_same_index({"X": frame, **given})
+    X, columns, terms, response = read_features(frame, model.features, arguments, intercept=model.intercept, drop=drop)
+    y, weights, offset, exposure, *others = given.values()
+    y = y if response is None else response_of(frame, response)
     if X is None or y is None:
-        raise ValueError("X and y are both required")
+        raise ValueError("X and y are both required, unless a Formula names the response")
     if not 1 <= X.ndim <= 2 + batch:
         raise ValueError(f"X must have shape {'(n, p) or (B, n, p)' if batch else '(n, p)'}, but has shape {X.shape}")
     X = X[None, :, None] if X.ndim == 1 else X[None] if X.ndim == 2 else X
     if X.shape[1] == 0:
         raise ValueError("X has no rows")
+    if drop:
+        weights = _without(weights, [X], others, X.shape[1], batch=batch)
     data, classes = read_beside(X, model.family, None, y, weights, offset, exposure, batch=batch)
-    has_offset = offset is not None or exposure is not None
-    return data, Schema(X.shape[2], columns, model.features, bool(model.intercept), has_offset, classes)
+    if drop:
+        data = data._replace(weights=_without(data.weights, [data.y, *data[3:]], [], X.shape[1], batch=True))
+    sources = {name: value for name, value in arguments.items() if isinstance(value, str)}
+    sources |= {} if response is None else {"y": response}
+    intercept, has_offset = (
+        bool(model.intercept) if terms is None else terms.intercept,
+        offset is not None or exposure is not None,
+    )
+    return data, Schema(
+        X.shape[2], columns, model.polynomial, intercept, has_offset, classes, terms, tuple(sources.items())
+    )
+
+
+def _without(weights: Any, parts: list[Array | None], labels: list[Any], n: int, *, batch: bool) -> Array:
+    """The weights (B, n), with 0 wherever they, one of the `parts` (B, n, ...) or a label is missing."""
+    weights = read_rows("weights", np.ones(n) if weights is None else weights, n, batch=batch)
+    gaps = [(part != part).reshape(len(part), n, -1).any(2) for part in (weights, *parts) if part is not None]
+    gaps += [is_missing(own).reshape(1, n) for own in labels if not is_traced(own) and np.shape(own) == (n,)]
+    for gap in gaps:
+        weights = namespace(weights, gap).where(gap, 0, weights)
+    return weights if batch else weights[0]
 
 
 def read_new(
     schema: Schema, family: Family, X: Any, y: Any, weights: Any, offset: Any, exposure: Any, batch: tuple[int, ...]
 ) -> Data:
     """New rows for fits of this `batch` shape. X has no batch axis unless it was given one."""
-    if schema.has_offset and offset is None and exposure is None:
+    sources, present = dict(schema.sources), column_names(X) or ()
+    offset, exposure = (
+        sources[name] if value is None and sources.get(name) in present else value
+        for name, value in (("offset", offset), ("exposure", exposure))
+    )
+    lacking = {"offset", "exposure"} <= sources.keys() and (offset is None or exposure is None)
+    y, weights, offset, exposure = (column(X, value) for value in (y, weights, offset, exposure))
+    if lacking or (schema.has_offset and offset is None and exposure is None):
         raise ValueError(
             "this model was fitted with an offset or exposure, so it needs one for new rows too; "
             "pass exposure=1.0 or offset=0.0 for rates"
@@ -86,6 +142,14 @@ def read_rows(name: str, value: Any, n: int, *, batch: bool, width: int | None =
     if array.ndim > 1 and array.shape not in ((n, 1), (len(array) * batch, n)):
         raise ValueError(f"{name} must have shape ({n}, {width}), a column for each class, but has shape {array.shape}")
     return namespace(array).repeat(_by_row(name, array, n, batch=batch, frame=False)[..., None], width, axis=2)
+
+
+def are_repeats(weights: Array, weight_kind: WeightKind) -> bool:
+    if weight_kind not in ("prior", "frequency"):
+        raise ValueError(f"weight_kind must be 'prior' or 'frequency', got {weight_kind!r}")
+    if weight_kind == "frequency" and not is_traced(weights) and (broken := 1.0 * weights % 1 > 0).any():
+        raise ValueError(f"frequency weights must be whole numbers, but row {broken.argmax()} is not")
+    return weight_kind == "frequency"
 
 
 def effective_rows(family: Family, data: Data, route: Route) -> tuple[Array, Array]:

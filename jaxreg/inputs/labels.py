@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace
 from jaxreg.inputs.convert import to_array
+from jaxreg.inputs.frames import is_missing, is_present
 from jaxreg.models.families.base import Family
 from jaxreg.models.families.classical import Binomial
 from jaxreg.models.families.multinomial import MAX_CLASSES, Multinomial
@@ -90,7 +91,7 @@ def read_codes(name: str, labels: Any, counted: Array) -> tuple[Array, int]:
     labels = labels.reshape(n)
     if is_traced(labels):
         return jnp.unique(labels, size=n, return_inverse=True)[1].astype(np.int32), n
-    present = np.array([_is_present(label) for label in labels]) if labels.dtype == object else labels == labels
+    present = ~is_missing(labels)
     if not is_traced(counted) and (missing := ~present & np.asarray(counted)).any():
         raise ValueError(f"{name} must have a label for each row, but row {missing.argmax()} has none")
     codes = np.zeros(n, np.int32)
@@ -109,13 +110,8 @@ def _distinct(values: np.ndarray) -> Classes:
     try:
         return tuple(
             sorted(
-                str(label) if isinstance(label, np.str_) else label for label in set(values.flat) if _is_present(label)
+                str(label) if isinstance(label, np.str_) else label for label in set(values.flat) if is_present(label)
             )
         )
     except TypeError as error:
         raise ValueError(f"y must hold labels of one kind: {error}") from None
-
-
-def _is_present(label: Any) -> bool:
-    # NaN is unequal to itself, and pandas' NA gives NA.
-    return label is not None and isinstance(same := label == label, bool | np.bool_) and bool(same)

@@ -3,8 +3,10 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from jaxreg.arrays import Array, namespace
-from jaxreg.inputs.convert import select_columns, to_array
+from jaxreg.inputs.convert import is_frame, select_columns, to_array
 from jaxreg.models.features import Polynomial
 
 
@@ -16,6 +18,8 @@ class Schema:
     intercept: bool
     has_offset: bool
     classes: tuple[Any, ...] | None  # a classifier's labels
+    terms: Any = None  # of a formula, which made the `columns`
+    sources: tuple[tuple[str, Any], ...] = ()  # the arguments that were columns of X, each with its name or its terms
 
     @property
     def feature_names(self) -> tuple[str, ...]:
@@ -29,6 +33,10 @@ class Schema:
 
     def read(self, X: Any) -> Array:
         """New rows as an array (..., m, columns). A dataframe's columns are matched by name."""
+        if self.terms is not None:
+            return self.terms.expand(X)
+        if self.columns == () and is_frame(X):
+            return np.empty((len(X), 0))
         X = to_array("X", X if self.columns is None else select_columns(X, self.columns))
         if X is None or X.ndim == 0:
             raise ValueError("X must have shape (rows, columns)")

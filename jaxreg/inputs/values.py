@@ -11,13 +11,21 @@ def check_values(family: Family, data: Data, schema: Schema) -> None:
     X, y = np.asarray(data.X[0]), np.asarray(data.y[0])
     weights, offset, exposure = (None if array is None else np.asarray(array[0]) for array in data[2:])
     counted = np.ones(len(y), bool)
+    names = {name: f"{name} column {source!r}" for name, source in schema.sources if isinstance(source, str)}
+
+    def require(name: str, values: np.ndarray, valid: np.ndarray, wanted: str) -> None:
+        if not valid.all():
+            value = values[row := np.argmin(valid)]
+            hint = "; pass missing='drop' to leave out such rows" * bool(np.isnan(value).any())
+            raise ValueError(f"{names.get(name, name)} must be {wanted}, but row {row} is {value}{hint}")
+
     if weights is not None:
-        _require("weights", weights, np.isfinite(weights) & (weights >= 0), "finite and non-negative")
+        require("weights", weights, np.isfinite(weights) & (weights >= 0), "finite and non-negative")
         counted = weights > 0
     if exposure is not None:
         counted &= (exposure != 0) | (y != 0)
         positive = np.isfinite(exposure) & (exposure > 0)
-        _require("exposure", exposure, positive | ~counted, "finite and positive, or 0 on a row with no events")
+        require("exposure", exposure, positive | ~counted, "finite and positive, or 0 on a row with no events")
     if not counted.any():
         raise ValueError("weights are all zero" if exposure is None else "every row has zero weight or zero exposure")
     if schema.classes not in (None, tuple(range(len(schema.classes or ())))) and (np.isnan(y) & counted).any():
@@ -25,18 +33,12 @@ def check_values(family: Family, data: Data, schema: Schema) -> None:
         raise ValueError(
             f"y must be one of the labels {list(schema.classes or ())}, but row {row} is missing or is not"
         )
-    _require(
+    require(
         "y", y, np.asarray(family.in_support(y)) | ~counted, f"{family.support} for the {type(family).__name__} family"
     )
     if offset is not None:
-        _require("offset", offset, np.isfinite(offset).reshape(len(y), -1).all(1) | ~counted, "finite")
+        require("offset", offset, np.isfinite(offset).reshape(len(y), -1).all(1) | ~counted, "finite")
     if not (finite := np.isfinite(X)).all() and (bad := ~finite & counted[:, None]).any():
         column = np.argwhere(bad)[0, 1]
         label = column if schema.columns is None else repr(schema.columns[column])
-        _require(f"X column {label}", X[:, column], ~bad[:, column], "finite")
-
-
-def _require(name: str, values: np.ndarray, valid: np.ndarray, wanted: str) -> None:
-    if not valid.all():
-        row = np.argmin(valid)
-        raise ValueError(f"{name} must be {wanted}, but row {row} is {values[row]}")
+        require(f"X column {label}", X[:, column], ~bad[:, column], "finite")

@@ -73,3 +73,20 @@ def apply(matrix: Array, vector: Array) -> Array:
         lax.split(matrix.astype(vector.dtype), [1] * len(matrix)), lax.split(vector, [1] * len(matrix)), strict=True
     )
     return reduce(lax.add, (lax.mul(row, entry[None]) for row, entry in terms))[0]
+
+
+def dot(first: Array, second: Array) -> Array:
+    """`first @ second`, by BLAS for NumPy arrays."""
+    if namespace(first, second) is np:
+        return first @ second
+    second = lax.broadcast_to_rank(second, first.ndim) if second.ndim > 1 else second
+    return jnp.matmul(first, second, precision=_precision())
+
+
+def sum_by(codes: Array, values: Array, count: int) -> Array:
+    """The sums (count, ...) of the rows of `values` that have each code."""
+    if namespace(codes, values) is jnp:
+        return jax.ops.segment_sum(values, codes, count)
+    sums = np.zeros((count, *values.shape[1:]), values.dtype)
+    np.add.at(sums, codes, values)
+    return sums

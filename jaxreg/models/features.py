@@ -77,3 +77,17 @@ class Polynomial:
     def _terms(self, n_columns: int) -> list[tuple[int, ...]]:
         degrees = range(1, self.degree + 1)
         return [term for d in degrees for term in itertools.combinations_with_replacement(range(n_columns), d)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    """Terms in formulaic's language, such as `"visits ~ log(income) + C(region) * age"`. The response is optional.
+
+    It needs the `formula` extra. A formula is Python code, so use none that you would not run.
+    """
+
+    text: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.text, str) or self.text.count("~") > 1 or not self.text.rpartition("~")[2].strip():
+            raise ValueError(f"Formula: text must be like 'y ~ age + C(region)', got {self.text!r}")

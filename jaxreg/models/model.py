@@ -10,7 +10,7 @@ from jaxreg.arrays import is_traced, pytree, static
 from jaxreg.models.families.base import Family
 from jaxreg.models.families.classical import Binomial, Gaussian
 from jaxreg.models.families.robust import Huber, Quantile
-from jaxreg.models.features import Polynomial
+from jaxreg.models.features import Formula, Polynomial
 from jaxreg.models.numbers import Rule, checked
 from jaxreg.models.options import InteriorPoint, Optax, ProximalGradient, Solver
 from jaxreg.models.penalties import Firth, GroupLasso, Penalty
@@ -28,7 +28,7 @@ class Model:
     Attributes:
         family: The distribution of the response, with its link.
         penalty: `L1`, `L2`, `ElasticNet`, `GroupLasso`, `Firth` or None.
-        features: A `Polynomial`, or None for the columns as they are.
+        features: A `Polynomial`, a `Formula`, or None for the columns as they are.
         intercept: Whether to fit an intercept.
         standardize: Whether the penalty sees each coefficient times its column's weighted standard deviation.
             Coefficients are reported in the data's own units either way.
@@ -40,7 +40,7 @@ class Model:
     family: Family = dataclasses.field(default_factory=Gaussian)
     penalty: Penalty | Firth | None = None
     _: dataclasses.KW_ONLY
-    features: Polynomial | None = static(default=None)
+    features: Polynomial | Formula | None = static(default=None)
     intercept: bool = static(default=True)
     standardize: bool = static(default=True)
     bounds: tuple[Any, Any] | None = None
@@ -50,7 +50,7 @@ class Model:
         for name, kind, example in (
             ("family", Family, "jaxreg.Poisson()"),
             ("penalty", Penalty | Firth | None, "jaxreg.L2(0.1) or None"),
-            ("features", Polynomial | None, "jaxreg.Polynomial(2) or None"),
+            ("features", Polynomial | Formula | None, "jaxreg.Polynomial(2), jaxreg.Formula('a + b') or None"),
             ("intercept", bool | np.bool_, "True or False"),
             ("standardize", bool | np.bool_, "True or False"),
             ("solver", Solver | None, "jaxreg.Newton() or None"),
@@ -61,6 +61,11 @@ class Model:
             object.__setattr__(self, "bounds", _read_bounds(self.bounds))
         if reason := self._conflict():
             raise ValueError(f"Model: {reason}")
+
+    @property
+    def polynomial(self) -> Polynomial | None:
+        """The features that are computed inside a fit. A formula's are computed before it."""
+        return self.features if isinstance(self.features, Polynomial) else None
 
     def _conflict(self) -> str | None:
         family, penalty, solver, bounded = self.family, self.penalty, self.solver, self.bounds is not None

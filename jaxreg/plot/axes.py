@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
+import narwhals.stable.v2 as nw
 import numpy as np
 from matplotlib.axes import Axes
 
+from jaxreg.inputs.convert import is_frame, select_columns
 from jaxreg.inputs.schema import Schema
 
 
@@ -37,8 +39,12 @@ def place_of(wanted: int | str, names: Sequence[str]) -> int:
 
 def along(X: Any, schema: Schema | None, column: int | str | None) -> tuple[np.ndarray, np.ndarray, str]:
     """One column's sorted values, the order of rows that sorts them, and its name. None is the first that varies."""
-    rows = np.asarray(X if schema is None else schema.read(X))
-    names = (schema and schema.columns) or (["x"] if rows.shape[1] == 1 else [f"x{j}" for j in range(rows.shape[1])])
+    columns = schema and schema.columns
+    if schema is not None and schema.terms is not None and is_frame(X):  # the data's own, not the formula's
+        numeric = nw.from_native(select_columns(X, schema.terms.variables)).select(nw.selectors.numeric())
+        X, columns, schema = numeric.to_numpy(), tuple(numeric.columns), None
+    rows = np.asarray(X if schema is None or schema.terms is not None else schema.read(X)).reshape(len(X), -1)
+    names = columns or (["x"] if rows.shape[1] == 1 else [f"x{j}" for j in range(rows.shape[1])])
     place = int((rows != rows[:1]).any(0).argmax()) if column is None else place_of(column, names)
     order = np.argsort(rows[:, place], kind="stable")
     return rows[order, place], order, names[place]

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import Array, namespace
-from jaxreg.models.features import Polynomial
+from jaxreg.models.features import Formula, Polynomial
 from jaxreg.models.model import Model
 from jaxreg.solvers.problem import Problem, Solution
 
@@ -18,6 +18,8 @@ NARROW = 16  # up to this many columns, compiling costs more than solving for th
 def of_degrees(model: Model, degrees: Any) -> list[Model]:
     if np.ndim(degrees) != 1 or len(degrees) == 0:
         raise ValueError(f"degrees must be a list of integers, such as range(1, 10), got {degrees!r}")
+    if isinstance(model.features, Formula):
+        raise ValueError("degrees are those of a Polynomial, and cannot be searched with a Formula")
     return [dataclasses.replace(model, features=Polynomial(degree)) for degree in np.asarray(degrees).tolist()]
 
 

@@ -75,9 +75,11 @@ class NewRows(NamedTuple):
         """Whether each fit's data determine each prediction, or would have if it had not failed: (B, m) or (B, 1)."""
         if not is_traced(fits) and not fits.null_vector.any():
             return namespace(fits.status).ones((*fits.status.shape, 1), bool)
-        return replaced(fits, status=0 * fits.status).estimable(self.X)
+        return replaced(_plain(fits), status=0 * fits.status).estimable(self.X)
 
 
 def _plain(fit: Fit) -> Fit:
     classes = fit.schema.classes and tuple(range(len(fit.schema.classes)))
-    return replaced(fit, schema=dataclasses.replace(fit.schema, classes=classes, has_offset=False))
+    return replaced(
+        fit, schema=dataclasses.replace(fit.schema, classes=classes, has_offset=False, terms=None, sources=())
+    )

@@ -199,6 +199,10 @@ class GLM(Family):
     def natural(self) -> tuple[Function, Function]:
         """From a mean to the natural parameter, in any units, and back."""
 
+    def saturated(self, y: Array, precision: Array) -> Array:
+        """The log-density of y at the mean y, to which `-precision * loss` adds the rest. NaN if it has no closed form."""
+        return math.nan * y
+
     def check_drawable(self, weights: Array) -> None:
         """Raise if no distribution has these concrete weights and the family's numbers."""
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg import losses
-from jaxreg.arrays import Array, pytree, static
+from jaxreg.arrays import Array, namespace, pytree, special, static
 from jaxreg.linalg import variates
 from jaxreg.linalg.elementary import logistic_slope, x_log_x
 from jaxreg.models.families.base import ANY, GLM, POSITIVE, Family, derivative
@@ -38,6 +38,9 @@ class Gaussian(GLM):
 
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:
         return mean + variates.normal(key, mean) * lax.rsqrt(precision)
+
+    def saturated(self, y: Array, precision: Array) -> Array:
+        return namespace(precision).log(precision / (2 * math.pi)) / 2
 
     @property
     def natural(self) -> tuple[Function, Function]:
@@ -89,6 +92,9 @@ class Binomial(GLM):
         once = (variates.uniform(key, mean) < mean).astype(mean.dtype)
         return lax.cond((precision == 1).all(), lambda: once, in_many_trials)
 
+    def saturated(self, y: Array, precision: Array) -> Array:
+        return _poisson(precision * y) + _poisson(precision * (1 - y)) - _poisson(precision)
+
     def check_drawable(self, weights: Array) -> None:
         if np.any(weights % 1):
             raise ValueError("to simulate a Binomial response, weights must be whole numbers of trials")
@@ -126,6 +132,9 @@ class Poisson(GLM):
 
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:
         return variates.poisson(key, mean * precision) / precision
+
+    def saturated(self, y: Array, precision: Array) -> Array:
+        return _poisson(precision * y)
 
     @property
     def natural(self) -> tuple[Function, Function]:
@@ -185,6 +194,9 @@ class Gamma(_PowerVariance):
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:
         return mean * variates.gamma(key, precision) / precision
 
+    def saturated(self, y: Array, precision: Array) -> Array:
+        return _poisson(precision) + namespace(y).log(precision / y)
+
     def outward(self, y: Array) -> None:
         return None
 
@@ -219,6 +231,9 @@ class InverseGaussian(_PowerVariance):
         half = jnp.square(variates.normal(first, mean)) * mean / (2 * precision)
         root = 1 + half + jnp.sqrt(half * (half + 2))
         return mean * jnp.where(variates.uniform(second, mean) * (1 + root) < 1, root, 1 / root)
+
+    def saturated(self, y: Array, precision: Array) -> Array:
+        return namespace(y).log(precision / (2 * math.pi * y**3)) / 2
 
     def first_guess(self, y: Array) -> Array | None:
         return jnp.log(y) if self.link == "log" else None
@@ -259,3 +274,9 @@ class Tweedie(_PowerVariance):
     @property
     def indefinite(self) -> bool:
         return self.link == "log"  # for a power above 2
+
+
+def _poisson(count: Array) -> Array:
+    """The log of the chance of a count, at that mean."""
+    functions = special(namespace(count))
+    return functions.xlogy(count, count) - count - functions.gammaln(count + 1)

@@ -70,6 +70,9 @@ class Multinomial(GLM):
         """One label for each row, whatever its weight."""
         return (jnp.cumsum(mean[:-1], 0) < variates.uniform(key, mean[0])[None]).sum(0).astype(mean.dtype)
 
+    def saturated(self, y: Array, precision: Array) -> Array:
+        return 0 * y
+
     @property
     def natural(self) -> tuple[Function, Function]:
         return jnp.log, self.mean

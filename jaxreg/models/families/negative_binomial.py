@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreg.arrays import Array, pytree, static
+from jaxreg.arrays import Array, namespace, pytree, special, static
 from jaxreg.linalg import variates
 from jaxreg.linalg.elementary import log, polynomial, x_log_x
 from jaxreg.models.families.base import ANY, GLM, POSITIVE
@@ -60,6 +60,14 @@ class NegativeBinomial(GLM):
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:
         (first, second), shape = jax.random.split(key), precision / jnp.maximum(self._dispersion, 1e-12)
         return variates.poisson(second, precision * mean * variates.gamma(first, shape) / shape) / precision
+
+    def saturated(self, y: Array, precision: Array) -> Array:
+        xp, count = namespace(y), precision * y
+        functions, size = special(xp), precision / xp.maximum(self._dispersion, 1e-12)
+        ways = xp.where(
+            y > 0, -functions.betaln(xp.where(y > 0, count, 1), size) - xp.log(xp.where(y > 0, count, 1)), 0
+        )
+        return ways + functions.xlogy(count, count / (count + size)) - size * xp.log1p(count / size)
 
     @property
     def natural(self) -> tuple[Function, Function]:

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace, pytree, special
+from jaxreg.arrays import Array, is_traced, namespace, pytree
 from jaxreg.fitting.result import Fit, tally
 from jaxreg.resampling.boot import statistics
-from jaxreg.resampling.boot.intervals import check_level
+from jaxreg.tails import critical
 from jaxreg.text import frame, table
 
 
@@ -36,10 +36,8 @@ class Jackknife:
         return self._moments()[0]
 
     def interval(self, level: float = 0.95) -> Array:
-        """Student's intervals (k, 2), on one degree of freedom fewer than there are deletions; the normal if traced."""
-        check_level(level)
-        freedom = np.inf if is_traced(self.counts) else float(self.counts.sum()) - 1
-        reach = float(special(np).stdtrit(freedom, (1 + level) / 2)) * self.se
+        """Student's intervals (k, 2), on one degree of freedom fewer than there are deletions."""
+        reach = critical(level, self.counts.sum() - 1) * self.se
         return namespace(reach).stack([self.fit.params - reach, self.fit.params + reach], axis=-1)
 
     def to_frame(self, backend: Any = "pandas") -> Any:

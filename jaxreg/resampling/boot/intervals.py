@@ -8,6 +8,7 @@ import numpy as np
 from jaxreg.arrays import Array, namespace, special
 from jaxreg.resampling.boot.statistics import Values
 from jaxreg.resampling.boot.summaries import mean_and_spread, quantile
+from jaxreg.tails import check_level
 
 Method = Literal["percentile", "basic", "normal", "bca"]
 
@@ -29,11 +30,6 @@ def interval(whole: Values, refits: Values, level: float, method: Method, left_o
             limits = xp.where(xp.isinf(limits), np.nan, 2 * estimate[None] - limits)
         ends = [quantile(limits, used, levels[upper], upper=upper) for upper in (False, True)]
     return xp.where((whole.determined & whole.ok)[0][..., None], xp.stack(ends, axis=-1), np.nan)
-
-
-def check_level(level: float) -> None:
-    if not 0 < level < 1:
-        raise ValueError(f"level must be between 0 and 1, such as 0.95, got {level}")
 
 
 def moments(refits: Values) -> tuple[Array, Array]:

@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace
+from jaxreg.inputs.data import WeightKind, are_repeats
 from jaxreg.inputs.labels import read_codes
 from jaxreg.resampling.boot.draws import Resampler
 from jaxreg.resampling.streams import MAX_COUNT, check_count
 
 Scheme = Literal["pairs", "bayesian", "stratified", "cluster", "block", "residual", "wild", "parametric"]
-WeightKind = Literal["prior", "frequency"]
 
 NEW_RESPONSES = ("residual", "wild", "parametric")
 _OPTIONS = {  # the scheme that each implies comes first
@@ -46,7 +46,11 @@ def make_resampler(
 ) -> Resampler:
     xp, counted = namespace(weights), weights > 0
     unweighted = not is_traced(weights) and bool((weights == 1).all())
-    repeats = _are_repeats(weights, weight_kind, scheme) and not unweighted and clusters is None
+    if (repeats := are_repeats(weights, weight_kind)) and scheme in NEW_RESPONSES:
+        raise ValueError(f"the {scheme} scheme gives each repeat its own response; repeat the rows, or use pairs")
+    if repeats and not is_traced(weights) and weights.sum() > MAX_COUNT:
+        raise ValueError(f"frequency weights sum to {weights.sum():,.0f}; the limit is {MAX_COUNT:,}")
+    repeats = repeats and not unweighted and clusters is None
     counts = (weights if repeats else counted).astype(np.int32)
     strata = None if strata is None else xp.asarray(read_codes("strata", strata, counted)[0])
     if clusters is not None:
@@ -74,21 +78,6 @@ def make_resampler(
         repeats=repeats,
         whole=unweighted and strata is None and scheme != "bayesian",
     )
-
-
-def _are_repeats(weights: Array, weight_kind: WeightKind, scheme: str) -> bool:
-    if weight_kind not in get_args(WeightKind):
-        raise ValueError(f"weight_kind must be 'prior' or 'frequency', got {weight_kind!r}")
-    if weight_kind == "prior":
-        return False
-    if scheme in NEW_RESPONSES:
-        raise ValueError(f"the {scheme} scheme gives each repeat its own response; repeat the rows, or use pairs")
-    if not is_traced(weights):
-        if (weights % 1 > 0).any():
-            raise ValueError(f"frequency weights must be whole numbers, but row {(weights % 1 > 0).argmax()} is not")
-        if weights.sum() > MAX_COUNT:
-            raise ValueError(f"frequency weights sum to {weights.sum():,.0f}; the limit is {MAX_COUNT:,}")
-    return True
 
 
 def _strata_of_clusters(strata: Array, clusters: Array, size: int) -> Array:

@@ -8,8 +8,8 @@ from jaxreg.arrays import is_traced
 from jaxreg.fitting import tiles
 from jaxreg.fitting.result import read_start
 from jaxreg.inputs.assembly import build_problem
-from jaxreg.inputs.convert import check_same_index
-from jaxreg.inputs.data import Data, read_data
+from jaxreg.inputs.data import Data, Missing, WeightKind, read_data
+from jaxreg.inputs.frames import column
 from jaxreg.inputs.labels import is_classifier
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.schema import Schema
@@ -19,7 +19,7 @@ from jaxreg.models.model import Model
 from jaxreg.resampling.boot.deletions import Jackknife
 from jaxreg.resampling.boot.experiment import Experiment
 from jaxreg.resampling.boot.result import Bootstrap
-from jaxreg.resampling.boot.schemes import Scheme, WeightKind, choose_scheme, make_resampler
+from jaxreg.resampling.boot.schemes import Scheme, choose_scheme, make_resampler
 from jaxreg.resampling.streams import check_count, key_words
 from jaxreg.solvers.problem import Problem
 
@@ -27,13 +27,14 @@ from jaxreg.solvers.problem import Problem
 def bootstrap(
     model: Model,
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     n_resamples: int = 2000,
     key: Any = 0,
     weights: Any = None,
     offset: Any = None,
     exposure: Any = None,
+    missing: Missing = "raise",
     start: Any = None,
     scheme: Scheme | None = None,
     clusters: Any = None,
@@ -53,8 +54,10 @@ def bootstrap(
         block_length: Of the runs of consecutive rows that are drawn; by default twice the cube root of n.
         weight_kind: "frequency" if a weight is a number of repeats, each of which is then drawn on its own.
     """
-    data, schema = read_data(model, X, y, weights, offset, exposure, batch=False)
-    check_same_index({"X": X, "y": y, "clusters": clusters, "strata": strata})
+    data, schema = read_data(
+        model, X, y, weights, offset, exposure, batch=False, missing=missing, clusters=clusters, strata=strata
+    )
+    clusters, strata = column(X, clusters), column(X, strata)
     if scheme == "stratified" and strata is None and is_classifier(model.family):
         strata = data.y[0]
         if not is_traced(strata) and (np.asarray(strata) % 1 > 0).any():
@@ -74,17 +77,18 @@ def bootstrap(
 def jackknife(
     model: Model,
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     weights: Any = None,
     offset: Any = None,
     exposure: Any = None,
+    missing: Missing = "raise",
     clusters: Any = None,
     weight_kind: WeightKind = "prior",
 ) -> Jackknife:
     """Fit `model`, then refit it without each row, or each cluster, in turn. The arguments are as for `bootstrap`."""
-    data, schema = read_data(model, X, y, weights, offset, exposure, batch=False)
-    check_same_index({"X": X, "y": y, "clusters": clusters})
+    data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing, clusters=clusters)
+    clusters = column(X, clusters)
     if isinstance(model.family, Quantile) and clusters is None:
         raise ValueError("the jackknife's errors are wrong for a quantile, however many rows there are; use bootstrap")
     route = Route.of(data, (model, clusters if hasattr(clusters, "shape") else None))

@@ -44,7 +44,7 @@ def plan(
     """A search for each degree. Without a penalty, each has one candidate."""
     unit = _at_unit_strength(model, grid, l1_ratios)
     models = [unit] if degrees is None else of_degrees(unit, degrees)
-    schemas = [dataclasses.replace(schema, features=each.features) for each in models]
+    schemas = [dataclasses.replace(schema, features=each.polynomial) for each in models]
     checked, n_mixes = data, 1 if l1_ratios is None else len(l1_ratios)
     if len(data.y) > 1:  # a bad one among many only gets a status, so a stand-in goes through the checks
         checked = data._replace(y=model.family.typical_mean * (data.y != 0).any(0, keepdims=True))

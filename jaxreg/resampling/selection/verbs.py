@@ -9,7 +9,8 @@ from jaxreg.arrays import Array, is_traced
 from jaxreg.fitting.errors import FitError, raise_if_failed
 from jaxreg.fitting.threads import lone_blas
 from jaxreg.inputs.convert import check_same_index
-from jaxreg.inputs.data import Data, read_data
+from jaxreg.inputs.data import Data, Missing, read_data
+from jaxreg.inputs.frames import column
 from jaxreg.inputs.labels import is_classifier
 from jaxreg.inputs.route import Route
 from jaxreg.models.model import Model
@@ -35,7 +36,7 @@ _NO_SCORE = (
 def path(
     model: Model,
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     alphas: Any = None,
     n_alphas: int = 100,
@@ -43,6 +44,7 @@ def path(
     weights: Any = None,
     offset: Any = None,
     exposure: Any = None,
+    missing: Missing = "raise",
 ) -> Path:
     """Fit `model` at many strengths of its penalty, whose own `alpha` is not used. The data are as for `fit`.
 
@@ -55,7 +57,7 @@ def path(
     Raises:
         FitError: If every fit fails.
     """
-    data, schema = read_data(model, X, y, weights, offset, exposure, batch=False)
+    data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing)
     if not isinstance(model.penalty, Penalty):
         raise ValueError("path needs a model with a penalty that has an alpha, such as jaxreg.L1(1.0)")
     grid, route = Grid(alphas, n_alphas, min_ratio), Route.of(data, (model, alphas))
@@ -70,7 +72,7 @@ def path(
 def cross_validate(
     model: Model,
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     folds: Any = 5,
     key: Any = 0,
@@ -86,6 +88,7 @@ def cross_validate(
     weights: Any = None,
     offset: Any = None,
     exposure: Any = None,
+    missing: Missing = "raise",
 ) -> CrossValidation:
     """Choose the strength of the model's penalty, its mix and its degree by their scores on held-out rows.
 
@@ -106,10 +109,15 @@ def cross_validate(
     Raises:
         FitError: If there is one response, and no candidate has a score.
     """
-    data, schema = read_data(model, X, y, weights, offset, exposure, batch=True)
+    data, schema = read_data(
+        model, X, y, weights, offset, exposure, batch=True, missing=missing, strata=strata, groups=groups
+    )
+    if missing == "drop" and data.weights is not None and np.ndim(weights) < 2:  # one response's gap is all of theirs
+        data = data._replace(weights=data.weights.min(0, keepdims=True))
     if any(part is not None and len(part) > 1 for part in (data.X, *data[2:])):
         raise ValueError("in cross_validate only y may have a batch axis; X, weights and offset are shared")
-    check_same_index({"X": X, "y": y, "strata": strata, "groups": groups, "folds": folds})
+    check_same_index({"X": X, "folds": folds})
+    strata, groups = column(X, strata), column(X, groups)
     grid, words, many = Grid(alphas, n_alphas, min_ratio), key_words(key), len(data.y) > 1
     metric = None if scoring is None else read_metric(scoring)
     if hasattr(folds, "get_n_splits"):

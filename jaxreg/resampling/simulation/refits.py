@@ -39,7 +39,7 @@ def fit_replicates(
     """A batch for each model, with the number of rows that it is to see, or None for all."""
     fixed = route.cast(sampler.design()) if sampler.fixed_design else None
     typical = X_test[None] if fixed is None else fixed
-    schemas, problems = [dataclasses.replace(schema, features=model.features) for model, _ in cases], []
+    schemas, problems = [dataclasses.replace(schema, features=model.polynomial) for model, _ in cases], []
     for (model, _), own in zip(cases, schemas, strict=True):
         problem = build_problem(model, data, own, None, route, batch=False)
         problem = problem if fixed is None else problem.replace(X=fixed)
@@ -82,7 +82,7 @@ def _draw(sampler: Sampler, padding: Padding, n_rows: int | None) -> Draw:
 def _is_plain(model: Model, widest: Problem) -> bool:
     """Whether this is least squares on a narrow polynomial."""
     free = model.penalty is None and model.bounds is None and model.solver is None
-    return free and model.family.quadratic and model.features is not None and widest.n_columns <= MAX_UNROLLED
+    return free and model.family.quadratic and model.polynomial is not None and widest.n_columns <= MAX_UNROLLED
 
 
 @limited_jit

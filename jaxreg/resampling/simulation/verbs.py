@@ -3,16 +3,19 @@
 import dataclasses
 from typing import Any, Literal
 
+import jax
 import numpy as np
 
 from jaxreg.arrays import Array, fresh
 from jaxreg.fitting.threads import lone_blas
 from jaxreg.inputs.convert import is_frame, to_array
 from jaxreg.inputs.data import Data, effective_rows, read_data, read_rows
+from jaxreg.inputs.frames import Features, read_features
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.values import check_values
 from jaxreg.models.families.base import GLM
 from jaxreg.models.families.multinomial import Multinomial
+from jaxreg.models.features import Formula
 from jaxreg.models.model import Model
 from jaxreg.models.penalties import Penalty
 from jaxreg.progress import progress
@@ -78,13 +81,19 @@ def bias_variance(
         raise ValueError("weights, offsets and exposures need a Model")
     if is_model and isinstance(model.family, Multinomial) and model.family.n_classes is None:
         raise ValueError("the classes of a simulated y cannot be counted; use Multinomial(n_classes)")
-    sampler, world = Sampler(sample, words), sample if isinstance(sample, World) else None
+    world, terms, columns = sample if isinstance(sample, World) else None, None, None
+    if is_model and isinstance(model.features, Formula):
+        sample, (_, columns, terms, _) = _with_formula(model, sample)
+        if degrees is not None:
+            raise ValueError("degrees are those of a Polynomial, and cannot be swept with a Formula")
+        model = dataclasses.replace(model, features=None, intercept=terms.intercept)
+    sampler = Sampler(sample, words)
     family = _family(loss, model, world)
     over, values, cases = _cases(model, len(sampler.blank_y), degree=degrees, alpha=alphas, size=sizes)
 
     reader = model if is_model else Model()
     data, schema = read_data(reader, sampler.blank_X, sampler.blank_y, weights, offset, exposure, batch=False)
-    schema = dataclasses.replace(schema, columns=sampler.columns)
+    schema = dataclasses.replace(schema, columns=columns or sampler.columns, terms=terms)
     if schema.has_offset and offset_test is None and exposure_test is None:
         raise ValueError("the training sets have an offset or exposure, so pass offset_test or exposure_test too")
     if world is None and (X_test is None or mean_test is None):
@@ -130,6 +139,17 @@ def bias_variance(
             arguments = (model, sampler, new.X, truth.shape, size)
             splits = [judge.of_predictions(learners.predict_replicates(*arguments, n, route)) for _, n in cases]
     return splits[0] if over is None else Sweep(values, tuple(splits), over)
+
+
+def _with_formula(model: Model, sample: Sample) -> tuple[Sample, Features]:
+    """The same world, with the formula's columns in place of its fixed design."""
+    found: list[Features] = []
+
+    def read(key: Array) -> None:
+        found.append(read_features(sample(key)[0], model.features, {}, intercept=model.intercept, drop=False))
+
+    jax.eval_shape(read, jax.random.key(0))
+    return lambda key: (found[0].X, sample(key)[1]), found[0]
 
 
 def _family(loss: str, model: Any, world: World | None) -> GLM | None:

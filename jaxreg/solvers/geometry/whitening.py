@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
 
+from jaxreg.arrays import Array, namespace
 from jaxreg.linalg.products import matmul
 from jaxreg.solvers.geometry.basis import Scaling
 
@@ -34,7 +34,7 @@ def whiten(columns: Array, share: Array, scaling: Scaling, ridge: Array | None =
         length = jnp.sqrt(1 + ridge)
         matrix = jnp.concatenate([matrix, jnp.diag(jnp.sqrt(ridge[:, 0]))]) / length.T
     magnitude = jnp.where(scaling.constant, 0, jnp.abs(scaling.centre) / scaling.scale) / length
-    singular, directions, kept = _factorise(matrix, magnitude)
+    singular, directions, kept = factorise(matrix, magnitude)
     return Whitening((directions / singular).T / length, directions * singular * length.T, directions.T, kept)
 
 
@@ -49,20 +49,21 @@ def whiten_wide(columns: Array, share: Array, ridge: Array) -> Whitening:
     span, weighted = jnp.hstack(spans), columns * jnp.sqrt(share)
     matrix = jnp.concatenate([matmul(weighted, span), jnp.sqrt(ridge) * span])
     length = jnp.maximum(jnp.linalg.norm(matrix, axis=0, keepdims=True), 1)
-    singular, directions, kept = _factorise(matrix / length, jnp.zeros_like(length.T))
+    singular, directions, kept = factorise(matrix / length, jnp.zeros_like(length.T))
     to_standard = matmul(span / length, (directions / singular).T)
     from_standard = matmul(matmul(weighted, to_standard).T, weighted) + (ridge * to_standard).T
     return Whitening(to_standard, from_standard, jnp.zeros_like(to_standard), kept)
 
 
-def _factorise(matrix: Array, magnitude: Array) -> tuple[Array, Array, Array]:
+def factorise(matrix: Array, magnitude: Array) -> tuple[Array, Array, Array]:
     """The singular values (r, 1), right singular vectors (r, k) and which are kept; 1 and 0 for those that are not.
 
     A direction is null if rounding explains it: the factorisation's, or that of the data, whose columns had the
     relative `magnitude` (k, 1) before they were centred.
     """
-    matrix = jnp.where(jnp.isfinite(matrix), matrix, 0)  # LAPACK prints complaints about NaN
-    _, singular, directions = jnp.linalg.svd(jnp.linalg.qr(matrix, mode="r"), full_matrices=False)
-    noise = (64 + len(matrix) ** 0.5) * singular[0] + jnp.linalg.norm(directions * magnitude.T, axis=1)
-    kept = singular > jnp.finfo(matrix.dtype).eps * noise
-    return jnp.where(kept, singular, 1)[:, None], jnp.where(kept[:, None], directions, 0), kept
+    xp = namespace(matrix)
+    matrix = xp.where(xp.isfinite(matrix), matrix, 0)  # LAPACK prints complaints about NaN
+    _, singular, directions = xp.linalg.svd(xp.linalg.qr(matrix, mode="r"), full_matrices=False)
+    noise = (64 + len(matrix) ** 0.5) * singular[0] + xp.linalg.norm(directions * magnitude.T, axis=1)
+    kept = singular > xp.finfo(matrix.dtype).eps * noise
+    return xp.where(kept, singular, 1)[:, None], xp.where(kept[:, None], directions, 0), kept

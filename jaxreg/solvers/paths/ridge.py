@@ -66,15 +66,19 @@ class Spectrum(NamedTuple):
     def resolves(self, alphas: np.ndarray) -> np.ndarray:
         return (alphas > 1e-10 * self.singular.max(initial=0) ** 2) & np.isfinite(self.unit).all()
 
-    def leave_one_out(self, advance: Callable[[int], object]) -> np.ndarray:
+    def leave_one_out(self, advance: Callable[[int], object], *, rescale: bool = True) -> np.ndarray:
         """The residuals (n, B, L) of the rows that count, each under the fit without it.
 
-        Its absence changes the total weight, and so the penalty; with `standardize`, also each column's spread.
+        Its absence changes the total weight, and so the penalty, unless that is not to `rescale`. With
+        `standardize` it also changes each column's spread.
         """
         problem, share, singular = self.lines.problem, self.rows.share, self.singular
         places, along = self.left * singular / np.sqrt(share)[:, None], (self.y * np.sqrt(share)) @ self.left * singular
         # Taking a row from centred sums removes more than its share, since the centre moves away from it.
-        removed, kept = share / (1 - share * problem.intercept), 1 + 0 * share if problem.standardize else 1 - share
+        removed, kept = (
+            share / (1 - share * problem.intercept),
+            1 + 0 * share if problem.standardize or not rescale else 1 - share,
+        )
         width = min(max(BLOCK_CELLS // max(len(self.places), 1), 8), len(share))
         residuals = np.empty((len(share), *self.lines.alphas.shape[::2]))
         for begin in range(0, len(share), width):

@@ -1,0 +1,1 @@
+"""Classical inference about one fit, and checks of its assumptions."""

@@ -1,0 +1,120 @@
+"""The result of `diagnose`."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxreg.arrays import Array, is_traced, namespace, pytree
+from jaxreg.fitting.result import Fit
+from jaxreg.models.families.base import GLM
+from jaxreg.statistics.checks import Check, run_checks
+from jaxreg.statistics.linearised import Linearised
+from jaxreg.text import frame, table
+
+
+class Residuals(NamedTuple):
+    """
+    Attributes:
+        response: y less its fitted mean.
+        pearson: That, over its standard deviation at dispersion 1.
+        deviance: The signed root of the row's deviance.
+        standardized: That, over its own standard deviation, as R's `rstandard`.
+        studentized: As though the row had been left out, as R's `rstudent`; exact for least squares.
+    """
+
+    response: Array
+    pearson: Array
+    deviance: Array
+    standardized: Array
+    studentized: Array
+
+
+@pytree
+class Diagnostics:
+    """How a fit sits with its data. Values for the rows are NaN where the weight is 0.
+
+    Attributes:
+        fitted: The means.
+        vif: For each of `fit.coef`, by how much the other columns inflate its variance. Infinite if unidentified.
+        condition_number: Of the standardised, weighted columns, so that it does not depend on their units.
+        standardized_coef: Per standard deviation of the column; under an identity link, in those of y too.
+        checks: A test of each assumption that the family makes, by name.
+    """
+
+    fit: Fit
+    fitted: Array
+    residuals: Residuals
+    leverage: Array
+    cooks_distance: Array
+    vif: Array
+    condition_number: Array
+    standardized_coef: Array
+    checks: dict[str, Check]
+
+    @classmethod
+    def of(cls, fit: Fit, family: GLM, near: Linearised, n_rows: int) -> "Diagnostics":
+        xp, sample, first = namespace(near.design), near.sample, int(fit.schema.intercept)
+        pearson, leverage, response = near.pearson(family), near.leverage, sample.y - sample.terms.mean
+        deviance = xp.sign(response) * xp.sqrt(xp.maximum(2 * sample.weights * sample.terms.loss, 0))
+        room = xp.where(leverage < 1 - float(np.finfo(leverage.dtype).eps) ** 0.6, 1 - leverage, np.nan)
+        dispersion, without, freedom = 1, 1, sample.size - near.rank
+        if family.dispersed:
+            dispersion = xp.square(pearson).sum() / freedom
+            without = (xp.square(deviance).sum() - xp.square(deviance) / room) / (freedom - 1)
+        studentized = xp.sign(response) * xp.sqrt(
+            (xp.square(deviance) + leverage * xp.square(pearson) / room) / without
+        )
+        residuals = Residuals(response, pearson, deviance, deviance / xp.sqrt(dispersion * room), studentized)
+        cooks = xp.square(pearson / room) * leverage / (dispersion * near.rank)
+
+        share = near.working / near.working.sum()
+        centred = sample.columns[:, first:] - (share[:, None] * sample.columns[:, first:]).sum(0, keepdims=True) * first
+        sizes = xp.einsum("n,nk,nk->k", near.working, centred, centred)
+        vif = xp.where(fit.identified[first:], xp.square(near.basis[first:]).sum(1) * sizes, np.inf)
+        lengths = (
+            xp.linalg.svd(near.basis[first:] * xp.sqrt(sizes)[:, None], compute_uv=False) if len(sizes) else xp.ones(1)
+        )
+        condition = xp.where(fit.identified.all(), lengths[0] / lengths[-1], np.inf)[()]
+        by_row = (sample.terms.mean, *residuals, leverage, cooks)
+        fitted, *kinds, leverage, cooks = (
+            xp.where(fit.ok, sample.spread_over(each, n_rows), np.nan) for each in by_row
+        )
+        checks = run_checks(near, family, xp.where(fit.ok, pearson, np.nan), intercept=bool(first))
+        return cls(fit, fitted, Residuals(*kinds), leverage, cooks, vif, condition, _standardized(fit, near), checks)
+
+    def to_frame(self, backend: Any = "pandas") -> Any:
+        """A "pandas" or "polars" dataframe, with a row for each row of the data."""
+        rest = {"leverage": self.leverage, "cooks_distance": self.cooks_distance}
+        return frame({"fitted": self.fitted, **self.residuals._asdict(), **rest}, backend)
+
+    def __repr__(self) -> str:
+        if is_traced(self) or np.ndim(self.fit.status):
+            return f"Diagnostics({self.fit!r})"
+        columns = {"coef": self.fit.coef, "standardized": self.standardized_coef, "VIF": self.vif}
+        checks = [
+            f"{name.capitalize()} ({c.test} {c.statistic:.3g}, p = {c.pvalue:.2g}): {c.reading}"
+            for name, c in self.checks.items()
+        ]
+        worst = np.argsort(-np.nan_to_num(np.asarray(self.cooks_distance), nan=-1))[:3]
+        rows = {
+            "Cook's distance": self.cooks_distance,
+            "leverage": self.leverage,
+            "studentized": self.residuals.studentized,
+        }
+        return "\n".join(
+            [
+                f"Diagnostics of {self.fit.family.label}: condition number {self.condition_number:.3g}",
+                table(self.fit.feature_names, columns),
+                *checks,
+                table([f"row {row}" for row in worst], {name: values[worst] for name, values in rows.items()}),
+            ]
+        )
+
+
+def _standardized(fit: Fit, near: Linearised) -> Array:
+    xp, sample, first = namespace(near.design), near.sample, int(fit.schema.intercept)
+    share, spread = sample.weights / sample.weights.sum(), sample.scaling.spread[first:, 0]
+    unit = (
+        xp.sqrt((share * xp.square(sample.y - (share * sample.y).sum())).sum()) if fit.family.link == "identity" else 1
+    )
+    return xp.where(fit.identified[first:], (fit.centred or fit).params[first:] * spread / unit, np.nan)
