@@ -25,7 +25,7 @@ class Expected(NamedTuple):
 
     def error(self, coef: np.ndarray) -> float:
         """The worst member's, relative to its largest standardised slope. A member that failed makes it infinite."""
-        if self.kind in ("sweep", "cv"):  # predictions, or scores
+        if self.kind in ("sweep", "cv", "infer", "diagnose"):  # not coefficients
             return float((np.abs(coef - self.coef).max(1) / np.abs(self.coef).max(1)).max())
         if self.kind == "gradient":  # a gradient in alpha, and then in each weight
             gap, size = np.abs(coef[: len(self.coef)] - self.coef), np.abs(self.coef)

@@ -24,7 +24,7 @@ def real(model: str, kind: Kind, size: int, alpha: float) -> Job:
 
     values = randhie.load_pandas().data.to_numpy(float)
     X, y = np.ascontiguousarray(values[:, 1:]), _from_visits(model, values[:, 0].copy())
-    if kind in ("bootstrap", "single", "cv"):
+    if kind not in ("responses", "datasets"):
         return Job(model, kind, X, y, size, alpha / 5)
     rows = np.random.default_rng(0).integers(len(y), size=(size // 8, 2000))
     return Job(model, kind, X[rows if kind == "datasets" else rows[0]], y[rows], len(rows))

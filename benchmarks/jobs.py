@@ -7,8 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-Kind = Literal["bootstrap", "responses", "datasets", "single", "gradient", "sweep", "path", "cv"]
-WHOLE = ("single", "path", "cv")  # timed as one call, whose rows the variants scale
+Kind = Literal["bootstrap", "responses", "datasets", "single", "gradient", "sweep", "path", "cv", "infer", "diagnose"]
+WHOLE = ("single", "path", "cv", "infer", "diagnose")  # timed as one call, whose rows the variants scale
 Run = Callable[[], np.ndarray]  # coefficients, intercept first: (members, 1 + p), or (members, classes, 1 + p)
 Weights = np.ndarray | None
 

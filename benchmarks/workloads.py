@@ -105,5 +105,11 @@ FAMILIES = {
     )
     if name not in TARGETS
 }
-WORKLOADS = TARGETS | FAMILIES
-GROUPS = {"targets": TARGETS, "families": FAMILIES}
+STATISTICS = {
+    f"{kind}-{model}-{size}": Workload(model, kind, rows, columns, 1, ("statsmodels results",), target=1)
+    for kind in ("infer", "diagnose")
+    for model in ("gaussian", "poisson")
+    for size, rows, columns in (("small", 200, 8), ("medium", 10_000, 20), ("large", 1_000_000, 20))
+}
+WORKLOADS = TARGETS | FAMILIES | STATISTICS
+GROUPS = {"targets": TARGETS, "families": FAMILIES, "statistics": STATISTICS}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreg.arrays import Array, fresh, is_traced, namespace
-from jaxreg.inputs.convert import check_same_index, to_array
+from jaxreg.inputs.convert import check_same_index, is_frame, to_array
 from jaxreg.inputs.labels import encode, find_classes, to_labels
 from jaxreg.inputs.route import Route
 from jaxreg.models.families.base import GLM, Family
@@ -79,9 +79,12 @@ def deviance_explained(y_true: Any, y_pred: Any, family: Family | None = None, *
     return rows.explained(xp.where(family.in_support(rows.y), own, np.nan), null)
 
 
-def log_loss(y_true: Any, y_pred: Any, *, weights: Any = None) -> Array:
-    """The mean cross-entropy of probabilities: (n,) of the second of two sorted labels, or (n, classes)."""
-    rows, chances = _chances(y_true, y_pred, weights)
+def log_loss(y_true: Any, y_pred: Any, *, weights: Any = None, classes: Any = None) -> Array:
+    """The mean cross-entropy of probabilities: (n,) of the second of two sorted labels, or (n, classes).
+
+    `classes` lists the columns' labels, which it must if `y_true` lacks some.
+    """
+    rows, chances = _chances(y_true, y_pred, weights, classes)
     return rows.mean(_surprise(rows.y, chances, namespace(chances)))
 
 
@@ -139,6 +142,8 @@ class _Rows(NamedTuple):
             "y_pred": to_array("y_pred", y_pred),
             "weights": to_array("weights", weights),
         }
+        frames = {"y_true": y_true, "y_pred": y_pred}  # each of whose columns is a member
+        given |= {name: given[name].T for name, own in frames.items() if is_frame(own) and given[name].shape[1] > 1}
         given = {
             name: part[:, 0] if part.shape[1:] == (1,) and len(part) > 1 else part
             for name, part in given.items()
@@ -177,16 +182,20 @@ def _outcomes(y: Array, weights: Array) -> Array:
     return y
 
 
-def _chances(y_true: Any, y_pred: Any, weights: Any) -> tuple[_Rows, Array]:
+def _chances(y_true: Any, y_pred: Any, weights: Any, classes: Any = None) -> tuple[_Rows, Array]:
     """The rows, whose y is each class's share, and the predicted chances; both with the classes on a last axis."""
     chances, labels = to_array("y_pred", y_pred), to_labels(y_true)
     if chances is not None and chances.ndim > 1 and chances.shape[-1] > 1 and chances.shape[-2] == labels.size:
         xp, n_classes = namespace(chances, labels), chances.shape[-1]
-        numbered = is_traced(labels) or (labels.dtype != object and np.isin(labels, range(n_classes)).all())
-        counted = None if weights is None else xp.reshape(to_array("weights", weights), (1, -1))
-        classes = find_classes(Multinomial(n_classes if numbered else None), labels.reshape(1, -1), counted)
-        if len(classes) != n_classes and classes != tuple(range(len(classes))):
-            raise ValueError(f"y_pred has {n_classes} columns, but y_true has {len(classes)} labels")
+        if classes is None:
+            counted = None if weights is None else xp.reshape(to_array("weights", weights), (1, -1))
+            classes = find_classes(
+                Multinomial(n_classes if is_traced(labels) else None), labels.reshape(1, -1), counted
+            )
+        if len(classes := tuple(np.asarray(classes).tolist())) != n_classes:
+            raise ValueError(f"y_pred has {n_classes} columns, but there are {len(classes)} labels; pass classes=")
+        if not is_traced(chances) and (abs(chances.sum(-1) - 1) > 1e-3).any():
+            raise ValueError("each row of y_pred must hold probabilities that sum to 1")
         rows = _Rows.read(encode(labels, classes), chances[..., 0], weights)
         y = rows.y[..., None] == xp.arange(n_classes, dtype=rows.y.dtype).reshape(*(1,) * rows.y.ndim, -1)
         y = xp.where(y.any(-1, keepdims=True), y.astype(rows.y.dtype), np.nan)

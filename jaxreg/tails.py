@@ -29,7 +29,7 @@ class Test(NamedTuple):
 
 
 def tail(chi2: Array, df: Array, df_resid: Array | None) -> Array:
-    """The chance of a sum of `df` squares above `chi2`, if their scale is known or has `df_resid` degrees of freedom."""
+    """The chance of a sum of `df` squares above `chi2`, if their scale is known or is estimated on `df_resid`."""
     xp = namespace(chi2, df, df_resid)
     df = df + xp.zeros_like(chi2)
     if df_resid is None:
@@ -38,7 +38,7 @@ def tail(chi2: Array, df: Array, df_resid: Array | None) -> Array:
 
 
 def check_level(level: float) -> None:
-    if not 0 < level < 1:
+    if callable(level) or not 0 < level < 1:
         raise ValueError(f"level must be between 0 and 1, such as 0.95, got {level}")
 
 
@@ -53,5 +53,5 @@ def critical(level: float, df_resid: Array | None) -> Array:
         beyond = tail(middle * middle, 1, df_resid) < 1 - level
         return jnp.where(beyond, ends[0], middle), jnp.where(beyond, middle, ends[1])
 
-    ones = jnp.ones_like(df_resid)
+    ones = jnp.ones_like(jnp.asarray(df_resid))
     return lax.stop_gradient(lax.fori_loop(0, 50, halve, (1e-6 * ones, 1e12 * ones))[0])

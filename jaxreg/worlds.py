@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, is_traced
 from jaxreg.inputs.convert import to_array
 from jaxreg.linalg import variates
 from jaxreg.models.families.base import GLM
@@ -24,6 +24,8 @@ N_TEST_ROWS = 200
 
 def uniform(n_rows: int, low: float = -1.0, high: float = 1.0, *, n_columns: int | None = None) -> Design:
     """A design of independent uniform values: (n_rows,), or (n_rows, n_columns)."""
+    if not np.all(np.less(low, high)):
+        raise ValueError(f"low must be below high, got {low} and {high}")
     shape = (n_rows,) if n_columns is None else (n_rows, n_columns)
     return lambda key: jax.random.uniform(key, shape, minval=low, maxval=high)
 
@@ -105,7 +107,19 @@ class World:
         mean = jnp.asarray(self.truth(X), float)
         if self.family is None:
             return mean + jnp.sqrt(self.variance(X)) * self.law(key, mean.shape)
-        return self.family.draw(key, mean.T, jnp.full(len(mean), 1 / self.dispersion, mean.dtype))
+        drawn = self.family.draw(key, mean.T, jnp.full(len(mean), 1 / self.dispersion, mean.dtype))
+        return jnp.where(_is_possible(self.family, mean), drawn, jnp.nan)
+
+    def check(self, X: Any) -> None:
+        """Raise if the responses at these rows cannot be drawn faithfully."""
+        mean, variance = self.truth(X), self.variance(X)
+        if is_traced((mean, variance)):
+            return
+        if self.family is not None and not (possible := _is_possible(self.family, np.asarray(mean))).all():
+            raise ValueError(f"World: no {type(self.family).__name__} has the mean {mean[possible.argmin()]}")
+        rounding = np.finfo(jnp.result_type(float)).eps * np.abs(mean)
+        if 0 < np.mean(variance) < 100 * np.mean(rounding**2):
+            raise ValueError("World: the noise is lost in the rounding of so large a mean; subtract it, or enable x64")
 
     def truth(self, X: Any) -> Array:
         return _for_each_row("mean", self.mean(X), len(X))
@@ -127,6 +141,12 @@ class World:
             drawn = jax.vmap(self.design)(jax.random.split(key, -(-step * N_TEST_ROWS // n)))
         rows = np.asarray(drawn, float).reshape(-1, *columns)[: step * N_TEST_ROWS]
         return np.sort(rows, 0)[step // 2 :: step] if step > 1 else rows
+
+
+def _is_possible(family: GLM, mean: Array) -> Array:
+    if mean.ndim > 1:
+        return (mean >= 0).all(1) & (abs(mean.sum(1) - 1) < 1e-4)
+    return family.in_support(mean)
 
 
 def _for_each_row(name: str, given: Any, n: int) -> Array:

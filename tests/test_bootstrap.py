@@ -117,9 +117,9 @@ def test_other_failures_count_against_both_tails():
     X, y = simulate("gaussian", n=1000)
     boot = bootstrap(Model(), X, y, n_resamples=4000, key=0)
     whole = boot.interval()
-    boot.fits.limit[:40], boot.fits.status[:40] = np.nan, Status.NOT_CONVERGED
+    boot.fits.last[:40], boot.fits.status[:40] = np.nan, Status.NOT_CONVERGED
     assert (np.diff(boot.interval()) > np.diff(whole)).all()
-    boot.fits.limit[:120] = np.nan
+    boot.fits.last[:120] = np.nan
     assert np.isinf(boot.interval()).all()
 
 

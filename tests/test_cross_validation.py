@@ -45,7 +45,7 @@ def by_loop(cv, model, X, y, **rows):
         ("gaussian", 2, L2(1), {"degrees": [2, 1]}),
         ("poisson", 1, None, {"degrees": range(4)}),
         ("binomial", 4, L1(1), {}),
-        ("multinomial", 4, L2(1), {}),
+        ("multinomial", 11, L2(1), {}),
     ],
 )
 def test_scores_equal_a_loop_of_fit(name, p, penalty, options):
@@ -92,6 +92,10 @@ def test_kinds_of_fold():
         np.testing.assert_equal(list(cross_validate(Model(), X, Y, **options).folds), list(splitter.split(X)))
     np.testing.assert_array_equal(held_out(folds=np.where(rare, "a", "b"))[0], np.arange(10))
 
+    months = pd.Series(pd.Categorical(np.repeat(["Jan", "Feb", "Mar"], 40), ["Jan", "Feb", "Mar"], ordered=True))
+    assert [test[0] for test in held_out(folds=2, ordered=True, groups=months)] == [40, 80]
+    np.testing.assert_equal(held_out(folds=np.where(rare, 0, -1)), [np.arange(10)])
+
     kept = np.arange(N) % 4 > 0
     np.testing.assert_allclose(
         cross_validate(LASSO, X, Y, weights=kept).scores, cross_validate(LASSO, X[kept], Y[kept]).scores
@@ -107,6 +111,10 @@ def test_metrics_know_their_direction():
     np.testing.assert_allclose(by_peer.scores, by_loss.scores)
     assert by_peer.best_alpha == by_loss.best_alpha
     assert by_auc.best.score == by_auc.scores.max() > by_auc.scores.min()
+    by_correlation = cross_validate(
+        LASSO, *simulate("gaussian"), alphas=[0.3, 0.01], scoring=lambda y, p: np.corrcoef(y, p)[0, 1]
+    )
+    assert by_correlation.higher_is_better
     train, test = by_auc.folds[2]
     chances = fit(candidate(model, by_auc.alphas[3]), X[train], y[train]).predict(X[test])
     assert by_auc.fold_scores[3, 2] == pytest.approx(peer.roc_auc_score(y[test], chances))
@@ -126,6 +134,7 @@ def test_metrics_know_their_direction():
 def test_leave_one_out_is_exact(p, model):
     (X, y), weights = simulate("gaussian", n=30, p=p), np.arange(30) % 4
     X[:, 0] = np.arange(30) == 1 if model.penalty else X[:, 0]
+    X[2, 1] = 999_999 if model.standardize and p > 4 else X[2, 1]
     options = {"alphas": [10, 0.1, 1e-3]} if model.penalty else {}
     cv = cross_validate(model, X, y, folds="loo", weights=weights, **options)
     expected = by_loop(cv, model, X, y, weights=weights)
@@ -172,7 +181,8 @@ def test_under_jit(x64):
         ({"folds": [([0, 1], [500])]}, "pairs of indices"),
         ({"folds": "loo", "ordered": True}, "must be a number"),
         ({"scoring": "accuracy"}, "scoring must be"),
-        ({"scoring": lambda y, p: np.nan}, "no candidate has a score"),
+        ({"scoring": lambda y, p: np.nan}, "pass higher_is_better"),
+        ({"scoring": lambda y, p: np.nan, "higher_is_better": True}, "no candidate has a score"),
         ({"l1_ratios": [0.5]}, "needs an ElasticNet"),
         ({"weights": np.ones((2, N))}, "only y"),
     ],

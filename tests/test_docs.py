@@ -11,14 +11,14 @@ from jaxreg import demo
 from jaxreg.data import rand_health
 
 ROOT = Path(__file__).parents[1]
-PAGES = ("guide", "models", "jax", "bootstrap", "bias-variance", "tuning")
+PAGES = ("guide", "models", "jax", "bootstrap", "bias-variance", "tuning", "dataframes", "inference", "scikit-learn")
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_examples(page, capsys):
     exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), {})
     printed = capsys.readouterr().out
-    assert "OK" in printed
+    assert re.search(r"\d\.\d{3}", printed)
     assert "nan" not in printed
 
 

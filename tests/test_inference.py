@@ -50,6 +50,8 @@ def test_weighted_least_squares_is_statsmodels(ours, theirs):
     test, expected = table.wald(["x0", {"x1": 1, "x2": -2}], 0.1), peer.f_test("x1 = 0.1, x2 - 2 * x3 = 0.1")
     close([test.statistic, test.pvalue], [expected.fvalue, expected.pvalue])
     new = peer.get_prediction(DESIGN[:5], weights=2)
+    new.df = table.df  # which statsmodels forgets for clusters
+    new.dist_args = (table.df,)
     close(table.band(X[:5]), new.conf_int())
     close(table.band(X[:5], kind="prediction", weights=2), new.conf_int(obs=True))
     assert table.cov_type in str(pickle.loads(pickle.dumps(table)))
@@ -71,7 +73,7 @@ def test_glms_are_statsmodels(name):
         close(full.pvalues, peers[0].pvalues)
         close(full.ratios()[:, 1:], np.exp(peers[0].conf_int()))
         close(full.bic, peers[0].bic_llf)
-        close(full.band(X, offset=OFFSET), peers[0].get_prediction().conf_int())
+        close(full.band(X, offset=OFFSET), peers[0].get_prediction(sm.add_constant(X), offset=OFFSET).conf_int())
         quasi, peer = (
             infer(model, X, y, offset=OFFSET, dispersion="pearson"),
             peers[0].model.fit(scale="X2", use_t=True),
@@ -110,8 +112,8 @@ def test_estimated_theta_and_classes():
 def test_sandwich_errors_are_the_spread_over_datasets(family):
     rng = np.random.default_rng(0)
     X = rng.uniform(0, 2, (1000, 2))
-    tables = [infer(Model(family), X, rng.gumbel(size=1000) * (1 + X[:, 0])) for _ in range(300)]
-    close(np.mean([table.se for table in tables], 0), np.std([table.fit.params for table in tables], 0), 0.13)
+    tables = [infer(Model(family), X, rng.gumbel(size=1000) * (1 + X[:, 0] / 4)) for _ in range(600)]
+    close(np.mean([table.se for table in tables], 0), np.std([table.fit.params for table in tables], 0), 0.1)
 
 
 def test_collinear_columns_and_raw_years():
@@ -128,7 +130,6 @@ def test_collinear_columns_and_raw_years():
 
 
 def test_a_prediction_band_for_counts():
-    X, y = simulate("poisson")
     table = infer(Model(jaxreg.Poisson()), X, 1.0 * np.random.default_rng(0).poisson(40, N))
     assert (
         abs(table.band(X[:9], kind="prediction").T - stats.poisson.interval(0.95, table.fit.predict(X[:9]))).max() <= 1
@@ -136,7 +137,7 @@ def test_a_prediction_band_for_counts():
 
 
 def test_diagnostics_are_statsmodels():
-    y = Y + 20 * X[:, 0] ** 2 * np.random.default_rng(1).exponential(size=N)
+    y = Y + 200 * X[:, 0] ** 2 * np.random.default_rng(1).exponential(size=N)
     report, peer = diagnose(Model(), X, y), sm.OLS(y, DESIGN).fit()
     influence, checks = peer.get_influence(), report.checks
     close(report.residuals.standardized, influence.resid_studentized_internal)
@@ -174,7 +175,9 @@ def test_checks_hold_their_level_and_find_faults(name):
     reports = [diagnose(model, X, CASES[name].draw(rng, eta)).checks for _ in range(500)]
     for assumption in reports[0]:
         assert 0.01 < np.mean([checks[assumption].pvalue < 0.05 for checks in reports]) < 0.08
-    checks = diagnose(model, X, CASES[name].draw(rng, eta + 40 * X[:, 0] ** 2 + np.sin(np.arange(N) / 6))).checks
+    checks = diagnose(
+        model, X, CASES[name].draw(rng, 2 + 10 * X[:, 0] - 100 * X[:, 0] ** 2 + np.sin(np.arange(N) / 6))
+    ).checks
     assert all(checks[each].pvalue < 0.01 for each in checks if each in ("linearity", "independence", "dispersion"))
 
 

@@ -159,3 +159,24 @@ def test_coverage(scheme):
             [(ends[:, 0] < truth) & (truth < ends[:, 1]) for ends in (boot.interval(0.9, m) for m in METHODS)]
         )
     assert np.mean(covered, (0, 2)) == pytest.approx(0.9, abs=0.05)
+
+
+@pytest.mark.parametrize("family", [jaxreg.Binomial(), jaxreg.Multinomial()])
+def test_how_a_dummy_is_coded_changes_no_prediction(family):
+    rare, y = 1.0 * (np.arange(N) < 6), np.where(np.arange(N) < 6, np.arange(N) < 1, np.arange(N) % 2)
+    results = []
+    for x in (rare, 1 - rare, rare + 1):
+        boot = bootstrap(Model(family), x, y, n_resamples=100)
+        assert boot.n_failed > 20
+        results.append([*boot.band(x[[0, -1]]).ravel(), *boot.predict(x[[-1]]).ravel()])
+    np.testing.assert_allclose(results[1:], [results[0]] * 2, atol=1e-6)
+
+
+def test_a_wide_ridges_prediction_band_covers():
+    rng = np.random.default_rng(1)
+    X = rng.normal(size=(1050, 200))
+    y = 2 * X[:, 0] + rng.normal(size=1050)
+    lower, upper = (
+        bootstrap(Model(penalty=jaxreg.L2(0.1)), X[:50], y[:50], n_resamples=100).band(X[50:], kind="prediction").T
+    )
+    assert 0.88 < np.mean((lower < y[50:]) & (y[50:] < upper)) < 0.995

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from oracle import CASES, optimality
+from scipy import stats
 from support import assert_same_fit, simulate
 
 from jaxreg import L1, L2, ElasticNet, FitError, GroupLasso, Model, Status, fit, fit_many
@@ -76,6 +77,11 @@ def check_optimality_and_invariances(name, model):
         if model.penalty is None:
             permuted = fit(model, X[:, ::-1], y, weights=weights, offset=offset)
             np.testing.assert_allclose(permuted.coef[..., ::-1] * X.std(0), result.coef * X.std(0), atol=2e-8)
+            if np.isfinite(getattr(result, "theta", np.inf)) and model.family.estimates:
+                chance = result.theta / (result.theta + result.predict(X, offset=offset))
+                objective = np.average(
+                    stats.poisson.logpmf(y, y) - stats.nbinom.logpmf(y, result.theta, chance), 0, weights
+                )
             assert result.score(X, y, weights=weights, offset=offset) == pytest.approx(objective, rel=1e-9)
 
 

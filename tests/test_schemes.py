@@ -56,14 +56,13 @@ def drawn(**options):
 def test_strata_keep_their_sizes_and_clusters_stay_whole():
     weights = drawn(strata=pd.Series(STRATA))
     for stratum in set(STRATA):
-        assert (weights[:, stratum == STRATA].sum(1) == (stratum == STRATA).sum()).all()
+        np.testing.assert_allclose(weights[:, stratum == STRATA].sum(1), (stratum == STRATA).sum())
     assert stats.chisquare(weights.sum(0)).pvalue > 0.001
 
     weights = drawn(clusters=CLUSTERS + 2**60, strata=CLUSTERS < 10)
     by_cluster = weights[:, np.unique(CLUSTERS, return_index=True)[1]]
     np.testing.assert_array_equal(weights, by_cluster[:, CLUSTERS])
-    assert (by_cluster[:, :10].sum(1) == 10).all()
-    assert (by_cluster[:, 10:].sum(1) == 20).all()
+    np.testing.assert_allclose([by_cluster[:, :10].sum(1), by_cluster[:, 10:].sum(1) / 2], 10)
 
 
 def test_blocks_are_runs_round_a_circle():
@@ -83,6 +82,7 @@ def test_errors_match_their_closed_forms():
         ({"scheme": "wild"}, ols(y, cov_type="HC2").bse, 0.04),
         ({"scheme": "wild", "clusters": CLUSTERS}, clustered, 0.06),
         ({"clusters": CLUSTERS}, clustered, 0.1),
+        ({"strata": np.arange(N) // 2}, ols(y, cov_type="HC1").bse, 0.2),
     ):
         np.testing.assert_allclose(bootstrap(Model(), X, y, n_resamples=B, **options).se, expected, rtol=tol)
 
@@ -154,6 +154,8 @@ def test_the_jackknife():
         ("gaussian", {"clusters": [None, *STRATA[1:]]}, "row 0 has none"),
         ("gaussian", {"clusters": CLUSTERS[1:]}, r"shape \(120,\)"),
         ("gaussian", {"clusters": CLUSTERS, "strata": STRATA}, "one stratum"),
+        ("gaussian", {"strata": X[:, 0]}, "cannot vary"),
+        ("gaussian", {"scheme": "residual", "weights": np.arange(N) < 5}, "no residuals"),
         ("gaussian", {"block_length": 61}, "at most half"),
         ("gaussian", {"scheme": "wild", "weight_kind": "frequency"}, "repeat the rows"),
         ("poisson", {"scheme": "residual"}, "use 'parametric'"),

@@ -128,6 +128,13 @@ def test_classes():
         (lambda: bias_variance(lambda X, y, X_test: y, WAVE), "mean_test's shape"),
         (lambda: bias_variance(lambda X, y, X_test: np.polyfit(X, y, 1), WAVE), "written in JAX"),
         (lambda: bias_variance(Model(), lambda key: WAVE(key)), "needs X_test"),
+        (lambda: bias_variance(Model(), World(jnp.sin, GRID, family=jaxreg.Poisson())), "no Poisson has the mean"),
+        (lambda: bias_variance(Model(), World(lambda x: x + 1e8, GRID, noise=1)), "lost in the rounding"),
+        (lambda: bias_variance(Model(), WAVE, offset=1, offset_test=1), "draws no offsets"),
+        (
+            lambda: bias_variance(Model(), World(jnp.sin, lambda _: np.random.default_rng().random(9), noise=1)),
+            "another X",
+        ),
         (lambda: World(jnp.sin, GRID), "either noise"),
         (lambda: World(jnp.sin, GRID, family=jaxreg.NegativeBinomial()), "known numbers"),
     ],
@@ -135,3 +142,10 @@ def test_classes():
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_size_is_a_random_subset_of_a_fixed_design():
+    split = bias_variance(Model(), World(lambda x: 3 * x**2, GRID, noise=1e-4), sizes=[10], n_replicates=8000)[0]
+    subsets = np.random.default_rng(0).permuted(np.tile(GRID, (8000, 1)), axis=1)[:, :10]
+    expected = np.var([np.polyval(np.polyfit(x, 3 * x**2, 1), GRID) for x in subsets], 0).mean()
+    assert abs(split.average.variance - expected) < 6 * split.average.variance_se

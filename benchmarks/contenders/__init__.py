@@ -35,6 +35,7 @@ CONTENDERS = {
     "jaxopt": Contender(gradients.jaxopt, looped=False, tolerances=TOLERANCES[2:10:2]),
     "optimistix": Contender(gradients.optimistix, looped=False, tolerances=TOLERANCES[2:10:2]),
     "scikit-learn pipeline": Contender(studies.pipeline, tolerances=(0.0,)),
+    "statsmodels results": Contender(studies.statsmodels, tolerances=(1e-4, 1e-8, 1e-12)),
     "lasso_path": Contender(studies.lasso_path, tolerances=TOLERANCES[2:10]),
     "adelie": Contender(studies.adelie, tolerances=tuple(10.0**-digits for digits in range(12, 24))),
     "LassoCV": Contender(studies.lasso_cv),

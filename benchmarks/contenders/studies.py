@@ -1,16 +1,17 @@
-"""Whole studies: a sweep over degrees, a path, and cross-validation. Each has its reference here too.
+"""Whole studies: a sweep over degrees, a path, cross-validation, inference and diagnostics. Each has its reference here.
 
 A sweep returns the first replicates' predictions, a path its coefficients, and a cross-validation its folds' losses.
 """
 
 import os
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from benchmarks.jobs import Job, Run, Weights, standardised
 
-KINDS = ("sweep", "path", "cv")
+KINDS = ("sweep", "path", "cv", "infer", "diagnose")
 DEGREES, TEST_ROWS, CHECKED_WORLDS = range(1, 13), np.linspace(-0.9, 0.9, 100), 25
 FOLDS = 5
 
@@ -42,6 +43,8 @@ def reference(job: Job) -> np.ndarray:
     if job.kind == "sweep":
         worlds = _first_worlds(job)
         return np.array([np.polynomial.Chebyshev.fit(x, y, degree)(TEST_ROWS) for degree in DEGREES for x, y in worlds])
+    if job.kind in ("infer", "diagnose"):
+        return statsmodels(job, None, 1e-12)()
     if job.kind == "cv":
         return (lasso_cv if job.model == "lasso" else logistic_cv)(job, None, 1e-13)()
     from scipy.interpolate import make_interp_spline
@@ -122,3 +125,44 @@ def _first_worlds(job: Job) -> np.ndarray:
         return jax.numpy.stack(_world(job)(jax.random.fold_in(jax.random.key(0), i)))
 
     return np.asarray(jax.jit(jax.vmap(draw))(np.arange(CHECKED_WORLDS)), float)
+
+
+def _statistics(job: Job) -> Run:
+    import jaxreg
+
+    model = jaxreg.Model(jaxreg.Poisson() if job.model == "poisson" else jaxreg.Gaussian())
+
+    def infer() -> np.ndarray:
+        table = jaxreg.infer(model, job.X, job.y)
+        return np.array([table.se, table.pvalues + 1, np.diff(table.interval())[:, 0] + 0 * (table.aic + table.r2)])
+
+    def diagnose() -> np.ndarray:
+        report = jaxreg.diagnose(model, job.X, job.y)
+        return np.array([report.leverage, report.cooks_distance])
+
+    return infer if job.kind == "infer" else diagnose
+
+
+def statsmodels(job: Job, weights: Weights, tol: float) -> Run:
+    """Its results are lazy, so it is asked for what jaxreg gives; but for no VIFs, each of which costs it a fit."""
+    import statsmodels.api as sm
+
+    design, linear = job.design, job.model == "gaussian"
+
+    def fit() -> Any:
+        return sm.OLS(job.y, design).fit() if linear else sm.GLM(job.y, design, sm.families.Poisson()).fit(tol=tol)
+
+    def infer() -> np.ndarray:
+        result = fit()
+        figures = result.aic + (result.rsquared if linear else result.null_deviance)
+        return np.array([result.bse, result.pvalues + 1, np.diff(result.conf_int())[:, 0] + 0 * figures])
+
+    def diagnose() -> np.ndarray:
+        result = fit()
+        if linear:
+            sm.stats.linear_reset(result), sm.stats.het_breuschpagan(result.resid, design)
+            sm.stats.durbin_watson(result.resid), sm.stats.jarque_bera(result.resid)
+        influence = result.get_influence()
+        return np.array([influence.hat_matrix_diag, influence.cooks_distance[0]])
+
+    return infer if job.kind == "infer" else diagnose

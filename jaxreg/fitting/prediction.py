@@ -13,7 +13,6 @@ from jaxreg.arrays import Array, is_traced, namespace
 from jaxreg.inputs.schema import Schema
 from jaxreg.linalg.products import dot
 from jaxreg.models.families.base import Family
-from jaxreg.models.features import Polynomial
 
 
 def linear(params: Array, features: Array, intercept: bool) -> Array:
@@ -39,15 +38,6 @@ def features_from(schema: Schema, X: Array, origin: Array | None) -> Array:
     return schema.expand(with_rank(X, origin.ndim + 1) - origin[..., None, :])
 
 
-def about_zero(features: Polynomial, origin: Array, limit: Array, null_vector: Array) -> tuple[Array, Array]:
-    """From a polynomial's coefficients about `origin` (..., p), which may be infinite, to those of the raw powers."""
-    xp, origin = namespace(limit), origin if origin.ndim == limit.ndim else origin[..., None, :]
-    endless = xp.isinf(limit)
-    parts = xp.stack([xp.where(endless, 0, limit), xp.where(endless, xp.sign(limit), 0), null_vector])
-    finite, way, null_vector = features.shift(parts, origin[None])
-    return xp.where(way == 0, finite, xp.copysign(xp.full_like(way, np.inf), way)), null_vector
-
-
 def with_rank(array: Array, rank: int) -> Array:
     return array.reshape((1,) * (rank - array.ndim) + array.shape)
 
@@ -58,7 +48,7 @@ def mean_loss(family: Family, eta: Array, y: Array, weights: Array) -> Array:
     y = jnp.broadcast_to(y, eta.shape[-y.ndim :])
     ignored = (weights == 0) & ~jnp.isfinite(jax.lax.stop_gradient(family.loss(eta, y)))
     eta = jnp.where(with_rank(ignored, eta.ndim), family.typical_eta(eta.dtype), eta)
-    loss = family.loss(eta, jnp.where(ignored, family.typical_mean, y))
+    loss = family.score(eta, jnp.where(ignored, family.typical_mean, y))
     loss = jnp.where((family.in_support(y) | (weights == 0)) & (weights >= 0), loss, jnp.nan)
     return (weights * loss).sum(-1) / weights.sum(-1)
 

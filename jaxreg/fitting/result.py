@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, pytree, static
-from jaxreg.fitting.prediction import about_zero, cheapest, features_from, linear, mean_loss, with_rank
+from jaxreg.fitting.prediction import cheapest, features_from, linear, mean_loss, with_rank
 from jaxreg.inputs.convert import to_array
 from jaxreg.inputs.data import Data, effective_rows, read_new
 from jaxreg.inputs.frames import response_of
@@ -28,6 +28,7 @@ class Centred(NamedTuple):
     origin: Array
     params: Array
     null_vector: Array
+    direction: Array
 
 
 @pytree
@@ -42,8 +43,8 @@ class Fit:
         objective: The weighted mean loss plus the penalty.
         status: The value of a `Status`.
         n_steps: How many passes over the data the final attempt made.
-        limit: All coefficients, intercept first. Where a fit is separated, these are the values they tend to,
-            infinite for those that diverge.
+        last: `params`, but for a separated fit those at which it was found to be so.
+        direction: In which a separated fit's `params` run off from there; otherwise zero.
         null_vector: A change in all coefficients that would change no fitted value; zero at full rank.
         family: With this fit's own numbers, such as its `tau`.
     """
@@ -53,7 +54,8 @@ class Fit:
     objective: Array
     status: Array
     n_steps: Array
-    limit: Array
+    last: Array
+    direction: Array
     null_vector: Array
     family: Family
     centred: Centred | None
@@ -71,13 +73,15 @@ class Fit:
 
         solution = Solution(*(None if part is None else part[member] for part in solution))
         shape = (*solution.status.shape, *(family.n_predictors,) * (family.n_predictors > 1), -1)
-        limit, null_vector, centred = solution.coef.reshape(shape), solution.null_vector.reshape(shape), None
+        parts = [part.reshape(shape) for part in (solution.coef, solution.null_vector, solution.direction)]
         ok, separated = solution.status == Status.OK.value, solution.status == Status.SEPARATED.value
-        params = _masked(ok, limit)
+        centred = None
         if problem.origin is not None and schema.features is not None:
-            centred = Centred(own(problem.origin), params, null_vector)
-            limit, null_vector = about_zero(schema.features, centred.origin, limit, null_vector)
-            params = _masked(ok, limit)
+            centred = Centred(origin := own(problem.origin), _masked(ok | separated, parts[0]), *parts[1:])
+            origin = origin if origin.ndim == parts[0].ndim else origin[..., None, :]
+            parts = schema.features.shift(xp.stack([xp.nan_to_num(part) for part in parts]), origin[None])
+        last, null_vector, direction = parts
+        params = _masked(ok, last)
         nuisance = None if solution.nuisance is None else _masked(ok, solution.nuisance)
         return cls(
             coef=params[..., schema.intercept :],
@@ -85,7 +89,8 @@ class Fit:
             objective=_masked(ok, solution.objective)[()],
             status=solution.status,
             n_steps=solution.n_steps,
-            limit=_masked(ok | separated, limit),
+            last=_masked(ok | separated, last),
+            direction=_masked(separated, direction, 0),
             null_vector=null_vector,
             family=jax.tree.map(own, family).given(nuisance),
             centred=centred,
@@ -102,6 +107,12 @@ class Fit:
         if not self.schema.intercept:
             return self.coef
         return namespace(self.coef).concatenate([self.intercept[..., None], self.coef], axis=-1)
+
+    @property
+    def limit(self) -> Array:
+        """`params`, but for a separated fit the values that they tend to, which are infinite where they diverge."""
+        xp = namespace(self.last)
+        return xp.where(self.direction == 0, self.last, xp.copysign(xp.full_like(self.last, np.inf), self.direction))
 
     @property
     def identified(self) -> Array:

@@ -46,8 +46,6 @@ class Terms:
             raise ValueError(f"X column {frame.columns[column]!r} has no value in row {row}; pass missing='drop'")
         if (frame := frame[counted & ~absent.any(1)]).index.empty:
             raise ValueError("no row has a positive weight and a value for every variable of the formula")
-        for name in frame.select_dtypes("category"):
-            frame[name] = frame[name].cat.remove_unused_categories()
         spec = _evaluate(text, frame).model_spec
         intercept = any(str(term) == "1" for term in spec.terms)
         learned = (spec.transform_state, [state.get("categories") for _, state in spec.encoder_state.values()])
@@ -99,6 +97,9 @@ def _to_pandas(X: Any, names: Collection[str], n_rows: int | None = None) -> pd.
 
 
 def _evaluate(formula: Any, frame: pd.DataFrame) -> Any:
+    frame = frame.assign(
+        **{name: frame[name].cat.remove_unused_categories() for name in frame.select_dtypes("category")}
+    )
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("error", errors.DataMismatchWarning)
         try:

@@ -51,6 +51,7 @@ def read_features(X: Any, features: Any, arguments: Mapping[str, Any], *, interc
         raise ValueError("a Formula is evaluated on the host, so X cannot be traced")
     X = as_frame(X)
     columns, counted = column_names(X) or (), _counted(X, arguments, drop=drop)
+    response: Any
     response, text = sides(features.text, [name for name in columns if name not in taken])
     if response is not None and arguments.get("y") is not None:
         raise ValueError("the formula names the response, so y must not be given too")

@@ -85,6 +85,11 @@ def decode(places: Array, classes: Classes, known: Array) -> Array:
 def read_codes(name: str, labels: Any, counted: Array) -> tuple[Array, int]:
     """Labels of any type, such as clusters', as numbers in their sorted order; and a bound on those."""
     n = len(counted)
+    labels = getattr(labels, "array", labels)
+    if getattr(labels, "ordered", False):  # pandas' categories have an order of their own, and so do polars' enums
+        labels = np.where(labels.codes < 0, np.nan, labels.codes)
+    elif hasattr(labels, "to_physical") and hasattr(labels.dtype, "categories"):
+        labels = labels.to_physical()
     labels = labels if is_traced(labels) else np.asarray(labels)
     if labels.shape not in ((n,), (n, 1)):
         raise ValueError(f"X has {n} rows, so {name} must have shape ({n},), but it has shape {labels.shape}")

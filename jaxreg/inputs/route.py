@@ -1,14 +1,19 @@
 """The precision rule: NumPy data get float64 and NumPy results; JAX data and tracers keep JAX's dtype."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, ParamSpec
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced
+from jaxreg.arrays import Array, T, is_traced
+
+P = ParamSpec("P")
+_DATA = ("X", "y", "weights", "offset", "exposure")
 
 
 class Route(NamedTuple):
@@ -48,3 +53,23 @@ class Route(NamedTuple):
             if self.on_host:
                 stack.enter_context(jax.enable_x64(True))
             yield
+
+
+def in_numpy_on_a_cpu(verb: Callable[P, T]) -> Callable[P, T]:
+    """For a verb of many small steps, each of which JAX would compile. NumPy can read a CPU's arrays where they lie."""
+    signature = inspect.signature(verb)
+
+    @functools.wraps(verb)
+    def call(*arguments: P.args, **options: P.kwargs) -> T:
+        given = signature.bind(*arguments, **options).arguments
+        data = {name: given[name] for name in _DATA if isinstance(given.get(name), jax.Array)}
+        if not data or jax.default_backend() != "cpu" or is_traced(given):
+            return verb(*arguments, **options)
+        dtype = Route.of([given["X"] if hasattr(given["X"], "dtype") else None, *data.values()]).dtype
+        on_host: Callable[..., T] = verb
+        result = on_host(**given | {name: np.asarray(array) for name, array in data.items()})
+        return jax.tree.map(
+            lambda leaf: jnp.asarray(leaf, dtype if np.asarray(leaf).dtype.kind == "f" else None), result
+        )
+
+    return call

@@ -2,9 +2,17 @@
 
 import numpy as np
 
+from jaxreg.arrays import Array, is_traced
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.schema import Schema
 from jaxreg.models.families.base import Family
+
+FORGOTTEN_WEIGHTS = "this model was fitted with weights, so a prediction band needs the new rows' weights too"
+
+
+def is_weighted(weights: Array) -> bool:
+    """Whether they are known to do more than leave out rows."""
+    return not is_traced(weights) and bool(((weights != 0) & (weights != 1)).any())
 
 
 def check_values(family: Family, data: Data, schema: Schema) -> None:

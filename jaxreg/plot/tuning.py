@@ -55,7 +55,7 @@ def path(result: Path, *, ax: Axes | None = None) -> Axes:
         color="0.75",
         linewidth=0.6,
     )
-    ax.axhline(0, color="0.75", linewidth=0.6)
+    ax.plot(alphas, 0 * alphas, color="0.75", linewidth=0.6)
     lines = [ax.plot(alphas, coef[:, j])[0] for j in named]
     # The names go in afterwards, since matplotlib would drop one that begins with an underscore.
     legend = ax.legend(lines, ["name"] * len(lines), fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))

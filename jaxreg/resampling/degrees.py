@@ -57,11 +57,10 @@ class Padding(NamedTuple):
         def own(coef: Array) -> Array:
             return coef.reshape(len(coef), -1, self.like.n_columns)[..., : self.own.n_columns].reshape(len(coef), -1)
 
-        return solution._replace(coef=own(solution.coef), null_vector=own(solution.null_vector))
+        return solution.by_coefficient(own)
 
     def untrim(self, solution: Solution) -> Solution:
-        zeros = {name: self._widen(getattr(solution, name), "constant") for name in ("coef", "null_vector")}
-        return solution._replace(**zeros)
+        return solution.by_coefficient(lambda part: self._widen(part, "constant"))
 
     def _widen(self, values: Array, mode: str = "edge") -> Array:
         by_class, spare = values.reshape(len(values), -1, self.own.n_columns), self.like.n_columns - self.own.n_columns

@@ -29,6 +29,8 @@ class NewRows(NamedTuple):
     def read(cls, fit: Fit, X: Any, y: Any, weights: Any, offset: Any, exposure: Any) -> tuple["NewRows", Route]:
         data = read_new(fit.schema, fit.family, X, y, weights, offset, exposure, ())
         route = Route.of([*data, fit.coef])
+        if len(data.X) == 0:
+            raise ValueError("X has no rows")
         if not route.traced:
             known = np.full((1, len(data.X)), fit.family.typical_mean) if data.y is None else data.y
             check_values(fit.family, data._replace(X=data.X[None], y=known), fit.schema)

@@ -21,7 +21,7 @@ NAMES = ("mse", "rmse", "mae", "r2", "log_loss", "roc_auc")
 def read_metric(scoring: Metric) -> Callable[..., Any]:
     if isinstance(scoring, str) and scoring in NAMES:
         return getattr(metrics, scoring)
-    if not callable(scoring):
+    if not callable(scoring) or hasattr(scoring, "get_metadata_routing"):  # a scorer takes an estimator
         raise ValueError(f"scoring must be a function f(y_true, y_pred), or one of {list(NAMES)}, got {scoring!r}")
     return scoring
 
@@ -32,9 +32,13 @@ def apply_metric(scoring: Metric, y: Array, predictions: Array, weights: Array) 
     y = xp.broadcast_to(y, predictions.shape[:2])
     if not is_traced(weights) and not weights.all():
         y, predictions, weights = y[:, weights != 0], predictions[:, weights != 0], weights[weights != 0]
-    options = {}
+    takes, options = inspect.signature(metric).parameters, {}
     if is_traced(weights) or (weights != weights[:1]).any():
-        options = {"sample_weight" if "sample_weight" in inspect.signature(metric).parameters else "weights": weights}
+        if not (is_traced(weights) or {"sample_weight", "weights", "kwargs"} & takes.keys()):
+            raise ValueError("the rows have unequal weights, so scoring must take them: f(y_true, y_pred, *, weights)")
+        options = {"sample_weight" if "sample_weight" in takes else "weights": weights}
+    if metric is metrics.log_loss and predictions.ndim > 2:
+        options["classes"] = range(predictions.shape[2])
     if is_traced((y, predictions, weights)):
         scores = jax.vmap(lambda y, own: metric(y, own, **options))(y, predictions)
     else:
@@ -45,12 +49,17 @@ def apply_metric(scoring: Metric, y: Array, predictions: Array, weights: Array) 
     return scores
 
 
-def higher_is_better(scoring: Metric, rows: NewRows, n_classes: int) -> Array:
-    """Whether nearly perfect predictions get a higher score than the mean response does, for any of a few responses."""
-    xp, weights, higher = namespace(rows.weights), rows.weights, False
+def finds_higher_better(scoring: Metric, rows: NewRows, n_classes: int) -> Array:
+    """Whether nearly perfect predictions score higher than the same in the opposite order, for a few responses."""
+    xp, weights, votes = namespace(rows.weights), rows.weights, 0
     for y in xp.where(weights[None] > 0, xp.atleast_2d(rows.y)[:8], 0):
         perfect = y if n_classes == 1 else xp.asarray(indicators(y, n_classes).T, y.dtype)
         mean = xp.broadcast_to(xp.average(perfect, 0, weights), perfect.shape)
-        good, poor = apply_metric(scoring, y, xp.stack([0.99 * perfect + 0.01 * mean, mean]), weights)
-        higher |= good > poor
-    return higher
+        order = xp.argsort(xp.where(weights > 0, y, np.inf))
+        mirror = order[xp.maximum((weights > 0).sum() - 1 - xp.argsort(order), 0)]
+        tried = 0.99 * xp.stack([perfect, perfect[mirror]]) + 0.01 * mean[None]
+        good, poor = apply_metric(scoring, y, tried, weights)
+        votes += xp.nan_to_num(xp.sign(good - poor) * (abs(good - poor) > 1e-6 * abs(poor)))
+    if not is_traced(votes) and votes == 0:
+        raise ValueError("the metric scores perfect predictions no differently from poor ones; pass higher_is_better=")
+    return votes > 0

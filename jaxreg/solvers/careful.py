@@ -54,8 +54,9 @@ def _solve(problem: Problem, design: Array, rows: Rows) -> Solution:
         Status.NOT_CONVERGED: ~end.converged,
     }
     status = jnp.select(list(causes.values()), [jnp.int32(cause.value) for cause in causes], jnp.int32(Status.OK.value))
-    coef = jnp.where(end.direction == 0, coef, end.direction * jnp.inf)
-    return Solution(coef.T, end.objective[None], status[None], end.n_steps[None], null_vector.T, end.nuisance)
+    return Solution(
+        coef.T, end.objective[None], status[None], end.n_steps[None], null_vector.T, end.direction.T, end.nuisance
+    )
 
 
 def _off_the_edge(problem: Problem, response: Response) -> Response:

@@ -1,6 +1,7 @@
 """What goes into the solvers and what comes out."""
 
 import enum
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -125,17 +126,22 @@ class Problem:
 
 class Solution(NamedTuple):
     coef: Array
-    """(B, k), in the user's units. A separated member holds its limits, which are infinite where it diverges."""
+    """(B, k), in the user's units. A separated member's limit is these plus an endless multiple of its `direction`."""
     objective: Array
     status: Array
     n_steps: Array
     null_vector: Array
     """(B, k): a generic direction that changes no fitted value. It is 0 in every coefficient the data determine."""
+    direction: Array
     nuisance: Array | None
+
+    def by_coefficient(self, function: Callable[..., Array]) -> "Solution":
+        """With a function applied to each array (B, k)."""
+        return self._replace(**{name: function(getattr(self, name)) for name in ("coef", "null_vector", "direction")})
 
     @classmethod
     def failed(cls, problem: Problem, status: Status) -> "Solution":
         nothing = jnp.zeros((problem.size, problem.n_coef), problem.dtype)
         statuses = jnp.full(problem.size, status.value, jnp.int32)
         nuisance = nothing[:, 0] if problem.family.estimates else None
-        return cls(nothing, nothing[:, 0], statuses, jnp.zeros_like(statuses), nothing, nuisance)
+        return cls(nothing, nothing[:, 0], statuses, jnp.zeros_like(statuses), nothing, nothing, nuisance)

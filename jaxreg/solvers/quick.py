@@ -76,7 +76,9 @@ def solve_quickly(problem: Problem, frame: Frame | None) -> Solution:
     if problem.family.box and outcome.nuisance is not None and not problem.interior:
         settled &= outcome.nuisance > MIN_SCALE * response.spread
     status = jnp.where(settled, Status.OK.value, Status.NOT_CONVERGED.value).astype(jnp.int32)
-    solution = Solution(coef.T, outcome.objective, status, outcome.n_steps, null_vector.T, outcome.nuisance)
+    solution = Solution(
+        coef.T, outcome.objective, status, outcome.n_steps, null_vector.T, jnp.zeros_like(coef.T), outcome.nuisance
+    )
     return jax.tree.map(lambda part: jnp.broadcast_to(part, (problem.size, *part.shape[1:])), solution)
 
 

@@ -1,5 +1,6 @@
 """Tests of the classical assumptions, on Pearson's residuals."""
 
+import jax
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, pytree, static
@@ -70,7 +71,8 @@ def run_checks(near: Linearised, family: GLM, residuals: Array, *, intercept: bo
     sound = (xp.square(residuals).sum() > float(np.finfo(residuals.dtype).eps) ** 1.75 * size) & (
         sample.size > near.rank + 1
     )
-    return {name: Check(*(xp.where(sound, part, np.nan)[()] for part in pair), name) for name, pair in results.items()}
+    results = jax.tree.map(lambda part: xp.where(sound, part, np.nan)[()], results)
+    return {name: Check(*results[name], name) for name in READINGS if name in results}
 
 
 def _reset(near: Linearised, columns: Array, residuals: Array, *, intercept: bool) -> tuple[Array, Array]:

@@ -15,6 +15,7 @@ from jaxreg.inputs.convert import to_array
 from jaxreg.inputs.data import read_new
 from jaxreg.inputs.labels import is_classifier
 from jaxreg.inputs.route import Route
+from jaxreg.inputs.values import FORGOTTEN_WEIGHTS
 from jaxreg.linalg.products import dot
 from jaxreg.models.families.base import GLM
 from jaxreg.tails import Test, critical, tail
@@ -53,6 +54,7 @@ class Inference:
     n_clusters: Array | None
     cov_type: str = static()
     quasi: bool = static()
+    weighted: bool = static()
 
     @property
     def se(self) -> Array:
@@ -152,7 +154,7 @@ class Inference:
             se = xp.linalg.norm(linear(self.centred_root.T, features, fit.schema.intercept), axis=0)
             se = xp.where(fit.estimable(X), se, np.nan)
             if kind == "prediction":
-                precision = (xp.ones_like(se) if weights is None else route.cast(data.weights[0])) / self.dispersion
+                precision = (xp.ones_like(se) if weights is None else route.cast(data.weights)[0]) / self.dispersion
                 return xp.asarray(self._predictive(eta, se, precision, level, counted=weights is not None))
             ends = xp.stack([eta - reach * se, eta + reach * se], axis=1)
             if scale == "link":
@@ -221,6 +223,8 @@ class Inference:
             raise ValueError("without a distribution, a prediction band comes from the bootstrap")
         if is_classifier(family) and not counted:
             raise ValueError("a label has no prediction band; for a binomial proportion, pass its trials as weights")
+        if self.weighted and not counted:
+            raise ValueError(FORGOTTEN_WEIGHTS)
         if family.quadratic:
             reach = critical(level, self.df) * xp.sqrt(se * se + 1 / precision)
             return xp.stack([eta - reach, eta + reach], axis=1)

@@ -52,8 +52,8 @@ def _null_eta(sample: Sample, family: GLM, problem: Problem, route: Route) -> Ar
         X=xp.zeros((1, problem.n_rows, k - 1), route.dtype), features=None, origin=None, descent=None
     )
     null = null.replace(start=xp.full((1, k * family.n_predictors), np.nan, route.dtype))
-    if family.estimates:
-        null = null.replace(family=NegativeBinomial((1 / family.nuisance)[None], family.link))  # type: ignore[index]
+    if family.nuisance is not None:
+        null = null.replace(family=NegativeBinomial((1 / family.nuisance)[None], family.link))
     solution = implicit.solve(null) if route.traced else eager.solve_one(null, lambda: None)
     intercepts = xp.where(solution.status == 0, solution.coef[0, ::k], np.nan)
     return offset + (intercepts[:, None] if family.n_predictors > 1 else intercepts)

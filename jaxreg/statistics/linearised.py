@@ -68,7 +68,12 @@ class Sample(NamedTuple):
         standard = scaling.from_user(params.reshape(-1, 1)).reshape(params.shape)
         eta = dot(standard, columns.T) + offset.T
         counts = weights if repeats else (weights > 0).astype(weights.dtype)
-        return cls(places, columns, scaling, y, weights, counts, offset.T, eta, terms_at(fit.family, eta, y))
+        terms = terms_at(fit.family, eta, y)
+        if isinstance(fit.family, Quantile):  # rounding must not decide the side of a row that the fit passes through
+            terms = terms._replace(
+                slope=xp.where(terms.loss > float(np.finfo(y.dtype).eps) ** 0.5 * terms.loss.mean(), terms.slope, 0)
+            )
+        return cls(places, columns, scaling, y, weights, counts, offset.T, eta, terms)
 
     @property
     def size(self) -> Array:

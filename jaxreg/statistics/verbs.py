@@ -12,7 +12,8 @@ from jaxreg.fitting.verbs import fit_one
 from jaxreg.inputs.assembly import build_problem
 from jaxreg.inputs.data import Missing, WeightKind, are_repeats, read_data
 from jaxreg.inputs.frames import column
-from jaxreg.inputs.route import Route
+from jaxreg.inputs.route import Route, in_numpy_on_a_cpu
+from jaxreg.inputs.values import is_weighted
 from jaxreg.linalg.products import dot
 from jaxreg.models.families.base import GLM
 from jaxreg.models.families.multinomial import Multinomial
@@ -24,6 +25,7 @@ from jaxreg.statistics.likelihood import Likelihood
 from jaxreg.statistics.linearised import Linearised, Sample
 
 
+@in_numpy_on_a_cpu
 def infer(
     model: Model,
     X: Any,
@@ -97,9 +99,11 @@ def infer(
             n_clusters=df + 1 if name == "cluster" else None,
             cov_type={"cluster": "clustered", "newey-west": f"Newey-West ({lags} lags)"}.get(name, name),
             quasi=quasi,
+            weighted=not repeats and is_weighted(problem.weights),
         )
 
 
+@in_numpy_on_a_cpu
 def diagnose(
     model: Model,
     X: Any,

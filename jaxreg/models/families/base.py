@@ -57,6 +57,10 @@ class Family(abc.ABC):
     def loss(self, eta: Array, y: Array) -> Array:
         """For a GLM, half the unit deviance."""
 
+    def score(self, eta: Array, y: Array) -> Array:
+        """The loss, in a form by which fits can be compared even if they estimate a number of the family's."""
+        return self.loss(eta, y)
+
     def in_support(self, y: Array) -> Array:
         """Whether each response is one that the family can produce. NaN is not."""
         return abs(y) < math.inf
@@ -200,7 +204,7 @@ class GLM(Family):
         """From a mean to the natural parameter, in any units, and back."""
 
     def saturated(self, y: Array, precision: Array) -> Array:
-        """The log-density of y at the mean y, to which `-precision * loss` adds the rest. NaN if it has no closed form."""
+        """The log-density of y at the mean y; at another it is `precision * loss` less. NaN without a closed form."""
         return math.nan * y
 
     def check_drawable(self, weights: Array) -> None:

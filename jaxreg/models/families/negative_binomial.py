@@ -12,6 +12,7 @@ from jaxreg.arrays import Array, namespace, pytree, special, static
 from jaxreg.linalg import variates
 from jaxreg.linalg.elementary import log, polynomial, x_log_x
 from jaxreg.models.families.base import ANY, GLM, POSITIVE
+from jaxreg.models.families.classical import Poisson
 from jaxreg.models.links import Function
 from jaxreg.models.numbers import Rule
 
@@ -42,6 +43,11 @@ class NegativeBinomial(GLM):
         ratio, log_over_excess, _ = _log_terms(self._dispersion, mean, y)
         log_mean = self.functions.log_mean(jnp.where((y == 0) & (mean == 0), 1, eta))
         return x_log_x(y) - y * log_mean - (y - mean) * ratio * log_over_excess
+
+    def score(self, eta: Array, y: Array) -> Array:
+        # Any deviance shrinks with theta. This is the negative log-likelihood, less Poisson's at the mean y.
+        ones = jnp.ones_like(y)
+        return self.loss(eta, y) + (Poisson().saturated(y, ones) - self.saturated(y, ones) if self.estimates else 0)
 
     def slope(self, eta: Array, y: Array) -> Array:
         mean = self.mean(eta)

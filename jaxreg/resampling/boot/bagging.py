@@ -13,6 +13,7 @@ from jaxreg.resampling.boot.schemes import NEW_RESPONSES
 from jaxreg.resampling.boot.tables import ObservedBiasVariance
 from jaxreg.resampling.decomposition import Tile, Tiles, decompose, mean_prediction, tiles_of
 from jaxreg.resampling.rows import NewRows
+from jaxreg.solvers.problem import Status
 
 
 def bag(fits: Fit, rows: NewRows, resampler: Resampler | None = None) -> Array:
@@ -35,7 +36,7 @@ def split_error(fits: Fit, rows: NewRows, resampler: Resampler | None = None) ->
         target = xp.asarray(indicators(target, n_classes).T, target.dtype)
     parts, _, mean = decompose(_tiles(fits, rows, resampler), target)
     known = ~xp.isnan(parts.variance.reshape(len(target), -1)[:, 0])
-    n_failed = (~fits.ok & ~xp.isinf(fits.limit).reshape(len(fits), -1).any(1)).sum()
+    n_failed = (~fits.ok & (fits.status != Status.SEPARATED.value)).sum()
     return ObservedBiasVariance(parts.bias2, parts.variance, mean, xp.where(known, rows.weights, 0), n_failed)
 
 

@@ -81,7 +81,11 @@ class Resampler:
             return multiply_high(bits, self.total), jnp.int32(1)
         sizes, stratum = self._sizes().astype(jnp.uint32), self.strata[self.slot_of(draws)]
         firsts = jnp.cumsum(sizes, dtype=jnp.uint32) - sizes
-        return firsts[stratum] + multiply_high(bits, sizes[stratum]), jnp.int32(1)
+        # One draw fewer than a stratum's units, scaled up, or small strata would vary too little (Rao and Wu, 1988).
+        size = sizes[stratum].astype(self.weights.dtype)
+        amount = jnp.where(size == 1, 1, jnp.where(draws == firsts[stratum], 0, size / jnp.maximum(size - 1, 1)))
+        unit = firsts[stratum] + multiply_high(bits, sizes[stratum])
+        return unit, jnp.broadcast_to(amount, unit.shape)
 
     def _in_blocks(self, resamples: Array, draws: Array, _: Array) -> tuple[Array, Array]:
         """The series wraps round, so that its ends are drawn as often as its middle."""

@@ -56,7 +56,8 @@ class Noise:
     scheme: str = static()
 
     @classmethod
-    def of(cls, fit: Fit, problem: Problem, scheme: str, *, repeats: bool = False) -> "Noise":
+    def of(cls, fit: Fit, problem: Problem, scheme: str, *, repeats: bool = False, held_out: bool = False) -> "Noise":
+        """With `held_out`, each residual is about what it would be under a fit without its row."""
         rows, family = NewRows.in_problem(problem), fit.filled(0.0).family
         xp, counted, n_classes = namespace(rows.X), rows.weights > 0, family.n_predictors
         mean = xp.where(counted[None], xp.atleast_2d(rows.predict(fit).T), family.typical_mean / n_classes)
@@ -67,12 +68,14 @@ class Noise:
         if is_additive(family) or (isinstance(family, GLM) and family.dispersed):
             residuals = xp.where(counted, rows.y - mean, 0) * xp.sqrt(weights)
             room = xp.maximum(1 - leverages(problem) / xp.maximum(counts, 1), float(np.finfo(mean.dtype).eps) ** 0.5)
+            if not is_traced(room) and (counts * room).sum() < 0.01 and not held_out:
+                raise ValueError("the fit passes through every row, so it has no residuals to learn the noise from")
             if isinstance(family, GLM):
                 dispersion = (counts * xp.square(residuals) / family.unit_variance(mean)).sum() / (counts * room).sum()
             if scheme == "wild" and (tau := getattr(family, "tau", None)) is not None:
                 residuals = residuals + (1 - room) * _quantile_pull(residuals, counted, tau)
             else:
-                residuals = residuals / xp.sqrt(room)
+                residuals = residuals / (room if held_out else xp.sqrt(room))
         if scheme == "residual" and not family.robust:  # a robust fit has centred them in its own sense
             residuals = residuals - (counts * residuals).sum() / counts.sum()
         return cls(family, mean, residuals, counts, weights, xp.asarray(dispersion), scheme)

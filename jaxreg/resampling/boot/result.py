@@ -11,6 +11,7 @@ from jaxreg.arrays import Array, fresh, is_traced, namespace, pytree
 from jaxreg.fitting.result import Fit, tally
 from jaxreg.inputs.labels import is_classifier
 from jaxreg.inputs.route import Route
+from jaxreg.inputs.values import FORGOTTEN_WEIGHTS, is_weighted
 from jaxreg.resampling.boot import bagging, intervals, statistics
 from jaxreg.resampling.boot.experiment import Experiment
 from jaxreg.resampling.boot.intervals import Method
@@ -121,6 +122,8 @@ class Bootstrap:
         if kind == "prediction" and (method != "percentile" or scale != "mean"):
             raise ValueError("a prediction band needs method='percentile' and scale='mean'")
         rows, route = self._read(X, None, weights, offset, exposure)
+        if not is_traced(rows.weights) and weights is not None and not rows.weights.all():
+            raise ValueError("the weights of a band's rows must be positive")
         with route.entered():
             noise, blocks = self._noise(rows, weights) if kind == "prediction" else None, []
             for block in rows.blocks(len(self.fits) * self.fit.family.n_predictors):
@@ -226,10 +229,15 @@ class Bootstrap:
         family, experiment = self.fit.family, self.experiment
         if is_classifier(family) and (weights is None or family.n_predictors > 1):
             raise ValueError("a label has no prediction band; for a binomial proportion, pass its trials as weights")
-        drawn = experiment.resampler.scheme == "parametric" or not is_additive(family)
-        scheme, problem = "parametric" if drawn else "residual", experiment.problem
+        problem, repeats = experiment.problem, experiment.resampler.repeats
+        if weights is None and not (repeats or family.robust) and is_weighted(problem.weights):
+            raise ValueError(FORGOTTEN_WEIGHTS)
+        # A penalised fit's bias is an error that its refits do not show, and its held-out residuals do.
+        penalised = problem.l1 is not None or problem.l2 is not None
+        drawn = not is_additive(family) or (experiment.resampler.scheme == "parametric" and not penalised)
+        scheme = "parametric" if drawn else "residual"
         check_scheme(scheme, problem.replace(weights=rows.weights[None]))
-        return Noise.of(self.fit, problem, scheme, repeats=experiment.resampler.repeats)
+        return Noise.of(self.fit, problem, scheme, repeats=repeats, held_out=penalised)
 
 
 def _evaluator(statistic: Statistic | None, vectorized: bool) -> Evaluate:

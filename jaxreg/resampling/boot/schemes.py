@@ -61,6 +61,8 @@ def make_resampler(
     total = counts.sum(dtype=np.int32)
     if clusters is not None and not is_traced(total) and total < 2:
         raise ValueError("clusters must hold at least 2 different labels")
+    if strata is not None and not is_traced((strata, counts)) and (np.bincount(strata, counts) == 1).sum() > total / 10:
+        raise ValueError("too many strata have one row, or one cluster, and so cannot vary; merge them")
 
     order = None
     if strata is not None or not unweighted:

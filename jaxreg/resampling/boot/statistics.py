@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, replaced
-from jaxreg.fitting.prediction import linear
+from jaxreg.fitting.prediction import features_from, linear
 from jaxreg.fitting.result import Fit
 from jaxreg.resampling.rows import NewRows
 from jaxreg.solvers.problem import Status
@@ -56,10 +56,9 @@ def of_function(statistic: Statistic, vectorized: bool, fits: Fit) -> Values:
         if xp is not np:
             return jax.vmap(lambda fit: xp.asarray(statistic(fit), fit.coef.dtype))(fits)
         leaves, structure = jax.tree.flatten(fits)
-        return np.array([statistic(jax.tree.unflatten(structure, own)) for own in zip(*leaves, strict=True)], float)
+        return _numbers([statistic(jax.tree.unflatten(structure, own)) for own in zip(*leaves, strict=True)])
 
     separated = fits.status == Status.SEPARATED.value
-    limiting = _with_params(fits, fits.limit)
     with np.errstate(all="ignore"):
         limits = apply(fits)
         if limits.shape[:1] != fits.status.shape:
@@ -67,30 +66,45 @@ def of_function(statistic: Statistic, vectorized: bool, fits: Fit) -> Values:
         determined, ok = Values.of(limits, xp.full(len(fits), True), fits.ok)[1:]
         limits = xp.where(ok, limits, np.nan)
         if is_traced(fits) or separated.any():
-            limits = xp.where(Values.of(limits, separated, separated).ok, apply(limiting), limits)
+            limits = xp.where(Values.of(limits, separated, separated).ok, apply(_at(fits, fits.limit)), limits)
         if is_traced(fits) or fits.null_vector.any():
-            here, there = apply(limiting), apply(_with_params(fits, fits.limit + fits.null_vector))
-            determined = ~(abs(there - here) > float(np.finfo(here.dtype).eps) ** 0.5 * (abs(there) + abs(here)))
+            here, there = (apply(_moved(fits, lambda at, null, _, t=t: at + t * null)) for t in (0, 1))
+            determined = ~(abs(there - here) > float(np.finfo(here.dtype).eps) ** 0.65 * (abs(there) + abs(here)))
     return Values(limits, determined, ok & xp.isfinite(limits))
 
 
+def _numbers(values: list[Any]) -> np.ndarray:
+    if (array := np.array(values)).dtype.kind not in "biuf":
+        raise ValueError(f"a statistic must give a number or an array of them, but gave {values[0]!r}")
+    return array.astype(float)
+
+
 def _at_infinity(rows: NewRows, scale: Literal["mean", "link"], fits: Fit) -> Array:
-    """The predictions that separated fits tend to. Infinite terms of both signs leave one unknown."""
-    xp, family = namespace(fits.limit), fits.filled(0.0).family
-    endless = xp.isinf(fits.limit)
-    eta = rows.predict(_with_params(fits, xp.where(xp.isfinite(fits.limit), fits.limit, 0)), "link")
-    signs, features = xp.where(endless, xp.sign(fits.limit), 0), xp.sign(fits.schema.expand(rows.X))
-    way, reach = (linear(*pair, fits.schema.intercept) for pair in ((signs, features), (abs(signs), abs(features))))
-    way, reach = (xp.moveaxis(each, 1, -1) for each in (way, reach))
-    eta = xp.where(reach == 0, eta, xp.where(abs(way) == reach, xp.where(way > 0, np.inf, -np.inf), np.nan))
-    if scale == "link":
-        return eta
-    if family.n_predictors > 1:
-        return xp.moveaxis(family.mean(xp.moveaxis(eta, -1, 0)), 0, -1)
-    return xp.asarray(family.along(1).mean(eta))
+    """The predictions that separated fits tend to."""
+    xp, family, own = namespace(fits.last), fits.filled(0.0).family, fits.centred or fits
+    eta = rows.predict(_moved(fits, lambda at, *_: at), "link")
+    features = features_from(fits.schema, rows.X, fits.centred and fits.centred.origin)
+    direction = xp.moveaxis(own.direction, -2, 0) if family.n_predictors > 1 else own.direction
+    way, size = (
+        linear(*pair, fits.schema.intercept) for pair in ((direction, features), (abs(direction), abs(features)))
+    )
+    rounding = float(np.finfo(way.dtype).eps) ** 0.4 * size
+    if family.n_predictors > 1 and scale == "mean":  # the classes that run off fastest share all the chance
+        behind = way < way.max(0, keepdims=True) - rounding.max(0, keepdims=True)
+        return xp.moveaxis(family.mean(xp.where(behind, -np.inf, xp.moveaxis(eta, -1, 0))), 0, -1)
+    way = xp.where(abs(way) > rounding, way, 0)
+    way = xp.moveaxis(way, 0, -1) if family.n_predictors > 1 else way
+    eta = xp.where(way == 0, eta, xp.where(way > 0, np.inf, -np.inf))
+    return eta if scale == "link" else xp.asarray(family.along(1).mean(eta))
 
 
-def _with_params(fits: Fit, params: Array) -> Fit:
+def _moved(fits: Fit, move: Callable[..., Array]) -> Fit:
+    """At `move(last, null_vector, direction)`."""
+    centred = fits.centred and fits.centred._replace(params=move(*fits.centred[1:]))
+    return replaced(_at(fits, move(fits.last, fits.null_vector, fits.direction)), centred=centred)
+
+
+def _at(fits: Fit, params: Array) -> Fit:
     """As though each had ended well, there."""
     first = fits.schema.intercept
     intercept = params[..., 0] if first else namespace(params).zeros_like(params[..., 0])

@@ -40,7 +40,9 @@ class Folds:
     def __len__(self) -> int:
         return self.count
 
-    def __getitem__(self, fold: int) -> tuple[np.ndarray, np.ndarray]:
+    def __getitem__(self, fold: int | slice) -> Any:
+        if isinstance(fold, slice):
+            return [self[each] for each in range(self.count)[fold]]
         train, test = (
             np.arange(self.n_rows).repeat(np.asarray(mask[0], int)) for mask in self.masks([range(self.count)[fold]])
         )
@@ -68,12 +70,13 @@ def read_folds(folds: Any, counted: Array, words: Array, *, strata: Any, groups:
         if is_traced(folds):
             raise ValueError("the labels of folds cannot be traced, since they decide how many there are")
         known = np.ones(n, bool) if is_traced(counted) else np.asarray(counted)
+        known = known & (np.asarray(folds).reshape(-1) != -1) if np.size(folds) == n else known
         codes, labels, kind = read_codes("folds", folds, known)[0], np.full(n, -1), "given"
         labels[known] = np.unique(codes[known], return_inverse=True)[1]
     else:
         pairs = _read_pairs(folds, counted)
         return Folds(None, pairs, n, len(pairs), "given")
-    if labels.max() < 1:
+    if labels.max() < 0 or (labels.max() == 0 and (is_traced(counted) or (labels == 0)[np.asarray(counted)].all())):
         raise ValueError("there must be at least 2 folds")
     return Folds(labels.astype(np.int32), None, n, int(labels.max()) + 1, kind)
 

@@ -88,8 +88,9 @@ def _ends(problem: Problem, route: Route) -> tuple[Array, Array]:
     sizes = xp.where(held, (variance if first else _times(share, X * X)) / xp.where(held, l2, 1), 0)
     most = curvature[:, None] * xp.maximum(10 * sizes.sum(1), 1000 * sizes.max(1, initial=0))[None]
     least = curvature[:, None] * 1e-4 * sizes.min(1, where=held, initial=np.inf)[None]
+    least = xp.where(held.any(1)[None] & ((share > 0).sum() <= k), xp.maximum(least, 1e-13 * most), least)
     sparse = (l1 > 0).any(1)[None]
-    top, bottom = xp.where(sparse, top, most), xp.where(sparse, bottom, least)
+    top, bottom = xp.where(sparse, top, most), xp.where(sparse, xp.minimum(bottom, 100 * least), least)
     sound = (top > 0) & (top < np.inf)
     return xp.where(sound, top, 1), xp.where(sound, bottom, 1e-2)
 

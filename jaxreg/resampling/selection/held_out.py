@@ -32,18 +32,18 @@ def fold_scores(search: Search, folds: Folds, rows: NewRows, scoring: Metric | N
     return xp.concatenate(parts).reshape(n_responses, *grid, -1)
 
 
-def _solved(search: Search, folds: Folds, rows: NewRows) -> Iterator[tuple[Solution, Array]]:
-    """For some folds at a time, their members' solution and their weights (F, n) on the rows held out."""
+def _solved(search: Search, folds: Folds, rows: NewRows, which: Array) -> Iterator[tuple[Solution, Array]]:
+    """For a few of these folds at a time, their members' solution and their weights (F, n) on the rows held out."""
     step = max(CHUNK_CELLS // (search.alphas.size * search.paths.problem.n_coef + len(rows.X)), 1)
-    for begin in range(0, len(folds), step):
-        masks = folds.masks(range(begin, min(begin + step, len(folds))))
+    for begin in range(0, len(which), step):
+        masks = folds.masks(which[begin : begin + step])
         train, test = (mask.astype(rows.weights.dtype) for mask in masks)
         yield search.paths.solve(train * rows.weights[None], rows.y, search.alphas), test
 
 
 def _by_fold(search: Search, folds: Folds, rows: NewRows, scoring: Metric | None) -> Array:
     size, scores = search.alphas.size, []
-    for solution, tests in _solved(search, folds, rows):
+    for solution, tests in _solved(search, folds, rows, range(len(folds))):
         for i, test in enumerate(tests):
             fits = search.fits(jax.tree.map(lambda part, i=i: part[i * size : (i + 1) * size], solution))
             held = rows._replace(weights=test * rows.weights)
@@ -55,17 +55,22 @@ def _each_alone(search: Search, folds: Folds, rows: NewRows, scoring: Metric | N
     xp, size = search.paths.route.xp, search.alphas.size
     held = rows.take(np.flatnonzero(np.asarray(folds.labels) >= 0))
     y = held.y.repeat(size // len(rows.y), 0)
-    if (residuals := _ridge_residuals(search, rows)) is not None:
-        values = np.square(residuals) / 2 if scoring is None else y - residuals
-    else:
-        parts, begin = [], 0
-        for solution, tests in _solved(search, folds, rows):
-            fits, own = search.fits(solution), slice(begin, begin + len(tests))
-            X, offset = jax.tree.map(lambda part, own=own: part[own, None].repeat(size, 0), (held.X, held.offset))
-            single = NewRows(X, y[:, own].T.reshape(-1, 1), xp.ones(1, y.dtype), offset)
-            parts.append(single.score(fits) if scoring is None else single.predict(fits)[:, 0])
-            begin += len(tests)
-        values = xp.moveaxis(xp.concatenate(parts).reshape(len(held.X), size, *parts[0].shape[1:]), 0, 1)
+    residuals, parts, begin = _ridge_residuals(search, rows), [], 0
+    left = (
+        np.arange(len(folds))
+        if residuals is None
+        else np.flatnonzero(np.isnan(residuals[np.isfinite(y).all(1)]).any(0))
+    )
+    for solution, tests in _solved(search, folds, rows, left):
+        fits, own = search.fits(solution), left[begin : begin + len(tests)]
+        X, offset = jax.tree.map(lambda part, own=own: part[own, None].repeat(size, 0), (held.X, held.offset))
+        single = NewRows(X, y[:, own].T.reshape(-1, 1), xp.ones(1, y.dtype), offset)
+        parts.append(single.score(fits) if scoring is None else single.predict(fits)[:, 0])
+        begin += len(tests)
+    values = xp.moveaxis(xp.concatenate(parts).reshape(len(left), size, *parts[0].shape[1:]), 0, 1) if parts else 0
+    if residuals is not None:
+        refitted, values = values, np.square(residuals) / 2 if scoring is None else y - residuals
+        values[:, left] = refitted
     return values if scoring is None else apply_metric(scoring, y, values, held.weights)[:, None]
 
 

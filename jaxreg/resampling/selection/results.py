@@ -79,6 +79,7 @@ class CrossValidation:
     best: Choice
     one_se: Choice
     folds: Folds
+    higher_is_better: Array
     scoring: str = static()
 
     fit = property(lambda self: self.best.fit, doc="The best candidate, fitted to all the rows.")
@@ -103,6 +104,13 @@ class CrossValidation:
             return f"CrossValidation({self.fit!r})"
         folds = f"{len(self.folds):,} {self.folds.kind} folds"
         heading = f"Cross-validation of {self.fit.family.label} by {self.scoring}, in {folds}"
+        heading += f"; {'higher' if self.higher_is_better else 'lower'} is better"
+        if (
+            self.alphas is not None
+            and self.alphas.shape[-1] > 2
+            and np.isin(np.asarray(self.best.alpha), self.alphas[..., -1]).any()
+        ):
+            heading += "\nThe best alpha is the least that was tried; a smaller min_ratio may do better"
         if failed := int(np.isnan(self.scores).sum()):
             heading += f"\n{failed:,} candidates have no score, since a fit or the metric failed"
         names = [name for name in self.candidates() if name != "response"]

@@ -12,12 +12,12 @@ from jaxreg.inputs.convert import check_same_index
 from jaxreg.inputs.data import Data, Missing, read_data
 from jaxreg.inputs.frames import column
 from jaxreg.inputs.labels import is_classifier
-from jaxreg.inputs.route import Route
+from jaxreg.inputs.route import Route, in_numpy_on_a_cpu
 from jaxreg.models.model import Model
 from jaxreg.models.penalties import Penalty
 from jaxreg.progress import progress
 from jaxreg.resampling.rows import NewRows
-from jaxreg.resampling.scoring import Metric, higher_is_better, read_metric
+from jaxreg.resampling.scoring import Metric, finds_higher_better, read_metric
 from jaxreg.resampling.selection import choosing
 from jaxreg.resampling.selection.folds import read_folds
 from jaxreg.resampling.selection.grids import Grid
@@ -33,6 +33,7 @@ _NO_SCORE = (
 )
 
 
+@in_numpy_on_a_cpu
 def path(
     model: Model,
     X: Any,
@@ -69,6 +70,7 @@ def path(
         return Path(route.xp.array(search.alphas[0, 0]), fits)
 
 
+@in_numpy_on_a_cpu
 def cross_validate(
     model: Model,
     X: Any,
@@ -82,6 +84,7 @@ def cross_validate(
     n_alphas: int = 100,
     min_ratio: float | None = None,
     scoring: Metric | None = None,
+    higher_is_better: bool | None = None,
     strata: Any = None,
     groups: Any = None,
     ordered: bool = False,
@@ -101,7 +104,8 @@ def cross_validate(
         alphas, n_alphas, min_ratio: As for `path`. A model without a penalty is just scored.
         l1_ratios, degrees: Lists to search too, for an `ElasticNet` and of a `Polynomial`.
         scoring: None is the mean loss, as in `Fit.score`. A metric `f(y_true, y_pred)`, or the name of one in
-            `jaxreg.metrics`, sees predicted means; whether higher is better is found by trying it.
+            `jaxreg.metrics`, sees predicted means.
+        higher_is_better: Of that metric. None finds out by trying it on good and on poor predictions.
         strata: (n,) labels, each to be spread evenly over the folds. A classifier's default is its classes.
         groups: (n,) labels, each to be kept in one fold.
         ordered: Whether the rows, or the sorted groups, are in order of time. Each fold then trains on its past.
@@ -137,10 +141,12 @@ def cross_validate(
         searches = plan(model, data, schema, route, grid, l1_ratios, degrees, len(folds))
         problem = searches[0].padding.own
         rows = NewRows.in_problem(problem)
+        flipped = metric is not None and higher_is_better
+        if metric is not None and flipped is None:
+            flipped = finds_higher_better(metric, rows, problem.family.n_predictors)
         with progress(0 if route.traced else len(searches) * searches[0].alphas.size * len(folds)):
             by_fold = route.xp.stack([fold_scores(search, folds, rows, metric) for search in searches], axis=1)
         scores, se = choosing.mean_and_error(by_fold, folds.held_weights(rows.weights))
-        flipped = metric is not None and higher_is_better(metric, rows, problem.family.n_predictors)
         axes = choosing.Axes(many, degrees, l1_ratios, isinstance(model.penalty, Penalty))
         best, one_se = choosing.choose(searches, axes, scores, se, flipped)
 
@@ -159,6 +165,7 @@ def cross_validate(
             best=best,
             one_se=one_se,
             folds=folds,
+            higher_is_better=route.xp.asarray(flipped),
             scoring="mean loss" if metric is None else getattr(metric, "__name__", "a metric"),
         )
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, fresh
+from jaxreg.arrays import Array, fresh, is_traced
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.route import Route
 from jaxreg.models.families.base import GLM
@@ -50,6 +50,10 @@ class Judge(NamedTuple):
     def _split(self, tiles: Tiles, n_failed: Array, undetermined: Array, fits: Fit | None) -> BiasVariance:
         xp, first = self.route.xp, self.route.xp.asarray(next(tiles()).predictions)[:N_CURVES]
         *both, mean = decompose(tiles, self.rows.y, self.family)
+        if self.family and not self.route.traced and not xp.isfinite(both[1].bias2 + both[1].variance):
+            raise ValueError(
+                "some predictions are on or beyond the edge of the mean's range, where the deviance is infinite"
+            )
         # The noise is given, or was simulated for each row apart.
         noises = (self.noise, self.noise_se), (self.noise.mean(), _length(self.noise_se.ravel()) / self.noise.size)
         by_row, average = (
@@ -80,6 +84,10 @@ def simulate_noise(world: World, X_test: Any, family: GLM, sampler: Sampler, siz
         drawn = draw(np.arange(begin, begin + width, dtype=np.int32))
         sums += jnp.stack([drawn.sum(0), jnp.square(drawn).sum(0)])
     mean, square = sums / count
+    if not is_traced(mean) and not jnp.isfinite(mean).all():
+        raise ValueError(
+            f"the world's responses must be {family.support.rstrip(',')} for the deviance of {family.label}"
+        )
     return mean, jnp.sqrt(jnp.maximum(square - mean * mean, 0) / (count - 1))
 
 

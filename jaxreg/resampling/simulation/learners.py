@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, namespace
 from jaxreg.fitting import staged, threads
 from jaxreg.inputs.route import Route
 from jaxreg.resampling.simulation.sampler import Sampler
@@ -47,8 +48,8 @@ def predict_replicates(
         width = int(np.clip(TILE_CELLS // (sampler.blank_X.size + X_test.size + 1), 1, min(size, 256)))
 
     def tile(replicates: Array) -> Array:
-        ranks = sampler.ranks(replicates)
-        rows = (ranks >= (n_rows or ranks.shape[1])).argsort(axis=1, stable=True)[:, :n_rows].astype(np.int32)
+        lots = sampler.lots(replicates)
+        rows = namespace(lots).sort(lots.argsort(axis=1)[:, :n_rows]).astype(np.int32)
         predictions = predict(replicates, rows)
         if predictions.shape[1:] not in (shape, (*shape, 1)):
             raise ValueError(f"the predictions must have mean_test's shape, {shape}, but have {predictions.shape[1:]}")
@@ -75,17 +76,29 @@ def _fit_and_predict(function: Callable[..., Array], sampler: Sampler, X_test: A
 
 
 def _on_the_host(estimator: Any, sampler: Sampler, X_test: Array, shape: tuple[int, ...]) -> Callable[..., Array]:
-    from sklearn.base import clone
+    from sklearn.base import BaseEstimator, clone, is_classifier
 
     fixed = np.asarray(sampler.design()[0]) if sampler.fixed_design else None
 
+    def named(X: Array) -> Any:
+        if sampler.columns is None:
+            return X
+        return nw.from_numpy(X, sampler.columns, backend=nw.get_native_namespace(sampler.frame)).to_native()
+
     def predict_one(X: Array, y: Array) -> Array:
+        if (
+            isinstance(estimator, BaseEstimator) and is_classifier(estimator) and y.min() == y.max()
+        ):  # which most refuse to fit
+            return np.broadcast_to(y[0] > 0 if len(shape) == 1 else y[0] == np.arange(shape[1]), shape)
         fitted = clone(estimator, safe=False)
-        fitted.fit(X.astype(float), y.astype(float))
+        fitted.fit(named(X.astype(float)), y.astype(float))
         if not hasattr(fitted, "predict_proba"):
-            return fitted.predict(X_test)
+            if len(shape) > 1:
+                raise ValueError("to predict the chances of several classes, an estimator needs predict_proba")
+            return fitted.predict(named(X_test))
         classes = np.asarray(fitted.classes_)  # a small training set may lack some
-        return fitted.predict_proba(X_test) @ (classes > 0 if len(shape) == 1 else classes[:, None] == range(shape[1]))
+        chances = fitted.predict_proba(named(X_test))
+        return chances @ (classes > 0 if len(shape) == 1 else classes[:, None] == range(shape[1]))
 
     def predict(replicates: Array, rows: Array) -> Array:
         drawn = jax.tree.map(np.asarray, sampler.draw(replicates))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, fresh
+from jaxreg.arrays import Array, fresh, namespace
 from jaxreg.fitting import threads, tiles
 from jaxreg.fitting.drawn import complete, solve_drawn
 from jaxreg.fitting.eager import Draw
@@ -50,19 +50,18 @@ def fit_replicates(
         problems = [problem.replace(origin=widest.origin) for problem in problems]
         nested = _solve_nested(widest, size, sampler.draw, len(cases))
 
-    for (_, n_rows), own, padding in zip(cases, schemas, Padding.among(problems), strict=True):
+    for (model, n_rows), own, padding in zip(cases, schemas, Padding.among(problems), strict=True):
         draw, problem = _draw(sampler, padding, n_rows), padding.problem(own_design=fixed is None)
         if nested is None:
             solution = solve_drawn(problem, size, draw, route, own_design=fixed is None)
         else:
             first = Solution(*(part if part is None else part[padding.own.n_coef - 1] for part in nested))
-            first = first._replace(
-                **{name: getattr(first, name)[:, : problem.n_coef] for name in ("coef", "null_vector")}
-            )
+            first = first.by_coefficient(lambda part, k=problem.n_coef: part[:, :k])
             solution = complete(first, problem, draw, own_design=True)
         fits = Fit.from_solution(padding.trim(solution), padding.own, own)
         if not route.traced and not fits.ok.any():
-            raise FitError(f"every replicate failed: {tally(fits.status)}", Status(int(fits.status[0])))
+            case = f" for {model}" * (len(cases) > 1 and n_rows is None) + f" on {n_rows} rows" * bool(n_rows)
+            raise FitError(f"every replicate failed{case}: {tally(fits.status)}", Status(int(fits.status[0])))
         yield fits
 
 
@@ -73,7 +72,8 @@ def _draw(sampler: Sampler, padding: Padding, n_rows: int | None) -> Draw:
             drawn["X"] = padding.expand(drawn["X"])
         if n_rows is not None:
             weights = padding.own.weights
-            drawn["weights"] = weights * (sampler.ranks(replicates) < n_rows).astype(weights.dtype)
+            lots = sampler.lots(replicates)
+            drawn["weights"] = weights * (lots <= namespace(lots).sort(lots)[:, n_rows - 1, None]).astype(weights.dtype)
         return drawn
 
     return draw
@@ -104,4 +104,4 @@ def _solve_nested(problem: Problem, size: int, draw: Draw, n_cases: int) -> Solu
     done = threads.walk(work, size, width, 4 * each, counts=n_cases)
     coef, objective, sound = (np.concatenate(parts, axis=1)[:, :size] for parts in zip(*done, strict=True))
     status = np.where(sound, Status.OK.value, Status.NOT_CONVERGED.value).astype(np.int32)
-    return Solution(coef, objective, status, np.ones_like(status), np.zeros_like(coef), None)
+    return Solution(coef, objective, status, np.ones_like(status), np.zeros_like(coef), np.zeros_like(coef), None)

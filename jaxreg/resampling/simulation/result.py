@@ -125,7 +125,8 @@ class Sweep:
     def __repr__(self) -> str:
         if is_traced(self) or np.ndim(self[0].n_failed):
             return f"Sweep(over={self.over!r})"
-        marks = {"": np.where(np.asarray(self.values) == self.best, "<- least", "")}
+        marks = {"failed": failed} if (failed := self._stacked("n_failed")).any() else {}
+        marks[""] = np.where(np.asarray(self.values) == self.best, "<- least", "")
         means = table([f"{self.over} {value:g}" for value in self.values], self.average.columns() | marks)
         heading = f"Bias and variance, in {self[0].loss}, over {len(self[0].bias2):,} test rows"
         return "\n".join([heading, means, *_notes(self.splits)])

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxreg.arrays import Array, fresh, is_traced, namespace, x64_enabled
 from jaxreg.inputs.convert import column_names, to_array
-from jaxreg.resampling.streams import keys_of, multiply_high, threefry
+from jaxreg.resampling.streams import keys_of, threefry
 
 Sample = Callable[[jax.Array], tuple[Any, Any]]
 
@@ -25,6 +25,7 @@ class Sampler:
         blank_X, blank_y: Zeros of the shapes that `sample` returns.
         fixed_design: Whether X is the same for every key.
         columns: The names of X's columns, if it is a dataframe.
+        frame: That dataframe.
         constants: What `sample` closes over, which may include tracers.
         draw: From replicates (T,) to their y (T, n), and their X (T, n, p) unless that is fixed.
     """
@@ -34,6 +35,7 @@ class Sampler:
             raise ValueError(f"sample must be a World, or a function from a key to (X, y), got {type(sample).__name__}")
         self._sample, self._words, self.x64 = sample, words, x64_enabled()
         self.columns: tuple[str, ...] | None = None
+        self.frame: Any = None
         self._host_X: np.ndarray | None = None
         keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0, impl="threefry2x32")))
         try:
@@ -42,7 +44,9 @@ class Sampler:
             raise ValueError("sample must be a JAX function of its key: use jax.random and jax.numpy in it") from error
         self.constants = program.consts
         self.blank_X, self.blank_y = (np.broadcast_to(0.0, shape.shape[1:]) for shape in shapes)
-        self.fixed_design = self._is_fixed(0, keys)
+        first_X, self.fixed_design = self._host_X, self._is_fixed(0, keys)
+        if first_X is not None and not np.array_equal(first_X, np.asarray(self._host_X), equal_nan=True):
+            raise ValueError("sample gives another X each time it is called: draw with jax.random and its key")
         if self.fixed_design and self._is_fixed(1, keys):
             raise ValueError("sample returns the same X and y for every key: draw with jax.random and that key")
         self.draw = self.mapped(lambda key: self._as_fields(key, ("y",) if self.fixed_design else ("X", "y")))
@@ -58,6 +62,7 @@ class Sampler:
         if not isinstance(drawn, tuple | list) or len(drawn) != 2:
             raise ValueError(f"sample must return (X, y), got {type(drawn).__name__}")
         X, self.columns = to_array("X", drawn[0]), column_names(drawn[0])
+        self.frame = drawn[0] if self.columns else None
         self._host_X = X if isinstance(X, np.ndarray) else None
         return jnp.asarray(X), jnp.asarray(to_array("y", drawn[1]))
 
@@ -79,12 +84,10 @@ class Sampler:
 
         return call
 
-    def ranks(self, replicates: Array) -> Array:
-        """A random order (T, n) of each replicate's rows, so that its first few are a fair sample of them."""
-        xp, n = namespace(self._words, replicates), len(self.blank_y)
-        counters = xp.asarray(replicates, np.uint32)[:, None]
-        turn = multiply_high(threefry(~xp.asarray(self._words), counters, counters)[0], np.uint32(n))
-        return (np.random.default_rng(0).permutation(n).astype(np.int32)[None] + turn.astype(np.int32)) % n
+    def lots(self, replicates: Array) -> Array:
+        """A random number (T, n) for each row, so that the rows of the least few are a fair sample of them."""
+        xp, rows = namespace(self._words, replicates), np.arange(len(self.blank_y), dtype=np.uint32)[None]
+        return threefry(~xp.asarray(self._words), xp.asarray(replicates, np.uint32)[:, None] + 0 * rows, rows)[0]
 
     def _is_fixed(self, part: int, keys: Array) -> bool:
         try:

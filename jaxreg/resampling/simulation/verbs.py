@@ -82,6 +82,8 @@ def bias_variance(
     if is_model and isinstance(model.family, Multinomial) and model.family.n_classes is None:
         raise ValueError("the classes of a simulated y cannot be counted; use Multinomial(n_classes)")
     world, terms, columns = sample if isinstance(sample, World) else None, None, None
+    if world and (offset is not None or exposure is not None or (weights is not None and world.family)):
+        raise ValueError("a World draws no offsets, exposures or trials; for those, write sample yourself")
     if is_model and isinstance(model.features, Formula):
         sample, (_, columns, terms, _) = _with_formula(model, sample)
         if degrees is not None:
@@ -104,6 +106,7 @@ def bias_variance(
         raise ValueError(f"X_test must have shape (m, p), but has shape {rows.shape}")
     if world is not None:
         like_X = X_test if is_frame(X_test) and schema.columns else fresh(rows).reshape(-1, *sampler.blank_X.shape[1:])
+        world.check(like_X)
         mean_test = world.truth(like_X) if mean_test is None else mean_test
         if noise is None:
             noise, noise_se = (

@@ -57,7 +57,9 @@ def by_class(function: Callable[[Array], Array], coef: Array, k: int) -> Array:
     """Apply a function of coefficients (k, B) to each class's, if several are stacked."""
     if len(coef) == k:
         return function(coef)
-    results = jax.vmap(function)(coef.reshape(-1, k, coef.shape[1]))
+    classes = coef.reshape(-1, k, coef.shape[1])
+    on_host = namespace(coef) is np and namespace(function(classes[0])) is np
+    results = np.stack([function(own) for own in classes]) if on_host else jax.vmap(function)(classes)
     return results.reshape(-1, results.shape[2])
 
 

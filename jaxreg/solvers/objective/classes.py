@@ -108,7 +108,8 @@ class ClassRows(Rows):
         blocks = jnp.where(np.eye(n_classes, dtype=bool)[..., None, None, None], own[None], -grams[slot])
         # No step is asked for along a centred column's sum, so any curvature there serves to make the matrix regular.
         level = diagonal(own.mean(0)).max(0)
-        anchor = jnp.where(self.centred, level[None] / n_classes, 0)
+        centred = self.centred if len(level) > 1 else self.centred.all(1, keepdims=True)  # a tile may pool its Hessian
+        anchor = jnp.where(centred, level[None] / n_classes, 0)
         blocks += (jnp.eye(k, dtype=blocks.dtype)[..., None] * anchor[None])[None, None]
         return blocks.transpose(0, 2, 1, 3, 4).reshape(n_classes * k, n_classes * k, -1)
 

@@ -59,7 +59,13 @@ class Lines(NamedTuple):
         settled = np.isfinite(coef.sum(1) + objective) & (self.alphas.ravel() > 0)
         status = np.where(settled, Status.OK.value, Status.NOT_CONVERGED.value).astype(np.int32)
         return Solution(
-            coef, objective, status, np.broadcast_to(n_steps, status.shape).astype(np.int32), null_vector, None
+            coef,
+            objective,
+            status,
+            np.broadcast_to(n_steps, status.shape).astype(np.int32),
+            null_vector,
+            np.zeros_like(coef),
+            None,
         )
 
 

@@ -64,13 +64,13 @@ class Spectrum(NamedTuple):
         return self.lines.solution(self.rows.scaling, coef, objective.ravel(), np.ones(()))
 
     def resolves(self, alphas: np.ndarray) -> np.ndarray:
-        return (alphas > 1e-10 * self.singular.max(initial=0) ** 2) & np.isfinite(self.unit).all()
+        return (alphas > 1e-13 * self.singular.max(initial=0) ** 2) & np.isfinite(self.unit).all()
 
     def leave_one_out(self, advance: Callable[[int], object], *, rescale: bool = True) -> np.ndarray:
         """The residuals (n, B, L) of the rows that count, each under the fit without it.
 
         Its absence changes the total weight, and so the penalty, unless that is not to `rescale`. With
-        `standardize` it also changes each column's spread.
+        `standardize` it also changes each column's spread; a row that holds nearly all of one gets NaN.
         """
         problem, share, singular = self.lines.problem, self.rows.share, self.singular
         places, along = self.left * singular / np.sqrt(share)[:, None], (self.y * np.sqrt(share)) @ self.left * singular
@@ -84,9 +84,9 @@ class Spectrum(NamedTuple):
         for begin in range(0, len(share), width):
             block = np.minimum(np.arange(begin, begin + width), len(share) - 1)
             portions = None
-            if problem.standardize:  # of each column's variance. A column that is left constant takes no part
+            if problem.standardize:  # of each column's variance
                 portions = removed[block] * np.square(self.rows.columns[:, block][self.places])
-                portions = np.sqrt(np.where(portions < 1 - 1e-9, portions, 0))
+                portions = np.sqrt(np.where(portions < 1 - 1e-6, portions, np.nan))
             shared = jax.device_put((singular**2, self.right, places[block].T, removed[block], kept[block], portions))
             for response, alphas in enumerate(self.lines.alphas[:, 0]):
                 own = _residuals(*shared, along[response], self.y[response, block], np.array(alphas))
