@@ -94,10 +94,8 @@ def test_convergence_warnings():
         assert ours.LogisticRegression(C=np.inf).fit(X, X[:, 0] > 0).score(X, X[:, 0] > 0) == 1
 
 
-@pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", ours.__all__ if EXHAUSTIVE else ["Ridge"])
 def test_scikit_learns_own_checks(name):
-    """Each takes a minute or so, since they fit many shapes."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         results = check_estimator(getattr(ours, name)(), on_fail=None)

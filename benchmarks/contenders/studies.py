@@ -1,4 +1,4 @@
-"""Whole studies: a sweep over degrees, a path, cross-validation, inference and diagnostics. Each has its reference here.
+"""Whole studies: sweeps, paths, cross-validation, inference and diagnostics. Each has its reference here.
 
 A sweep returns the first replicates' predictions, a path its coefficients, and a cross-validation its folds' losses.
 """
@@ -19,6 +19,8 @@ FOLDS = 5
 def with_jaxreg(job: Job) -> Run:
     import jaxreg
 
+    if job.kind in ("infer", "diagnose"):
+        return _statistics(job)
     if job.kind == "sweep":
         world, options = _world(job), {"degrees": DEGREES, "n_replicates": job.size // len(DEGREES)}
         return lambda: np.vstack(

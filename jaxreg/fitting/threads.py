@@ -16,6 +16,7 @@ from jaxreg.progress import progress
 
 MAX_WORKING_BYTES = 2**29
 MIN_THREADED_CELLS = 2**23
+MIN_LIMITED_CELLS = 2**12  # with fewer it takes one anyway
 
 _limiting = threading.Lock()
 
@@ -53,7 +54,7 @@ def members_from(begin: int, width: int, size: int) -> np.ndarray:
 def lone_blas(cells: int) -> Iterator[None]:
     """Keep BLAS to one thread, unless its matrices are large. Its idle threads spin, and halve the others' speed."""
     # The limit is the whole process's, so only one caller may set it and put it back.
-    if cells >= MIN_THREADED_CELLS or not _limiting.acquire(blocking=False):
+    if not MIN_LIMITED_CELLS <= cells < MIN_THREADED_CELLS or not _limiting.acquire(blocking=False):
         yield
         return
     try:

@@ -40,7 +40,7 @@ class Terms:
         """From the rows that count, and that have every variable if the others are to be dropped."""
         given = column_names(X) or ()
         frame = _to_pandas(X, [name for name in given if _mentions(text, name)])
-        absent = frame.isna().to_numpy() & counted[:, None]
+        absent = frame.isna().to_numpy(bool) & counted[:, None]
         if absent.any() and not drop:
             row, column = np.argwhere(absent)[0]
             raise ValueError(f"X column {frame.columns[column]!r} has no value in row {row}; pass missing='drop'")
@@ -54,7 +54,7 @@ class Terms:
     def expand(self, X: Any, counted: np.ndarray | bool = True) -> np.ndarray:
         """NaN on a row that lacks a value, or does not count."""
         frame = _to_pandas(select_columns(as_frame(X), self.variables), self.variables, len(as_frame(X)))
-        kept, columns = frame.notna().to_numpy().all(1) & counted, np.full((len(frame), len(self.names)), np.nan)
+        kept, columns = frame.notna().to_numpy(bool).all(1) & counted, np.full((len(frame), len(self.names)), np.nan)
         if kept.any():
             columns[kept] = np.asarray(_evaluate(self.spec, frame[kept]), float)[:, self.intercept :]
         return columns

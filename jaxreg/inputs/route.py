@@ -61,6 +61,8 @@ def in_numpy_on_a_cpu(verb: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(verb)
     def call(*arguments: P.args, **options: P.kwargs) -> T:
+        if not any(isinstance(given, jax.Array) for given in (*arguments, *options.values())):
+            return verb(*arguments, **options)
         given = signature.bind(*arguments, **options).arguments
         data = {name: given[name] for name in _DATA if isinstance(given.get(name), jax.Array)}
         if not data or jax.default_backend() != "cpu" or is_traced(given):

@@ -8,6 +8,7 @@ from jaxreg.linalg.products import dot
 from jaxreg.models.families.base import GLM
 from jaxreg.models.families.classical import Binomial, Gaussian, Poisson
 from jaxreg.statistics.linearised import Linearised, orthonormal
+from jaxreg.statistics.sample import root
 from jaxreg.tails import tail
 
 LEVEL = 0.05
@@ -56,7 +57,7 @@ class Check:
 
 def run_checks(near: Linearised, family: GLM, residuals: Array, *, intercept: bool) -> dict[str, Check]:
     xp, sample = namespace(residuals), near.sample
-    columns = near.design * xp.sqrt(near.working)[:, None]
+    columns = near.design * root(near.working)[:, None]
     results = {"linearity": _reset(near, columns, residuals, intercept=intercept)}
     if family.dispersed:
         results["constant variance"] = _breusch_pagan(near, residuals, intercept=intercept)
@@ -67,21 +68,21 @@ def run_checks(near: Linearised, family: GLM, residuals: Array, *, intercept: bo
     if not (family.dispersed or family.estimates or binary):
         results["dispersion"] = _overdispersion(near, family, residuals)
     # What an exact fit leaves is rounding.
-    size = xp.square(sample.eta * xp.sqrt(near.working)).sum() if family.dispersed else 0
+    size = xp.square(near.eta * root(near.working)).sum() if family.dispersed else 0
     sound = (xp.square(residuals).sum() > float(np.finfo(residuals.dtype).eps) ** 1.75 * size) & (
         sample.size > near.rank + 1
     )
     results = jax.tree.map(lambda part: xp.where(sound, part, np.nan)[()], results)
-    return {name: Check(*results[name], name) for name in READINGS if name in results}
+    return {name: Check(results[name][0], results[name][1], name) for name in READINGS if name in results}
 
 
 def _reset(near: Linearised, columns: Array, residuals: Array, *, intercept: bool) -> tuple[Array, Array]:
     """Ramsey's F test of the square and the cube of the linear predictor; for a GLM, in its score form."""
     xp, sample = namespace(residuals), near.sample
-    eta = sample.eta - sample.offset
+    eta = near.eta - sample.offset
     eta = eta - (near.working * eta).sum() / near.working.sum() * intercept
     eta = eta / abs(eta).max()
-    powers = xp.nan_to_num(xp.stack([eta * eta, eta * eta * eta], axis=1)) * xp.sqrt(near.working)[:, None]
+    powers = xp.nan_to_num(xp.stack([eta * eta, eta * eta * eta], axis=1)) * root(near.working)[:, None]
     length = xp.linalg.norm(powers)
     powers -= dot(columns, dot(columns.T, powers))
     values, vectors = xp.linalg.eigh(dot(powers.T, powers))
@@ -132,7 +133,7 @@ def _jarque_bera(residuals: Array, counts: Array) -> tuple[Array, Array]:
 def _overdispersion(near: Linearised, family: GLM, residuals: Array) -> tuple[Array, Array]:
     """Cameron and Trivedi's one-sided test, which unlike the chi-squared one holds up for small means."""
     xp, sample, n = namespace(residuals), near.sample, near.sample.size
-    expected = sample.y / sample.terms.mean if isinstance(family, Poisson) else 1
+    expected = sample.y / near.terms.mean if isinstance(family, Poisson) else 1
     excess = sample.counts * (residuals * residuals - expected + near.leverage)
     mean = excess.sum() / n
     z = mean * xp.sqrt(n * (n - 1) / (sample.counts * xp.square(excess - mean)).sum())

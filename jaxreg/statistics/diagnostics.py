@@ -52,10 +52,12 @@ class Diagnostics:
     checks: dict[str, Check]
 
     @classmethod
-    def of(cls, fit: Fit, family: GLM, near: Linearised, n_rows: int) -> "Diagnostics":
+    def of(cls, near: Linearised, n_rows: int) -> "Diagnostics":
+        fit, family = near.fit, near.family
+        assert isinstance(family, GLM)
         xp, sample, first = namespace(near.design), near.sample, int(fit.schema.intercept)
-        pearson, leverage, response = near.pearson(family), near.leverage, sample.y - sample.terms.mean
-        deviance = xp.sign(response) * xp.sqrt(xp.maximum(2 * sample.weights * sample.terms.loss, 0))
+        pearson, leverage, response = near.pearson(family), near.leverage, sample.y - near.terms.mean
+        deviance = xp.sign(response) * xp.sqrt(xp.maximum(2 * sample.weights * near.terms.loss, 0))
         room = xp.where(leverage < 1 - float(np.finfo(leverage.dtype).eps) ** 0.6, 1 - leverage, np.nan)
         dispersion, without, freedom = 1, 1, sample.size - near.rank
         if family.dispersed:
@@ -75,7 +77,7 @@ class Diagnostics:
             xp.linalg.svd(near.basis[first:] * xp.sqrt(sizes)[:, None], compute_uv=False) if len(sizes) else xp.ones(1)
         )
         condition = xp.where(fit.identified.all(), lengths[0] / lengths[-1], np.inf)[()]
-        by_row = (sample.terms.mean, *residuals, leverage, cooks)
+        by_row = (near.terms.mean, *residuals, leverage, cooks)
         fitted, *kinds, leverage, cooks = (
             xp.where(fit.ok, sample.spread_over(each, n_rows), np.nan) for each in by_row
         )

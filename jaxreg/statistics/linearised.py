@@ -1,124 +1,98 @@
 """A fit as the weighted least-squares problem that it is near its optimum, in orthonormal columns."""
 
-from typing import NamedTuple
+import dataclasses
+import functools
 
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, special
 from jaxreg.fitting.result import Fit
+from jaxreg.fitting.verbs import fit_one
+from jaxreg.inputs.data import Data
 from jaxreg.inputs.route import Route
+from jaxreg.inputs.schema import Schema
 from jaxreg.linalg.products import dot
-from jaxreg.models.families.base import GLM
+from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.robust import Huber, Quantile
-from jaxreg.solvers.geometry.basis import Scaling, scaling_of
 from jaxreg.solvers.geometry.whitening import factorise
-from jaxreg.solvers.problem import Problem
+from jaxreg.solvers.problem import Problem, Solution
+from jaxreg.statistics.sample import Sample, root
 from jaxreg.statistics.terms import Terms, terms_at
 
 MAX_GRAM_CONDITION = 1e5
 
 
-class Sample(NamedTuple):
-    """The rows that count, in their order. If which those are is traced, the others follow, with harmless values."""
-
-    places: Array  # of these rows among all
-    columns: Array  # (n, k), centred and scaled
-    scaling: Scaling
-    y: Array
-    weights: Array
-    counts: Array  # how many observations each row stands for
-    offset: Array  # (n,), or (classes, n)
-    eta: Array
-    terms: Terms
-
-    @classmethod
-    def of(cls, problem: Problem, fit: Fit, route: Route, *, repeats: bool = False) -> "Sample":
-        xp, first, fit = route.xp, problem.intercept, fit.filled(0.0)
-        places, parts = (
-            xp.arange(problem.n_rows),
-            [route.cast(getattr(problem, name)[0]) for name in ("weights", "X", "y", "offset")],
-        )
-        if is_traced(parts[0]) or not parts[0].all():
-            places = xp.argsort(parts[0] == 0, stable=True) if is_traced(parts[0]) else xp.flatnonzero(parts[0])
-            weights = parts[0][places]
-            parts = [weights, *(part[xp.where(weights == 0, places[0], places)] for part in parts[1:])]
-        weights, X, y, offset = parts
-        X = X if problem.origin is None else X - problem.origin
-        features = X if problem.features is None else problem.features.expand(X)
-
-        share, columns = (
-            weights / weights.sum(),
-            xp.concatenate([xp.ones((len(y), int(first)), X.dtype), features], axis=1),
-        )
-        anchor = columns[:1] * route.cast(np.arange(problem.n_columns) >= first)[None]
-        columns -= anchor
-        mean = dot(share[None], columns) * route.cast(np.arange(problem.n_columns) >= first)[None]
-        columns -= mean
-        reach = xp.maximum(columns.max(0), -columns.min(0))[None]  # in units of which no square overflows
-        reach = xp.where(reach > 0, reach, 1)
-        columns /= reach
-        variance = xp.einsum("n,nk,nk->k", share, columns, columns)[None]
-        spread = reach * xp.where(variance > 0, xp.sqrt(xp.where(variance > 0, variance, 1)), 0)
-        scaling = scaling_of((anchor + mean).T, spread.T, first)
-        if not first:
-            columns += (anchor + mean) / reach
-        columns *= xp.where(scaling.constant.T, 0, reach / scaling.scale.T)
-
-        params = (fit.centred or fit).params
-        standard = scaling.from_user(params.reshape(-1, 1)).reshape(params.shape)
-        eta = dot(standard, columns.T) + offset.T
-        counts = weights if repeats else (weights > 0).astype(weights.dtype)
-        terms = terms_at(fit.family, eta, y)
-        if isinstance(fit.family, Quantile):  # rounding must not decide the side of a row that the fit passes through
-            terms = terms._replace(
-                slope=xp.where(terms.loss > float(np.finfo(y.dtype).eps) ** 0.5 * terms.loss.mean(), terms.slope, 0)
-            )
-        return cls(places, columns, scaling, y, weights, counts, offset.T, eta, terms)
-
-    @property
-    def size(self) -> Array:
-        return self.counts.sum()
-
-    def spread_over(self, values: Array, n_rows: int) -> Array:
-        """To all the rows, with NaN for those that do not count."""
-        xp = namespace(values)
-        if xp is np:
-            spread = np.full(n_rows, np.nan)
-            spread[self.places] = values
-            return spread
-        return xp.full(n_rows, np.nan, values.dtype).at[self.places].set(xp.where(self.weights > 0, values, np.nan))
-
-
-class Linearised(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Linearised:
     """`basis @ basis.T` inverts the information, in standard coefficients."""
 
+    fit: Fit
+    family: Family  # with harmless numbers, if a traced fit failed
     sample: Sample
-    basis: Array  # (k, r), with a column of zeros for each direction that the data leave open
-    design: Array  # (n, r) in that basis; (classes, n, r) for a multinomial
+    eta: Array
+    terms: Terms
     working: Array  # the rows' weights in the information
+    columns: Array  # (n, k) or (classes, n, k), with one more for a scale that is estimated
+    full_basis: Array  # with a column of zeros for each direction that the data leave open
     rank: Array
-    extra_scores: Array  # (n, r) or None, due to a scale that is estimated with the coefficients
 
     @classmethod
-    def of(cls, sample: Sample, fit: Fit) -> "Linearised":
-        family, xp, design, terms = fit.filled(0.0).family, namespace(sample.y), sample.columns, sample.terms
-        working = _density(family, sample) if isinstance(family, Quantile) else terms.information
-        working = working * xp.broadcast_to(sample.weights, working.shape)
+    def of(cls, problem: Problem, data: Data, schema: Schema, route: Route, *, repeats: bool = False) -> "Linearised":
+        """Fit the problem. Least squares needs nothing more than the basis, if that is well-conditioned."""
+        plain = route.on_host and problem.family.quadratic and problem.tol is None and problem.descent is None
+        if plain and problem.weights.min() >= 0 < problem.weights.max() < np.inf:
+            sample = Sample.of(problem, route, repeats=repeats)
+            if (
+                np.isfinite(sample.y - sample.offset).all()
+                and (basis := _by_gram(sample.columns, sample.weights)) is not None
+            ):
+                solution, eta = _least_squares(sample, basis)
+                fit, rank = Fit.from_solution(solution, problem, schema, 0), np.float64(len(basis))
+                return cls(
+                    fit,
+                    fit.family,
+                    sample,
+                    eta,
+                    terms_at(fit.family, eta, sample.y),
+                    sample.weights,
+                    sample.columns,
+                    basis,
+                    rank,
+                )
+        return cls._at(fit_one(problem, data, schema, route), Sample.of(problem, route, repeats=repeats))
+
+    @classmethod
+    def _at(cls, fit: Fit, sample: Sample) -> "Linearised":
+        xp, filled, columns = namespace(sample.y), fit.filled(0.0) if is_traced(fit.status) else fit, sample.columns
+        family, params = filled.family, (filled.centred or filled).params
+        eta = dot(sample.scaling.from_user(params.reshape(-1, 1)).reshape(params.shape), columns.T) + sample.offset
+        terms = terms_at(family, eta, sample.y)
+        working = terms.information
+        if isinstance(family, Quantile):  # rounding must not decide the side of a row that the fit passes through
+            apart = terms.loss > float(np.finfo(eta.dtype).eps) ** 0.5 * terms.loss.mean()
+            terms, working = terms._replace(slope=xp.where(apart, terms.slope, 0)), _density(family, sample, eta)
+        working = working * sample.weights[(None,) * (working.ndim - 1)]
         magnitude = xp.where(sample.scaling.constant, 0, abs(sample.scaling.centre) / sample.scaling.scale)
-        n_classes, k, scaled = family.n_predictors, design.shape[1], isinstance(family, Huber) and family.estimates
+        n_classes, scaled = family.n_predictors, isinstance(family, Huber) and family.estimates
         if n_classes > 1:  # the information is the variance, over the classes, of each class's copy of the row
-            shifted = xp.eye(n_classes, dtype=design.dtype)[:, None] - terms.mean.T[None]
-            design = (shifted[..., None] * design[None, :, None]).reshape(n_classes, len(design), -1)
+            shifted = xp.eye(n_classes, dtype=eta.dtype)[:, None] - terms.mean.T[None]
+            columns = (shifted[..., None] * columns[None, :, None]).reshape(n_classes, len(columns), -1)
             magnitude = xp.tile(magnitude, (n_classes, 1))
         elif scaled:  # the scale enters the Hessian as one more column would
-            design, magnitude = xp.hstack([design, -terms.slope[:, None]]), xp.vstack([magnitude, 0 * magnitude[:1]])
-        basis, kept = orthonormal(design.reshape(-1, design.shape[-1]), working.ravel(), magnitude)
-        design, extra = dot(design, basis), None
-        if scaled:
-            extra = ((1 - terms.slope**2) / 2 + terms.slope**2)[:, None] * basis[k:]
-        return cls(sample, basis[: k * n_classes], design, working, kept.sum().astype(design.dtype) - scaled, extra)
+            columns, magnitude = xp.hstack([columns, -terms.slope[:, None]]), xp.vstack([magnitude, 0 * magnitude[:1]])
+        basis, kept = orthonormal(columns.reshape(-1, columns.shape[-1]), working.ravel(), magnitude)
+        return cls(fit, family, sample, eta, terms, working, columns, basis, kept.sum().astype(eta.dtype) - scaled)
 
     @property
+    def basis(self) -> Array:
+        return self.full_basis[: self.fit.last.size]
+
+    @functools.cached_property
+    def design(self) -> Array:
+        """The columns in that basis."""
+        return dot(self.columns, self.full_basis)
+
+    @functools.cached_property
     def leverage(self) -> Array:
         squares = namespace(self.design).einsum("...r,...r->...", self.design, self.design)
         return (self.working * squares).reshape(-1, len(self.sample.y)).sum(0)
@@ -126,40 +100,56 @@ class Linearised(NamedTuple):
     @property
     def scores(self) -> Array:
         """Each row's gradient (n, r) in the basis, at weight 1."""
-        scores = self.sample.terms.slope[..., None] * self.design
-        scores = scores.sum(0) if scores.ndim > 2 else scores
-        return scores if self.extra_scores is None else scores + self.extra_scores
+        slope = self.terms.slope
+        scores = (slope[..., None] * self.design).reshape(-1, *self.design.shape[-2:]).sum(0)
+        if len(self.full_basis) > len(self.basis):  # the scale's is (1 - slope**2) / 2, where its column gave -slope**2
+            scores += ((1 + slope**2) / 2)[:, None] * self.full_basis[-1:]
+        return scores
 
     def pearson(self, family: GLM) -> Array:
         """The residuals in units of their standard deviation at dispersion 1."""
-        xp, sample = namespace(self.working), self.sample
-        variance = sample.terms.mean if family.n_predictors > 1 else family.unit_variance(sample.terms.mean)
-        residuals = -sample.terms.slope if family.n_predictors > 1 else sample.y - sample.terms.mean
-        return residuals * _root(
+        xp, sample, terms = namespace(self.working), self.sample, self.terms
+        variance = terms.mean if family.n_predictors > 1 else family.unit_variance(terms.mean)
+        residuals = -terms.slope if family.n_predictors > 1 else sample.y - terms.mean
+        return residuals * root(
             xp.broadcast_to(sample.weights, variance.shape) / xp.where(variance > 0, variance, np.inf)
         )
 
 
 def orthonormal(columns: Array, weights: Array, magnitude: Array) -> tuple[Array, Array]:
     """The matrix that makes standard `columns` orthonormal under these weights, and which of its columns are not 0."""
-    xp, total = namespace(columns), weights.sum()
-    weighted = columns if xp is np and (weights == 1).all() else columns * _root(weights)[:, None]
-    if xp is np:  # far quicker, where it loses no digit that matters
-        values, vectors = np.linalg.eigh(weighted.T @ weighted)
-        if values[0] * MAX_GRAM_CONDITION > values[-1]:
-            return vectors / np.sqrt(values), np.ones(len(values), bool)
-    singular, directions, kept = factorise(weighted / xp.sqrt(total), magnitude)
-    return (directions / singular).T / xp.sqrt(total), kept
+    if namespace(columns) is np and (basis := _by_gram(columns, weights)) is not None:
+        return basis, np.ones(len(basis), bool)
+    total = weights.sum()
+    singular, directions, kept = factorise(columns * root(weights / total)[:, None], magnitude)
+    return (directions / singular).T / total**0.5, kept
 
 
-def _root(values: Array) -> Array:
-    xp = namespace(values)
-    return xp.where(values > 0, xp.sqrt(xp.where(values > 0, values, 1)), 0)
+def _by_gram(columns: np.ndarray, weights: np.ndarray) -> np.ndarray | None:
+    """Far quicker; None if it would lose a digit that matters."""
+    weighted = columns if (weights == 1).all() else columns * root(weights)[:, None]
+    if not np.isfinite(gram := weighted.T @ weighted).all():
+        return None
+    values, vectors = np.linalg.eigh(gram)
+    return vectors / np.sqrt(values) if values[0] * MAX_GRAM_CONDITION > values[-1] else None
 
 
-def _density(family: Quantile, sample: Sample) -> Array:
+def _least_squares(sample: Sample, basis: np.ndarray) -> tuple[Solution, np.ndarray]:
+    """And its linear predictor."""
+    y, total = sample.y - sample.offset, sample.weights.sum()
+    level = sample.weights @ y / total * sample.scaling.intercept
+    coef = basis @ ((sample.weights * (y - level)) @ sample.columns @ basis)
+    coef[0] += level
+    fitted, zeros, ok = sample.columns @ coef, np.zeros((1, len(coef))), np.zeros(1, np.int32)
+    objective = np.square(y - fitted)[None] @ sample.weights / (2 * total)
+    return Solution(
+        sample.scaling.to_user(coef[:, None]).T, objective, ok, ok + 1, zeros, zeros, None
+    ), fitted + sample.offset
+
+
+def _density(family: Quantile, sample: Sample, eta: Array) -> Array:
     """Of each response at its fitted quantile, by Powell's kernel with Hall and Sheather's bandwidth."""
-    xp, tau, n, residuals = namespace(sample.y), family.tau, sample.size, sample.y - sample.eta
+    xp, tau, n, residuals = namespace(sample.y), family.tau, sample.size, sample.y - eta
     ndtri = special(xp).ndtri
     height = xp.exp(-(ndtri(tau) ** 2)) / (2 * np.pi)
     reach = xp.minimum(

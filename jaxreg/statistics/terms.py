@@ -9,7 +9,7 @@ import numpy as np
 from jaxreg.arrays import Array, fresh, namespace
 from jaxreg.models.families.base import GLM, Family, derivative
 
-CHUNK = 4096  # NumPy rows go through in chunks of one size, so that no new size compiles
+CHUNKS = (256, 4096)  # NumPy rows go through in chunks of these sizes, so that no new size compiles
 
 
 class Terms(NamedTuple):
@@ -26,9 +26,9 @@ def terms_at(family: Family, eta: Array, y: Array) -> Terms:
         return Terms((eta - y) ** 2 / 2, eta - y, namespace(eta).ones_like(eta), eta)
     if namespace(eta, y) is jnp:
         return _terms(family, eta, y)
-    n, family = len(y), jax.device_put(fresh(family))
-    chunks = (np.minimum(np.arange(begin, begin + CHUNK), n - 1) for begin in range(0, n, CHUNK))
-    parts = [_terms(family, eta[..., rows], y[rows]) for rows in chunks]
+    n, family, size = len(y), fresh(family), CHUNKS[len(y) > 2 * CHUNKS[0]]
+    eta, y = (np.concatenate([part, part[..., :1].repeat(-n % size, -1)], axis=-1) for part in (eta, y))
+    parts = [_terms(family, eta[..., begin : begin + size], y[begin : begin + size]) for begin in range(0, n, size)]
     return Terms(*(np.concatenate(own, axis=-1)[..., :n] for own in zip(*parts, strict=True)))
 
 

@@ -8,7 +8,6 @@ import numpy as np
 from jaxreg.arrays import Array
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.threads import lone_blas
-from jaxreg.fitting.verbs import fit_one
 from jaxreg.inputs.assembly import build_problem
 from jaxreg.inputs.data import Missing, WeightKind, are_repeats, read_data
 from jaxreg.inputs.frames import column
@@ -22,7 +21,7 @@ from jaxreg.statistics.covariance import Covariance, Kind
 from jaxreg.statistics.diagnostics import Diagnostics
 from jaxreg.statistics.inference import Inference
 from jaxreg.statistics.likelihood import Likelihood
-from jaxreg.statistics.linearised import Linearised, Sample
+from jaxreg.statistics.linearised import Linearised
 
 
 @in_numpy_on_a_cpu
@@ -61,12 +60,12 @@ def infer(
     route = Route.of(data, (model, clusters if hasattr(clusters, "shape") else None))
     with route.entered(), lone_blas(data.X.size):
         xp, problem = route.xp, build_problem(model, data, schema, None, route, batch=False)
-        fit, repeats = fit_one(problem, data, schema, route), are_repeats(problem.weights[0], weight_kind)
+        repeats = are_repeats(problem.weights[0], weight_kind)
         if repeats and covariance.kind == "newey-west":
             raise ValueError("rows in order of time cannot have frequency weights")
-        family = fit.filled(0.0).family
         with np.errstate(all="ignore"):
-            near = Linearised.of(sample := Sample.of(problem, fit, route, repeats=repeats), fit)
+            near = Linearised.of(problem, data, schema, route, repeats=repeats)
+            fit, family, sample = near.fit, near.family, near.sample
             n, df_resid = sample.size, sample.size * max(family.n_predictors - 1, 1) - near.rank
             estimated = dispersion == "pearson" or (dispersion is None and isinstance(family, GLM) and family.dispersed)
             scale = route.cast(np.nan if not is_glm else 1 if dispersion in (None, "pearson") else dispersion)[()]
@@ -81,7 +80,7 @@ def infer(
                     df_resid > 0, 1, np.nan
                 )
             quasi = isinstance(family, GLM) and not family.dispersed and dispersion not in (None, 1)
-            likelihood = Likelihood.of(sample, family, problem, route)
+            likelihood = Likelihood.of(near, problem, route)
             centred_root = sample.scaling.to_user(root)
         return Inference(
             fit=fit,
@@ -122,10 +121,8 @@ def diagnose(
     route = Route.of(data, model)
     with route.entered(), lone_blas(data.X.size):
         problem = build_problem(model, data, schema, None, route, batch=False)
-        fit = fit_one(problem, data, schema, route)
         with np.errstate(all="ignore"):
-            near = Linearised.of(Sample.of(problem, fit, route), fit)
-            return Diagnostics.of(fit, fit.filled(0.0).family, near, problem.n_rows)  # type: ignore[arg-type]
+            return Diagnostics.of(Linearised.of(problem, data, schema, route), problem.n_rows)
 
 
 def _refuse_penalties(verb: str, model: Model) -> None:

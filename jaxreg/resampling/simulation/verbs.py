@@ -130,7 +130,7 @@ def bias_variance(
         _check_test_rows({"X_test": rows[None], **test}, family)
         check_values(reader.family, data._replace(y=data.y + reader.family.typical_mean), schema)
 
-    with route.entered(), lone_blas(rows.size), progress(0 if route.traced else size * len(cases)):
+    with route.entered(), lone_blas(max(rows.size, size)), progress(0 if route.traced else size * len(cases)):
         shift = Data(rows, None, None, test["offset_test"], test["exposure_test"])
         ones, shift = (route.cast(part)[0] for part in effective_rows(reader.family, shift, route))
         truth, noise, noise_se = (route.cast(test[name])[0] for name in ("mean_test", "noise", "noise_se"))
