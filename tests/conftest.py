@@ -1,3 +1,4 @@
+import collections
 import importlib.metadata
 import os
 
@@ -7,7 +8,8 @@ flags = [
     "--xla_cpu_parallel_codegen_split_count=1",
     os.environ.get("XLA_FLAGS", ""),
 ]
-if importlib.metadata.version("jaxlib").startswith("0.10."):
+QUICK_TO_COMPILE = importlib.metadata.version("jaxlib").startswith("0.10.")
+if QUICK_TO_COMPILE:
     flags.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join(flags)
 
@@ -16,6 +18,23 @@ import pytest
 
 # Every test runs under JAX's strictest settings, in the worker threads too.
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+SOLVER_TESTS = "classifiers derivatives descent families fit_many hard_cases models penalties robust transforms"
+
+
+def pytest_collection_modifyitems(config, items):
+    """Later versions of JAX have no such flag, and compile half as fast. So by default they get a sample."""
+    if QUICK_TO_COMPILE or os.environ.get("JAXREG_EXHAUSTIVE") or config.args != ["tests"]:
+        return
+    seen, kept = collections.Counter(), []
+    for item in items:
+        name = item.path.stem.removeprefix("test_")
+        group, stride = (name, 4) if name in SOLVER_TESTS.split() else ((name, item.originalname), 2)
+        if seen[group] % stride == 0 or name == "reference":
+            kept.append(item)
+        seen[group] += 1
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = kept
 
 
 @pytest.fixture

@@ -22,7 +22,9 @@ def test_one_bar_shows_on_a_terminal(terminal, monkeypatch):
     assert "/6" not in screen.getvalue()
 
 
-def test_ctrl_c_leaves_the_other_tiles_undone(monkeypatch):
+def test_ctrl_c_leaves_the_other_tiles_undone(monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     begun, solve = [], jaxreg.fitting.eager.Batch._solve
 
     def interrupted(*arguments):

@@ -6,10 +6,10 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, fresh
+from jaxreg.arrays import Array
 from jaxreg.fitting.threads import lone_blas
-from jaxreg.inputs.convert import is_frame, to_array
-from jaxreg.inputs.data import Data, effective_rows, read_data, read_rows
+from jaxreg.inputs.convert import to_array
+from jaxreg.inputs.data import read_data
 from jaxreg.inputs.frames import Features, read_features
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.values import check_values
@@ -20,12 +20,11 @@ from jaxreg.models.model import Model
 from jaxreg.models.penalties import Penalty
 from jaxreg.progress import progress
 from jaxreg.resampling.degrees import of_degrees
-from jaxreg.resampling.rows import NewRows
 from jaxreg.resampling.simulation import learners
-from jaxreg.resampling.simulation.judging import Judge, simulate_noise
 from jaxreg.resampling.simulation.refits import fit_replicates
 from jaxreg.resampling.simulation.result import Sweep
 from jaxreg.resampling.simulation.sampler import Sample, Sampler
+from jaxreg.resampling.simulation.truth import Truth
 from jaxreg.resampling.streams import check_count, key_words
 from jaxreg.worlds import World
 
@@ -96,51 +95,22 @@ def bias_variance(
     reader = model if is_model else Model()
     data, schema = read_data(reader, sampler.blank_X, sampler.blank_y, weights, offset, exposure, batch=False)
     schema = dataclasses.replace(schema, columns=columns or sampler.columns, terms=terms)
-    if schema.has_offset and offset_test is None and exposure_test is None:
-        raise ValueError("the training sets have an offset or exposure, so pass offset_test or exposure_test too")
-    if world is None and (X_test is None or mean_test is None):
-        raise ValueError("bias_variance needs X_test and mean_test, unless sample is a jaxreg.World")
-    X_test = world.test_rows() if world and X_test is None else X_test
-    rows, noise_se = schema.read(X_test), None
-    if rows.ndim != 2 or len(rows) == 0:
-        raise ValueError(f"X_test must have shape (m, p), but has shape {rows.shape}")
-    if world is not None:
-        like_X = X_test if is_frame(X_test) and schema.columns else fresh(rows).reshape(-1, *sampler.blank_X.shape[1:])
-        world.check(like_X)
-        mean_test = world.truth(like_X) if mean_test is None else mean_test
-        if noise is None:
-            noise, noise_se = (
-                simulate_noise(world, like_X, family, sampler, size) if family else (world.variance(like_X), None)
-            )
-
-    n_classes = _count_classes(model, mean_test)
-    given = {
-        "mean_test": mean_test,
-        "noise": 0.0 if noise is None else noise,
-        "noise_se": 0.0 if noise_se is None else noise_se,
-    }
-    given |= {"offset_test": offset_test, "exposure_test": exposure_test}
-    test = {
-        name: read_rows(name, value, len(rows), batch=False, width=None if family and "noise" in name else n_classes)
-        for name, value in given.items()
-    }
-    constants = None if is_model else learners.closed_over(model, sampler, rows)
-    route = Route.of([rows], ([own for own, _ in cases] if is_model else constants, key, data, test, sampler.constants))
+    truth = Truth(X_test, mean_test, noise, offset_test, exposure_test)
+    truth = (truth.from_world(world, schema, sampler, family, size) if world else truth).read(model, schema, family)
+    numbers = [own for own, _ in cases] if is_model else learners.closed_over(model, sampler, truth.X_test)
+    route = Route.of([truth.X_test], (numbers, key, data, truth, sampler.constants))
     if not route.traced:
-        _check_test_rows({"X_test": rows[None], **test}, family)
+        truth.check(family)
         check_values(reader.family, data._replace(y=data.y + reader.family.typical_mean), schema)
 
-    with route.entered(), lone_blas(max(rows.size, size)), progress(0 if route.traced else size * len(cases)):
-        shift = Data(rows, None, None, test["offset_test"], test["exposure_test"])
-        ones, shift = (route.cast(part)[0] for part in effective_rows(reader.family, shift, route))
-        truth, noise, noise_se = (route.cast(test[name])[0] for name in ("mean_test", "noise", "noise_se"))
-        new = NewRows(route.cast(rows), truth, ones, None if offset_test is None and exposure_test is None else shift)
-        judge = Judge(new, noise, noise_se, family, route)
+    with route.entered(), lone_blas(max(truth.X_test.size, size)), progress(0 if route.traced else size * len(cases)):
+        judge = truth.judge(reader.family, family, route)
+        X, shape = judge.rows.X, judge.rows.y.shape
         if is_model:
-            splits = [judge.of_fits(fits) for fits in fit_replicates(cases, data, schema, sampler, new.X, size, route)]
+            splits = [judge.of_fits(fits) for fits in fit_replicates(cases, data, schema, sampler, X, size, route)]
         else:
-            arguments = (model, sampler, new.X, truth.shape, size)
-            splits = [judge.of_predictions(learners.predict_replicates(*arguments, n, route)) for _, n in cases]
+            each = (learners.predict_replicates(model, sampler, X, shape, size, n_rows, route) for _, n_rows in cases)
+            splits = [judge.of_predictions(predictions) for predictions in each]
     return splits[0] if over is None else Sweep(values, tuple(splits), over)
 
 
@@ -190,19 +160,3 @@ def _cases(model: Any, n: int, **sweeps: Any) -> tuple[str | None, Array, list[t
         return over, values, [(own, None) for own in of_degrees(model, values)]
     penalties = [dataclasses.replace(model.penalty, alpha=alpha) for alpha in values]  # type: ignore[type-var]
     return over, values, [(dataclasses.replace(model, penalty=penalty), None) for penalty in penalties]
-
-
-def _count_classes(model: Any, mean_test: Any) -> int | None:
-    shape = np.shape(mean_test)
-    count = model.family.n_predictors if isinstance(model, Model) else shape[1] if len(shape) == 2 else 1
-    return count if count > 1 else None
-
-
-def _check_test_rows(test: dict[str, Array], family: GLM | None) -> None:
-    for name, values in test.items():
-        if values is not None and not (finite := np.isfinite(values[0])).all():
-            raise ValueError(f"{name} must be finite, but row {np.argwhere(~finite)[0, 0]} is not")
-    if (test["noise"] < 0).any():
-        raise ValueError("noise is a variance, and cannot be negative")
-    if family is not None and family.n_predictors == 1 and not family.in_support(test["mean_test"]).all():
-        raise ValueError(f"mean_test must be {family.support.rstrip(',')} for the deviance of {family.label}")
