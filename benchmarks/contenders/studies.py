@@ -95,11 +95,13 @@ def lasso_cv(job: Job, weights: Weights, tol: float, n_jobs: int = 1) -> Run:
 
 
 def logistic_cv(job: Job, weights: Weights, tol: float, solver: str = "newton-cholesky", n_jobs: int = 1) -> Run:
+    import joblib
     from sklearn import linear_model, model_selection
 
     folds = model_selection.PredefinedSplit(np.arange(len(job.y)) % FOLDS)
     options = {"scoring": "neg_log_loss", "l1_ratios": (0,), "use_legacy_attributes": False, "max_iter": 1000}
     model = linear_model.LogisticRegressionCV(Cs=job.size, cv=folds, tol=tol, solver=solver, n_jobs=n_jobs, **options)
+    joblib.parallel_config("threading")  # idle processes would keep this one alive for minutes
     return lambda: -model.fit(job.X, job.y).scores_[:, 0].T
 
 

@@ -56,7 +56,7 @@ class Inference:
     quasi: bool = static()
     weighted: bool = static()
 
-    @property
+    @functools.cached_property
     def se(self) -> Array:
         xp = namespace(self.root)
         return xp.where(self.fit.identified, _lengths(self.root).reshape(self.fit.params.shape), np.nan)
@@ -94,7 +94,8 @@ class Inference:
     def interval(self, level: float = 0.95) -> Array:
         """Wald's intervals (k, 2)."""
         reach = critical(level, self.df) * self.se
-        return namespace(reach).stack([self.fit.params - reach, self.fit.params + reach], axis=-1)
+        params = self.fit.params
+        return namespace(reach).stack([params - reach, params + reach], axis=-1)
 
     def ratios(self, level: float = 0.95) -> Array:
         """Odds ratios under a logit link, or rate ratios under a log link: (k, 3), each followed by its interval."""
