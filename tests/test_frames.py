@@ -111,3 +111,11 @@ def test_every_verb_takes_a_formula():
     world = jaxreg.World(lambda rows: 1.0 * (rows.region == "west"), DATA, noise=1.0)
     split = jaxreg.bias_variance(Model(features=Formula("region")), world, key=jax.random.key(1))
     assert split.average.variance == pytest.approx(3 / N, rel=0.1)
+
+
+def test_a_formula_reads_large_integers_and_nullable_text():
+    held = DATA.assign(wage=(1e5 * DATA.income).astype(int), region=DATA.region.astype("string"), code=np.arange(N) % 2)
+    model = Model(features=Formula("visits ~ I(wage**4) + region + C(code)"))
+    result, clean = fit(model, held), fit(model, held.astype({"wage": float, "region": object}))
+    np.testing.assert_allclose(result.coef, clean.coef)
+    assert result.feature_names[-1] == "C(code)[T.1]"

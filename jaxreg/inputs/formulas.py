@@ -30,6 +30,7 @@ class Terms:
     """One side of a formula, with the categories, knots and means that it learned."""
 
     spec: Any = dataclasses.field(compare=False)
+    text: str
     variables: tuple[str, ...]
     names: tuple[str, ...]  # of its columns, the intercept apart
     intercept: bool
@@ -39,7 +40,7 @@ class Terms:
     def learn(cls, text: str, X: Any, counted: np.ndarray, *, drop: bool) -> "Terms":
         """From the rows that count, and that have every variable if the others are to be dropped."""
         given = column_names(X) or ()
-        frame = _to_pandas(X, [name for name in given if _mentions(text, name)])
+        frame = _to_pandas(X, [name for name in given if _mentions(text, name)], text, len(X))
         absent = frame.isna().to_numpy(bool) & counted[:, None]
         if absent.any() and not drop:
             row, column = np.argwhere(absent)[0]
@@ -49,11 +50,11 @@ class Terms:
         spec = _evaluate(text, frame).model_spec
         intercept = any(str(term) == "1" for term in spec.terms)
         learned = (spec.transform_state, [state.get("categories") for _, state in spec.encoder_state.values()])
-        return cls(spec, tuple(frame.columns), spec.column_names[intercept:], intercept, pickle.dumps(learned))
+        return cls(spec, text, tuple(frame.columns), spec.column_names[intercept:], intercept, pickle.dumps(learned))
 
     def expand(self, X: Any, counted: np.ndarray | bool = True) -> np.ndarray:
         """NaN on a row that lacks a value, or does not count."""
-        frame = _to_pandas(select_columns(as_frame(X), self.variables), self.variables, len(as_frame(X)))
+        frame = _to_pandas(select_columns(as_frame(X), self.variables), self.variables, self.text, len(X))
         kept, columns = frame.notna().to_numpy(bool).all(1) & counted, np.full((len(frame), len(self.names)), np.nan)
         if kept.any():
             columns[kept] = np.asarray(_evaluate(self.spec, frame[kept]), float)[:, self.intercept :]
@@ -81,19 +82,24 @@ def _mentions(text: str, name: str) -> bool:
     return name in bare or any(name in pair for pair in quoted)
 
 
-def _to_pandas(X: Any, names: Collection[str], n_rows: int | None = None) -> pd.DataFrame:
+def _to_pandas(X: Any, names: Collection[str], text: str, n_rows: int) -> pd.DataFrame:
+    """Integers become floats, whose powers do not wrap round, unless the formula takes them as codes."""
     frame, columns = nw.from_native(X, eager_only=True), {}
+    codes = " ".join(re.findall(r"\bC\((.*?)[,)]", text))
     for name, column in zip(column_names(X) or (), frame.iter_columns(), strict=True):
-        if (name in names and column.dtype.is_numeric() and (column.null_count() or not column.dtype.is_integer())) or (
-            name in names and column.dtype == nw.Boolean
-        ):
+        if name not in names:
+            continue
+        if column.dtype.is_integer() and not column.null_count() and _mentions(codes, name):
+            columns[name] = column.to_numpy()
+        elif column.dtype.is_numeric() or column.dtype == nw.Boolean:
             columns[name] = column.cast(nw.Float64).to_numpy()
-        elif name in names and isinstance(native := column.to_native(), pd.Series):
-            columns[name] = native.to_numpy() if column.dtype.is_integer() else native.array
-        elif name in names:
-            ordered = column.dtype == nw.Enum
-            columns[name] = pd.Categorical(column.to_list(), column.dtype.categories) if ordered else column.to_numpy()
-    return pd.DataFrame(columns, index=range(len(frame) if n_rows is None else n_rows))
+        elif isinstance(own := getattr(column.to_native(), "array", None), pd.Categorical):
+            columns[name] = own
+        elif column.dtype == nw.Enum:
+            columns[name] = pd.Categorical(column.to_list(), column.dtype.categories)
+        else:
+            columns[name] = column.to_numpy()
+    return pd.DataFrame(columns, index=range(n_rows))
 
 
 def _evaluate(formula: Any, frame: pd.DataFrame) -> Any:
