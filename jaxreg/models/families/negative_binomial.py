@@ -70,10 +70,14 @@ class NegativeBinomial(GLM):
     def saturated(self, y: Array, precision: Array) -> Array:
         xp, count = namespace(y), precision * y
         functions, size = special(xp), precision / xp.maximum(self._dispersion, 1e-12)
-        ways = xp.where(
-            y > 0, -functions.betaln(xp.where(y > 0, count, 1), size) - xp.log(xp.where(y > 0, count, 1)), 0
-        )
-        return ways + functions.xlogy(count, count / (count + size)) - size * xp.log1p(count / size)
+
+        def beyond_stirling(x: Array) -> Array:  # what is left of the log-gamma function has no terms that cancel
+            small, large = xp.minimum(x, 30), xp.maximum(x, 30)
+            exact = functions.gammaln(small) - (small - 0.5) * xp.log(small) + small - math.log(2 * math.pi) / 2
+            return xp.where(x < 30, exact, (1 / 12 - (1 / 360 - 1 / 1260 / large**2) / large**2) / large)
+
+        spread = beyond_stirling(count + size) - beyond_stirling(size) - xp.log1p(count / size) / 2
+        return Poisson().saturated(y, precision) + spread
 
     @property
     def natural(self) -> tuple[Function, Function]:
