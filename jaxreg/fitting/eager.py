@@ -79,12 +79,12 @@ class Batch:
     def solve_like_a_member(self, problem: Problem) -> Solution:
         """Solve a problem on the batch's own X by the program that is compiled for its tiles anyway."""
         tol = _place(tiles.with_tolerance(problem, batch=False).tol)
-        return gather([self._solve(self._uniform_tile(problem.weights).replace(tol=tol), 1)], 1, self.on_host)
+        return _gather([self._solve(self._uniform_tile(problem.weights).replace(tol=tol), 1)], 1, self.on_host)
 
     def solve(self, start: Array | None = None) -> Solution:
         """Solve every member; from `start` (1, k) if that is given."""
         if start is None and self.frame and tiles.wants_pilot(self.first, self.size):
-            pilot = gather([_attempt(self._uniform_tile(self.frame.share.T), self.frame)], 1, self.on_host)
+            pilot = _gather([_attempt(self._uniform_tile(self.frame.share.T), self.frame)], 1, self.on_host)
             start = None if pilot.status[0] else pilot.coef
         changes = {} if start is None else {"start": _place(start)}
         if changes and self.frame and self.frame.rotation and self.frame.rotation.curvature is not None:
@@ -93,7 +93,7 @@ class Batch:
         def work(begin: int) -> Solution:
             return self._solve((self._tile(begin) if begin else self.first).replace(**changes), self.size - begin)
 
-        return gather(threads.walk(work, self.size, self.width, self.member_bytes), self.size, self.on_host)
+        return _gather(threads.walk(work, self.size, self.width, self.member_bytes), self.size, self.on_host)
 
     def _prepare(self, **changes: Array) -> Frame | None:
         if self.typical is None:
@@ -172,7 +172,7 @@ def _pad_rows(problem: Problem) -> Problem:
     return problem.replace(**{name: pad(getattr(problem, name)) for name in ("X", "y", "weights", "offset")})
 
 
-def gather(solutions: list[Solution], size: int, on_host: bool) -> Solution:
+def _gather(solutions: list[Solution], size: int, on_host: bool) -> Solution:
     if not on_host:
         return _concatenate(solutions, size)
     return jax.tree.map(lambda *parts: np.concatenate([np.asarray(part) for part in parts])[:size], *solutions)

@@ -76,7 +76,7 @@ def prepare(tile: Problem, aliases: Aliases | None = None) -> Frame:
 
 @limited_jit
 def attempt(tile: Problem, frame: Frame | None) -> Solution:
-    return solve_quickly(_cast(tile), frame) if has_quick_path(tile) else Solution.failed(tile, Status.NOT_CONVERGED)
+    return solve_quickly(cast(tile), frame) if has_quick_path(tile) else Solution.failed(tile, Status.NOT_CONVERGED)
 
 
 @limited_jit
@@ -86,7 +86,7 @@ def settle(tile: Problem, solution: Solution, count: Array) -> Solution:
     def redo(state: tuple[Solution, Array]) -> tuple[Solution, Array]:
         solution, pending = state
         member = jnp.argmax(pending)
-        own = solve_carefully(_cast(tile.select(member[None])))
+        own = solve_carefully(cast(tile.select(member[None])))
         solution = jax.tree.map(lambda batch, new: batch.at[member].set(new[0]), solution, own)
         return solution, pending.at[member].set(False)
 
@@ -94,6 +94,6 @@ def settle(tile: Problem, solution: Solution, count: Array) -> Solution:
     return lax.while_loop(lambda state: state[1].any(), redo, (solution, pending))[0]
 
 
-def _cast(tile: Problem) -> Problem:
+def cast(tile: Problem) -> Problem:
     """Drawn data arrive as they were drawn, as counts or in float32, which saves a pass over them."""
     return jax.tree.map(lambda leaf: leaf.astype(tile.dtype), tile)

@@ -1,5 +1,5 @@
-"""Random numbers with one parameter each. JAX's gamma and Poisson samplers are ten times slower on a CPU, and its
-Poisson one is wrong for large means. All are drawn in float32, so that x64 does not change them.
+"""Random numbers with one parameter each. JAX's gamma and Poisson samplers are several times slower on a CPU, and
+its Poisson one varies too much at large means. All are drawn in float32, so that x64 does not change them.
 """
 
 import jax

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, pytree, static
 from jaxreg.inputs.labels import read_codes
+from jaxreg.linalg.products import sum_by
 from jaxreg.resampling.streams import threefry
 
 
@@ -89,9 +90,7 @@ def _deal(count: int, counted: Array, words: Array, strata: Any, groups: Any, or
     traced = is_traced((counted, words, unit, strata))
     xp = namespace(counted, words, unit, strata) if traced else np
     counted, words = xp.asarray(counted), xp.asarray(words)
-    sizes = xp.bincount(unit, counted.astype(np.int32), **{"length" if traced else "minlength": n_units}).astype(
-        np.int32
-    )
+    sizes = sum_by(unit, counted.astype(np.int32), n_units)
     rank, total = xp.cumsum(sizes > 0) - 1, (sizes > 0).sum()
     if count < 2 or (not traced and count + ordered > total):
         units = "rows" if groups is None else "groups"

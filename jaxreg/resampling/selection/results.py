@@ -122,9 +122,8 @@ class CrossValidation:
         }
         marks = np.full(np.size(self.scores), "", object)
         for choice, mark in ((self.one_se, "<- one se"), (self.best, "<- best")):
-            marks[np.all([marks == marks] + [columns[name] == getattr(choice, name) for name in names], 0).argmax()] = (
-                mark
-            )
+            matches = np.all([columns[name] == getattr(choice, name) for name in names], 0)
+            marks[matches.argmax()] = mark
         shown = np.union1d(_evenly(len(marks)), np.flatnonzero(marks))
         body = table([str(i) for i in shown], {name: part[shown] for name, part in (columns | {"": marks}).items()})
         return f"{heading}\n{body}"

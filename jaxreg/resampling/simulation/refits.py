@@ -87,7 +87,7 @@ def _is_plain(model: Model, widest: Problem) -> bool:
 
 @limited_jit
 def _attempt(tile: Problem) -> tuple[Array, Array, Array]:
-    return solve_nested(jax.tree.map(lambda leaf: leaf.astype(tile.dtype), tile), tile.tol)
+    return solve_nested(tiles.cast(tile), tile.tol)
 
 
 def _solve_nested(problem: Problem, size: int, draw: Draw, n_cases: int) -> Solution:

@@ -33,7 +33,7 @@ class Sampler:
     def __init__(self, sample: Sample, words: Array) -> None:
         if not callable(sample):
             raise ValueError(f"sample must be a World, or a function from a key to (X, y), got {type(sample).__name__}")
-        self._sample, self._words, self.x64 = sample, words, x64_enabled()
+        self._sample, self._words, self._x64 = sample, words, x64_enabled()
         self.columns: tuple[str, ...] | None = None
         self.frame: Any = None
         self._host_X: np.ndarray | None = None
@@ -74,7 +74,7 @@ class Sampler:
             return jax.vmap(function)(keys_of(words, replicates), *others)
 
         def call(*given: Array) -> Any:
-            with jax.enable_x64(self.x64):
+            with jax.enable_x64(self._x64):
                 arguments = fresh((self._words, *given))
                 if is_traced((arguments, self.constants, constants)):
                     return each(*arguments)
