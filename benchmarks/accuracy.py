@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from benchmarks.contenders import tables
 from benchmarks.jobs import Job, Kind, Weights, with_ones
 from benchmarks.references import reference
 
@@ -25,7 +26,8 @@ class Expected(NamedTuple):
 
     def error(self, coef: np.ndarray) -> float:
         """The worst member's, relative to its largest standardised slope. A member that failed makes it infinite."""
-        if self.kind in ("sweep", "cv", "infer", "diagnose"):  # not coefficients
+        if self.kind in ("sweep", "cv", "infer", "diagnose", *tables.KINDS):  # not coefficients
+            coef = coef[: len(self.coef)]
             return float((np.abs(coef - self.coef).max(1) / np.abs(self.coef).max(1)).max())
         if self.kind == "gradient":  # a gradient in alpha, and then in each weight
             gap, size = np.abs(coef[: len(self.coef)] - self.coef), np.abs(self.coef)

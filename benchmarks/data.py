@@ -9,6 +9,8 @@ LOG_LINK = (*POWERS, "negative-binomial")
 
 
 def simulated(model: str, kind: Kind, n: int, p: int, size: int, alpha: float) -> Job:
+    if kind in ("groups", "genes", "scan"):
+        return genes(n, p, size) if kind == "genes" else (groups if kind == "groups" else scan)(model, n, p, size)
     rng, many = np.random.default_rng(0), kind in ("responses", "datasets")
     X = rng.standard_normal((size, n, p) if kind == "datasets" else (n, p))
     for j in range(1, p):  # neighbours have correlation 0.5
@@ -16,6 +18,36 @@ def simulated(model: str, kind: Kind, n: int, p: int, size: int, alpha: float) -
     coef = rng.standard_normal((size if many else CLASSES if model == "multinomial" else 1, p)) * _effects(model, p)
     y = _respond(model, 0.5 + (X @ coef[..., None])[..., 0], rng)
     return Job(model, kind, X, y if many else y[0], size, alpha)
+
+
+def groups(model: str, n: int, p: int, size: int) -> Job:
+    """Log-normal sizes of about `n` on average, from 1 to 100,000, with the rows shuffled. The last column is null."""
+    rng = np.random.default_rng(0)
+    sizes = np.ceil(rng.lognormal(np.log(n / 2), 1.1, size)).astype(int)
+    sizes[:64], sizes[-2:] = np.maximum(sizes[:64], 30), (1, 100_000)  # the first are checked
+    job = simulated(model, "single", sizes.sum(), p - 1, size, 0.0)
+    X = np.column_stack([job.X, 0.5 * job.X[:, -1] + rng.standard_normal(len(job.y))])
+    return Job(model, "groups", X, job.y, size, extra=rng.permutation(np.repeat(np.arange(size), sizes)))
+
+
+def genes(n: int, p: int, size: int, changed: int = 0) -> Job:
+    """Dispersions that scatter about a trend in the mean. The last column is the arm, which doubles or halves some."""
+    rng = np.random.default_rng(0)
+    X, depth = np.column_stack([rng.standard_normal((n, p - 1)), np.arange(n) % 2]), rng.lognormal(0, 0.25, n)
+    means = rng.lognormal(4.5, 1.8, (size, 1))
+    theta = 1 / ((0.08 + 2 / means) * rng.lognormal(0, 0.5, (size, 1)))
+    fold = np.log(2) * rng.choice([-1, 1], size) * (np.arange(size) < changed)
+    means = means * depth * np.exp(np.column_stack([rng.normal(0, 0.2, (size, p - 1)), fold]) @ X.T)
+    return Job("negative-binomial", "genes", X, rng.poisson(rng.gamma(theta, means / theta)), size, extra=depth)
+
+
+def scan(model: str, n: int, p: int, size: int) -> Job:
+    """Null genotypes, of allele frequencies from 1% to 50%."""
+    rng, job = np.random.default_rng(1), simulated(model, "single", n, p, size, 0.0)
+    chance, doses = rng.uniform(0.01, 0.5, size).astype(np.float32), np.empty((n, size), np.int8)
+    for row in doses:
+        row[:] = (rng.random((2, size), np.float32) < chance).sum(0, dtype=np.int8)
+    return Job(model, "scan", job.X, job.y, size, extra=doses)
 
 
 def real(model: str, kind: Kind, size: int, alpha: float) -> Job:

@@ -7,7 +7,21 @@ from typing import Literal
 
 import numpy as np
 
-Kind = Literal["bootstrap", "responses", "datasets", "single", "gradient", "sweep", "path", "cv", "infer", "diagnose"]
+Kind = Literal[
+    "bootstrap",
+    "responses",
+    "datasets",
+    "single",
+    "gradient",
+    "sweep",
+    "path",
+    "cv",
+    "infer",
+    "diagnose",
+    "groups",
+    "genes",
+    "scan",
+]
 WHOLE = ("single", "path", "cv", "infer", "diagnose")  # timed as one call, whose rows the variants scale
 Run = Callable[[], np.ndarray]  # coefficients, intercept first: (members, 1 + p), or (members, classes, 1 + p)
 Weights = np.ndarray | None
@@ -26,6 +40,7 @@ class Job:
     y: np.ndarray  # (n,) for a bootstrap or a single fit, or (B, n)
     size: int
     alpha: float = 0.0  # of the penalty, on standardised columns
+    extra: np.ndarray | None = None  # the rows' groups, the sizes of the samples' libraries, or the candidates
 
     @property
     def shape(self) -> str:

@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 from benchmarks.accuracy import Expected, loosest
-from benchmarks.contenders import CONTENDERS, by_hand, ours, studies
+from benchmarks.contenders import CONTENDERS, by_hand, ours, studies, tables
 from benchmarks.jobs import WHOLE, Run, Weights
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -69,7 +69,11 @@ def _lanes(workload: Workload) -> list[Lane]:
     for who in [
         "jaxreg",
         *workload.peers,
-        *(["NumPy loop"] if workload.model in by_hand.MODELS and workload.kind not in studies.KINDS else []),
+        *(
+            ["NumPy loop"]
+            if workload.model in by_hand.MODELS and workload.kind not in (*studies.KINDS, *tables.KINDS)
+            else []
+        ),
     ]:
         if not CONTENDERS[who].looped:
             lanes += [Lane(who, single_threaded=False)]

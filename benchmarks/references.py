@@ -5,11 +5,13 @@ import functools
 import numpy as np
 from scipy import optimize, special
 
-from benchmarks.contenders import by_hand, gradients, studies
+from benchmarks.contenders import by_hand, gradients, studies, tables
 from benchmarks.jobs import CLASSES, EPSILON, POWERS, TAU, Job, Weights, standardised, summing_to_zero, with_ones
 
 
 def reference(job: Job, weights: Weights) -> np.ndarray:
+    if job.kind in tables.KINDS:
+        return tables.reference(job)
     if job.kind in studies.KINDS:
         return studies.reference(job)
     if job.kind == "gradient":

@@ -34,13 +34,13 @@ class Workload:
     def has(self, variant: str) -> bool:
         if self.kind == "gradient" and variant in ("real", "tenfold"):
             return False
-        if self.kind in ("sweep", "path") and variant == "real":
+        if self.kind in ("sweep", "path", "groups", "genes", "scan") and variant == "real":
             return False
         if self.kind in WHOLE and variant in ("short", "long"):  # they would repeat tenth and tenfold
             return False
         n, size = self._scaled(variant)
         numbers = n * (self.columns * (size if self.kind == "datasets" else 1) + 1)
-        return 8 * numbers <= LARGEST_DATA
+        return 8 * numbers + n * size * (self.kind == "scan") <= LARGEST_DATA
 
     def job(self, variant: str) -> Job:
         if variant == "real":
@@ -111,5 +111,14 @@ STATISTICS = {
     for model in ("gaussian", "poisson")
     for size, rows, columns in (("small", 200, 8), ("medium", 10_000, 20), ("large", 1_000_000, 20))
 }
-WORKLOADS = TARGETS | FAMILIES | STATISTICS
-GROUPS = {"targets": TARGETS, "families": FAMILIES, "statistics": STATISTICS}
+TABLES = {
+    "groups-ols": Workload("gaussian", "groups", 100, 5, 10_000, ("statsmodels loop",), target=20),
+    "groups-ols-polars": Workload("gaussian", "groups", 100, 5, 10_000, ("polars-ols",), target=1),
+    "groups-poisson": Workload("poisson", "groups", 100, 5, 10_000, ("statsmodels loop",), target=20),
+    "genes": Workload("negative-binomial", "genes", 100, 3, 20_000, ("PyDESeq2",), target=20),
+    "scan-ols": Workload("gaussian", "scan", 5000, 10, 100_000, ("statsmodels loop",), target=100),
+    "scan-ols-numpy": Workload("gaussian", "scan", 5000, 10, 100_000, ("NumPy projection",), target=2),
+    "scan-logistic": Workload("binomial", "scan", 5000, 10, 100_000, ("statsmodels loop",), target=30),
+}
+WORKLOADS = TARGETS | FAMILIES | STATISTICS | TABLES
+GROUPS = {"targets": TARGETS, "families": FAMILIES, "statistics": STATISTICS, "tables": TABLES}

@@ -4,8 +4,9 @@ import importlib
 
 from jaxreg import losses, metrics, worlds
 from jaxreg.fitting.errors import FitError
+from jaxreg.fitting.grouped import GroupFits
 from jaxreg.fitting.result import Fit
-from jaxreg.fitting.verbs import fit, fit_many, objective
+from jaxreg.fitting.verbs import fit, fit_groups, fit_many, objective
 from jaxreg.models.families.classical import Binomial, Gamma, Gaussian, InverseGaussian, Poisson, Tweedie
 from jaxreg.models.families.custom import Custom, ExponentialFamily
 from jaxreg.models.families.multinomial import Multinomial
@@ -23,9 +24,12 @@ from jaxreg.resampling.selection.verbs import cross_validate, path
 from jaxreg.resampling.simulation.result import BiasVariance, Sweep
 from jaxreg.resampling.simulation.verbs import bias_variance
 from jaxreg.solvers.problem import Status
+from jaxreg.statistics.batches import infer_groups, infer_many
 from jaxreg.statistics.diagnostics import Diagnostics
+from jaxreg.statistics.effects import Effects
 from jaxreg.statistics.inference import Inference
 from jaxreg.statistics.nested import compare
+from jaxreg.statistics.scanning import scan
 from jaxreg.statistics.verbs import diagnose, infer
 from jaxreg.worlds import World
 
@@ -40,6 +44,7 @@ __all__ = [
     "CrossValidation",
     "Custom",
     "Diagnostics",
+    "Effects",
     "ElasticNet",
     "ExponentialFamily",
     "Firth",
@@ -48,6 +53,7 @@ __all__ = [
     "Formula",
     "Gamma",
     "Gaussian",
+    "GroupFits",
     "GroupLasso",
     "Huber",
     "Inference",
@@ -75,13 +81,17 @@ __all__ = [
     "cross_validate",
     "diagnose",
     "fit",
+    "fit_groups",
     "fit_many",
     "infer",
+    "infer_groups",
+    "infer_many",
     "jackknife",
     "losses",
     "metrics",
     "objective",
     "path",
+    "scan",
     "worlds",
 ]
 

@@ -4,9 +4,12 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxreg.arrays import Array, is_traced, namespace, special
+
+FAR_TERMS = 30
 
 
 class Test(NamedTuple):
@@ -21,9 +24,21 @@ class Test(NamedTuple):
     def of(cls, chi2: Array, df: Array, df_resid: Array | None) -> "Test":
         return cls(chi2 if df_resid is None else chi2 / df, df, df_resid, tail(chi2, df, df_resid))
 
+    @property
+    def log_pvalue(self) -> Array:
+        """The natural logarithm, which stays finite where `pvalue` underflows."""
+        return log_tail(self.statistic * (1 if self.df_resid is None else self.df), self.df, self.df_resid)
+
+    @property
+    def qvalue(self) -> Array:
+        """For a batch, the false discovery rate at which each member is just rejected."""
+        return false_discovery_rates(self.pvalue)
+
     def __repr__(self) -> str:
         if is_traced(self):
             return f"Test({self.statistic})"
+        if self.pvalue.ndim:
+            return f"{self.pvalue.size:,} {'chi2' if self.df_resid is None else 'F'} tests: {discoveries(self.pvalue)}"
         name = f"chi2({self.df:g})" if self.df_resid is None else f"F({self.df:g}, {self.df_resid:g})"
         return f"{name} = {self.statistic:.5g}, p = {self.pvalue:.3g}"
 
@@ -37,6 +52,42 @@ def tail(chi2: Array, df: Array, df_resid: Array | None) -> Array:
     return special(xp).betainc(df_resid / 2 + 0 * df, df / 2, df_resid / (df_resid + chi2))
 
 
+def log_tail(chi2: Array, df: Array, df_resid: Array | None) -> Array:
+    """The logarithm of `tail`. Where that underflows, it is a series in `1 / chi2` times the density."""
+    xp, direct = namespace(chi2, df, df_resid), tail(chi2, df, df_resid)
+    far, functions = direct < float(np.finfo(direct.dtype).tiny) ** 0.9, special(xp)
+    half, shape = xp.where(far & (chi2 < np.inf), chi2, 1e4) / 2, df / 2 + xp.zeros_like(chi2)
+    with np.errstate(all="ignore"):
+        if df_resid is None:
+            leading = (shape - 1) * xp.log(half) - half - functions.gammaln(shape)
+        else:
+            other = df_resid / 2 + xp.zeros_like(chi2)
+            leading = (1 - shape) * xp.log1p(other / half) - other * xp.log1p(half / other)
+            leading -= xp.log(other) + functions.betaln(other, shape)
+        series = xp.ones_like(half)
+        for j in range(FAR_TERMS, 0, -1):
+            series = 1 + series * (shape - j) / (half if df_resid is None else half * (1 + j / other))
+        return xp.where(far, xp.where(chi2 < np.inf, leading + xp.log(series), -np.inf), xp.log(direct))[()]
+
+
+def false_discovery_rates(pvalues: Array) -> Array:
+    """Benjamini and Hochberg's adjustment over the leading axis. A NaN does not count as a test."""
+    xp = namespace(pvalues)
+    if not pvalues.ndim:
+        return pvalues
+    order, known = xp.argsort(pvalues, axis=0), ~xp.isnan(pvalues)
+    ranks = xp.arange(1, len(pvalues) + 1, dtype=pvalues.dtype).reshape(-1, *(1,) * (pvalues.ndim - 1))
+    rates = xp.take_along_axis(pvalues, order, 0) * known.sum(0, keepdims=True, dtype=pvalues.dtype) / ranks
+    rates = xp.minimum.accumulate(xp.fmin(rates, 1)[::-1], axis=0)[::-1]
+    return xp.where(known, xp.take_along_axis(rates, xp.argsort(order, axis=0), 0), np.nan)
+
+
+def discoveries(pvalues: Array) -> str:
+    pvalues = np.asarray(pvalues)
+    found, untested = (false_discovery_rates(pvalues) < 0.05).sum(), np.isnan(pvalues).sum()
+    return f"{found:,} at a false discovery rate of 5%" + f", {untested:,} without a p-value" * bool(untested)
+
+
 def check_level(level: float) -> None:
     if callable(level) or not 0 < level < 1:
         raise ValueError(f"level must be between 0 and 1, such as 0.95, got {level}")
@@ -46,7 +97,15 @@ def critical(level: float, df_resid: Array | None) -> Array:
     """How many standard errors an interval reaches each way."""
     check_level(level)
     if not is_traced(df_resid):
-        return float(special(namespace()).stdtrit(math.inf if df_resid is None else float(df_resid), (1 + level) / 2))
+        freedom, places = np.unique(math.inf if df_resid is None else np.asarray(df_resid, float), return_inverse=True)
+        reach = (
+            special(np)
+            .stdtrit(freedom, (1 + level) / 2)[places]
+            .reshape(() if df_resid is None else np.shape(df_resid))
+        )
+        return (
+            float(reach) if df_resid is None or not reach.ndim else namespace(df_resid).asarray(reach, df_resid.dtype)
+        )
 
     def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:  # JAX has no inverse for it
         middle = jnp.sqrt(ends[0] * ends[1])

@@ -36,6 +36,17 @@ def assert_same_fit(got, expected, X, tol):
     assert max(np.abs(gap * X.std(0)).max(), np.abs(level).max()) <= tol * scale
 
 
+def assert_same_table(got, expected):
+    """As far as a batch's accuracy allows."""
+    np.testing.assert_allclose(got.statistics, expected.statistics, rtol=1e-4, atol=1e-5)
+    for figure in ("se", "pvalues", "n_rows", "df_resid", "dispersion", "deviance", "null_deviance", "aic"):
+        np.testing.assert_allclose(getattr(got, figure), getattr(expected, figure), rtol=1e-4, err_msg=figure)
+
+
+def null_rate(pvalues):
+    return (pvalues < 0.05).sum() / np.isfinite(pvalues).sum()
+
+
 @contextlib.contextmanager
 def compilations():
     """The names of the functions that are compiled meanwhile."""

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks.contenders import by_hand, general, gradients, ours, specialists, studies
+from benchmarks.contenders import by_hand, general, gradients, ours, specialists, studies, tables
 from benchmarks.jobs import Job, Run, Weights
 
 TOLERANCES = tuple(10.0**-digits for digits in range(2, 15))
@@ -43,5 +43,9 @@ CONTENDERS = {
     "LogisticRegressionCV": Contender(studies.logistic_cv),
     "LogisticRegressionCV, 2 jobs": Contender(functools.partial(studies.logistic_cv, n_jobs=2)),
     "LogisticRegressionCV L-BFGS": Contender(functools.partial(studies.logistic_cv, solver="lbfgs")),
+    "statsmodels loop": Contender(tables.statsmodels, tolerances=(1e-8,)),
+    "polars-ols": Contender(tables.polars_ols, looped=False, tolerances=(0.0,)),
+    "PyDESeq2": Contender(tables.pydeseq2, looped=False, tolerances=(0.0,)),
+    "NumPy projection": Contender(tables.projection, tolerances=(0.0,)),
     "NumPy loop": Contender(by_hand.newton),
 }

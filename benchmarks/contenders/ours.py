@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benchmarks.contenders import gradients, studies
+from benchmarks.contenders import gradients, studies, tables
 from benchmarks.jobs import POWERS, TAU, Job, Run, Weights
 
 
@@ -11,6 +11,8 @@ def defaults(job: Job, weights: Weights, tol: float) -> Run:
 
     if job.kind in studies.KINDS:
         return studies.with_jaxreg(job)
+    if job.kind in tables.KINDS:
+        return tables.with_jaxreg(job)
     if job.kind == "gradient":
         return gradients.with_jaxreg(job)
     model = {

@@ -116,7 +116,7 @@ class Batch:
     def _tile(self, begin: int) -> Problem:
         members = threads.members_from(begin, self.width, self.size)
         if self.draw is not None:
-            return self.placed.replace(**self.draw(members))
+            return self.placed.replace(**jax.tree.map(_fresh_array, self.draw(members)))
         if not self.on_host:
             return _select(self.placed, members)
         whole = begin + self.width <= self.size

@@ -6,7 +6,8 @@ from typing import Any, Literal, NamedTuple, Self
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace, pytree, static
+from jaxreg.arrays import Array, is_traced, namespace, pytree, replaced, static
+from jaxreg.fitting.members import by_member, masked, place_of, tally
 from jaxreg.fitting.prediction import cheapest, features_from, linear, mean_loss, with_rank
 from jaxreg.inputs.convert import to_array
 from jaxreg.inputs.data import Data, effective_rows, read_new
@@ -64,7 +65,7 @@ class Fit:
     @classmethod
     def from_solution(
         cls, solution: Solution, problem: Problem, schema: Schema, member: int | slice = slice(None)
-    ) -> "Fit":
+    ) -> Self:
         """The batch, or one `member` of it."""
         xp, size, family = namespace(solution.coef), len(solution.status), problem.family
 
@@ -77,20 +78,20 @@ class Fit:
         ok, separated = solution.status == Status.OK.value, solution.status == Status.SEPARATED.value
         centred = None
         if problem.origin is not None and schema.features is not None:
-            centred = Centred(origin := own(problem.origin), _masked(ok | separated, parts[0]), *parts[1:])
+            centred = Centred(origin := own(problem.origin), masked(ok | separated, parts[0]), *parts[1:])
             origin = origin if origin.ndim == parts[0].ndim else origin[..., None, :]
             parts = schema.features.shift(xp.stack([xp.nan_to_num(part) for part in parts]), origin[None])
         last, null_vector, direction = parts
-        params = _masked(ok, last)
-        nuisance = None if solution.nuisance is None else _masked(ok, solution.nuisance)
+        params = masked(ok, last)
+        nuisance = None if solution.nuisance is None else masked(ok | separated, solution.nuisance)
         return cls(
             coef=params[..., schema.intercept :],
-            intercept=(params[..., 0] if schema.intercept else _masked(ok, xp.zeros_like(params[..., 0])))[()],
-            objective=_masked(ok, solution.objective)[()],
+            intercept=(params[..., 0] if schema.intercept else masked(ok, xp.zeros_like(params[..., 0])))[()],
+            objective=masked(ok, solution.objective)[()],
             status=solution.status,
             n_steps=solution.n_steps,
-            last=_masked(ok | separated, last),
-            direction=_masked(separated, direction, 0),
+            last=masked(ok | separated, last),
+            direction=masked(separated, direction, 0),
             null_vector=null_vector,
             family=jax.tree.map(own, family).given(nuisance),
             centred=centred,
@@ -117,7 +118,7 @@ class Fit:
     @property
     def identified(self) -> Array:
         """Whether the data determine each of `params`. If not, the value given is the one of minimum norm."""
-        return _masked(self.ok, self.null_vector == 0, False)
+        return masked(self.ok, self.null_vector == 0, False)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -142,17 +143,22 @@ class Fit:
         return None if self.schema.classes is None else np.array(self.schema.classes)
 
     @property
+    def members(self) -> np.ndarray | None:
+        """The labels of a batch's groups, or the names of its responses."""
+        return None if self.schema.members is None else self.schema.members.values
+
+    @property
     def theta(self) -> Array:
         """Of a negative binomial: as given, or as estimated. It is infinite where the fit is Poisson's."""
         if not isinstance(self.family, NegativeBinomial):
             raise AttributeError(f"only a NegativeBinomial fit has theta, and this one is {self.family.label}")
         if self.family.nuisance is None:
             return self.family.theta
-        xp, ordinary = namespace(self.family.nuisance), self.family.nuisance > 0
+        xp, ordinary = namespace(self.family.nuisance), (self.family.nuisance > 0) & self.ok
         return xp.where(
             ordinary,
             1 / xp.where(ordinary, self.family.nuisance, 1),
-            _masked(self.ok, xp.full_like(self.objective, np.inf)),
+            masked(self.ok, xp.full_like(self.objective, np.inf)),
         )[()]
 
     @property
@@ -167,11 +173,11 @@ class Fit:
         ok, centred, nuisance = self.ok, self.centred, self.family.nuisance
         return dataclasses.replace(
             self,
-            coef=_masked(ok, self.coef, value),
-            intercept=_masked(ok, self.intercept, value if self.schema.intercept else 0),
-            objective=_masked(ok, self.objective, value),
-            family=self.family.given(None if nuisance is None else _masked(ok, nuisance, value)),
-            centred=centred and centred._replace(params=_masked(ok, centred.params, value)),
+            coef=masked(ok, self.coef, value),
+            intercept=masked(ok, self.intercept, value if self.schema.intercept else 0),
+            objective=masked(ok, self.objective, value),
+            family=self.family.given(None if nuisance is None else masked(ok, nuisance, value)),
+            centred=centred and centred._replace(params=masked(ok, centred.params, value)),
         )
 
     def predict(
@@ -182,14 +188,7 @@ class Fit:
         A multinomial gives (m, classes). X is (m, p), or (B, m, p) to give each member its own rows. A fit that
         was made with an offset or an exposure needs one here too.
         """
-        if scale not in ("mean", "link"):
-            raise ValueError(f"scale must be 'mean' or 'link', got {scale!r}")
-        data, route = self._read(X, None, None, offset, exposure)
-        with route.entered(), np.errstate(divide="ignore"):  # where a failed member's zeros meet the inverse link
-            eta, _ = self._eta(data, route)
-            result = eta if scale == "link" else route.xp.asarray(self._family(route).mean(eta))
-            result = route.xp.moveaxis(result, 0, -1) if self.family.n_predictors > 1 else result
-            return result if route.on_host and self.ok.all() and result.flags.writeable else _masked(self.ok, result)
+        return self._predict(*self._read(X, None, None, offset, exposure), scale)
 
     def predict_labels(self, X: Any, *, threshold: Any = None, costs: Any = None, offset: Any = None) -> Array:
         """A classifier's label for each row: by default the most probable. A failed member gives NaN, or None for text.
@@ -199,12 +198,7 @@ class Fit:
             costs: A matrix `costs[true, predicted]`, to choose the label of least expected cost. For two classes,
                 also the pair `(false_positive, false_negative)`.
         """
-        if self.schema.classes is None:
-            raise ValueError(f"only Binomial and Multinomial fits have labels, and this one is {self.family.label}")
-        chances = self.predict(X, offset=offset)
-        xp = namespace(chances)
-        chances = chances if self.family.n_predictors > 1 else xp.stack([1 - chances, chances], axis=-1)
-        return decode(cheapest(chances, threshold, costs), self.schema.classes, ~xp.isnan(chances[..., 0]))
+        return self._labels(self.predict(X, offset=offset), threshold, costs)
 
     def score(self, X: Any, y: Any = None, *, weights: Any = None, offset: Any = None, exposure: Any = None) -> Array:
         """The weighted mean loss on these rows, without the penalty: lower is better. (B,) for a batch.
@@ -212,42 +206,21 @@ class Fit:
         If the response was a column of the fit's dataframe, y defaults to that.
         """
         y = response_of(X, dict(self.schema.sources).get("y")) if y is None else y
-        data, route = self._read(X, y, weights, offset, exposure)
-        if data.y is None or data.y.size == 0:
-            raise ValueError("score needs y, and at least one row")
-        if not route.traced and data.X.ndim == 2 and all(part is None or len(part) == 1 for part in data[1:]):
-            check_values(jax.tree.map(lambda leaf: leaf.min(), self.family), data._replace(X=data.X[None]), self.schema)
-        with route.entered():
-            xp = route.xp
-            finite = xp.isfinite(data.X)  # a NaN in a row that does not count would reach the gradient
-            clean = route.on_host and finite.all()
-            eta, weights = self._eta(data if clean else data._replace(X=xp.where(finite, data.X, 0)), route)
-            eta = eta if clean else xp.where(with_rank(finite.all(-1), eta.ndim), eta, xp.nan)
-            rows = (self._per_member(route.cast(part)) for part in (data.y, weights))
-            return _masked(self.ok, xp.asarray(mean_loss(self._family(route), eta, *rows)))[()]
+        return self._score(*self._checked(*self._read(X, y, weights, offset, exposure)))
 
     def estimable(self, X: Any) -> Array:
         """Whether the data determine the prediction for each new row: (m,), or (B, m) for a batch."""
-        X = self.schema.read(X)
-        route = Route.of([X, self.coef])
-        features, null_vector = (
-            self._features(X, route),
-            self._classes_first(route.cast((self.centred or self).null_vector)),
-        )
-        change = linear(null_vector, features, self.schema.intercept)
-        magnitude = linear(abs(null_vector), abs(features), self.schema.intercept)
-        determined = abs(change) <= float(np.finfo(route.dtype).eps) ** 0.5 * magnitude
-        return _masked(self.ok, determined.all(0) if self.family.n_predictors > 1 else determined, False)
+        return self._estimable(self.schema.read(X))
+
+    def member(self, label: Any) -> Self:
+        """The fit to the group, or the response, that has this label."""
+        return self[place_of(self.schema.members, label)]
 
     def to_frame(self, backend: Any = "pandas") -> Any:
         """A "pandas" or "polars" dataframe, with a row for each coefficient of each member."""
-        status = np.asarray(self.status).reshape(-1, 1)
-        columns = {"term": self.all_names, "coef": self.params.reshape(len(status), -1)}
-        columns["identified"] = self.identified.reshape(len(status), -1)
-        if self.status.ndim:
-            names = np.array([each.name for each in Status])
-            columns = {"member": np.arange(len(status))[:, None], **columns, "status": names[status]}
-        return frame(columns, backend)
+        columns = {"term": self.all_names, "coef": self.params.reshape(self.status.size, -1)}
+        columns["identified"] = self.identified.reshape(self.status.size, -1)
+        return frame(by_member(columns, self.status, self.schema.members), backend)
 
     def __len__(self) -> int:
         if self.status.ndim == 0:
@@ -260,7 +233,11 @@ class Fit:
     def __getitem__(self, members: Any) -> Self:
         if isinstance(members, int | np.integer) and not -len(self) <= members < len(self):  # JAX would clamp it
             raise IndexError(f"member {members} is outside a batch of {len(self)}")
-        return jax.tree.map(lambda leaf: leaf[members], self)
+        chosen, labels = jax.tree.map(lambda leaf: leaf[members], self), self.schema.members
+        if labels is None:
+            return chosen
+        known = chosen.status.ndim == self.status.ndim == 1 and not is_traced(members)
+        return replaced(chosen, schema=replaced(self.schema, members=labels[members] if known else None))
 
     def __repr__(self) -> str:
         if is_traced(self) or not hasattr(self.status, "shape"):
@@ -281,6 +258,49 @@ class Fit:
     def _read(self, X: Any, y: Any, weights: Any, offset: Any, exposure: Any) -> tuple[Data, Route]:
         data = read_new(self.schema, self.family, X, y, weights, offset, exposure, self.status.shape)
         return data, Route.of([*data, self.coef])
+
+    def _checked(self, data: Data, route: Route) -> tuple[Data, Route]:
+        if data.y is None or data.y.size == 0:
+            raise ValueError("score needs y, and at least one row")
+        if not route.traced and data.X.ndim == 2 and all(part is None or len(part) == 1 for part in data[1:]):
+            family = jax.tree.map(lambda leaf: leaf.min(), self.family)
+            check_values(family, data._replace(X=data.X[None]), self.schema)
+        return data, route
+
+    def _predict(self, data: Data, route: Route, scale: str) -> Array:
+        if scale not in ("mean", "link"):
+            raise ValueError(f"scale must be 'mean' or 'link', got {scale!r}")
+        with route.entered(), np.errstate(divide="ignore"):  # where a failed member's zeros meet the inverse link
+            eta, _ = self._eta(data, route)
+            result = eta if scale == "link" else route.xp.asarray(self._family(route).mean(eta))
+            result = route.xp.moveaxis(result, 0, -1) if self.family.n_predictors > 1 else result
+            return result if route.on_host and self.ok.all() and result.flags.writeable else masked(self.ok, result)
+
+    def _labels(self, chances: Array, threshold: Any, costs: Any) -> Array:
+        if self.schema.classes is None:
+            raise ValueError(f"only Binomial and Multinomial fits have labels, and this one is {self.family.label}")
+        xp = namespace(chances)
+        chances = chances if self.family.n_predictors > 1 else xp.stack([1 - chances, chances], axis=-1)
+        return decode(cheapest(chances, threshold, costs), self.schema.classes, ~xp.isnan(chances[..., 0]))
+
+    def _score(self, data: Data, route: Route) -> Array:
+        with route.entered():
+            xp = route.xp
+            finite = xp.isfinite(data.X)  # a NaN in a row that does not count would reach the gradient
+            clean = route.on_host and finite.all()
+            eta, weights = self._eta(data if clean else data._replace(X=xp.where(finite, data.X, 0)), route)
+            eta = eta if clean else xp.where(with_rank(finite.all(-1), eta.ndim), eta, xp.nan)
+            rows = (self._per_member(route.cast(part)) for part in (data.y, weights))
+            return masked(self.ok, xp.asarray(mean_loss(self._family(route), eta, *rows)))[()]
+
+    def _estimable(self, X: Array) -> Array:
+        route = Route.of([X, self.coef])
+        features = self._features(X, route)
+        null_vector = self._classes_first(route.cast((self.centred or self).null_vector))
+        change = linear(null_vector, features, self.schema.intercept)
+        magnitude = linear(abs(null_vector), abs(features), self.schema.intercept)
+        determined = abs(change) <= float(np.finfo(route.dtype).eps) ** 0.5 * magnitude
+        return masked(self.ok, determined.all(0) if self.family.n_predictors > 1 else determined, False)
 
     def _eta(self, data: Data, route: Route) -> tuple[Array, Array]:
         """The linear predictor, from zeros for a failed member; and the rows' weights."""
@@ -312,14 +332,3 @@ class Fit:
 
 def read_start(start: Any) -> Array | None:
     return start.params if isinstance(start, Fit) else to_array("start", start)
-
-
-def tally(statuses: Array) -> str:
-    """Such as `1,990 OK, 10 SEPARATED`."""
-    counts = np.bincount(np.asarray(statuses).ravel(), minlength=len(Status))
-    return ", ".join(f"{counts[status]:,} {status.name}" for status in Status if counts[status])
-
-
-def _masked(ok: Array, values: Array, fill: Any = np.nan) -> Array:
-    """`values` where `ok`, which has their leading axes."""
-    return namespace(ok, values).where(ok.reshape(ok.shape + (1,) * (values.ndim - ok.ndim)), values, fill)

@@ -1,6 +1,7 @@
 """The walk over the tiles of concrete data."""
 
 import contextlib
+import contextvars
 import functools
 import os
 import threading
@@ -36,7 +37,8 @@ def walk(work: Callable[[int], T], size: int, width: int, member_bytes: int, cou
     pool = ThreadPoolExecutor(max(1, min(2 * (os.cpu_count() or 1), MAX_WORKING_BYTES // (width * member_bytes))))
     try:
         with progress(size * counts) as advance:
-            done = pool.map(in_thread, beginnings) if size > width else [work(0)]
+            context = contextvars.copy_context()  # which holds NumPy's error state
+            done = pool.map(lambda at: context.copy().run(in_thread, at), beginnings) if size > width else [work(0)]
             for begin, result in zip(beginnings, done, strict=True):
                 results.append(result)
                 advance(min(width, size - begin) * counts)
@@ -51,7 +53,7 @@ def members_from(begin: int, width: int, size: int) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def lone_blas(cells: int) -> Iterator[None]:
+def lone_blas(cells: int = MIN_LIMITED_CELLS) -> Iterator[None]:
     """Keep BLAS to one thread, unless its matrices are large. Its idle threads spin, and halve the others' speed."""
     # The limit is the whole process's, so only one caller may set it and put it back.
     if not MIN_LIMITED_CELLS <= cells < MIN_THREADED_CELLS or not _limiting.acquire(blocking=False):

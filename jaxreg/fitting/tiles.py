@@ -30,6 +30,16 @@ def tile_size(problem: Problem, size: int, *, own_design: bool) -> int:
     return 1 << (max(limit, 1).bit_length() - 1)
 
 
+def scan_width(each: int, size: int) -> int:
+    """The same for a tile of candidates that need so many bytes each."""
+    return 1 << (
+        max(
+            min(max(CACHED_BYTES // each, MIN_SHARED_TILE), MAX_TILE, MAX_TILE_BYTES // each, 2 * size - 1), 1
+        ).bit_length()
+        - 1
+    )
+
+
 def member_bytes(problem: Problem, *, own_design: bool) -> int:
     """Roughly the working memory of one member of a tile."""
     n, k = problem.n_rows, problem.n_coef

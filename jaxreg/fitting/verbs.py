@@ -1,4 +1,4 @@
-"""`fit`, `fit_many` and the objective that they minimise."""
+"""`fit`, `fit_many`, `fit_groups` and the objective that they minimise."""
 
 from typing import Any
 
@@ -8,9 +8,12 @@ import numpy as np
 from jaxreg.arrays import Array
 from jaxreg.fitting import eager, implicit
 from jaxreg.fitting.errors import raise_if_failed
+from jaxreg.fitting.grouped import GroupFits, by_group
+from jaxreg.fitting.layouts import Stack
 from jaxreg.fitting.result import Fit, read_start
 from jaxreg.inputs.assembly import build_problem
-from jaxreg.inputs.data import Data, Missing, read_data
+from jaxreg.inputs.data import Data, Missing, read_data, with_responses
+from jaxreg.inputs.frames import column
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.schema import Schema
 from jaxreg.inputs.values import check_values
@@ -89,8 +92,32 @@ def fit_many(
     route = Route.of(data, (model, start))
     with route.entered():
         problem = build_problem(model, data, schema, start, route, batch=True)
-        solution = implicit.solve(problem) if route.traced else eager.Batch(problem, problem.size).solve()
-        return Fit.from_solution(solution, problem, schema)
+        solution = Stack(problem.size, route).solve(problem)
+        return Fit.from_solution(solution, problem, with_responses(schema, X, y, problem.size))
+
+
+def fit_groups(
+    model: Model,
+    X: Any,
+    y: Any = None,
+    *,
+    groups: Any,
+    weights: Any = None,
+    offset: Any = None,
+    exposure: Any = None,
+    missing: Missing = "raise",
+) -> GroupFits:
+    """Fit one model to each group of the rows. The other arguments are those of `fit`, and failures as in `fit_many`.
+
+    Args:
+        groups: (n,) labels of any type, or the name of a column; or several columns, whose labels combine. The fits
+            come in the sorted order of the labels.
+    """
+    data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing, groups=groups)
+    route = Route.of(data, model)
+    with route.entered():
+        problem, schema, partition = by_group(model, data, schema, column(X, groups), route, missing)
+        return GroupFits.from_solution(partition.solve(problem), problem, schema)
 
 
 def objective(

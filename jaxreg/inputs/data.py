@@ -4,9 +4,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace
+from jaxreg.arrays import Array, is_traced, namespace, replaced
 from jaxreg.inputs.convert import check_same_index, column_names, is_frame, to_array
-from jaxreg.inputs.frames import column, is_missing, read_features, response_of
+from jaxreg.inputs.frames import column, is_missing, named, read_features, response_of
+from jaxreg.inputs.keys import Labels
 from jaxreg.inputs.labels import Classes, encode, find_classes, is_classifier, to_labels
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.schema import Schema, log_exposure
@@ -70,7 +71,8 @@ def read_data(
     data, classes = read_beside(X, model.family, None, y, weights, offset, exposure, batch=batch)
     if drop:
         data = data._replace(weights=_without(data.weights, [data.y, *data[3:]], [], X.shape[1], batch=True))
-    sources = {name: value for name, value in arguments.items() if isinstance(value, str)}
+    sources: dict[str, Any] = {name: value for name, value in arguments.items() if isinstance(value, str)}
+    sources |= {"groups": names} if len(names := named(frame, labels.get("groups"))) > 1 else {}
     sources |= {} if response is None else {"y": response}
     intercept, has_offset = (
         bool(model.intercept) if terms is None else terms.intercept,
@@ -81,13 +83,20 @@ def read_data(
     )
 
 
+def with_responses(schema: Schema, X: Any, y: Any, size: int) -> Schema:
+    """With the names of a batch's members, if they are the columns of a dataframe y."""
+    names = column_names(column(X, y))
+    return replaced(schema, members=Labels.of("response", names)) if names and len(names) == size else schema
+
+
 def _without(weights: Any, parts: list[Array | None], labels: list[Any], n: int, *, batch: bool) -> Array:
     """The weights (B, n), with 0 wherever they, one of the `parts` (B, n, ...) or a label is missing."""
-    weights = read_rows("weights", np.ones(n) if weights is None else weights, n, batch=batch)
+    weights = read_rows("weights", np.ones(n, bool) if weights is None else weights, n, batch=batch)
     gaps = [(part != part).reshape(len(part), n, -1).any(2) for part in (weights, *parts) if part is not None]
     gaps += [is_missing(own).reshape(1, n) for own in labels if not is_traced(own) and np.shape(own) == (n,)]
     for gap in gaps:
-        weights = namespace(weights, gap).where(gap, 0, weights)
+        if is_traced(gap) or gap.any():  # so that members go on sharing their weights where they can
+            weights = namespace(weights, gap).where(gap, False, weights)
     return weights if batch else weights[0]
 
 
@@ -148,7 +157,9 @@ def are_repeats(weights: Array, weight_kind: WeightKind) -> bool:
     if weight_kind not in ("prior", "frequency"):
         raise ValueError(f"weight_kind must be 'prior' or 'frequency', got {weight_kind!r}")
     if weight_kind == "frequency" and not is_traced(weights) and (broken := 1.0 * weights % 1 > 0).any():
-        raise ValueError(f"frequency weights must be whole numbers, but row {broken.argmax()} is not")
+        raise ValueError(
+            f"frequency weights must be whole numbers, but row {broken.argmax() % broken.shape[-1]} is not"
+        )
     return weight_kind == "frequency"
 
 

@@ -4,12 +4,11 @@ import contextlib
 from numbers import Real
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace
 from jaxreg.inputs.convert import to_array
-from jaxreg.inputs.frames import is_missing, is_present
+from jaxreg.inputs.frames import is_present
 from jaxreg.models.families.base import Family
 from jaxreg.models.families.classical import Binomial
 from jaxreg.models.families.multinomial import MAX_CLASSES, Multinomial
@@ -80,31 +79,6 @@ def decode(places: Array, classes: Classes, known: Array) -> Array:
         return np.where(known, labels[places], np.array(None))
     chosen = xp.asarray(labels)[places]
     return chosen if not is_traced(known) and known.all() else xp.where(known, chosen.astype(float), np.nan)
-
-
-def read_codes(name: str, labels: Any, counted: Array) -> tuple[Array, int]:
-    """Labels of any type, such as clusters', as numbers in their sorted order; and a bound on those."""
-    n = len(counted)
-    labels = getattr(labels, "array", labels)
-    if getattr(labels, "ordered", False):  # pandas' categories have an order of their own, and so do polars' enums
-        labels = np.where(labels.codes < 0, np.nan, labels.codes)
-    elif hasattr(labels, "to_physical") and hasattr(labels.dtype, "categories"):
-        labels = labels.to_physical()
-    labels = labels if is_traced(labels) else np.asarray(labels)
-    if labels.shape not in ((n,), (n, 1)):
-        raise ValueError(f"X has {n} rows, so {name} must have shape ({n},), but it has shape {labels.shape}")
-    labels = labels.reshape(n)
-    if is_traced(labels):
-        return jnp.unique(labels, size=n, return_inverse=True)[1].astype(np.int32), n
-    present = ~is_missing(labels)
-    if not is_traced(counted) and (missing := ~present & np.asarray(counted)).any():
-        raise ValueError(f"{name} must have a label for each row, but row {missing.argmax()} has none")
-    codes = np.zeros(n, np.int32)
-    try:
-        distinct, codes[present] = np.unique(labels[present], return_inverse=True)
-    except TypeError as error:
-        raise ValueError(f"{name} must hold labels of one kind: {error}") from None
-    return codes, max(len(distinct), 1)
 
 
 def _distinct(values: np.ndarray) -> Classes:

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxreg.arrays import Array, namespace
 from jaxreg.inputs.convert import is_frame, select_columns, to_array
+from jaxreg.inputs.keys import Labels
 from jaxreg.models.features import Polynomial
 
 
@@ -20,6 +21,7 @@ class Schema:
     classes: tuple[Any, ...] | None  # a classifier's labels
     terms: Any = None  # of a formula, which made the `columns`
     sources: tuple[tuple[str, Any], ...] = ()  # the arguments that were columns of X, each with its name or its terms
+    members: Labels | None = None  # of a batch of groups, or of a dataframe's responses
 
     @property
     def feature_names(self) -> tuple[str, ...]:

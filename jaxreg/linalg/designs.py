@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxreg.arrays import Array
 from jaxreg.linalg.blocks import Block, count_blocks, sum_blocks
-from jaxreg.linalg.products import einsum, matmul
+from jaxreg.linalg.products import einsum, matmul, total
 
 MAX_KEPT_PAIR_BYTES = 2**23
 MAX_PAIRED = 128
@@ -179,8 +179,42 @@ class LongDesign(NamedTuple):
         return self.block().gram(weights)
 
 
+class ExtendedDesign(NamedTuple):
+    """A shared design, and a last column that is each member's own. Values for the rows are (n, B)."""
+
+    shared: SharedDesign
+    own: Array  # (n, B)
+
+    def block(self, block: Block) -> "ExtendedDesign":
+        return ExtendedDesign(self.shared.block(block), block.of(self.own, 0))
+
+    @property
+    def row_axis(self) -> int:
+        return 0
+
+    def times(self, coef: Array) -> Array:
+        return self.shared.times(coef[:-1]) + self.own * coef[-1:]
+
+    def transposed_times(self, values: Array) -> Array:
+        values = jnp.broadcast_to(values, self.own.shape)
+        return jnp.concatenate([self.shared.transposed_times(values), total(self.own * values, 0)[None]])
+
+    def moments(self, weights: Array, values: Array) -> Array:
+        return self.transposed_times(weights * values)
+
+    def forms(self, matrix: Array) -> Array:
+        return self.shared.forms(matrix[:-1, :-1]) + self.own * (
+            2 * self.times(matrix[-1]) - self.own * matrix[-1, -1:]
+        )
+
+    def gram(self, weights: Array) -> Array:
+        edge, corner = self.transposed_times(weights * self.own), self.shared.gram(weights)
+        corner = jnp.broadcast_to(corner, (*corner.shape[:2], edge.shape[1]))
+        return jnp.concatenate([jnp.concatenate([corner, edge[:-1, None]], axis=1), edge[None]])
+
+
 HeldDesign = SharedDesign | OwnDesigns
-Design = HeldDesign | LongDesign
+Design = HeldDesign | LongDesign | ExtendedDesign
 
 
 @jax.jit

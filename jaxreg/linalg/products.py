@@ -79,7 +79,7 @@ def dot(first: Array, second: Array) -> Array:
     """`first @ second`, by BLAS for NumPy arrays."""
     if namespace(first, second) is np:
         return first @ second
-    second = lax.broadcast_to_rank(second, first.ndim) if second.ndim > 1 else second
+    second = lax.broadcast_to_rank(second, first.ndim) if 1 < second.ndim < first.ndim else second
     return jnp.matmul(first, second, precision=_precision())
 
 

@@ -7,8 +7,9 @@ from jaxreg.arrays import Array, is_traced, namespace, pytree, static
 from jaxreg.linalg.products import dot
 from jaxreg.models.families.base import GLM
 from jaxreg.models.families.classical import Binomial, Gaussian, Poisson
-from jaxreg.statistics.linearised import Linearised, orthonormal
-from jaxreg.statistics.sample import root
+from jaxreg.solvers.direct import orthonormal
+from jaxreg.solvers.sample import root
+from jaxreg.statistics.linearised import Linearised
 from jaxreg.tails import tail
 
 LEVEL = 0.05

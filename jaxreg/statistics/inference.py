@@ -1,24 +1,26 @@
-"""The result of `infer`."""
+"""The result of `infer`, `infer_many` and `infer_groups`."""
 
+import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import Any, Literal
+import warnings
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, fresh, is_traced, namespace, pytree, special, static
-from jaxreg.fitting.prediction import features_from, linear
+from jaxreg.arrays import Array, fresh, is_traced, namespace, pytree, replaced, special, static
+from jaxreg.fitting.members import by_member, masked, place_of
+from jaxreg.fitting.prediction import features_from, linear, with_rank
 from jaxreg.fitting.result import Fit
-from jaxreg.inputs.convert import to_array
 from jaxreg.inputs.data import read_new
 from jaxreg.inputs.labels import is_classifier
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.values import FORGOTTEN_WEIGHTS
 from jaxreg.linalg.products import dot
 from jaxreg.models.families.base import GLM
-from jaxreg.tails import Test, critical, tail
+from jaxreg.statistics.effects import Effects, read_contrasts
+from jaxreg.tails import Test, critical, false_discovery_rates, log_tail, tail
 from jaxreg.text import frame, table
 
 N_DRAWS = 2**14
@@ -28,6 +30,8 @@ N_DRAWS = 2**14
 class Inference:
     """A fit and its uncertainty. Statistics list the intercept first, and are NaN for an unidentified coefficient.
 
+    For a batch every array has a leading axis, and `tables[i]` is one member.
+
     Attributes:
         root: (coefficients, r), whose product with its transpose is their covariance.
         centred_root: The same for a polynomial about its origin.
@@ -35,8 +39,9 @@ class Inference:
         n_rows: Those of positive weight, or the sum of frequency weights.
         dispersion: Pearson's estimate, or the value that was fixed.
         deviance, null_deviance, loglik: NaN unless the family is a distribution. The null model keeps the intercept
-            and the offset.
+            and the offset. A separated member of a batch has their limits.
         n_parameters: That `aic` and `bic` count.
+        lr: The likelihood-ratio test against a batch's `reduced` design.
         cov_type: The name of the covariance.
     """
 
@@ -52,6 +57,7 @@ class Inference:
     loglik: Array
     n_parameters: Array
     n_clusters: Array | None
+    lr: Test | None
     cov_type: str = static()
     quasi: bool = static()
     weighted: bool = static()
@@ -64,8 +70,8 @@ class Inference:
     @property
     def cov(self) -> Array:
         """(coefficients, coefficients)."""
-        xp, known = namespace(self.root), self.fit.identified.ravel()
-        return xp.where(known[:, None] & known[None], dot(self.root, self.root.T), np.nan)
+        xp, known = namespace(self.root), self._flat(self.fit.identified)
+        return xp.where(known[..., None] & known[..., None, :], dot(self.root, self.root.mT), np.nan)
 
     @property
     def statistics(self) -> Array:
@@ -73,9 +79,26 @@ class Inference:
         with np.errstate(divide="ignore", invalid="ignore"):
             return self.fit.params / self.se
 
-    @property
+    @functools.cached_property
     def pvalues(self) -> Array:
-        return tail(self.statistics**2, 1, self.df)
+        return tail(self.statistics**2, 1, self._df)
+
+    @property
+    def log_pvalues(self) -> Array:
+        """Natural logarithms, which stay finite where `pvalues` underflow."""
+        return log_tail(self.statistics**2, 1, self._df)
+
+    @property
+    def qvalues(self) -> Array:
+        """For a batch: Benjamini and Hochberg's false discovery rates, over the members, for each coefficient."""
+        if not self.fit.status.ndim:
+            raise ValueError("qvalues adjust over the members of a batch, and this is one fit")
+        return false_discovery_rates(self.pvalues)
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        """The labels of the members, for a result of `infer_groups`."""
+        return getattr(self.fit, "groups", None)
 
     aic = property(lambda self: 2 * (self.n_parameters - self.loglik))
     bic = property(lambda self: namespace(self.loglik).log(self.n_rows) * self.n_parameters - 2 * self.loglik)
@@ -93,7 +116,7 @@ class Inference:
 
     def interval(self, level: float = 0.95) -> Array:
         """Wald's intervals (k, 2)."""
-        reach = critical(level, self.df) * self.se
+        reach = critical(level, self._df) * self.se
         params = self.fit.params
         return namespace(reach).stack([params - reach, params + reach], axis=-1)
 
@@ -103,7 +126,7 @@ class Inference:
             raise ValueError(f"ratios need a log link or a binomial's logit, and this is {self.fit.family.label}")
         xp = namespace(self.root)
         with np.errstate(over="ignore"):
-            return xp.exp(xp.concatenate([self.fit.params[:, None], self.interval(level)], axis=1))
+            return xp.exp(xp.concatenate([self.fit.params[..., None], self.interval(level)], axis=-1))
 
     def wald(self, contrasts: Any, value: Any = 0.0) -> Test:
         """Test that some contrasts of the coefficients all equal `value`. NaN if the data do not determine them.
@@ -111,22 +134,32 @@ class Inference:
         A contrast is a coefficient's name, a dict from names to multipliers, or a multiplier for each coefficient.
         Pass one, or a list of them.
         """
-        xp, matrix = namespace(self.root), self._contrasts(contrasts)
-        null, eps = self.fit.null_vector.ravel(), float(np.finfo(self.root.dtype).eps)
-        known = (abs(dot(matrix, null)) <= eps**0.5 * dot(abs(matrix), abs(null))).all() & self.fit.ok
-        gaps, root = (
-            dot(matrix, self.fit.filled(0.0).params.ravel()) - xp.asarray(value, matrix.dtype),
-            dot(matrix, self.root),
-        )
-        se = xp.linalg.norm(root, axis=1)
+        xp, matrix = namespace(self.root), read_contrasts(contrasts, self.fit.all_names, self.root)
+        estimates, root, known = self._combined(matrix)
+        se, eps = xp.linalg.norm(root, axis=-1), float(np.finfo(self.root.dtype).eps)
         se = xp.where(se > 0, se, 1)
-        left, singular, _ = xp.linalg.svd(xp.nan_to_num(root / se[:, None]), full_matrices=False)
-        kept = singular > eps**0.5 * singular[0]  # a contrast may repeat others
-        chi2 = xp.square(xp.where(kept, dot(gaps / se, left) / xp.where(kept, singular, 1), 0)).sum()
+        gaps = (estimates - with_rank(xp.asarray(value, matrix.dtype), estimates.ndim)) / se
+        left, singular, _ = xp.linalg.svd(xp.nan_to_num(root / se[..., None]), full_matrices=False)
+        kept = singular > eps**0.5 * singular[..., :1]  # a contrast may repeat others
+        chi2 = xp.square(xp.where(kept, (gaps[..., None] * left).sum(-2) / xp.where(kept, singular, 1), 0)).sum(-1)
         # A covariance of too low a rank, as from few clusters, cannot judge all that was asked.
-        scaled = matrix * xp.nan_to_num(self.se.ravel(), nan=1)[None] / se[:, None]
-        known &= kept.any() & (xp.linalg.matrix_rank(scaled, rtol=eps**0.5) <= kept.sum())
-        return Test.of(xp.where(known, chi2, np.nan)[()], xp.maximum(kept.sum(), 1).astype(se.dtype), self.df)
+        scaled = with_rank(matrix, root.ndim) * xp.nan_to_num(self._flat(self.se), nan=1)[..., None, :] / se[..., None]
+        singular = xp.linalg.svd(xp.nan_to_num(scaled), compute_uv=False)
+        known = known.all(-1) & kept.any(-1) & ((singular > eps**0.5 * singular[..., :1]).sum(-1) <= kept.sum(-1))
+        return Test.of(xp.where(known, chi2, np.nan)[()], xp.maximum(kept.sum(-1), 1).astype(se.dtype), self.df)
+
+    def contrast(self, contrast: Any) -> Effects:
+        """One contrast, as in `wald`, with its error and its test: for a batch, a table with a row for each member."""
+        matrix = read_contrasts(contrast, self.fit.all_names, self.root)
+        if len(matrix) != 1:
+            raise ValueError(f"contrast takes one contrast, not {len(matrix)}; wald tests several at once")
+        estimate, root, known = self._combined(matrix)
+        coef, se = (masked(known, part)[..., 0][()] for part in (estimate, _lengths(root)))
+        return Effects(coef, se, None, self.df, self.n_rows, self.fit.status, self.fit.schema.members)
+
+    def member(self, label: Any) -> Self:
+        """The table of the group, or the response, that has this label."""
+        return self[place_of(self.fit.schema.members, label)]
 
     def band(
         self,
@@ -146,6 +179,8 @@ class Inference:
         fit, family = self.fit, self.fit.family
         if kind not in ("confidence", "prediction") or scale not in ("mean", "link" * (kind == "confidence")):
             raise ValueError("kind must be 'confidence' or 'prediction', and scale 'mean' or, for the first, 'link'")
+        if fit.status.ndim:
+            raise ValueError("a band is of one fit; take a member of the batch first, as in tables[0].band(X)")
         if family.n_predictors > 1:
             raise ValueError("a multinomial's bands come from the bootstrap")
         data, reach = read_new(fit.schema, family, X, None, weights, offset, exposure, ()), critical(level, self.df)
@@ -164,12 +199,37 @@ class Inference:
                 return xp.sort(xp.asarray(family.mean(xp.clip(ends, *family.eta_range))), axis=1)
 
     def to_frame(self, backend: Any = "pandas") -> Any:
-        """A "pandas" or "polars" dataframe, with a row for each coefficient."""
-        return frame({"term": self.fit.all_names, **self._columns("statistic", "pvalue", "lower", "upper")}, backend)
+        """A "pandas" or "polars" dataframe, with a row for each coefficient of each member."""
+        columns = {"term": self.fit.all_names, **self._columns("statistic", "pvalue", "lower", "upper")}
+        if self.fit.status.ndim:
+            columns |= {"log_pvalue": self._flat(self.log_pvalues), "qvalue": self._flat(self.qvalues)}
+            tested = ("statistic", "pvalue", "log_pvalue", "qvalue") if self.lr else ()
+            each = {f"lr_{name}": getattr(self.lr, name) for name in tested} | {"n_rows": self.n_rows}
+            columns |= {name: np.reshape(values, (-1, 1)) for name, values in each.items()}
+        return frame(by_member(columns, self.fit.status, self.fit.schema.members), backend)
+
+    def __len__(self) -> int:
+        return len(self.fit)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, members: Any) -> Self:
+        fit = self.fit[members]
+        return dataclasses.replace(jax.tree.map(lambda leaf: leaf[members], replaced(self, fit=None)), fit=fit)
 
     def __repr__(self) -> str:
-        if is_traced(self) or np.ndim(self.fit.status):
+        if is_traced(self) or np.ndim(self.fit.status) > 1:
             return f"Inference({self.fit!r})"
+        if self.fit.status.ndim:
+            with warnings.catch_warnings(action="ignore"):  # of a coefficient that no member has
+                columns = {f"median {name}": np.nanmedian(part, 0) for name, part in list(self._columns().items())}
+            columns |= {
+                "p < 0.05": (self.pvalues < 0.05).sum(0).ravel(),
+                "q < 0.05": (self.qvalues < 0.05).sum(0).ravel(),
+            }
+            lines = [f"{self.fit}; {self.cov_type} standard errors", table(self.fit.all_names, columns)]
+            return "\n".join(lines + [f"Against the reduced design, {self.lr}"] * bool(self.lr))
         family, columns = self.fit.family, self._columns("z" if self.df is None else "t", "p", "2.5%", "97.5%")
         if family.link in ("log", "logit") and family.n_predictors == 1:
             columns["odds ratio" if family.link == "logit" else "rate ratio"] = self.ratios()[:, 0]
@@ -194,29 +254,27 @@ class Inference:
         )
         return "\n".join(filter(None, [heading, table(self.fit.all_names, columns), *footers]))
 
+    @property
+    def _df(self) -> Array | None:
+        """For each coefficient."""
+        if self.df is None or not self.fit.status.ndim:
+            return self.df
+        return self.df.reshape(self.df.shape + (1,) * (self.fit.last.ndim - self.df.ndim))
+
+    def _flat(self, values: Array) -> Array:
+        """With a multinomial's classes and coefficients on one axis."""
+        return values.reshape(*self.fit.status.shape, -1)
+
     def _columns(self, *names: str) -> dict[str, np.ndarray]:
-        parts = (self.fit.params, self.se, self.statistics, self.pvalues, *np.moveaxis(self.interval(), -1, 0))
-        return dict(zip(("coef", "se", *names), map(np.ravel, parts), strict=True))
+        tests = (self.statistics, self.pvalues, *np.moveaxis(self.interval(), -1, 0)) if names else ()
+        return dict(zip(("coef", "se", *names), map(self._flat, (self.fit.params, self.se, *tests)), strict=True))
 
-    def _contrasts(self, given: Any) -> Array:
-        names = self.fit.all_names
-        several = isinstance(given, list | tuple) and len(given) and not np.issubdtype(type(given[0]), np.number)
-
-        def row(contrast: Any) -> Array:
-            contrast = {contrast: 1} if isinstance(contrast, str) else contrast
-            if isinstance(contrast, Mapping) and (unknown := [name for name in contrast if name not in names]):
-                raise ValueError(f"no coefficient is called {unknown[0]!r}; they are {list(names)}")
-            return to_array(
-                "contrasts", [contrast.get(name, 0) for name in names] if isinstance(contrast, Mapping) else contrast
-            )
-
-        xp = namespace(self.root)
-        rows = [xp.atleast_2d(xp.asarray(row(each), self.root.dtype)) for each in (given if several else [given])]
-        if any(each.shape[1:] != (len(names),) for each in rows):
-            raise ValueError(
-                f"a contrast needs a multiplier for each of the {len(names)} coefficients, intercept first"
-            )
-        return xp.concatenate(rows)
+    def _combined(self, matrix: Array) -> tuple[Array, Array, Array]:
+        """The contrasts (..., c), their root (..., c, r), and whether the data determine them."""
+        null, eps = self._flat(self.fit.null_vector), float(np.finfo(self.root.dtype).eps)
+        known = masked(self.fit.ok, abs(dot(null, matrix.T)) <= eps**0.5 * dot(abs(null), abs(matrix).T), False)
+        root = dot(with_rank(matrix, self.root.ndim), self.root)
+        return dot(self._flat(self.fit.filled(0.0).params), matrix.T), root, known
 
     def _predictive(self, eta: Array, se: Array, precision: Array, level: float, *, counted: bool) -> Array:
         family, xp = self.fit.family, namespace(eta)

@@ -1,20 +1,21 @@
 """How well a distribution fits: its deviances and its likelihood."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, fresh
-from jaxreg.fitting import eager, implicit
-from jaxreg.inputs.route import Route
+from jaxreg.arrays import Array, is_traced, namespace
+from jaxreg.fitting.members import masked
+from jaxreg.fitting.result import Fit
 from jaxreg.models.families.base import GLM
 from jaxreg.models.families.classical import Binomial, Gaussian
 from jaxreg.models.families.negative_binomial import NegativeBinomial
-from jaxreg.solvers.problem import Problem
+from jaxreg.solvers.problem import Problem, Solution
+from jaxreg.solvers.sample import Sample
 from jaxreg.statistics.linearised import Linearised
-from jaxreg.statistics.sample import Sample
-from jaxreg.statistics.terms import terms_at
+from jaxreg.statistics.terms import eta_at, terms_at
 
 
 class Likelihood(NamedTuple):
@@ -23,44 +24,54 @@ class Likelihood(NamedTuple):
     loglik: Array
 
     @classmethod
-    def of(cls, near: Linearised, problem: Problem, route: Route) -> "Likelihood":
-        xp, sample, family, weights = route.xp, near.sample, near.family, near.sample.weights
+    def of(cls, near: Linearised, intercepts: Array | None) -> "Likelihood":
+        """Given what `null_intercepts` found."""
+        xp, sample, family, weights = namespace(near.eta), near.sample, near.family, near.sample.weights
         if not isinstance(family, GLM):
-            return cls(*[xp.asarray(np.nan, route.dtype)[()]] * 3)
-        null = terms_at(family, _null_eta(sample, family, problem, route), sample.y)
-        deviance, null_deviance = (2 * (weights * terms.loss).sum() for terms in (near.terms, null))
+            return cls(*[np.nan * near.rank] * 3)
+        numbers = jax.tree.map(lambda leaf: leaf[:, 0], family) if sample.y.ndim > 1 else family
+        null = terms_at(numbers, xp.broadcast_to(_null_eta(sample, numbers, intercepts), near.eta.shape), sample.y)
+        deviance, null_deviance = (2 * (weights * terms.loss).sum(-1) for terms in (near.terms, null))
+        if family.quadratic:  # only the weights differ from row to row
+            levels = (sample.counts * family.saturated(sample.y, _ratio(weights, sample.counts))).sum(-1)
+            return cls(deviance, null_deviance, levels - sample.size * (xp.log(deviance / sample.size) + 1) / 2)
         # As in R, these two families' weights are precisions, and the others' count their rows again.
         counts = sample.counts if isinstance(family, Gaussian | Binomial) else weights
-        dispersion = deviance / counts.sum() if family.dispersed else 1
-        precision = xp.where(counts > 0, weights / xp.where(counts > 0, counts, 1), 1) / dispersion
-        return cls(
-            deviance, null_deviance, (counts * family.saturated(sample.y, precision)).sum() - deviance / dispersion / 2
-        )
+        dispersion = deviance / counts.sum(-1) if family.dispersed else xp.ones((1,) * deviance.ndim, deviance.dtype)
+        saturated = family.saturated(sample.y, _ratio(weights, counts) / dispersion[..., None])
+        return cls(deviance, null_deviance, (counts * saturated).sum(-1) - deviance / dispersion / 2)
 
 
-@jax.jit
-def _eta(family: GLM, mean: Array) -> Array:
-    return family.functions.eta(mean)
+def null_intercepts(problem: Problem, fit: Fit, solve: Callable[[Problem], Solution], *, padded: bool) -> Array | None:
+    """Of the model that keeps only the intercept and the offset, as (..., classes); None if a formula gives them.
 
-
-def _null_eta(sample: Sample, family: GLM, problem: Problem, route: Route) -> Array:
-    """Of the model that keeps only the intercept and the offset."""
-    xp, share, offset = route.xp, sample.weights / sample.weights.sum(), sample.offset
-    if not problem.intercept:
-        return offset
-    if family.quadratic:
-        return offset + (share * (sample.y - offset)).sum()
-    if family.n_predictors == 1 and not route.traced and not offset.any():
-        return offset + xp.asarray(_eta(*fresh((family, (share * sample.y).sum()))))
-    # A short design of zeros takes the program that the fit itself compiled.
-    short = route.on_host and problem.n_rows <= eager.MAX_PADDED_ROWS
-    k = problem.n_columns if short else 1
-    null = problem.replace(
-        X=xp.zeros((1, problem.n_rows, k - 1), route.dtype), features=None, origin=None, descent=None
-    )
-    null = null.replace(start=xp.full((1, k * family.n_predictors), np.nan, route.dtype))
+    A design `padded` with columns of zeros takes the program that the fit itself compiled.
+    """
+    xp, family = namespace(problem.start), fit.family
+    plain = family.n_predictors == 1 and not is_traced(problem.offset) and not problem.offset.any()
+    if not isinstance(family, GLM) or not problem.intercept or family.quadratic or plain:
+        return None
+    k, members = (problem.n_columns, len(problem.X)) if padded else (1, 1)
+    zeros = xp.broadcast_to(xp.zeros((), problem.dtype), (members, problem.n_rows, k - 1))
+    start = xp.full((1, k * family.n_predictors), np.nan, problem.dtype)
+    null = problem.replace(X=zeros, features=None, origin=None, descent=None, start=start)
     if family.nuisance is not None:
-        null = null.replace(family=NegativeBinomial((1 / family.nuisance)[None], family.link))
-    solution = implicit.solve(null) if route.traced else eager.solve_one(null, lambda: None)
-    intercepts = xp.where(solution.status == 0, solution.coef[0, ::k], np.nan)
-    return offset + (intercepts[:, None] if family.n_predictors > 1 else intercepts)
+        null = null.replace(family=NegativeBinomial(1 / xp.nan_to_num(family.nuisance).reshape(-1), family.link))
+    solution = solve(null)
+    intercepts = masked(solution.status == 0, solution.coef[:, ::k])
+    return xp.broadcast_to(intercepts, (fit.status.size, family.n_predictors)).reshape(*fit.status.shape, -1)
+
+
+def _null_eta(sample: Sample, family: GLM, intercepts: Array | None) -> Array:
+    xp, share, offset = namespace(sample.y), sample.weights / sample.weights.sum(-1, keepdims=True), sample.offset
+    if intercepts is not None:
+        return offset + (xp.moveaxis(intercepts, -1, 0)[..., None] if family.n_predictors > 1 else intercepts)
+    if not sample.scaling.intercept:
+        return offset
+    mean = (share * (sample.y - offset)).sum(-1, keepdims=True)
+    return offset + (mean if family.quadratic else eta_at(family.link, mean))
+
+
+def _ratio(weights: Array, counts: Array) -> Array:
+    xp = namespace(weights)
+    return xp.where(counts > 0, weights / xp.where(counts > 0, counts, 1), 1)

@@ -1,4 +1,7 @@
-"""A fit as the weighted least-squares problem that it is near its optimum, in orthonormal columns."""
+"""A fit as the weighted least-squares problem that it is near its optimum, in orthonormal columns.
+
+The shapes given are one fit's. A tile's members are on a further leading axis, which follows that of any classes.
+"""
 
 import dataclasses
 import functools
@@ -6,6 +9,7 @@ import functools
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, special
+from jaxreg.fitting.members import masked
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.verbs import fit_one
 from jaxreg.inputs.data import Data
@@ -14,12 +18,10 @@ from jaxreg.inputs.schema import Schema
 from jaxreg.linalg.products import dot
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.robust import Huber, Quantile
-from jaxreg.solvers.geometry.whitening import factorise
-from jaxreg.solvers.problem import Problem, Solution
-from jaxreg.statistics.sample import Sample, root
+from jaxreg.solvers.direct import is_direct, least_squares, orthonormal
+from jaxreg.solvers.problem import Problem, Status
+from jaxreg.solvers.sample import Sample, root
 from jaxreg.statistics.terms import Terms, terms_at
-
-MAX_GRAM_CONDITION = 1e5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Linearised:
     """`basis @ basis.T` inverts the information, in standard coefficients."""
 
     fit: Fit
-    family: Family  # with harmless numbers, if a traced fit failed
+    family: Family  # ready for arrays of rows, and with harmless numbers where a fit failed
     sample: Sample
     eta: Array
     terms: Terms
@@ -38,54 +40,54 @@ class Linearised:
 
     @classmethod
     def of(cls, problem: Problem, data: Data, schema: Schema, route: Route, *, repeats: bool = False) -> "Linearised":
-        """Fit the problem. Least squares needs nothing more than the basis, if that is well-conditioned."""
-        plain = route.on_host and problem.family.quadratic and problem.tol is None and problem.descent is None
-        if plain and problem.weights.min() >= 0 < problem.weights.max() < np.inf:
-            sample = Sample.of(problem, route, repeats=repeats)
-            if (
-                np.isfinite(sample.y - sample.offset).all()
-                and (basis := _by_gram(sample.columns, sample.weights)) is not None
-            ):
-                solution, eta = _least_squares(sample, basis)
-                fit, rank = Fit.from_solution(solution, problem, schema, 0), np.float64(len(basis))
-                return cls(
-                    fit,
-                    fit.family,
-                    sample,
-                    eta,
-                    terms_at(fit.family, eta, sample.y),
-                    sample.weights,
-                    sample.columns,
-                    basis,
-                    rank,
-                )
-        return cls._at(fit_one(problem, data, schema, route), Sample.of(problem, route, repeats=repeats))
+        """Fit one problem."""
+        if not (is_direct(problem) and problem.weights.any()):
+            return cls.at(fit_one(problem, data, schema, route), Sample.of(problem, repeats=repeats))
+        sample = Sample.of(problem, repeats=repeats)
+        solution, eta, basis = least_squares(sample)
+        if solution.status[0]:
+            return cls.at(fit_one(problem, data, schema, route), sample)
+        return cls.direct(Fit.from_solution(solution, problem, schema, 0), sample, eta, basis)
 
     @classmethod
-    def _at(cls, fit: Fit, sample: Sample) -> "Linearised":
-        xp, filled, columns = namespace(sample.y), fit.filled(0.0) if is_traced(fit.status) else fit, sample.columns
-        family, params = filled.family, (filled.centred or filled).params
-        eta = dot(sample.scaling.from_user(params.reshape(-1, 1)).reshape(params.shape), columns.T) + sample.offset
-        terms = terms_at(family, eta, sample.y)
+    def direct(cls, fit: Fit, sample: Sample, eta: Array, basis: Array) -> "Linearised":
+        """From what `least_squares` found."""
+        terms, rank = terms_at(fit.family, eta, sample.y), basis.any(-2).sum(-1, dtype=float)
+        return cls(fit, fit.family, sample, eta, terms, sample.weights, sample.columns, basis, rank)
+
+    @classmethod
+    def at(cls, fit: Fit, sample: Sample) -> "Linearised":
+        """A separated fit is taken at its limit, and with the rank that its design has."""
+        xp, columns, tile = namespace(sample.y), sample.columns, fit.status.ndim > 0
+        separated, eta = fit.status == Status.SEPARATED.value, eta_of(fit, sample)
+        family = fit.family.given(xp.nan_to_num(fit.family.nuisance)) if fit.family.estimates else fit.family
+        terms, family = terms_at(family, eta, sample.y), family.along(1) if tile else family
         working = terms.information
         if isinstance(family, Quantile):  # rounding must not decide the side of a row that the fit passes through
-            apart = terms.loss > float(np.finfo(eta.dtype).eps) ** 0.5 * terms.loss.mean()
+            apart = terms.loss > float(np.finfo(eta.dtype).eps) ** 0.5 * terms.loss.mean(-1, keepdims=True)
             terms, working = terms._replace(slope=xp.where(apart, terms.slope, 0)), _density(family, sample, eta)
-        working = working * sample.weights[(None,) * (working.ndim - 1)]
-        magnitude = xp.where(sample.scaling.constant, 0, abs(sample.scaling.centre) / sample.scaling.scale)
-        n_classes, scaled = family.n_predictors, isinstance(family, Huber) and family.estimates
+        n_classes, scaled, chances = family.n_predictors, isinstance(family, Huber) and family.estimates, terms.mean
+        if is_traced(separated) or separated.any():
+            even = _like(separated[..., None], working)
+            working, chances = (xp.where(even, 1 / n_classes, each) for each in (working, chances))
+        working, magnitude = working * _like(sample.weights, working), sample.magnitude
+        stacked, weights = columns, working
         if n_classes > 1:  # the information is the variance, over the classes, of each class's copy of the row
-            shifted = xp.eye(n_classes, dtype=eta.dtype)[:, None] - terms.mean.T[None]
-            columns = (shifted[..., None] * columns[None, :, None]).reshape(n_classes, len(columns), -1)
-            magnitude = xp.tile(magnitude, (n_classes, 1))
+            own = xp.eye(n_classes, dtype=eta.dtype).reshape(n_classes, *(1,) * sample.y.ndim, n_classes)
+            shifted = own - xp.moveaxis(chances, 0, -1)[None]
+            columns = (shifted[..., None] * columns[None, ..., None, :]).reshape(*shifted.shape[:-1], -1)
+            stacked, weights = xp.concatenate(list(columns), axis=-2), xp.concatenate(list(working), axis=-1)
+            magnitude = xp.concatenate([magnitude] * n_classes, axis=-2)
         elif scaled:  # the scale enters the Hessian as one more column would
-            columns, magnitude = xp.hstack([columns, -terms.slope[:, None]]), xp.vstack([magnitude, 0 * magnitude[:1]])
-        basis, kept = orthonormal(columns.reshape(-1, columns.shape[-1]), working.ravel(), magnitude)
-        return cls(fit, family, sample, eta, terms, working, columns, basis, kept.sum().astype(eta.dtype) - scaled)
+            columns = xp.broadcast_to(columns, (*eta.shape, columns.shape[-1]))
+            stacked = columns = xp.concatenate([columns, -terms.slope[..., None]], axis=-1)
+            magnitude = xp.concatenate([magnitude, 0 * magnitude[..., :1, :]], axis=-2)
+        basis, kept = orthonormal(stacked, weights, magnitude)
+        return cls(fit, family, sample, eta, terms, working, columns, basis, kept.sum(-1).astype(eta.dtype) - scaled)
 
     @property
     def basis(self) -> Array:
-        return self.full_basis[: self.fit.last.size]
+        return self.full_basis[..., : len(self.fit.all_names), :]
 
     @functools.cached_property
     def design(self) -> Array:
@@ -95,70 +97,71 @@ class Linearised:
     @functools.cached_property
     def leverage(self) -> Array:
         squares = namespace(self.design).einsum("...r,...r->...", self.design, self.design)
-        return (self.working * squares).reshape(-1, len(self.sample.y)).sum(0)
+        return self.over_classes(self.working * squares)
 
     @property
     def scores(self) -> Array:
         """Each row's gradient (n, r) in the basis, at weight 1."""
         slope = self.terms.slope
-        scores = (slope[..., None] * self.design).reshape(-1, *self.design.shape[-2:]).sum(0)
-        if len(self.full_basis) > len(self.basis):  # the scale's is (1 - slope**2) / 2, where its column gave -slope**2
-            scores += ((1 + slope**2) / 2)[:, None] * self.full_basis[-1:]
+        scores = self.over_classes(slope[..., None] * self.design)
+        if (
+            self.full_basis.shape != self.basis.shape
+        ):  # the scale's is (1 - slope**2) / 2, where its column gave -slope**2
+            scores += ((1 + slope**2) / 2)[..., None] * self.full_basis[..., -1:, :]
         return scores
+
+    def over_classes(self, values: Array) -> Array:
+        return values.sum(0) if self.family.n_predictors > 1 else values
 
     def pearson(self, family: GLM) -> Array:
         """The residuals in units of their standard deviation at dispersion 1."""
         xp, sample, terms = namespace(self.working), self.sample, self.terms
+        if family.quadratic:
+            return -terms.slope * root(sample.weights)
         variance = terms.mean if family.n_predictors > 1 else family.unit_variance(terms.mean)
         residuals = -terms.slope if family.n_predictors > 1 else sample.y - terms.mean
-        return residuals * root(
-            xp.broadcast_to(sample.weights, variance.shape) / xp.where(variance > 0, variance, np.inf)
-        )
+        return residuals * root(_like(sample.weights, variance) / xp.where(variance > 0, variance, np.inf))
 
 
-def orthonormal(columns: Array, weights: Array, magnitude: Array) -> tuple[Array, Array]:
-    """The matrix that makes standard `columns` orthonormal under these weights, and which of its columns are not 0."""
-    if namespace(columns) is np and (basis := _by_gram(columns, weights)) is not None:
-        return basis, np.ones(len(basis), bool)
-    total = weights.sum()
-    singular, directions, kept = factorise(columns * root(weights / total)[:, None], magnitude)
-    return (directions / singular).T / total**0.5, kept
+def eta_of(fit: Fit, sample: Sample) -> Array:
+    """The linear predictor. A separated fit's rows are far out where they run off; any other failure's is the offset."""
+    xp, held, batch = namespace(sample.y), fit.centred or fit, fit.status.shape
+
+    def times(params: Array) -> Array:
+        standard = sample.from_user(params.reshape(*batch, -1, 1)).reshape(*batch, -1, sample.columns.shape[-1])
+        if batch and len(sample.columns) == 1:
+            eta = dot(standard.reshape(-1, standard.shape[-1]), sample.columns[0].T).reshape(*standard.shape[:2], -1)
+        else:
+            eta = dot(standard, sample.columns.mT)
+        return xp.moveaxis(eta, -2, 0) if fit.family.n_predictors > 1 else eta[..., 0, :]
+
+    separated = fit.status == Status.SEPARATED.value
+    eta = times(masked(fit.ok | separated, fit.last if fit.centred is None else fit.centred.params, 0)) + sample.offset
+    if is_traced(separated) or separated.any():
+        push = times(masked(separated, held.direction, 0))
+        longest = abs(push).max((0, -1) if fit.family.n_predictors > 1 else -1, keepdims=True)
+        eta += push * (float(np.finfo(eta.dtype).eps) ** -0.375 / xp.where(longest > 0, longest, 1))
+    return eta
 
 
-def _by_gram(columns: np.ndarray, weights: np.ndarray) -> np.ndarray | None:
-    """Far quicker; None if it would lose a digit that matters."""
-    weighted = columns if (weights == 1).all() else columns * root(weights)[:, None]
-    if not np.isfinite(gram := weighted.T @ weighted).all():
-        return None
-    values, vectors = np.linalg.eigh(gram)
-    return vectors / np.sqrt(values) if values[0] * MAX_GRAM_CONDITION > values[-1] else None
-
-
-def _least_squares(sample: Sample, basis: np.ndarray) -> tuple[Solution, np.ndarray]:
-    """And its linear predictor."""
-    y, total = sample.y - sample.offset, sample.weights.sum()
-    level = sample.weights @ y / total * sample.scaling.intercept
-    coef = basis @ ((sample.weights * (y - level)) @ sample.columns @ basis)
-    coef[0] += level
-    fitted, zeros, ok = sample.columns @ coef, np.zeros((1, len(coef))), np.zeros(1, np.int32)
-    objective = np.square(y - fitted)[None] @ sample.weights / (2 * total)
-    return Solution(
-        sample.scaling.to_user(coef[:, None]).T, objective, ok, ok + 1, zeros, zeros, None
-    ), fitted + sample.offset
+def _like(values: Array, other: Array) -> Array:
+    """With an axis for the classes, if the `other` has one."""
+    return values[(None,) * (other.ndim - values.ndim)]
 
 
 def _density(family: Quantile, sample: Sample, eta: Array) -> Array:
     """Of each response at its fitted quantile, by Powell's kernel with Hall and Sheather's bandwidth."""
-    xp, tau, n, residuals = namespace(sample.y), family.tau, sample.size, sample.y - eta
-    ndtri = special(xp).ndtri
+    xp, tau, n, residuals = namespace(sample.y), family.tau, sample.size[..., None], sample.y - eta
+    ndtri, counts = special(xp).ndtri, xp.broadcast_to(sample.counts, eta.shape)
     height = xp.exp(-(ndtri(tau) ** 2)) / (2 * np.pi)
     reach = xp.minimum(
         xp.cbrt(1.959964**2 / n * 1.5 * height / (2 * ndtri(tau) ** 2 + 1)), 0.99 * xp.minimum(tau, 1 - tau)
     )
-    order = xp.argsort(residuals)
-    ends = xp.cumsum(sample.counts[order])
-    low, high = (residuals[order[xp.searchsorted(ends, share * n)]] for share in (0.25, 0.75))
-    deviation = xp.sqrt((sample.counts * (residuals - (sample.counts * residuals).sum() / n) ** 2).sum() / (n - 1))
+    order = xp.argsort(residuals, axis=-1)
+    ordered, ends = xp.take_along_axis(residuals, order, -1), xp.cumsum(xp.take_along_axis(counts, order, -1), -1)
+    low, high = (xp.take_along_axis(ordered, (ends >= q * n).argmax(-1)[..., None], -1) for q in (0.25, 0.75))
+    centred = residuals - (counts * residuals).sum(-1, keepdims=True) / n
+    deviation = xp.sqrt((counts * centred**2).sum(-1, keepdims=True) / (n - 1))
     spread = xp.where(high > low, xp.minimum(deviation, (high - low) / 1.34), deviation)
     width = (ndtri(tau + reach) - ndtri(tau - reach)) * spread
     return xp.exp(-((residuals / width) ** 2) / 2) / (width * (2 * np.pi) ** 0.5)

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import jax
 import numpy as np
 
 from jaxreg.arrays import is_traced, namespace
@@ -12,6 +13,8 @@ from jaxreg.tails import Test
 
 def compare(reduced: Inference, full: Inference, test: Literal["lr", "F"] | None = None) -> Test:
     """Test the terms that `full` has and `reduced` lacks, by the change in fit. Both come from `infer`.
+
+    Two batches are compared member by member.
 
     Args:
         test: "lr" is the likelihood ratio, and "F" the deviance over the full model's estimate of the dispersion.
@@ -24,22 +27,42 @@ def compare(reduced: Inference, full: Inference, test: Literal["lr", "F"] | None
         raise ValueError("compare trusts the family's variance, and sandwich errors do not; use full.wald(names)")
     if reduced.fit.family.label != family.label:
         raise ValueError(f"the models must be of one family, but are {reduced.fit.family.label} and {family.label}")
+    numbers = zip(*(jax.tree.leaves(each.fit.family) for each in (reduced, full)), strict=False)
+    if not (family.estimates or is_traced((reduced, full)) or all(np.array_equal(*pair) for pair in numbers)):
+        raise ValueError("the families' numbers differ, as moderated thetas do; use infer_many(..., reduced=)")
     if test not in (None, "lr", "F") or (test == "F" and not estimated) or (test == "lr" and full.quasi):
         raise ValueError("test must be 'lr', for a likelihood, or 'F', for a dispersion that is estimated")
-    df = reduced.df_resid - full.df_resid
-    if not is_traced((reduced, full)):
-        if reduced.n_rows != full.n_rows or not (family.estimates or _on_the_same_rows(reduced, full)):
-            raise ValueError("the models were fitted to different rows or responses, as when one drops missing values")
-        if df <= 0 or (not family.estimates and reduced.deviance < full.deviance * (1 - 1e-6)):
-            raise ValueError("the first model must be the second with some terms removed")
-    xp = namespace(df)
-    if family.estimates or (test == "lr" and family.dispersed and estimated):
-        return Test.of(xp.maximum(2 * (full.loglik - reduced.loglik), 0), df, None)
-    return Test.of(xp.maximum(reduced.deviance - full.deviance, 0) / full.dispersion, df, full.df)
+    if reduced.fit.status.shape != full.fit.status.shape:
+        raise ValueError("the two batches must have the same members")
+    if not (is_traced((reduced, full)) or _on_the_same_rows(reduced, full)):
+        raise ValueError("the models were fitted to different rows or responses, as when one drops missing values")
+    return checked(likelihood_ratio(reduced, full, test), full)
+
+
+def likelihood_ratio(reduced: Inference, full: Inference, test: Literal["lr", "F"] | None = None) -> Test:
+    """NaN for a member of a batch to which the larger model adds nothing that its data determine."""
+    xp, family, df = namespace(full.df_resid), full.fit.family, reduced.df_resid - full.df_resid
+    noise = float(np.finfo(df.dtype).eps) ** 0.375 * (full.deviance + full.dispersion)
+    nested = (df > 0) & (family.estimates | ~(reduced.deviance < full.deviance - noise))
+    with np.errstate(all="ignore"):
+        if family.estimates or (test == "lr" and family.dispersed and full.df is not None):
+            chi2, df_resid = 2 * (full.loglik - reduced.loglik), None
+        else:
+            chi2, df_resid = (reduced.deviance - full.deviance) / full.dispersion, full.df
+        return Test.of(xp.where(nested, xp.maximum(chi2, 0), np.nan)[()], xp.maximum(df, 1), df_resid)
+
+
+def checked(test: Test, full: Inference) -> Test:
+    """Refuse a test that no member has, though some have a fit with residuals to judge it by."""
+    if not is_traced(test) and np.isnan(test.statistic).all() and (full.deviance * full.dispersion > 0).any():
+        raise ValueError("the reduced model must be the full one with some terms removed")
+    return test
 
 
 def _on_the_same_rows(reduced: Inference, full: Inference) -> bool:
     """As far as their null models can tell."""
     schemas = reduced.fit.schema, full.fit.schema
     comparable = schemas[0].intercept == schemas[1].intercept and not any(each.has_offset for each in schemas)
-    return not comparable or bool(np.isclose(reduced.null_deviance, full.null_deviance, rtol=1e-4, atol=0))
+    apart = abs(reduced.null_deviance - full.null_deviance) > 1e-4 * abs(full.null_deviance)
+    apart &= comparable and not full.fit.family.estimates
+    return np.array_equal(reduced.n_rows, full.n_rows, equal_nan=True) and not apart.any()

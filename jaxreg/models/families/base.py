@@ -203,6 +203,11 @@ class GLM(Family):
     def natural(self) -> tuple[Function, Function]:
         """From a mean to the natural parameter, in any units, and back."""
 
+    def information(self, eta: Array) -> Array:
+        """Fisher's, in a row of weight 1 at dispersion 1."""
+        stretch, variance = derivative(self.mean, eta), self.unit_variance(self.mean(eta))
+        return jnp.where(variance > 0, stretch * (stretch / jnp.where(variance > 0, variance, 1)), 0)
+
     def saturated(self, y: Array, precision: Array) -> Array:
         """The log-density of y at the mean y; at another it is `precision * loss` less. NaN without a closed form."""
         return math.nan * y

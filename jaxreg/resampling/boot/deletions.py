@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, pytree
-from jaxreg.fitting.result import Fit, tally
+from jaxreg.fitting.members import tally
+from jaxreg.fitting.result import Fit
 from jaxreg.resampling.boot import statistics
 from jaxreg.tails import critical
 from jaxreg.text import frame, table

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import Array, fresh, is_traced, namespace, pytree
-from jaxreg.fitting.result import Fit, tally
+from jaxreg.fitting.members import tally
+from jaxreg.fitting.result import Fit
 from jaxreg.inputs.labels import is_classifier
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.values import FORGOTTEN_WEIGHTS, is_weighted

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace
 from jaxreg.inputs.data import WeightKind, are_repeats
-from jaxreg.inputs.labels import read_codes
+from jaxreg.inputs.keys import read_codes
 from jaxreg.resampling.boot.draws import Resampler
 from jaxreg.resampling.streams import MAX_COUNT, check_count
 

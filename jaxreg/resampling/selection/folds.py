@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, pytree, static
-from jaxreg.inputs.labels import read_codes
+from jaxreg.inputs.keys import read_codes
 from jaxreg.linalg.products import sum_by
 from jaxreg.resampling.streams import threefry
 

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, pytree, static
-from jaxreg.fitting.result import Fit, tally
+from jaxreg.fitting.members import tally
+from jaxreg.fitting.result import Fit
 from jaxreg.resampling.selection.folds import Folds
 from jaxreg.solvers.problem import Status
 from jaxreg.text import frame, table

@@ -11,8 +11,9 @@ from jaxreg.fitting import threads, tiles
 from jaxreg.fitting.drawn import complete, solve_drawn
 from jaxreg.fitting.eager import Draw
 from jaxreg.fitting.errors import FitError
+from jaxreg.fitting.members import tally
 from jaxreg.fitting.programs import limited_jit
-from jaxreg.fitting.result import Fit, tally
+from jaxreg.fitting.result import Fit
 from jaxreg.inputs.assembly import about_the_middle, build_problem
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.route import Route

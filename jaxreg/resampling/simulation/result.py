@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, pytree, static
-from jaxreg.fitting.result import Fit, tally
+from jaxreg.fitting.members import tally
+from jaxreg.fitting.result import Fit
 from jaxreg.text import frame, table
 
 HEADINGS = {"bias2": "bias^2", "variance": "variance", "noise": "noise", "error": "error"}

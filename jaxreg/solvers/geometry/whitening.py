@@ -64,6 +64,6 @@ def factorise(matrix: Array, magnitude: Array) -> tuple[Array, Array, Array]:
     xp = namespace(matrix)
     matrix = xp.where(xp.isfinite(matrix), matrix, 0)  # LAPACK prints complaints about NaN
     _, singular, directions = xp.linalg.svd(xp.linalg.qr(matrix, mode="r"), full_matrices=False)
-    noise = (64 + len(matrix) ** 0.5) * singular[0] + xp.linalg.norm(directions * magnitude.T, axis=1)
+    noise = (64 + matrix.shape[-2] ** 0.5) * singular[..., :1] + xp.linalg.norm(directions * magnitude.mT, axis=-1)
     kept = singular > xp.finfo(matrix.dtype).eps * noise
-    return xp.where(kept, singular, 1)[:, None], xp.where(kept[:, None], directions, 0), kept
+    return xp.where(kept, singular, 1)[..., None], xp.where(kept[..., None], directions, 0), kept

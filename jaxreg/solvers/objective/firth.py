@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 
 from jaxreg.arrays import Array
-from jaxreg.linalg.designs import HeldDesign
+from jaxreg.linalg.designs import LongDesign
 from jaxreg.linalg.inverse import diagonal, identity_like, invert, log_determinant
 from jaxreg.solvers.objective.rows import Rows
 
@@ -35,7 +35,7 @@ class FirthRows(Rows):
         return self._augmented(coef).hessian(coef)
 
     def _augmented(self, coef: Array) -> Rows:
-        assert isinstance(self.design, HeldDesign)
+        assert not isinstance(self.design, LongDesign)
         curvatures = self.curvatures(coef)
         strength = jnp.expand_dims(self.strength.astype(curvatures.dtype), self.design.row_axis)
         trials = strength * curvatures * self.design.forms(invert(self._information(curvatures)))

@@ -1,0 +1,121 @@
+"""One fit for each group of a long table, and predictions that go to each row's own."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxreg.arrays import Array, namespace, pytree, replaced
+from jaxreg.fitting.layouts import Partition
+from jaxreg.fitting.members import masked
+from jaxreg.fitting.result import Fit
+from jaxreg.inputs.assembly import build_problem
+from jaxreg.inputs.convert import check_same_index, column_names
+from jaxreg.inputs.data import Data, Missing, effective_rows, read_new
+from jaxreg.inputs.frames import column, response_of
+from jaxreg.inputs.keys import check_labelled, read_groups
+from jaxreg.inputs.route import Route
+from jaxreg.inputs.schema import Schema
+from jaxreg.linalg.products import sum_by
+from jaxreg.models.model import Model
+from jaxreg.solvers.problem import Problem
+
+
+def by_group(
+    model: Model, data: Data, schema: Schema, groups: Any, route: Route, missing: Missing
+) -> tuple[Problem, Schema, Partition]:
+    """The problem of all the rows, the schema with the groups' labels, and which rows each group has."""
+    codes, labels = read_groups(groups, data.X.shape[1])
+    problem = build_problem(model, data, schema, None, route, batch=False)
+    if missing == "raise":
+        check_labelled("groups", codes, problem.weights[0] != 0)
+    if not len(labels.columns[0]):
+        raise ValueError("groups holds no labels")
+    partition = Partition.of(codes, len(labels.columns[0]), route)
+    return partition.centred(problem), replaced(schema, members=labels), partition
+
+
+@pytree
+class GroupFits(Fit):
+    """A batch with a member for each group.
+
+    Given `groups=`, a label for each row, a method sends each row to its own group's fit. That is the default for a
+    dataframe that has the columns by which the fit was grouped. Otherwise every group sees every row, as in any batch.
+    """
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        """The labels, sorted; tuples, if several columns made them."""
+        return self.members
+
+    def predict(
+        self,
+        X: Any,
+        *,
+        groups: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+        scale: Literal["mean", "link"] = "mean",
+    ) -> Array:
+        if (groups := self._groups(X, groups)) is None:
+            return super().predict(X, offset=offset, exposure=exposure, scale=scale)
+        data = read_new(self.schema, self.family, X, None, None, offset, exposure, ())
+        places = self._places(groups, np.ones(data.X.shape[0], bool))
+        return self._of_rows(places)._predict(_one_each(data), Route.of([*data, self.coef]), scale)[:, 0]
+
+    def predict_labels(
+        self, X: Any, *, groups: Any = None, threshold: Any = None, costs: Any = None, offset: Any = None
+    ) -> Array:
+        return self._labels(self.predict(X, groups=groups, offset=offset), threshold, costs)
+
+    def score(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        groups: Any = None,
+        weights: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+    ) -> Array:
+        """Each group's weighted mean loss on its own rows; NaN if it has none."""
+        if (groups := self._groups(X, groups)) is None:
+            return super().score(X, y, weights=weights, offset=offset, exposure=exposure)
+        y = response_of(X, dict(self.schema.sources).get("y")) if y is None else y
+        data = read_new(self.schema, self.family, X, y, weights, offset, exposure, ())
+        data, route = self._checked(data, Route.of([*data, self.coef]))
+        with route.entered(), np.errstate(invalid="ignore"):
+            shares = route.cast(effective_rows(self.family, data, route)[0][0])
+            places = self._places(groups, shares != 0)
+            losses = masked(shares != 0, self._of_rows(places)._score(_one_each(data), route), 0)
+            return sum_by(places, shares * losses, len(self)) / sum_by(places, shares, len(self))
+
+    def estimable(self, X: Any, *, groups: Any = None) -> Array:
+        if (groups := self._groups(X, groups)) is None:
+            return super().estimable(X)
+        X = self.schema.read(X)
+        return self[self._places(groups, np.ones(len(X), bool))]._estimable(X[:, None])[:, 0]
+
+    def _groups(self, X: Any, groups: Any) -> Any:
+        source = dict(self.schema.sources).get("groups", ())
+        names = [source] if isinstance(source, str) else list(source)
+        if groups is None and names and self.schema.members is not None and set(names) <= set(column_names(X) or ()):
+            groups = names
+        check_same_index({"X": X, "groups": (groups := column(X, groups))})
+        return groups
+
+    def _places(self, groups: Any, counted: Array) -> np.ndarray:
+        if self.schema.members is None:
+            raise ValueError("this is the fit to one group, so it takes no groups=")
+        codes, labels = read_groups(groups, len(counted))
+        check_labelled("groups", codes, counted)
+        return np.append(self.schema.members.places(labels), 0)[codes]
+
+    def _of_rows(self, places: np.ndarray) -> Fit:
+        """A member for each row, with no more than predicting needs."""
+        lean = replaced(self, last=None, direction=None, null_vector=None, schema=replaced(self.schema, members=None))
+        return lean[namespace(self.coef).asarray(places)]
+
+
+def _one_each(data: Data) -> Data:
+    """As a batch with one row for each member."""
+    return Data(data.X[:, None], *(None if part is None else part[0][:, None] for part in data[1:]))

@@ -1,0 +1,188 @@
+"""Two ways in which a batch's data are held: one member after another, or as groups of the rows of a long table."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import jax
+import numpy as np
+
+from jaxreg.arrays import Array, T, namespace
+from jaxreg.fitting import implicit, staged, threads
+from jaxreg.fitting.eager import Batch
+from jaxreg.inputs.assembly import about_the_middle
+from jaxreg.inputs.route import Route
+from jaxreg.progress import progress
+from jaxreg.solvers.direct import is_direct, least_squares
+from jaxreg.solvers.problem import Problem, Solution
+from jaxreg.solvers.sample import Sample
+
+HOST_CELLS = 2**18  # of a tile's designs, for NumPy to work on in cache
+DEVICE_CELLS = 2**24
+PROGRAM_CELLS = 2**23  # so much padding is preferred to compiling for one more length
+MIN_LENGTH = 8
+ROW_FIELDS = ("X", "y", "weights", "offset")
+
+Work = Callable[[Problem, Array], T]
+"""Of a tile, and the indices of its members."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Stack:
+    """Members of one length, as in `fit_many`. With `like`, they are solved in the tiles of a batch of that size."""
+
+    size: int
+    route: Route
+    like: int = 0
+
+    def solve(self, problem: Problem) -> Solution:
+        return implicit.solve(problem) if self.route.traced else Batch(problem, problem.size, like=self.like).solve()
+
+    def map(self, work: Work[T], problem: Problem) -> T:
+        """The results of `work` on each tile, joined."""
+        shared = len(problem.X) == len(problem.weights) == 1
+        cells = problem.n_rows * (min(problem.n_coef, 4) if shared else problem.n_coef) + problem.n_coef**2
+        return self.walk(lambda members: work(problem.select(members), members), cells * problem.family.n_predictors)
+
+    def walk(self, each: Callable[[Array], T], cells: int, width: int = 0) -> T:
+        """The same for a function of the members' indices alone, which works on so many cells for each."""
+        width = width or _width(cells, self.size, self.route)
+        if self.route.traced:
+            return staged.map_members(each, self.size, width)
+        done = threads.walk(lambda at: each(threads.members_from(at, width, self.size)), self.size, width, 16 * cells)
+        return jax.tree.map(lambda *parts: self.route.xp.concatenate(parts)[: self.size], *done)
+
+    def rows_of(self, values: Array, members: Array, length: int) -> Array:
+        return values
+
+
+@dataclasses.dataclass(frozen=True)
+class Partition:
+    """Groups of the rows of a problem whose X, y, weights and offset are shared. Groups of like size go together."""
+
+    order: np.ndarray  # of the rows, by group
+    starts: np.ndarray  # of each group in that order
+    sizes: np.ndarray
+    route: Route
+
+    @classmethod
+    def of(cls, codes: np.ndarray, count: int, route: Route) -> Self:
+        """A row whose code is -1 is in no group."""
+        keys = (codes + 1).astype(np.min_scalar_type(count))  # NumPy sorts 16 bits by radix
+        sizes = np.bincount(codes + 1, minlength=count + 1)
+        return cls(np.argsort(keys, kind="stable"), np.cumsum(sizes)[:-1], sizes[1:], route)
+
+    @property
+    def size(self) -> int:
+        return len(self.sizes)
+
+    def solve(self, problem: Problem) -> Solution:
+        pending, parts = np.arange(self.size), []
+        if is_direct(problem) and problem.n_columns <= self.sizes.max():
+            with np.errstate(all="ignore"):
+                solution = self.map(lambda tile, _: least_squares(Sample.of(tile, tile=True))[0], problem)
+            pending = np.flatnonzero(solution.status)
+            parts.append((np.arange(self.size), solution))
+        with progress(0 if self.route.traced else len(pending)):
+            for members, length in self._buckets(pending, problem.n_coef):
+                parts.append((members, self._solve_bucket(problem, members, length)))
+        return _in_order(parts, self.size)
+
+    def map(self, work: Work[T], problem: Problem) -> T:
+        """The results of `work` on each tile, in the order of the groups. NumPy's tiles need hardly any padding."""
+        cells = problem.n_coef * problem.family.n_predictors
+        tiles = self._buckets(np.arange(self.size), cells) if not self.route.on_host else self._close_fitting(cells)
+
+        def each(place: int) -> tuple[np.ndarray, T]:
+            members, length = tiles[place]
+            return members, work(self.take(problem, members, length), members)
+
+        if self.route.traced:
+            return _in_order([each(place) for place in range(len(tiles))], self.size)
+        most = max(len(members) * length for members, length in tiles)
+        return _in_order(threads.walk(each, len(tiles), 1, 64 * cells * most, counts=0), self.size)
+
+    def take(self, problem: Problem, members: np.ndarray, length: int) -> Problem:
+        """These groups, each padded to this length with rows of weight 0."""
+        rows, xp = self._rows(members, length), self.route.xp
+        own = {name: _at(getattr(problem, name)[0], rows) for name in ROW_FIELDS}
+        own["weights"] = xp.where(np.arange(length) < self.sizes[members, None], own["weights"], False)
+        return problem.select(members).replace(**own)
+
+    def rows_of(self, values: Array, members: np.ndarray, length: int) -> Array:
+        """A tile's share of the `values` (1, n) of all the rows."""
+        return values[0][self._rows(members, length)]
+
+    def centred(self, problem: Problem) -> Problem:
+        """With a polynomial's origin moved to suit each group."""
+
+        def origin(tile: Problem, _: np.ndarray) -> Array:
+            own = about_the_middle(tile, tile.X, tile.weights, self.route).origin
+            return self.route.xp.zeros(tile.X.shape[::2], problem.dtype) if own is None else own
+
+        if problem.features is None:
+            return problem
+        origins = self.map(origin, problem.replace(origin=None))
+        return problem.replace(origin=origins if self.route.traced or origins.any() else None)
+
+    def _solve_bucket(self, problem: Problem, members: np.ndarray, length: int) -> Solution:
+        if not self.route.on_host:
+            return Stack(len(members), self.route).solve(self.take(problem, members, length))
+        own = (*ROW_FIELDS, "origin", "family")
+
+        def draw(places: np.ndarray) -> dict[str, Array]:
+            tile = self.take(problem, members[places], length)
+            return {name: getattr(tile, name) for name in own}
+
+        return Batch(self.take(problem, members[:1], length), len(members), draw, own_design=True).solve()
+
+    def _rows(self, members: np.ndarray, length: int) -> np.ndarray:
+        return self.order[self.starts[members, None] + np.minimum(np.arange(length), self.sizes[members, None] - 1)]
+
+    def _buckets(self, members: np.ndarray, n_coef: int) -> list[tuple[np.ndarray, int]]:
+        """The groups that share a length, and so a compiled program: the split that costs least, padding included."""
+        lengths, ranks = np.unique(_rounded_up(self.sizes[members]), return_inverse=True)
+        below = np.concatenate([[0], np.cumsum(np.bincount(ranks))])
+        best: list[tuple[int, list[int]]] = [(0, [0])]  # the cost and the cuts, for each number of the shortest
+        for end, length in enumerate(lengths, 1):
+            costs = [cost + (below[end] - below[cuts[-1]]) * length * n_coef + PROGRAM_CELLS for cost, cuts in best]
+            best.append((min(costs), [*best[int(np.argmin(costs))][1], end]))
+        spans = itertools.pairwise(best[-1][1])
+        return [(members[(ranks >= begin) & (ranks < end)], int(lengths[end - 1])) for begin, end in spans]
+
+    def _close_fitting(self, cells: int) -> list[tuple[np.ndarray, int]]:
+        """Tiles, the longest first, so that no thread is left with one at the end."""
+        order, tiles = np.argsort(-self.sizes, kind="stable"), []
+        descending, begin = self.sizes[order], 0
+        while begin < self.size:
+            length = int(descending[begin])
+            alike = np.searchsorted(-descending, -(length // 2), side="left")
+            end = min(begin + max(HOST_CELLS // (cells * (length + cells)), 1), max(int(alike), begin + 1))
+            tiles.append((order[begin:end], length))
+            begin = end
+        return tiles
+
+
+Layout = Stack | Partition
+
+
+def _width(cells: int, size: int, route: Route) -> int:
+    wanted = min((HOST_CELLS if route.on_host else DEVICE_CELLS) // cells, 2 * size - 1)
+    return 1 << (max(wanted, 1).bit_length() - 1)
+
+
+def _at(values: Array, rows: np.ndarray) -> Array:
+    """`take` is the faster, but first copies all of an array that is not contiguous."""
+    return values.take(rows, axis=0) if isinstance(values, np.ndarray) and values.flags.c_contiguous else values[rows]
+
+
+def _rounded_up(sizes: np.ndarray) -> np.ndarray:
+    return np.maximum(1 << np.ceil(np.log2(sizes)).astype(np.int64), MIN_LENGTH)
+
+
+def _in_order(parts: Sequence[tuple[np.ndarray, T]], size: int) -> T:
+    """Join the results of some members each. Of two for one member, the later holds."""
+    places, members = np.empty(size, np.int32), np.concatenate([own for own, _ in parts])
+    places[members] = np.arange(len(members))
+    return jax.tree.map(lambda *each: namespace(*each).concatenate(each)[places], *(result for _, result in parts))

@@ -1,0 +1,58 @@
+"""The columns of a scan, which are read a few at a time and stay in the dtype that they have."""
+
+from typing import Any, NamedTuple
+
+import jax
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from jaxreg.arrays import Array, namespace
+from jaxreg.inputs.convert import column_names, is_frame, to_array
+from jaxreg.inputs.keys import Labels
+
+
+class Candidates(NamedTuple):
+    source: Any  # (n, m): anything that gives an array when it is sliced, such as a memmap or a sparse matrix
+    missing_code: float | None
+    labels: Labels | None
+
+    @classmethod
+    def of(cls, given: Any, n: int, missing_code: float | None) -> "Candidates":
+        labels = Labels.of("candidate", column_names(given))
+        if (
+            is_frame(given)
+            and len(types := set(nw.from_native(given).schema.dtypes())) == 1
+            and types.pop().is_numeric()
+        ):
+            plain = nw.from_native(given).to_numpy()
+            given = given if plain.dtype == object else plain
+        if hasattr(given, "tocsc"):
+            given = given.tocsc()
+        elif is_frame(given) or len(getattr(given, "shape", ())) != 2:
+            given = to_array("candidates", given)
+            given = given[:, None] if given is not None and given.ndim == 1 else given
+        if (shape := getattr(given, "shape", ()))[:1] != (n,) or len(shape) != 2 or not shape[1]:
+            hint = "; each candidate is a column, so transpose it" * (shape[1:] == (n,))
+            raise ValueError(f"X has {n} rows, so candidates must have shape ({n}, m), but it has shape {shape}{hint}")
+        if missing_code is not None and not isinstance(missing_code, int | float | np.number):
+            raise ValueError(f"missing_code must be a number, got {missing_code!r}")
+        return cls(given, missing_code, labels)
+
+    @property
+    def size(self) -> int:
+        return self.source.shape[1]
+
+    def take(self, members: Array) -> Array:
+        """(n, len(members)), for ascending `members`. Integers stay so, unless some are missing."""
+        if isinstance(self.source, jax.Array) or isinstance(members, jax.Array):
+            return self._blanked(namespace(self.source, members).asarray(self.source)[:, members])
+        if members[-1] - members[0] >= len(members):  # they are scattered
+            return self._blanked(to_array("candidates", self.source[:, members]))
+        run = to_array("candidates", self.source[:, members[0] : members[-1] + 1])
+        return self._blanked(run if run.shape[1] == len(members) else run[:, members - members[0]])
+
+    def _blanked(self, values: Array) -> Array:
+        if self.missing_code is None:
+            return values
+        narrow = np.float32 if values.dtype.itemsize <= 2 else values.dtype if values.dtype.kind == "f" else float
+        return namespace(values).where(values == self.missing_code, np.nan, values.astype(narrow))

@@ -1,0 +1,80 @@
+"""Orthonormal columns for a `Sample`, and the least-squares fit that needs nothing more. In NumPy, nothing compiles."""
+
+import numpy as np
+
+from jaxreg.arrays import Array, namespace
+from jaxreg.linalg.products import generic_vector
+from jaxreg.solvers.geometry.whitening import factorise
+from jaxreg.solvers.problem import Problem, Solution, Status
+from jaxreg.solvers.sample import Sample, root
+
+MAX_GRAM_CONDITION = 1e5
+MAX_PAIR_CELLS = 2**20
+
+
+def orthonormal(columns: Array, weights: Array, magnitude: Array) -> tuple[Array, Array]:
+    """The matrix that makes standard `columns` orthonormal under these weights, and which of its columns are not 0."""
+    if namespace(columns) is not np:
+        return _by_svd(columns, weights, magnitude)
+    basis, kept, sound = by_gram(columns, weights)
+    if not sound.all():
+        parts = (
+            np.broadcast_to(part, sound.shape + part.shape[sound.ndim :]) for part in (columns, weights, magnitude)
+        )
+        basis[~sound], kept[~sound] = _by_svd(*(part[~sound] for part in parts))
+    return basis, kept
+
+
+def by_gram(columns: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A far quicker basis, its columns that are not 0, and whether it has every digit that matters."""
+    *_, n, k = columns.shape
+    if columns.ndim == 3 and len(columns) == 1 and len(weights) > k and n * k * k <= MAX_PAIR_CELLS:
+        gram = (weights @ (columns[0, :, :, None] * columns[0, :, None]).reshape(n, -1)).reshape(-1, k, k)
+    else:
+        weighted = columns if (weights == 1).all() else (columns.mT * root(weights)[..., None, :]).mT
+        gram = weighted.mT @ weighted
+    gram = np.where(np.isfinite(gram).all((-2, -1), keepdims=True), gram, 0)
+    diagonal = np.einsum("...kk->...k", gram)
+    kept = diagonal > 0
+    np.copyto(diagonal, diagonal.max(-1, keepdims=True), where=~kept)  # a constant column is all zeros
+    values, vectors = np.linalg.eigh(gram)
+    basis = vectors / np.sqrt(values)[..., None, :]
+    if not kept.all():
+        basis = basis @ vectors.mT * (kept[..., None] & kept[..., None, :])
+    return basis, kept, np.asarray(values[..., 0] * MAX_GRAM_CONDITION > values[..., -1])
+
+
+def is_direct(problem: Problem) -> bool:
+    """Whether this is plain least squares on NumPy data."""
+    parts = (problem.l1, problem.l2, problem.bounds, problem.tol, problem.descent)
+    plain = all(part is None for part in parts) and problem.n_columns <= problem.n_rows
+    return plain and problem.family.quadratic and isinstance(problem.start, np.ndarray)
+
+
+def least_squares(sample: Sample) -> tuple[Solution, np.ndarray, np.ndarray]:
+    """With its linear predictor and its basis. Whatever is out of the ordinary is `NOT_CONVERGED`."""
+    basis, kept, sound = by_gram(sample.columns, sample.weights)
+    y, total = sample.y - sample.offset, sample.weights.sum(-1)
+    level = np.vecdot(sample.weights, y) / total * sample.scaling.intercept
+    coef = basis @ ((sample.weights * (y - level[..., None]))[..., None, :] @ sample.columns @ basis).mT
+    coef[..., 0, 0] += level
+    fitted = (sample.columns @ coef)[..., 0]
+    objective = np.atleast_1d(np.vecdot(np.square(y - fitted), sample.weights) / (2 * total))
+    coef = sample.to_user(coef).reshape(len(objective), -1)
+    sound = sound & np.isfinite(objective + coef.sum(1)) & (sample.weights.min(-1) >= 0)
+    status, zeros = np.where(sound, Status.OK.value, Status.NOT_CONVERGED.value).astype(np.int32), np.zeros_like(coef)
+    null_vector = zeros
+    if not kept.all():
+        generic = np.where(kept[..., None], 0, np.asarray(generic_vector(coef.shape[1], np.float32)))
+        null_vector = sample.to_user(generic.astype(np.float64)).reshape(coef.shape)
+    solution = Solution(coef, objective, status, np.ones_like(status), null_vector, zeros, None)
+    return solution, fitted + sample.offset, basis
+
+
+def _by_svd(columns: Array, weights: Array, magnitude: Array) -> tuple[Array, Array]:
+    total = weights.sum(-1, keepdims=True)
+    singular, directions, kept = factorise(columns * root(weights / total)[..., None], magnitude)
+    basis, spare = (directions / singular).mT / total[..., None] ** 0.5, columns.shape[-1] - kept.shape[-1]
+    # Fewer rows than columns give fewer directions.
+    basis, kept = (namespace(part).pad(part, [(0, 0)] * (part.ndim - 1) + [(0, spare)]) for part in (basis, kept))
+    return basis, kept

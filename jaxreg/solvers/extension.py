@@ -1,0 +1,185 @@
+"""A fitted model with one more column, for each of a tile of candidates (n, B), in which NaN is missing.
+
+The design is never stacked: the fit's columns are shared, in a basis that is orthonormal under its working weights.
+Whatever is out of the ordinary comes back as `NOT_CONVERGED`.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreg.arrays import Array
+from jaxreg.linalg.blocks import Block, count_blocks, sum_blocks
+from jaxreg.linalg.designs import ExtendedDesign, SharedDesign
+from jaxreg.linalg.inverse import diagonal, identity_like, inverse_factor
+from jaxreg.linalg.products import apply, matmul, total
+from jaxreg.models.families.base import ANY, GLM, Family
+from jaxreg.solvers.methods.newton import Limits, Outcome, minimise
+from jaxreg.solvers.methods.smooth import NewtonStepper, Reuse
+from jaxreg.solvers.objective.loading import load_rows
+from jaxreg.solvers.objective.penalised import Objective
+from jaxreg.solvers.objective.response import Response
+from jaxreg.solvers.problem import Problem, Status
+
+MAX_STEPS = 25
+MAX_FIRTH_STEPS = 200
+RIGID = 1e14  # a ridge term that holds a coefficient at 0
+
+
+class Base(NamedTuple):
+    """The fit without a candidate. A row that does not count has zeros throughout."""
+
+    problem: Problem  # whose offset is the fit's linear predictor, and whose start has room for the candidate
+    design: SharedDesign  # orthonormal under `share`
+    rough: SharedDesign | None  # in float32
+    share: Array  # (n, 1): the working weights, over their total
+    residuals: Array  # (n, 1): the working ones
+    counts: Array  # (n, 1): how many observations each row stands for
+    information: Array  # the total of the working weights
+    anchor: Array | None  # a row that counts, if a candidate may be measured from its value there
+
+
+class Added(NamedTuple):
+    """Each is (B,). At dispersion 1, the variance of `coef` is `1 / precision`; that is 0 if it is not determined."""
+
+    coef: Array
+    precision: Array
+    squares: Array  # of the Pearson residuals
+    gain: Array  # the fall in deviance, with the sign of the effect
+    n_rows: Array
+    status: Array
+
+
+def can_refit(family: Family) -> bool:
+    return isinstance(family, GLM) and family.eta_range == ANY and not (family.indefinite or family.estimates)
+
+
+def project(base: Base, candidates: Array) -> Added:
+    """Least squares of the working residuals: the exact fit for that family, and the score test for any other."""
+    (n, width), k, dtype = candidates.shape, base.design.n_columns, base.share.dtype
+    weighted = (jnp.hstack([base.design.rows, base.residuals]) * base.share).T
+
+    def whole() -> tuple[Array, ...]:
+        anchor = 0 if base.anchor is None else candidates[base.anchor][None].astype(dtype)
+
+        def term(block: Block) -> tuple[Array, Array]:
+            own = jnp.where(block.fresh[:, None], block.of(candidates, 0).astype(dtype) - anchor, 0)
+            return matmul(block.of(weighted, 1), own), matmul(block.of(base.share, 0).T, own * own)[0]
+
+        products, size = sum_blocks(term, n, count_blocks(n, width))
+        ones, left = jnp.ones_like(size), size - jnp.square(products[:k]).sum(0)
+        return size, left, products[k], matmul(weighted[k], base.residuals[:, 0]) * ones, base.counts.sum() * ones
+
+    def with_gaps() -> tuple[Array, ...]:
+        own, seen = _observed(base, candidates)
+        gram = ExtendedDesign(SharedDesign.for_many(jnp.hstack([base.design.rows, base.residuals]), pairs=True), own)
+        gram = gram.gram(base.share * seen)
+        factor = _inverse_factor(gram[:k, :k])
+        residuals, own = (apply(factor.swapaxes(0, 1), gram[:k, j]) for j in (k, k + 1))
+        size = jnp.where(jnp.abs(factor).max((0, 1)) < jnp.finfo(dtype).eps ** -0.2, gram[-1, -1], jnp.nan)
+        pairs = ((-1, -1, own, own), (k, -1, residuals, own), (k, k, residuals, residuals))
+        return size, *(gram[i, j] - (a * b).sum(0) for i, j, a, b in pairs), matmul(base.counts[:, 0], seen)
+
+    sums = whole()
+    if jnp.issubdtype(candidates.dtype, jnp.floating):
+        sums = lax.cond(jnp.isnan(sums[0]).any(), with_gaps, lambda: sums)
+    size, left, product, squares, n_rows = sums
+    coef, least = product / left, float(jnp.finfo(dtype).eps) ** 0.375
+    unexplained = squares - coef * product
+    settled = (left > least * size) & (unexplained > least * squares) & (size > jnp.finfo(dtype).tiny ** 0.5)
+    absent = (size == 0) & (n_rows > 0)
+    status = jnp.where(settled | absent, Status.OK.value, Status.NOT_CONVERGED.value).astype(jnp.int32)
+    precision, scale = jnp.where(absent, 0, left), base.information
+    return Added(coef, precision * scale, unexplained * scale, coef * jnp.abs(product) * scale, n_rows, status)
+
+
+def refit(base: Base, candidates: Array, *, compared: bool) -> Added:
+    """The exact fit, by Newton's method from the one without the candidate. Only if `compared` is `gain` known."""
+    problem, dtype, width = base.problem, base.share.dtype, candidates.shape[1]
+    own, seen = _observed(base, candidates)
+    rows = load_rows(problem, base.design)
+    size = matmul(base.share.T, own * own)[0]
+
+    # A candidate that is 0 but on rows which it can push outward proves separation. The limit is the fit without those.
+    way, pull = jnp.zeros_like(size), None if problem.firth else problem.family.along(0).outward(rows.y)
+    if pull is not None:
+        signs = jnp.where(seen > 0, jnp.sign(candidates.astype(dtype)), 0)
+        carriers, agreeing = total(signs * signs, 0), matmul(pull[:, 0], signs)
+        way = jnp.where((jnp.abs(agreeing) == carriers) & (size > 0), jnp.sign(agreeing), 0)
+        kept = jnp.where(way[None] * signs == 0, seen, 0)
+    absent = (size == 0) | (way != 0)
+
+    # Made orthonormal to the other columns, the candidate leaves the first Hessian a multiple of the identity.
+    own -= base.design.times(matmul(base.design.columns * base.share.T, own))
+    left = matmul(base.share.T, own * own)[0]
+    own *= jnp.where(absent, 0, lax.rsqrt(left))[None]
+    rows = rows.replace(design=ExtendedDesign(base.design, own))
+    lengths = jnp.sqrt(jnp.square(base.design.rows).sum(1).max() + jnp.square(own.astype(jnp.float32)).max(0))
+    last = jnp.arange(problem.n_coef)[:, None] == problem.n_coef - 1
+    pinned = last & absent[None] | jnp.pad(~base.design.rows.any(0)[:, None], ((0, 1), (0, 0)))
+
+    def fit(restricted: Array) -> Outcome:
+        data = rows.replace(weights=rows.weights * (seen if pull is None else jnp.where(restricted, seen, kept)))
+        ridge = jnp.where(last & restricted, RIGID, 0).astype(dtype) if compared else None
+        return _minimise(base, Objective(problem, data, None, ridge, pinned=pinned), lengths.astype(dtype), width)
+
+    if compared:  # as two turns of a loop, the two fits compile once
+        both = lax.map(fit, jnp.array([True, False]))
+        outcome = jax.tree.map(lambda part: part[1], both)._replace(converged=both.converged.all(0))
+        gain = 2 * problem.weights.sum() * jnp.maximum(both.objective[0] - both.objective[1], 0)
+    else:
+        outcome, gain = fit(jnp.asarray(False)), jnp.zeros_like(size)
+
+    family, weights = problem.family.along(0), problem.weights.T * (seen if pull is None else kept)
+    assert isinstance(family, GLM)
+    eta = rows.eta(outcome.coef)
+    mean, information = family.mean(eta), family.information(eta)
+    hessian = rows.design.gram(weights * information)
+    precision = diagonal(_inverse_factor(hessian))[-1] ** -2 * left
+    squares = total(
+        weights * jnp.square(rows.y - mean) / jnp.maximum(family.unit_variance(mean), jnp.finfo(dtype).tiny), 0
+    )
+
+    distinct = (left > float(jnp.finfo(dtype).eps) ** 0.75 * size) & (size > jnp.finfo(dtype).tiny ** 0.5)
+    n_rows = matmul(base.counts[:, 0], seen) + jnp.zeros_like(size)
+    settled = outcome.converged & (absent | distinct & (precision > 0))
+    status = jnp.where(way != 0, Status.SEPARATED.value, Status.OK.value)
+    status = jnp.where(settled & (n_rows > 0), status, Status.NOT_CONVERGED.value).astype(jnp.int32)
+    gain = jnp.where(size == 0, jnp.nan, gain * jnp.where(way != 0, way, jnp.sign(outcome.coef[-1])))
+    return Added(outcome.coef[-1] * lax.rsqrt(left), jnp.where(absent, 0, precision), squares, gain, n_rows, status)
+
+
+def _minimise(base: Base, objective: Objective, lengths: Array, width: int) -> Outcome:
+    problem, rows, zeros = base.problem, objective.rows, jnp.zeros(width, base.share.dtype)
+    assert isinstance(rows.design, ExtendedDesign)
+    rough = base.rough and rows.in_float32(ExtendedDesign(base.rough, rows.design.own.astype(jnp.float32)))
+    if problem.family.steady and not problem.firth:
+        guess = None if objective.l2 is not None else zeros + base.information / problem.weights.sum()
+        stepper = NewtonStepper(objective, rough or rows, Reuse(lengths, guess, zeros))
+    else:
+        stepper = NewtonStepper(objective, rough or rows, thrifty=True)
+    spread = zeros + jnp.sqrt((base.share * jnp.square(base.residuals)).sum())
+    max_steps = jnp.minimum(problem.max_steps[0], MAX_FIRTH_STEPS if problem.firth else MAX_STEPS)
+    limits = Limits(problem.tol, max_steps, float(jnp.finfo((rough or rows).y.dtype).eps) ** -0.65)
+    start = jnp.zeros((problem.n_coef, width), zeros.dtype)
+    return minimise(objective, stepper, start, Response.plain(zeros, zeros, spread, spread), limits, rough)
+
+
+def _observed(base: Base, candidates: Array) -> tuple[Array, Array]:
+    """The candidates with zeros on the rows that they lack or that do not count, and 1 on the others."""
+    own = candidates.astype(base.share.dtype)
+    seen = base.counts > 0
+    if gaps := jnp.issubdtype(candidates.dtype, jnp.floating):
+        seen &= ~jnp.isnan(own)
+    if base.anchor is not None and not gaps:  # from one of its own values, a constant candidate is all zeros
+        own -= own[base.anchor][None]
+    elif base.anchor is not None:
+        own -= jnp.where(seen, own, jnp.inf).min(0, keepdims=True)
+    return jnp.where(seen, own, 0), seen.astype(own.dtype)
+
+
+def _inverse_factor(gram: Array) -> Array:
+    """With 1 on the diagonal for a column of zeros."""
+    return inverse_factor(gram + jnp.where(diagonal(gram)[None] == 0, identity_like(gram), 0))

@@ -1,0 +1,132 @@
+"""One estimate for each member of a batch, with its test: a contrast's, or a candidate's in a scan."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxreg.arrays import Array, is_traced, namespace, pytree, static
+from jaxreg.fitting.members import by_member, place_of, tally
+from jaxreg.inputs.convert import to_array
+from jaxreg.inputs.keys import Labels
+from jaxreg.solvers.problem import Status
+from jaxreg.tails import critical, discoveries, false_discovery_rates, log_tail, tail
+from jaxreg.text import frame, table
+
+N_SHOWN = 10
+
+
+@pytree
+class Effects:
+    """Each array is (B,). An effect is NaN if its fit failed, or if the data do not determine it.
+
+    Attributes:
+        signed_root: Of the likelihood-ratio statistic, if that is the test; otherwise None.
+        df: Of the t tests; None for z tests.
+        n_rows: That each fit used.
+        status: The value of a `Status`.
+    """
+
+    coef: Array
+    se: Array
+    signed_root: Array | None
+    df: Array | None
+    n_rows: Array
+    status: Array
+    labels: Labels | None = static()
+
+    @property
+    def ok(self) -> Array:
+        return self.status == Status.OK.value
+
+    @property
+    def members(self) -> np.ndarray | None:
+        """The names of the candidates or the responses, or the labels of the groups."""
+        return None if self.labels is None else self.labels.values
+
+    @property
+    def statistics(self) -> Array:
+        """t or z."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return self.coef / self.se if self.signed_root is None else self.signed_root
+
+    @functools.cached_property
+    def pvalues(self) -> Array:
+        return tail(self.statistics**2, 1, self.df)
+
+    @property
+    def log_pvalues(self) -> Array:
+        """Natural logarithms, which stay finite where `pvalues` underflow."""
+        return log_tail(self.statistics**2, 1, self.df)
+
+    @property
+    def qvalues(self) -> Array:
+        """Benjamini and Hochberg's false discovery rates."""
+        return false_discovery_rates(self.pvalues)
+
+    def interval(self, level: float = 0.95) -> Array:
+        """Wald's intervals (B, 2)."""
+        reach = critical(level, self.df) * self.se
+        return namespace(reach).stack([self.coef - reach, self.coef + reach], axis=-1)
+
+    def member(self, label: Any) -> Self:
+        return self[place_of(self.labels, label)]
+
+    def to_frame(self, backend: Any = "pandas") -> Any:
+        """A "pandas" or "polars" dataframe, with a row for each member."""
+        lower, upper = np.moveaxis(self.interval(), -1, 0)
+        columns = self._columns("statistic", "pvalue") | {"lower": lower, "upper": upper}
+        columns |= {"log_pvalue": self.log_pvalues, "qvalue": self.qvalues, "n_rows": self.n_rows}
+        columns = {name: np.reshape(values, (-1, 1)) for name, values in columns.items()}
+        return frame(by_member(columns, self.status, self.labels), backend)
+
+    def __len__(self) -> int:
+        return len(self.status)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, members: Any) -> Self:
+        status = (
+            np.asarray(self.status)[members] if isinstance(members, int) else self.status[members]
+        )  # JAX would clamp
+        labels = self.labels[members] if self.labels is not None and status.ndim == 1 else None
+        return type(self)(*(jax.tree.map(lambda leaf: leaf[members], part) for part in self._arrays()), labels)
+
+    def __repr__(self) -> str:
+        if is_traced(self) or np.ndim(self.status) > 1:
+            return f"Effects({self.coef})"
+        columns = self._columns("z" if self.df is None else "t", "p")
+        if not self.status.ndim:
+            return ", ".join(f"{name} {value:.5g}" for name, value in columns.items())
+        best = np.argsort(np.asarray(self.log_pvalues), kind="stable")[:N_SHOWN]
+        names = [str(name) for name in (best if self.labels is None else self.labels[best].values)]
+        shown = {name: np.asarray(values)[best] for name, values in (columns | {"q": self.qvalues}).items()}
+        return f"{len(self):,} effects: {tally(self.status)}; {discoveries(self.pvalues)}\n{table(names, shown)}"
+
+    def _arrays(self) -> tuple[Array, ...]:
+        return self.coef, self.se, self.signed_root, self.df, self.n_rows, self.status
+
+    def _columns(self, statistic: str, pvalue: str) -> dict[str, Array]:
+        return {"coef": self.coef, "se": self.se, statistic: self.statistics, pvalue: self.pvalues}
+
+
+def read_contrasts(given: Any, names: Sequence[str], like: Array) -> Array:
+    """As a matrix (contrasts, coefficients), in the namespace and the dtype of `like`."""
+    several = isinstance(given, list | tuple) and len(given) and not np.issubdtype(type(given[0]), np.number)
+
+    def row(contrast: Any) -> Array:
+        contrast = {contrast: 1} if isinstance(contrast, str) else contrast
+        if not isinstance(contrast, Mapping):
+            return to_array("contrasts", contrast)
+        if unknown := [name for name in contrast if name not in names]:
+            raise ValueError(f"no coefficient is called {unknown[0]!r}; they are {list(names)}")
+        return to_array("contrasts", [contrast.get(name, 0) for name in names])
+
+    xp = namespace(like)
+    rows = [xp.atleast_2d(xp.asarray(row(each), like.dtype)) for each in (given if several else [given])]
+    if any(each.shape[1:] != (len(names),) for each in rows):
+        raise ValueError(f"a contrast needs a multiplier for each of the {len(names)} coefficients, intercept first")
+    return xp.concatenate(rows)

@@ -1,0 +1,161 @@
+"""Negative binomial dispersions, `1 / theta`, that many responses estimate together, by empirical Bayes.
+
+Each response's likelihood has Cox and Reid's adjustment for its coefficients. The prior of the log dispersion is
+Student's, about a trend in the mean count, and is fitted by marginal likelihood. A posterior is then summed up as the
+dispersion that gives the mean precision of an estimate, and the degrees of freedom that give that precision's
+variance. For a normal response with a conjugate prior, this would be Smyth's moderated t (2004).
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.arrays import Array, fresh, iterate, namespace
+from jaxreg.fitting.layouts import Stack
+from jaxreg.fitting.result import Fit
+from jaxreg.linalg.designs import OwnDesigns, SharedDesign
+from jaxreg.linalg.inverse import diagonal, identity_like, inverse_factor
+from jaxreg.linalg.products import apply, dot, total
+from jaxreg.models.families.negative_binomial import NegativeBinomial
+from jaxreg.solvers.objective.rows import Rows
+from jaxreg.solvers.problem import Problem, Status
+from jaxreg.solvers.sample import Sample
+from jaxreg.statistics.linearised import eta_of
+
+FIRST_THETA = 10.0  # for the fit about which the likelihoods are expanded
+GRID = np.linspace(-14.4, 4.0, 24)  # of the log dispersion; a spline fills in between
+KNOTS = np.arange(-2.0, 13.0, 2.0)  # of the trend, in the log of the mean count
+TAIL_DF = 8  # of the prior, so that a response unlike the rest keeps its own dispersion
+# What is assumed before any response is seen, and so decides the prior of a handful.
+USUAL_LEVEL, LEVEL_SPREAD, KNOT_SPREAD = math.log(0.1), 3.0, 0.7
+USUAL_SPREAD, USUAL_COUNT = 1.5, 4
+MAX_TEACHERS = 4096  # responses that the prior is fitted to
+MAX_STEPS, MAX_DF = 60, 1e6
+
+
+class Moderated(NamedTuple):
+    theta: Array
+    df: Array
+
+
+class _Evidence(NamedTuple):
+    loglik: Array  # (B, len(GRID)), of which the greatest is 0
+    mean: Array  # of the counts; 0 for a response that says nothing
+
+
+def moderate(problem: Problem, first: Fit, layout: Stack) -> Moderated:
+    """Given the `first` fit, at `FIRST_THETA`."""
+    xp, link = layout.route.xp, first.family.link
+
+    def weigh(tile: Problem, members: Array) -> _Evidence:
+        sample, fit = Sample.of(tile, tile=True), first[members]
+        rows = fresh((sample.columns, eta_of(fit, sample), sample.y, sample.weights))
+        loglik = xp.asarray(_adjusted_likelihoods(link, *rows))
+        mean = (sample.weights * sample.y).sum(1) / sample.weights.sum(1)
+        sound = (fit.ok | (fit.status == Status.SEPARATED.value)) & xp.isfinite(loglik).all(1) & (mean > 0)
+        return _Evidence(xp.where(sound[:, None], loglik - loglik.max(1, keepdims=True), 0), xp.where(sound, mean, 0))
+
+    evidence = layout.map(weigh, problem)
+    # Fine enough for the narrowest posterior that so many rows can give.
+    grid, spline = (layout.route.cast(part) for part in _spline(min(max(round(problem.n_rows**0.5 / 2), 5), 64)))
+    chosen = xp.argsort(-evidence.mean, stable=True)
+    reach = xp.maximum((evidence.mean > 0).sum(), count := min(layout.size, MAX_TEACHERS))
+    chosen = chosen[(xp.arange(count) * (reach / count)).astype(np.int32)]
+    prior = _fit_prior(_likelihoods(evidence.loglik[chosen], spline), evidence.mean[chosen], grid)
+
+    def conclude(members: Array) -> Moderated:
+        mean = evidence.mean[members]
+        posterior = _normalised(_likelihoods(evidence.loglik[members], spline) * _prior(prior, _hats(mean), grid)[0])
+        noise = 1 / xp.where(mean > 0, mean, 1)[:, None]
+        precision = 1 / (noise + xp.exp(grid)[None])
+        expected = (posterior * precision).sum(1, keepdims=True)
+        dispersion = (posterior * precision * xp.exp(grid)[None]).sum(1) / expected[:, 0]
+        variance = (posterior * xp.square(precision / expected - 1)).sum(1)
+        return Moderated(1 / dispersion, 2 / xp.maximum(variance, 2 / MAX_DF))
+
+    return layout.walk(conclude, 4 * len(grid))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _adjusted_likelihoods(link: str, columns: Array, eta: Array, y: Array, weights: Array) -> Array:
+    """At each point of the grid. One Newton step from `eta` stands in for the fit at that dispersion."""
+    if len(columns) == 1:
+        design: SharedDesign | OwnDesigns = SharedDesign.for_many(columns[0], pairs=True)
+        eta, y, weights = eta.T, y.T, weights.T
+    else:
+        design = OwnDesigns(columns.mT).with_pairs()
+    y, axis = jnp.broadcast_to(y, eta.shape), design.row_axis
+
+    def at(dispersion: Array) -> Array:
+        rows = Rows(NegativeBinomial(link=link).given(dispersion[None]), design, y, weights, eta)
+        information = design.gram(weights * rows.family.along(axis).information(eta))
+        # The ridge stands for directions that the data leave open, as where every count of one arm is 0.
+        ridge = jnp.finfo(eta.dtype).eps ** 0.6 * diagonal(design.gram(jnp.broadcast_to(weights, eta.shape))).max(0)
+        factor = inverse_factor(information + identity_like(information) * ridge[None, None])
+        step = apply(factor.swapaxes(0, 1), design.transposed_times(weights * rows.each("slope", eta)))
+        loglik = -total(weights * rows.each("score", eta), axis)
+        return loglik + (jnp.square(step) / 2 + jnp.log(diagonal(factor))).sum(0)
+
+    return jax.lax.map(at, jnp.exp(jnp.asarray(GRID, eta.dtype))).T
+
+
+@functools.cache
+def _spline(steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """A grid with so many steps to each of `GRID`'s, and the matrix that interpolates onto it."""
+    from scipy.interpolate import CubicSpline  # slow to import
+
+    grid = np.linspace(GRID[0], GRID[-1], steps * (len(GRID) - 1) + 1)
+    return grid, CubicSpline(GRID, np.eye(len(GRID)))(grid).T
+
+
+def _likelihoods(loglik: Array, spline: Array) -> Array:
+    fine = dot(loglik, spline)
+    return namespace(fine).exp(fine - fine.max(1, keepdims=True))
+
+
+def _hats(mean: Array) -> Array:
+    """The weights (B, knots) that interpolate the trend."""
+    xp = namespace(mean)
+    place = xp.clip(xp.log(xp.maximum(mean, 1e-9)), KNOTS[0], KNOTS[-1])
+    return xp.maximum(1 - abs(place[:, None] - xp.asarray(KNOTS, mean.dtype)[None]) / float(KNOTS[1] - KNOTS[0]), 0)
+
+
+def _prior(params: Array, hats: Array, grid: Array) -> tuple[Array, Array, Array]:
+    """On the grid, and the slopes of its logarithm in its centre and in the last of `params`, the log of its scale."""
+    xp = namespace(params)
+    z = (grid[None] - dot(hats, params[:-1])[:, None]) * xp.exp(-params[-1])
+    shrink = TAIL_DF / (TAIL_DF + z * z)
+    pull = (1 + 1 / TAIL_DF) * shrink * z
+    return _normalised(shrink ** ((TAIL_DF + 1) / 2)), pull * xp.exp(-params[-1]), pull * z
+
+
+def _fit_prior(likelihoods: Array, mean: Array, grid: Array) -> Array:
+    """By scoring, with the outer products of the responses' scores for the information."""
+    xp, hats, k = namespace(mean), _hats(mean), len(KNOTS)
+    rises = np.diff(np.eye(k), axis=0) / KNOT_SPREAD
+    penalty = xp.asarray(np.pad(rises.T @ rises + 1 / (k * LEVEL_SPREAD) ** 2, (0, 1)), mean.dtype)
+    usual = xp.asarray([USUAL_LEVEL] * k + [math.log(USUAL_SPREAD)], mean.dtype)
+    last = xp.asarray(np.arange(k + 1) == k, mean.dtype)
+
+    def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        params, _, count = state
+        prior, by_centre, by_scale = _prior(params, hats, grid)
+        change = _normalised(likelihoods * prior) - prior
+        scores = xp.hstack([(change * by_centre).sum(1)[:, None] * hats, (change * by_scale).sum(1)[:, None]])
+        excess = xp.exp(2 * (usual[-1] - params[-1]))
+        slope = scores.sum(0) - dot(penalty, params - usual) + last * USUAL_COUNT * (excess - 1)
+        information = dot(scores.T, scores) + penalty + xp.diag(0.5 + last * 2 * USUAL_COUNT * excess)
+        step = xp.linalg.solve(information, slope) / (1 + count / 20)
+        size = abs(step).max()
+        return params + step / xp.maximum(size, 1), size, count + 1
+
+    start = (usual, xp.ones((), mean.dtype), xp.zeros((), mean.dtype))
+    return iterate(lambda state: (state[1] > 1e-3) & (state[2] < MAX_STEPS), advance, start)[0]
+
+
+def _normalised(weights: Array) -> Array:
+    return weights / weights.sum(1, keepdims=True)

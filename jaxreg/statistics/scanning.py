@@ -1,0 +1,225 @@
+"""`scan`: one fit for each of many extra columns."""
+
+import dataclasses
+import functools
+from typing import Any, Literal, get_args
+
+import jax
+import numpy as np
+
+from jaxreg.arrays import Array, fresh
+from jaxreg.fitting import threads, tiles
+from jaxreg.fitting.layouts import Stack
+from jaxreg.fitting.members import masked
+from jaxreg.fitting.programs import limited_jit
+from jaxreg.fitting.result import Fit
+from jaxreg.inputs.assembly import build_problem
+from jaxreg.inputs.candidates import Candidates
+from jaxreg.inputs.data import Missing, WeightKind, read_data
+from jaxreg.inputs.frames import column
+from jaxreg.inputs.route import Route
+from jaxreg.inputs.schema import Schema
+from jaxreg.linalg.designs import SharedDesign
+from jaxreg.models.families.base import GLM
+from jaxreg.models.families.classical import Gaussian
+from jaxreg.models.families.multinomial import Multinomial
+from jaxreg.models.model import Model
+from jaxreg.models.penalties import Firth
+from jaxreg.solvers import extension
+from jaxreg.solvers.problem import Problem, Status
+from jaxreg.statistics.covariance import Covariance
+from jaxreg.statistics.effects import Effects
+from jaxreg.statistics.linearised import Linearised
+from jaxreg.statistics.nested import likelihood_ratio
+from jaxreg.statistics.tabulation import tabulate
+from jaxreg.statistics.uncertainty import Dispersion, Method, refuse_penalties
+
+Kind = Literal["wald", "lr", "score"]
+
+STACKED_CELLS = 2**23  # of the designs that are stacked at a time, for the candidates that need it
+
+_project = limited_jit(extension.project)
+_refit = {
+    compared: limited_jit(lambda base, own, c=compared: extension.refit(base, own, compared=c))
+    for compared in (False, True)
+}
+
+
+def scan(
+    model: Model,
+    X: Any,
+    y: Any = None,
+    candidates: Any = None,
+    *,
+    test: Kind | None = None,
+    missing_code: float | None = None,
+    dispersion: Dispersion = None,
+    weights: Any = None,
+    offset: Any = None,
+    exposure: Any = None,
+    missing: Missing = "raise",
+    weight_kind: WeightKind = "prior",
+) -> Effects:
+    """Add each candidate in turn to the model, and test it. The other arguments and the errors are those of `infer`.
+
+    Args:
+        X: (n, p), the covariates that every fit has; None for none.
+        candidates: (n, m) of any numeric type: an array, a memmap, a sparse matrix, a dataframe, or names of columns of
+            X. A NaN leaves its row out of that candidate's fit alone.
+        test: "wald" is the test of `infer`. "lr" is the likelihood ratio, which a separated fit has too, and is the
+            default under `Firth()`. "score" fits nothing more, and so is far faster; its `coef` is one Newton step.
+        missing_code: A value that stands for NaN, as integer candidates need.
+    """
+    if candidates is None:
+        raise ValueError("scan needs candidates, with a column for each fit")
+    X = np.empty((np.shape(candidates)[0], 0)) if X is None else X
+    data, schema = read_data(
+        model, X, y, weights, offset, exposure, batch=False, missing=missing, candidates=candidates
+    )
+    source, test = Candidates.of(column(X, candidates), data.X.shape[1], missing_code), _choose_test(model, test)
+    method = Method.of(model, Covariance.of(model.family, None, None, None), dispersion, data.weights, weight_kind)
+    route = Route.of([*data, source.source if isinstance(source.source, jax.Array) else None], model)
+    with route.entered(), threads.lone_blas(), np.errstate(all="ignore"):
+        problem = build_problem(model, data, schema, None, route, batch=False)
+        near = Linearised.of(problem, data, schema, route, repeats=method.repeats)
+        effects = _Scan(near, problem, source, method, route, test).run()
+        return dataclasses.replace(effects, labels=source.labels)
+
+
+def _choose_test(model: Model, test: Kind | None) -> Kind:
+    family, firth = model.family, isinstance(model.penalty, Firth)
+    if not firth:
+        refuse_penalties("scan", model)
+    if isinstance(family, Multinomial):
+        raise ValueError("scan tests one coefficient, and a multinomial has several; use infer_many with reduced=")
+    if test not in (None, *get_args(Kind)):
+        raise ValueError(f"test must be one of {list(get_args(Kind))}, got {test!r}")
+    if test in ("lr", "score") and not isinstance(family, GLM):
+        raise ValueError(f"{family.label} is a loss and not a distribution, so it has only the 'wald' test")
+    if test == "score" and firth:
+        raise ValueError("a score test fits no candidate, so it has no use for Firth(); drop the penalty")
+    return "wald" if family.quadratic else test or ("lr" if firth else "wald")  # for least squares, all are one
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scan:
+    near: Linearised  # the fit without a candidate
+    problem: Problem
+    candidates: Candidates
+    method: Method
+    route: Route
+    test: Kind
+
+    def run(self) -> Effects:
+        size, family, xp = self.candidates.size, self.problem.family, self.route.xp
+        linear = family.quadratic or self.test == "score"
+        # Only the stacked fits have derivatives, and tell under a trace why they failed.
+        if not self.problem.firth and (self.route.traced or not (linear or extension.can_refit(family))):
+            return self._stacked(np.arange(size, dtype=np.int32))
+        base = jax.device_put(fresh(self._base()))
+        kernel = _project if linear else _refit[self.test == "lr"]
+
+        def work(members: Array) -> extension.Added:
+            with jax.default_matmul_precision("default"):  # see `linalg.products`
+                return kernel(base, fresh(self.candidates.take(members)))
+
+        each = self.problem.n_rows * (4 if linear else 48)
+        effects = self._effects(Stack(size, self.route).walk(work, each, width=tiles.scan_width(each, size)))
+        if self.problem.firth or not len(pending := np.flatnonzero(effects.status == Status.NOT_CONVERGED.value)):
+            return effects
+        places = np.arange(size)
+        places[pending] = size + np.arange(len(pending))
+        return jax.tree.map(lambda *parts: xp.concatenate(parts)[places], effects, self._stacked(pending))
+
+    def _effects(self, added: extension.Added) -> Effects:
+        xp, ok = self.route.xp, (added.status == Status.OK.value) & (added.precision > 0)
+        df = (
+            added.n_rows
+            - self.near.rank
+            - (added.precision > 0).astype(added.n_rows.dtype)
+            - (added.status == Status.SEPARATED.value)
+        )
+        scale = masked(df > 0, added.squares / df) if self.method.estimated else self.method.dispersion or 1
+        root = None
+        if self.test == "lr":
+            reached = ok | (added.status == Status.SEPARATED.value)
+            root = masked(reached, xp.sign(added.gain) * xp.sqrt(abs(added.gain) / scale))
+        coef, se = masked(ok, added.coef), masked(ok, xp.sqrt(scale / added.precision))
+        return Effects(coef, se, root, df if self.method.estimated else None, added.n_rows, added.status, None)
+
+    def _rows(self, values: Array, fill: float = 0) -> Array:
+        return self.near.sample.spread_over(values, self.problem.n_rows, fill)
+
+    @functools.cached_property
+    def _working(self) -> tuple[Array, Array]:
+        """The weights and the residuals (n,) of the least-squares problem that the fit is near its optimum."""
+        xp, near = self.route.xp, self.near
+        information = near.terms.information
+        residuals = -near.terms.slope / xp.where(information > 0, information, np.inf)
+        return self._rows(near.working), self._rows(residuals)
+
+    def _base(self) -> extension.Base:
+        xp, near, (working, residuals) = self.route.xp, self.near, self._working
+        information, counts = working.sum(), self._rows(near.sample.counts)
+        rows = self._rows(near.design) * xp.sqrt(information)
+        family = self.problem.family
+        problem = tiles.with_tolerance(self.problem, batch=True).replace(
+            X=xp.zeros((1, len(rows), 0), rows.dtype),
+            y=self._rows(near.sample.y, family.typical_mean)[None],
+            weights=self._rows(near.sample.weights)[None],
+            offset=self._rows(near.eta)[None],
+            start=xp.zeros((1, rows.shape[1] + 1), rows.dtype),
+            origin=None,
+            features=None,
+            intercept=False,
+        )
+        refitted = not (family.quadratic or self.test == "score")
+        return extension.Base(
+            problem=problem,
+            design=SharedDesign.for_many(rows, pairs=refitted),
+            rough=SharedDesign.for_many(rows.astype(np.float32), pairs=True) if refitted and family.tame else None,
+            share=(working / information)[:, None],
+            residuals=residuals[:, None],
+            counts=counts[:, None],
+            information=information,
+            anchor=xp.argmax(counts).astype(np.int32) if self.problem.intercept else None,
+        )
+
+    def _stacked(self, members: np.ndarray) -> Effects:
+        """The general way: a few candidates at a time are joined to copies of the design, and are a batch."""
+        xp, problem, method, first = self.route.xp, self.problem, self.method, int(self.problem.intercept)
+        design = self._rows(self.near.sample.columns[:, first:])[None]
+        problem = problem.replace(
+            origin=None, features=None, start=xp.full((1, problem.n_columns + 1), np.nan, problem.dtype)
+        )
+        if self.test == "score":
+            working, residuals = (part[None] for part in self._working)
+            problem = problem.replace(family=Gaussian(), y=residuals, weights=working, offset=xp.zeros_like(working))
+            method = method._replace(dispersion=method.dispersion or (None if method.estimated else 1), repeats=False)
+        schema = Schema(design.shape[2] + 1, None, None, problem.intercept, False, None)
+        width = (
+            1 << max(min(STACKED_CELLS // (problem.n_rows * problem.n_coef), 2 * len(members) - 1), 1).bit_length() - 1
+        )
+
+        def infer(own: Array, weights: Array) -> Any:
+            layout = Stack(len(own), self.route, like=width)
+            X = xp.concatenate([xp.broadcast_to(design, (len(own), *design.shape[1:])), own[..., None]], axis=2)
+            stacked = problem.replace(X=X, weights=weights)
+            return tabulate(
+                Fit.from_solution(layout.solve(stacked), stacked, schema), stacked, layout, method, null=False
+            )
+
+        def work(chosen: Array) -> Effects:
+            own = self.route.cast(self.candidates.take(chosen)).T
+            weights = xp.where(xp.isnan(own), 0, self.route.cast(problem.weights))
+            full = infer(own, weights)
+            effects = full.contrast(schema.names[-1])
+            if self.test != "lr":
+                return effects
+            chi2 = likelihood_ratio(infer(xp.zeros_like(own), weights), full).statistic
+            return dataclasses.replace(effects, signed_root=xp.sign(full.fit.limit[:, -1]) * xp.sqrt(chi2))
+
+        if self.route.traced:
+            return Stack(len(members), self.route).walk(work, 0, width=width)
+        parts = [work(members[begin : begin + width]) for begin in range(0, len(members), width)]
+        return jax.tree.map(lambda *each: xp.concatenate(each), *parts)

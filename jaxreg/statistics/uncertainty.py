@@ -1,0 +1,109 @@
+"""From a linearised fit, or a tile of them, to the figures that an `Inference` holds."""
+
+from numbers import Real
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from jaxreg.arrays import Array, namespace
+from jaxreg.fitting.members import masked
+from jaxreg.fitting.result import Fit
+from jaxreg.inputs.data import WeightKind, are_repeats
+from jaxreg.linalg.products import dot
+from jaxreg.models.families.base import GLM
+from jaxreg.models.model import Model
+from jaxreg.solvers.problem import Status
+from jaxreg.statistics.covariance import Covariance
+from jaxreg.statistics.inference import Inference
+from jaxreg.statistics.likelihood import Likelihood
+from jaxreg.statistics.linearised import Linearised
+
+Dispersion = Literal["pearson"] | float | None
+
+
+class Figures(NamedTuple):
+    """As in `Inference`."""
+
+    centred_root: Array
+    df: Array
+    n_rows: Array
+    df_resid: Array
+    dispersion: Array
+    deviance: Array
+    null_deviance: Array
+    loglik: Array
+    n_parameters: Array
+
+
+class Method(NamedTuple):
+    """How the uncertainty is to be measured."""
+
+    covariance: Covariance
+    dispersion: Dispersion
+    estimated: bool  # whether the dispersion is
+    quasi: bool
+    repeats: bool
+
+    @classmethod
+    def of(
+        cls, model: Model, covariance: Covariance, dispersion: Dispersion, weights: Array | None, kind: WeightKind
+    ) -> "Method":
+        family, fixed = model.family, isinstance(dispersion, Real) and float(dispersion) > 0
+        if dispersion is not None and not (isinstance(family, GLM) and (dispersion == "pearson" or fixed)):
+            raise ValueError(
+                f"dispersion must be 'pearson' or a positive number, for a distribution; got {dispersion!r}"
+            )
+        repeats = are_repeats(np.ones(1) if weights is None else weights, kind)
+        if repeats and covariance.kind == "newey-west":
+            raise ValueError("rows in order of time cannot have frequency weights")
+        dispersed = isinstance(family, GLM) and family.dispersed
+        estimated = dispersion == "pearson" or (dispersion is None and dispersed)
+        return cls(covariance, dispersion, estimated, not dispersed and dispersion not in (None, 1), repeats)
+
+    def measure(self, near: Linearised, intercepts: Array | None, clusters: Array | None) -> Figures:
+        """`clusters` are the codes of all the rows that the sample was taken from."""
+        xp, fit, family, sample = namespace(near.eta), near.fit, near.family, near.sample
+        df_resid = sample.size * max(family.n_predictors - 1, 1) - near.rank
+        fixed: Any = np.nan if not isinstance(family, GLM) else self.dispersion or 1
+        if isinstance(family, GLM) and self.estimated:
+            squares = near.over_classes(xp.square(near.pearson(family))).sum(-1)
+            scale = xp.where(df_resid > 0, squares / df_resid, np.nan)
+        else:
+            scale = xp.full_like(df_resid, fixed)
+        root, df = near.basis * xp.sqrt(scale)[..., None, None], df_resid
+        if self.covariance.kind != "classical":
+            middle, df = self.covariance.middle(near, family, clusters)
+            known = (df_resid > 0) & (df > 0) & xp.isfinite(middle).all((-2, -1))
+            values, vectors = xp.linalg.eigh(masked(known, middle, 0))
+            root = masked(known, dot(near.basis, vectors * xp.sqrt(xp.maximum(values, 0))[..., None, :]))
+        root = sample.to_user(xp.broadcast_to(root, (*fit.status.shape, *root.shape[-2:])))
+        reached = fit.ok | (fit.status == Status.SEPARATED.value)
+        deviance, null_deviance, loglik = (masked(reached, part) for part in Likelihood.of(near, intercepts))
+        n_parameters = near.rank + (family.estimates or (isinstance(family, GLM) and family.dispersed))
+        loglik = loglik * np.nan if self.quasi else loglik
+        figures = (df, sample.size, df_resid, masked(reached, scale), deviance, null_deviance, loglik, n_parameters)
+        return Figures(root, *((part + xp.zeros(fit.status.shape, root.dtype))[()] for part in figures))
+
+    def report(self, fit: Fit, figures: Figures, *, weighted: bool) -> Inference:
+        return Inference(
+            fit=fit,
+            root=_about_zero(fit, figures.centred_root),
+            **figures._asdict() | {"df": figures.df if self.estimated or fit.family.robust else None},
+            n_clusters=figures.df + 1 if self.covariance.kind == "cluster" else None,
+            lr=None,
+            cov_type=self.covariance.label(figures.n_rows),
+            quasi=self.quasi,
+            weighted=weighted and not self.repeats,
+        )
+
+
+def refuse_penalties(verb: str, model: Model) -> None:
+    if model.penalty is not None or model.bounds is not None:
+        raise ValueError(f"the theory behind {verb} does not hold under a penalty or bounds; use jaxreg.bootstrap")
+
+
+def _about_zero(fit: Fit, root: Array) -> Array:
+    if fit.centred is None or fit.schema.features is None:
+        return root
+    by_class = root.mT.reshape(*root.mT.shape[:-1], -1, len(fit.names))
+    return fit.schema.features.shift(by_class, fit.centred.origin[..., None, None, :]).reshape(root.mT.shape).mT
