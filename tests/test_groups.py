@@ -34,7 +34,7 @@ def test_groups_are_a_loop_of_infer(name, options):
     X[CODES == 3, 1] = 2 * X[CODES == 3, 0]
     tables = infer_groups(model, X, y, groups=CODES, **options)
     for group in range(2, len(SIZES)):
-        rows = CODES == group
+        rows = group == CODES
         own = {key: value[rows] if np.ndim(value) else value for key, value in options.items()}
         assert_same_table(tables[group], infer(model, X[rows], y[rows], **own))
     assert np.isnan(tables.pvalues[:2]).all()

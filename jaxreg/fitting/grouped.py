@@ -30,6 +30,10 @@ def by_group(
         check_labelled("groups", codes, problem.weights[0] != 0)
     if not len(labels.columns[0]):
         raise ValueError("groups holds no labels")
+    if route.on_host and data.exposure is None:  # what is the same on every row need not be gathered
+        defaults = [name for name in ("weights", "offset") if getattr(data, name) is None]
+        own = {name: getattr(problem, name) for name in defaults}
+        problem = problem.replace(**{name: np.broadcast_to(part[:, :1], part.shape) for name, part in own.items()})
     partition = Partition.of(codes, len(labels.columns[0]), route)
     return partition.centred(problem), replaced(schema, members=labels), partition
 
@@ -41,6 +45,8 @@ class GroupFits(Fit):
     Given `groups=`, a label for each row, a method sends each row to its own group's fit. That is the default for a
     dataframe that has the columns by which the fit was grouped. Otherwise every group sees every row, as in any batch.
     """
+
+    __repr__ = Fit.__repr__
 
     @property
     def groups(self) -> np.ndarray | None:

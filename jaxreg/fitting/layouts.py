@@ -11,6 +11,7 @@ import numpy as np
 from jaxreg.arrays import Array, T, namespace
 from jaxreg.fitting import implicit, staged, threads
 from jaxreg.fitting.eager import Batch
+from jaxreg.fitting.tiles import MIN_SHARED_TILE
 from jaxreg.inputs.assembly import about_the_middle
 from jaxreg.inputs.route import Route
 from jaxreg.progress import progress
@@ -56,6 +57,13 @@ class Stack:
     def rows_of(self, values: Array, members: Array, length: int) -> Array:
         return values
 
+    def only(self, members: np.ndarray) -> "Stack":
+        return Stack(len(members), self.route, self.like or MIN_SHARED_TILE)
+
+    def sampler(self, problem: Problem) -> Callable[[Problem, bool], Sample]:
+        """What makes the `Sample` of a tile, given whether its weights are repeats."""
+        return lambda tile, repeats: Sample.of(tile, repeats=repeats, tile=True)
+
 
 @dataclasses.dataclass(frozen=True)
 class Partition:
@@ -81,7 +89,8 @@ class Partition:
         pending, parts = np.arange(self.size), []
         if is_direct(problem) and problem.n_columns <= self.sizes.max():
             with np.errstate(all="ignore"):
-                solution = self.map(lambda tile, _: least_squares(Sample.of(tile, tile=True))[0], problem)
+                sample_of = self.sampler(problem)
+                solution = self.map(lambda tile, _: least_squares(sample_of(tile, False))[0], problem)
             pending = np.flatnonzero(solution.status)
             parts.append((np.arange(self.size), solution))
         with progress(0 if self.route.traced else len(pending)):
@@ -113,6 +122,13 @@ class Partition:
     def rows_of(self, values: Array, members: np.ndarray, length: int) -> Array:
         """A tile's share of the `values` (1, n) of all the rows."""
         return values[0][self._rows(members, length)]
+
+    def only(self, members: np.ndarray) -> "Partition":
+        return Partition(self.order, self.starts[members], self.sizes[members], self.route)
+
+    def sampler(self, problem: Problem) -> Callable[[Problem, bool], Sample]:
+        tidy = self.route.on_host and bool(problem.weights.all())  # then only the padding has weight 0
+        return lambda tile, repeats: Sample.of(tile, repeats=repeats, tile=True, tidy=tidy)
 
     def centred(self, problem: Problem) -> Problem:
         """With a polynomial's origin moved to suit each group."""
@@ -174,6 +190,8 @@ def _width(cells: int, size: int, route: Route) -> int:
 
 def _at(values: Array, rows: np.ndarray) -> Array:
     """`take` is the faster, but first copies all of an array that is not contiguous."""
+    if isinstance(values, np.ndarray) and not values.strides[0]:  # as default weights are
+        return np.broadcast_to(values[0], rows.shape + values.shape[1:])
     return values.take(rows, axis=0) if isinstance(values, np.ndarray) and values.flags.c_contiguous else values[rows]
 
 

@@ -105,6 +105,10 @@ def _factorise(name: str, labels: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
     labels = _one_each(name, np.fromiter(labels, object) if listed else np.asarray(labels), n)
     if labels.dtype.kind in "OUST":
         return _by_hashing(name, labels.tolist())
+    if labels.dtype.kind in "iu" and n and int(labels.max()) - int(low := labels.min()) < 2 * n:  # no need to sort
+        steps = np.subtract(labels, low, dtype=np.intp, casting="unsafe")
+        used = np.bincount(steps) > 0
+        return (np.cumsum(used, dtype=np.int32) - 1)[steps], np.flatnonzero(used).astype(labels.dtype) + low
     codes, present = np.full(n, -1, np.int32), ~is_missing(labels)
     distinct, codes[present] = np.unique(labels[present], return_inverse=True)
     return codes, distinct

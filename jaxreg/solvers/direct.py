@@ -10,6 +10,7 @@ from jaxreg.solvers.sample import Sample, root
 
 MAX_GRAM_CONDITION = 1e5
 MAX_PAIR_CELLS = 2**20
+MAX_ELIMINATED = 24
 
 
 def orthonormal(columns: Array, weights: Array, magnitude: Array) -> tuple[Array, Array]:
@@ -37,11 +38,33 @@ def by_gram(columns: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.nd
     diagonal = np.einsum("...kk->...k", gram)
     kept = diagonal > 0
     np.copyto(diagonal, diagonal.max(-1, keepdims=True), where=~kept)  # a constant column is all zeros
-    values, vectors = np.linalg.eigh(gram)
-    basis = vectors / np.sqrt(values)[..., None, :]
-    if not kept.all():
-        basis = basis @ vectors.mT * (kept[..., None] & kept[..., None, :])
-    return basis, kept, np.asarray(values[..., 0] * MAX_GRAM_CONDITION > values[..., -1])
+    basis = _inverse_root(gram)
+    condition = diagonal.sum(-1) * np.square(basis).sum(-1).max(-1)  # to within a factor of k
+    return (
+        basis if kept.all() else basis * kept[..., None, :],
+        kept,
+        np.asarray(condition < MAX_GRAM_CONDITION * k**0.5),
+    )
+
+
+def _inverse_root(gram: np.ndarray) -> np.ndarray:
+    """The transposed inverse of Cholesky's factor; NaN if there is none. NumPy's own would fail the whole stack."""
+    if gram.size > gram.shape[-1] ** 2 and gram.shape[-1] <= MAX_ELIMINATED:
+        work = np.ascontiguousarray(gram.T)
+        for j in range(len(work)):  # left of the pivot, the identity's columns take over from the finished ones
+            unit, ratios = work[j, j] ** -0.5, work[j + 1 :, j] / work[j, j]
+            work[j, j], work[j + 1 :, j] = 1, 0
+            work[j + 1 :] -= ratios[:, None] * work[j]
+            work[j, : j + 1] *= unit
+            work[j, j + 1 :] = 0
+        return np.ascontiguousarray(work.T)
+    from scipy.linalg import lapack  # slow to import
+
+    def invert(own: np.ndarray) -> np.ndarray:
+        factor, failed = lapack.dpotrf(own)
+        return np.full_like(own, np.nan) if failed else lapack.dtrtri(factor)[0]
+
+    return np.array([invert(own) for own in gram.reshape(-1, *gram.shape[-2:])]).reshape(gram.shape)
 
 
 def is_direct(problem: Problem) -> bool:
@@ -56,19 +79,27 @@ def least_squares(sample: Sample) -> tuple[Solution, np.ndarray, np.ndarray]:
     basis, kept, sound = by_gram(sample.columns, sample.weights)
     y, total = sample.y - sample.offset, sample.weights.sum(-1)
     level = np.vecdot(sample.weights, y) / total * sample.scaling.intercept
-    coef = basis @ ((sample.weights * (y - level[..., None]))[..., None, :] @ sample.columns @ basis).mT
+    coef = basis @ (_times(sample.weights * (y - level[..., None]), sample.columns)[..., None, :] @ basis).mT
     coef[..., 0, 0] += level
-    fitted = (sample.columns @ coef)[..., 0]
+    fitted = _times(coef[..., 0], sample.columns.mT)
     objective = np.atleast_1d(np.vecdot(np.square(y - fitted), sample.weights) / (2 * total))
-    coef = sample.to_user(coef).reshape(len(objective), -1)
+    shape, coef = coef.shape, sample.to_user(coef).reshape(len(objective), -1)
     sound = sound & np.isfinite(objective + coef.sum(1)) & (sample.weights.min(-1) >= 0)
     status, zeros = np.where(sound, Status.OK.value, Status.NOT_CONVERGED.value).astype(np.int32), np.zeros_like(coef)
     null_vector = zeros
     if not kept.all():
-        generic = np.where(kept[..., None], 0, np.asarray(generic_vector(coef.shape[1], np.float32)))
+        generic = np.where(
+            np.broadcast_to(kept[..., None], shape), 0, np.asarray(generic_vector(coef.shape[1], np.float32))
+        )
         null_vector = sample.to_user(generic.astype(np.float64)).reshape(coef.shape)
     solution = Solution(coef, objective, status, np.ones_like(status), null_vector, zeros, None)
     return solution, fitted + sample.offset, basis
+
+
+def _times(vectors: np.ndarray, matrices: np.ndarray) -> np.ndarray:
+    """Each member's vector times its matrix; in one product, if they share that."""
+    shared = matrices.ndim == 3 and len(matrices) == 1
+    return vectors @ matrices[0] if shared else (vectors[..., None, :] @ matrices)[..., 0, :]
 
 
 def _by_svd(columns: Array, weights: Array, magnitude: Array) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""The rows of a fit, in standard columns. For a tile, every array leads with its members, or with 1 if they share it."""
+"""The rows of a fit, in standard columns. A tile's arrays lead with its members, or with 1 if they are shared."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -25,14 +25,15 @@ class Sample(NamedTuple):
     offset: Array  # (n,), or (classes, n) with the classes before any members
 
     @classmethod
-    def of(cls, problem: Problem, *, repeats: bool = False, tile: bool = False) -> "Sample":
+    def of(cls, problem: Problem, *, repeats: bool = False, tile: bool = False, tidy: bool = False) -> "Sample":
+        """`tidy` rows are in that order already, and harmless."""
         xp = namespace(problem.start)
         weights, X, y, offset = (
             xp.asarray(part, np.float64 if xp is np else problem.dtype)
             for part in (problem.weights, problem.X, problem.y, problem.offset)
         )
         places = xp.arange(problem.n_rows)[None]
-        if is_traced(weights) or not weights.all():
+        if not tidy and (is_traced(weights) or not weights.all()):
             if tile or is_traced(weights):
                 places = xp.argsort(weights == 0, axis=1, stable=True)
             else:
@@ -90,18 +91,24 @@ def _rows(part: Array, places: Array) -> Array:
 def _standardise(features: Array, share: Array, intercept: bool) -> tuple[Array, Scaling]:
     """The transposed design (B, k, n). NumPy works in place, since new memory costs it more than the arithmetic."""
     xp, first, members = namespace(features), int(intercept), max(len(features), len(share))
-    features = xp.broadcast_to(features, (members, *features.shape[1:]))
-    columns = xp.concatenate([xp.ones((members, first, share.shape[1]), share.dtype), features.mT], axis=1)
-    columns = np.ascontiguousarray(columns) if xp is np else columns
-    slopes = (np.arange(columns.shape[1])[None, :, None] >= first).astype(share.dtype)
-    anchor = columns[..., :1] * slopes
-    columns -= anchor
+    features = xp.broadcast_to(features, (members, *features.shape[1:])).mT
+    slopes = (np.arange(first + features.shape[1])[None, :, None] >= first).astype(share.dtype)
+    anchor = xp.concatenate([xp.zeros((members, first, 1), share.dtype), features[..., :1]], axis=1)
+    if xp is np:
+        columns = np.empty((members, slopes.size, share.shape[1]))
+        columns[:, :first] = 1
+        np.subtract(features, anchor[:, first:], out=columns[:, first:])
+    else:
+        columns = xp.pad(features - anchor[:, first:], ((0, 0), (first, 0), (0, 0)), constant_values=1)
     mean = dot(columns, share[..., None]) * slopes
     columns -= mean
     reach = xp.maximum(columns.max(2), -columns.min(2))[..., None]  # in units of which no square overflows
     reach = xp.where(reach > 0, reach, 1)
     columns *= 1 / reach
-    spread = reach * root(dot(columns * columns, share[..., None]))
+    spread = (
+        reach
+        * root(xp.einsum("bkn,bkn,bn->bk", columns, columns, xp.broadcast_to(share, columns.shape[::2])))[..., None]
+    )
     scaling = scaling_of((anchor + mean)[..., 0].T, spread[..., 0].T, intercept)
     if not intercept:
         columns += (anchor + mean) / reach

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxreg.arrays import Array, replaced
 from jaxreg.fitting.grouped import GroupFits, by_group
-from jaxreg.fitting.layouts import Layout, Partition, Stack
+from jaxreg.fitting.layouts import Layout, Stack
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.threads import lone_blas
 from jaxreg.inputs.assembly import build_problem
@@ -22,7 +22,7 @@ from jaxreg.models.families.base import GLM
 from jaxreg.models.families.negative_binomial import NegativeBinomial
 from jaxreg.models.features import Formula
 from jaxreg.models.model import Model
-from jaxreg.solvers.problem import Problem
+from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.statistics import moderation
 from jaxreg.statistics.covariance import Covariance, Kind
 from jaxreg.statistics.inference import Inference
@@ -72,7 +72,7 @@ def infer_many(
         pooled = moderate and isinstance(model.family, NegativeBinomial) and model.family.estimates
         if pooled:
             problem, df = _moderated(problem, schema, layout)
-        full = tabulate(Fit.from_solution(layout.solve(problem), problem, schema), problem, layout, method)
+        full = tabulate(problem, schema, layout, method)
         if pooled:
             plain = covariance.kind == "classical" and dispersion is None
             full = dataclasses.replace(full, df=df if plain else full.df, n_parameters=full.n_parameters + 1)
@@ -110,7 +110,7 @@ def infer_groups(
     route = Route.of(data, (model, clusters if hasattr(clusters, "shape") else None, smaller and smaller[1].X))
     with route.entered(), lone_blas(), np.errstate(all="ignore"):
         problem, schema, layout = by_group(model, data, schema, column(X, groups), route, missing)
-        full = tabulate(GroupFits.from_solution(layout.solve(problem), problem, schema), problem, layout, method)
+        full = tabulate(problem, schema, layout, method, GroupFits)
         if smaller is None:
             return full
         own = layout.centred(build_problem(*smaller, None, route, batch=False))
@@ -125,9 +125,8 @@ def _moderated(problem: Problem, schema: Schema, layout: Stack) -> tuple[Problem
 
     first = at(layout.route.xp.full(layout.size, moderation.FIRST_THETA, problem.dtype))
     fit = Fit.from_solution(layout.solve(first), first, replaced(schema, members=None))
-    theta, df = moderation.moderate(
-        *jax.lax.stop_gradient((first, fit)) if layout.route.traced else (first, fit), layout
-    )
+    given = jax.lax.stop_gradient((first, fit)) if layout.route.traced else (first, fit)
+    theta, df = moderation.moderate(*given, layout)
     return at(theta), df
 
 
@@ -168,10 +167,11 @@ def _tested(
     """With the test against the smaller problem. Columns of zeros let that take the program that is compiled."""
     spare, xp = problem.n_columns - own.n_columns, layout.route.xp
     alike = own.features is None and own.intercept == problem.intercept and own.family.n_predictors == 1
-    if alike and spare > 0 and (isinstance(layout, Partition) or len(own.X) == len(problem.X) == 1):
-        padded = own.replace(X=xp.pad(own.X, ((0, 0), (0, 0), (0, spare))), start=problem.start)
-        solution = layout.solve(padded).by_coefficient(lambda part: part[:, : own.n_coef])
-    else:
-        solution = layout.solve(own)
-    reduced = tabulate(Fit.from_solution(solution, own, schema), own, layout, method, null=False)
+
+    def padded(own: Problem) -> Solution:
+        wide = own.replace(X=xp.pad(own.X, ((0, 0), (0, 0), (0, spare))), start=problem.start)
+        return layout.solve(wide).by_coefficient(lambda part: part[:, : own.n_coef])
+
+    solve = padded if alike and spare > 0 and len(own.X) == len(problem.X) == 1 else None
+    reduced = tabulate(own, schema, layout, method, null=False, solve=solve)
     return dataclasses.replace(full, lr=checked(likelihood_ratio(reduced, full), full))

@@ -8,7 +8,7 @@ variance. For a normal response with a conjugate prior, this would be Smyth's mo
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -61,7 +61,8 @@ def moderate(problem: Problem, first: Fit, layout: Stack) -> Moderated:
 
     evidence = layout.map(weigh, problem)
     # Fine enough for the narrowest posterior that so many rows can give.
-    grid, spline = (layout.route.cast(part) for part in _spline(min(max(round(problem.n_rows**0.5 / 2), 5), 64)))
+    grid = np.linspace(GRID[0], GRID[-1], min(max(round(problem.n_rows**0.5 / 2), 5), 64) * (len(GRID) - 1) + 1)
+    grid, spline = layout.route.cast(grid), layout.route.cast(_cubic()(grid).T)
     chosen = xp.argsort(-evidence.mean, stable=True)
     reach = xp.maximum((evidence.mean > 0).sum(), count := min(layout.size, MAX_TEACHERS))
     chosen = chosen[(xp.arange(count) * (reach / count)).astype(np.int32)]
@@ -89,27 +90,27 @@ def _adjusted_likelihoods(link: str, columns: Array, eta: Array, y: Array, weigh
     else:
         design = OwnDesigns(columns.mT).with_pairs()
     y, axis = jnp.broadcast_to(y, eta.shape), design.row_axis
+    # It stands for directions that the data leave open, as where every count of one arm is 0.
+    ridge = jnp.finfo(eta.dtype).eps ** 0.6 * weights.sum(axis)
 
-    def at(dispersion: Array) -> Array:
+    def at(dispersion: Array) -> tuple[Array, Array]:
         rows = Rows(NegativeBinomial(link=link).given(dispersion[None]), design, y, weights, eta)
         information = design.gram(weights * rows.family.along(axis).information(eta))
-        # The ridge stands for directions that the data leave open, as where every count of one arm is 0.
-        ridge = jnp.finfo(eta.dtype).eps ** 0.6 * diagonal(design.gram(jnp.broadcast_to(weights, eta.shape))).max(0)
         factor = inverse_factor(information + identity_like(information) * ridge[None, None])
         step = apply(factor.swapaxes(0, 1), design.transposed_times(weights * rows.each("slope", eta)))
-        loglik = -total(weights * rows.each("score", eta), axis)
-        return loglik + (jnp.square(step) / 2 + jnp.log(diagonal(factor))).sum(0)
+        slope = -dispersion * total(weights * rows.each("nuisance_slope", eta), axis)
+        return slope, (jnp.square(step) / 2 + jnp.log(diagonal(factor))).sum(0)
 
-    return jax.lax.map(at, jnp.exp(jnp.asarray(GRID, eta.dtype))).T
+    # The likelihood is the integral of its slope, which is far quicker to evaluate.
+    slopes, adjustments = jax.lax.map(at, jnp.exp(jnp.asarray(GRID, eta.dtype)))
+    return dot(slopes.T, jnp.asarray(_cubic().antiderivative()(GRID).T, eta.dtype)) + adjustments.T
 
 
-@functools.cache
-def _spline(steps: int) -> tuple[np.ndarray, np.ndarray]:
-    """A grid with so many steps to each of `GRID`'s, and the matrix that interpolates onto it."""
+def _cubic() -> Any:
+    """The weights by which a spline interpolates values on the grid."""
     from scipy.interpolate import CubicSpline  # slow to import
 
-    grid = np.linspace(GRID[0], GRID[-1], steps * (len(GRID) - 1) + 1)
-    return grid, CubicSpline(GRID, np.eye(len(GRID)))(grid).T
+    return CubicSpline(GRID, np.eye(len(GRID)))
 
 
 def _likelihoods(loglik: Array, spline: Array) -> Array:

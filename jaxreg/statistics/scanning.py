@@ -12,7 +12,6 @@ from jaxreg.fitting import threads, tiles
 from jaxreg.fitting.layouts import Stack
 from jaxreg.fitting.members import masked
 from jaxreg.fitting.programs import limited_jit
-from jaxreg.fitting.result import Fit
 from jaxreg.inputs.assembly import build_problem
 from jaxreg.inputs.candidates import Candidates
 from jaxreg.inputs.data import Missing, WeightKind, read_data
@@ -204,10 +203,7 @@ class _Scan:
         def infer(own: Array, weights: Array) -> Any:
             layout = Stack(len(own), self.route, like=width)
             X = xp.concatenate([xp.broadcast_to(design, (len(own), *design.shape[1:])), own[..., None]], axis=2)
-            stacked = problem.replace(X=X, weights=weights)
-            return tabulate(
-                Fit.from_solution(layout.solve(stacked), stacked, schema), stacked, layout, method, null=False
-            )
+            return tabulate(problem.replace(X=X, weights=weights), schema, layout, method, null=False)
 
         def work(chosen: Array) -> Effects:
             own = self.route.cast(self.candidates.take(chosen)).T

@@ -1,26 +1,64 @@
-"""The inference of a batch that has been fitted, a tile at a time."""
+"""The fit and the inference of a batch, a tile at a time."""
 
-from jaxreg.arrays import Array
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jaxreg.arrays import Array, replaced
 from jaxreg.fitting.layouts import Layout
 from jaxreg.fitting.result import Fit
+from jaxreg.inputs.schema import Schema
 from jaxreg.inputs.values import is_weighted
-from jaxreg.solvers.problem import Problem
-from jaxreg.solvers.sample import Sample
+from jaxreg.solvers.direct import is_direct, least_squares
+from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.statistics.inference import Inference
 from jaxreg.statistics.likelihood import null_intercepts
 from jaxreg.statistics.linearised import Linearised
 from jaxreg.statistics.uncertainty import Figures, Method
 
 
-def tabulate(fit: Fit, problem: Problem, layout: Layout, method: Method, *, null: bool = True) -> Inference:
-    """Without `null`, no null model is fitted, and its deviance is NaN."""
-    xp, clusters = layout.route.xp, method.covariance.codes(problem.weights)
-    intercepts = xp.full((layout.size, fit.family.n_predictors), xp.nan, problem.dtype)
-    intercepts = null_intercepts(problem, fit, layout.solve, padded=layout.route.on_host) if null else intercepts
+def tabulate(
+    problem: Problem,
+    schema: Schema,
+    layout: Layout,
+    method: Method,
+    kind: type[Fit] = Fit,
+    *,
+    null: bool = True,
+    solve: Callable[[Problem], Solution] | None = None,
+) -> Inference:
+    """Without `null`, no null model is fitted, and its deviance is NaN. `solve` may stand in for the layout's."""
+    xp, clusters, sample_of = layout.route.xp, method.covariance.codes(problem.weights), layout.sampler(problem)
 
-    def measure(tile: Problem, members: Array) -> Figures:
-        near = Linearised.at(fit[members], Sample.of(tile, repeats=method.repeats, tile=True))
-        codes = None if clusters is None else layout.rows_of(clusters, members, tile.n_rows)
+    def measure(near: Linearised, own: Layout, members: Array, intercepts: Array | None) -> Figures:
+        codes = None if clusters is None else own.rows_of(clusters, members, near.sample.y.shape[1])
         return method.measure(near, None if intercepts is None else intercepts[members], codes)
 
-    return method.report(fit, layout.map(measure, problem), weighted=is_weighted(problem.weights))
+    def in_two_passes(problem: Problem, layout: Layout, solution: Solution) -> tuple[Solution, Figures]:
+        fit = Fit.from_solution(solution, problem, replaced(schema, members=None))
+        intercepts = xp.full((layout.size, fit.family.n_predictors), np.nan, problem.dtype)
+        intercepts = null_intercepts(problem, fit, layout.solve, padded=layout.route.on_host) if null else intercepts
+
+        def work(tile: Problem, members: Array) -> Figures:
+            return measure(Linearised.at(fit[members], sample_of(tile, method.repeats)), layout, members, intercepts)
+
+        return solution, layout.map(work, problem)
+
+    def in_one_pass(tile: Problem, members: Array) -> tuple[Solution, Figures]:
+        solution, eta, basis = least_squares(sample := sample_of(tile, method.repeats))
+        near = Linearised.direct(Fit.from_solution(solution, tile, schema), sample, eta, basis)
+        return solution, measure(near, layout, members, None)
+
+    if not is_direct(problem):
+        solution, figures = in_two_passes(problem, layout, (solve or layout.solve)(problem))
+    else:
+        solution, figures = found = layout.map(in_one_pass, problem)
+        if len(pending := np.flatnonzero(solution.status)):
+            rest, own = layout.only(pending), problem.select(pending)
+            for part, new in zip(
+                *map(jax.tree.leaves, (found, in_two_passes(own, rest, rest.solve(own)))), strict=True
+            ):
+                part[pending] = new
+    fit = kind.from_solution(solution, problem, schema)
+    return method.report(fit, figures, weighted=is_weighted(problem.weights))
