@@ -11,10 +11,13 @@ flags = [
 QUICK_TO_COMPILE = importlib.metadata.version("jaxlib").startswith("0.10.")
 if QUICK_TO_COMPILE:
     flags.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share any GPU
 os.environ["XLA_FLAGS"] = " ".join(flags)
 
 import jax
 import pytest
+
+from jaxreg import backend
 
 # Every test runs under JAX's strictest settings, in the worker threads too.
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -47,3 +50,14 @@ def quick_path_only(monkeypatch):
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """A function that changes what the backend is taken to be."""
+
+    def change(like=None, **changes):
+        changed = (like or backend.current())._replace(**changes)
+        monkeypatch.setattr(backend, "_of", lambda device: changed)
+
+    return change

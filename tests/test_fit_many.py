@@ -6,15 +6,14 @@ from support import FAMILIES, assert_same_fit, simulate
 
 import jaxreg
 from jaxreg import L2, ElasticNet, Model, Status, fit, fit_many
-from jaxreg.fitting import tiles
 
 B = 70
 
 
 @pytest.fixture(autouse=True)
-def small_tiles(monkeypatch):
+def small_tiles(pretend):
     """Several tiles, the last of them short."""
-    monkeypatch.setattr(tiles, "MAX_TILE", 16)
+    pretend(max_tile=16)
 
 
 @pytest.mark.usefixtures("quick_path_only")

@@ -58,7 +58,7 @@ def test_new_numbers_and_nearby_sizes_do_not_recompile(monkeypatch):
 
 
 def test_jit_and_nested_vmap_of_fit_equal_fit_many(x64, monkeypatch):
-    monkeypatch.setattr(tiles, "MAX_TILE", 8)
+    pretend(max_tile=8)
     X, y = simulate("binomial")
     weights, alphas = np.random.default_rng(0).poisson(1.0, (20, 120)), np.array([0.0, 0.1])
     weights[3, 0], weights[4] = -1, y

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import Array
-from jaxreg.fitting import implicit, staged
+from jaxreg.backend import check_room, current
+from jaxreg.fitting import implicit, staged, tiles
 from jaxreg.fitting.eager import Batch, Draw
 from jaxreg.inputs.route import Route
 from jaxreg.solvers.problem import Problem, Solution
@@ -19,8 +20,9 @@ def solve_drawn(
 ) -> Solution:
     if not route.traced:
         return Batch(problem, size, draw, own_design=own_design, like=like).solve()
+    check_room(size, tiles.result_numbers(problem.n_coef), on_host=False)
     cells = problem.n_rows * (problem.X.shape[2] if own_design else 1)
-    n_chunks = -(-size // max(CHUNK_CELLS // max(cells, 1), 1))
+    n_chunks = -(-size // max(max(CHUNK_CELLS, current().tile_bytes // 32) // max(cells, 1), 1))
 
     # A gradient draws each chunk again instead of storing it.
     @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(implicit.SOLUTION))

@@ -10,8 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array
+from jaxreg import backend
+from jaxreg.arrays import Array, with_leaves
 from jaxreg.fitting import threads, tiles
+from jaxreg.fitting.devices import Spread
 from jaxreg.fitting.programs import limited_jit
 from jaxreg.solvers.aliases import find_aliases
 from jaxreg.solvers.careful import solve_carefully
@@ -23,10 +25,9 @@ Draw = Callable[[Array], dict[str, Array]]
 """From the indices (T,) of some members to the fields of a `Problem` that are their own."""
 
 MAX_PADDED_ROWS = 2**14
-MIN_ALIGNED_CELLS = 2**20
+MIN_LARGE_CELLS = 2**20
 
 _solve_carefully = limited_jit(solve_carefully)
-_select = jax.jit(Problem.select)
 _prepare = jax.jit(tiles.prepare)
 
 
@@ -34,15 +35,18 @@ def solve_one(problem: Problem, check: Callable[[], None]) -> Solution:
     """`check` may refuse the data. It runs only if they are out of the ordinary, before anything more compiles."""
     on_host = isinstance(problem.start, np.ndarray)
     problem = tiles.with_tolerance(problem, batch=False)
-    if on_host and problem.X.size >= MIN_ALIGNED_CELLS:
-        problem = problem.replace(X=_aligned(problem.X))
+    if on_host and problem.X.size >= MIN_LARGE_CELLS:
+        X = problem.X
+        problem = problem.replace(X=jax.device_put(_fresh_array(X)) if backend.current().accelerated else _aligned(X))
     elif on_host:
         problem = _pad_rows(problem)
     problem = _fresh(problem) if on_host else problem
-    solution = _attempt(problem, None) if tiles.has_quick_path(problem) else None
+    with jax.default_matmul_precision("default"):  # see `linalg.products`
+        solution = tiles.attempt(problem, None) if tiles.has_quick_path(problem) else None
     if solution is None or np.asarray(solution.status).any():
         check()
         solution = _solve_carefully(problem)
+    solution = jax.device_get(solution) if on_host and backend.current().accelerated else solution
     return Solution(*(part if part is None or not on_host else np.array(part) for part in solution))
 
 
@@ -57,10 +61,11 @@ class Batch:
     ) -> None:
         own_design = own_design or len(problem.X) > 1
         self.size, self.draw, self.on_host = size, draw, isinstance(problem.start, np.ndarray)
-        self.problem = tiles.with_tolerance(problem, batch=True)
-        self.width = tiles.tile_size(problem, like or size, own_design=own_design)
+        backend.check_room(size, tiles.result_numbers(problem.n_coef), on_host=self.on_host)
+        self.problem, self.spread = tiles.with_tolerance(problem, batch=True), Spread(like or size)
         self.member_bytes = tiles.member_bytes(problem, own_design=own_design)
-        self.placed = jax.tree.map(lambda leaf: _place(leaf) if len(leaf) == 1 else leaf, self.problem)
+        self.width = self.spread.width(tiles.width_for(self.member_bytes, self.spread.share, own_design=own_design))
+        self.placed = jax.tree.map(lambda leaf: self._place(leaf) if len(leaf) == 1 else leaf, self.problem)
         self.first = self._tile(0)
         # What the members are like, for the design that they share.
         self.typical = None
@@ -72,55 +77,76 @@ class Batch:
         """Other members on the same design, which is not prepared again."""
         other = copy.copy(self)
         other.size, other.draw = size, draw
-        other.placed = self.placed if tol is None else self.placed.replace(tol=_place(tol))
+        other.placed = self.placed if tol is None else self.placed.replace(tol=self._place(tol))
         other.first = other._tile(0)
         return other
 
     def solve_like_a_member(self, problem: Problem) -> Solution:
         """Solve a problem on the batch's own X by the program that is compiled for its tiles anyway."""
-        tol = _place(tiles.with_tolerance(problem, batch=False).tol)
-        return _gather([self._solve(self._uniform_tile(problem.weights).replace(tol=tol), 1)], 1, self.on_host)
+        tol = self._place(tiles.with_tolerance(problem, batch=False).tol)
+        return self._gather([self._solve(self._uniform_tile(problem.weights).replace(tol=tol), 1)], 1)
 
     def solve(self, start: Array | None = None) -> Solution:
         """Solve every member; from `start` (1, k) if that is given."""
         if start is None and self.frame and tiles.wants_pilot(self.first, self.size):
-            pilot = _gather([_attempt(self._uniform_tile(self.frame.share.T), self.frame)], 1, self.on_host)
+            pilot = self._gather([self._attempt(self._uniform_tile(self.frame.share.T))], 1)
             start = None if pilot.status[0] else pilot.coef
-        changes = {} if start is None else {"start": _place(start)}
+        changes = {} if start is None else {"start": self._place(start)}
         if changes and self.frame and self.frame.rotation and self.frame.rotation.curvature is not None:
             self.frame = self._prepare(start=start)
 
         def work(begin: int) -> Solution:
             return self._solve((self._tile(begin) if begin else self.first).replace(**changes), self.size - begin)
 
-        return _gather(threads.walk(work, self.size, self.width, self.member_bytes), self.size, self.on_host)
+        return self._gather(threads.walk(work, self.size, self.width, self.member_bytes), self.size)
 
     def _prepare(self, **changes: Array) -> Frame | None:
         if self.typical is None:
             return None
-        if not self.on_host:
-            return _prepare(self.typical.replace(**changes))
         typical = _fresh(self.typical.replace(**changes))
+        if not self.on_host or (backend.current().accelerated and typical.X.size >= MIN_LARGE_CELLS):
+            given = jax.tree.map(
+                lambda own, placed: own if len(own) > 1 else placed, typical, self.placed.replace(**changes)
+            )
+            frame = _prepare(self.spread.place(given, whole=True))
+            if not (self.on_host and _may_be_aliased(typical, frame)):
+                return frame
         with np.errstate(all="ignore"):
             frame = tiles.prepare(typical)
-            if frame.rotation and typical.l2 is None and not is_resolved(frame.rotation.amplification, np.ones(())):
+            if _may_be_aliased(typical, frame):
                 frame = tiles.prepare(typical, find_aliases(typical, frame.share))
-        return jax.device_put(frame)
+        return self.spread.place(frame, whole=True)
+
+    def _attempt(self, tile: Problem) -> Solution:
+        with jax.default_matmul_precision("default"):  # see `linalg.products`
+            return self.spread.call(tiles.attempt, tile, shared=(self.frame,))
 
     def _solve(self, tile: Problem, count: int) -> Solution:
-        solution = _attempt(tile, self.frame)
+        """The host waits once, unless some member needs the careful path."""
+        fetch = jax.device_get if self.on_host else lambda solution: solution
+        solution = fetch(attempted := self._attempt(tile))
         if np.asarray(solution.status)[:count].any():
-            solution = jax.block_until_ready(tiles.settle(tile, solution, np.int32(min(count, self.width))))
+            solution = fetch(self.spread.call(tiles.settle, tile, attempted, np.arange(len(solution.status)) < count))
         return solution
 
     def _tile(self, begin: int) -> Problem:
         members = threads.members_from(begin, self.width, self.size)
         if self.draw is not None:
             return self.placed.replace(**jax.tree.map(_fresh_array, self.draw(members)))
+        leaves = jax.tree.leaves(self.placed)
+        own = {place: leaf for place, leaf in enumerate(leaves) if len(leaf) > 1}
         if not self.on_host:
-            return _select(self.placed, members)
-        whole = begin + self.width <= self.size
-        return _fresh(self.placed.select(slice(begin, begin + self.width) if whole else members))
+            return with_leaves(self.placed, _select(own, members))
+        chosen = slice(begin, begin + self.width) if begin + self.width <= self.size else members
+        return with_leaves(self.placed, {place: _fresh_array(leaf[chosen]) for place, leaf in own.items()})
+
+    def _place(self, leaf: Array) -> Array:
+        return self.spread.place(_fresh_array(leaf), whole=True)
+
+    def _gather(self, solutions: list[Solution], size: int) -> Solution:
+        if self.on_host:
+            return jax.tree.map(lambda *parts: np.concatenate([np.asarray(part) for part in parts])[:size], *solutions)
+        return _concatenate([self.spread.fetch(solution, self.problem.X) for solution in solutions], size)
 
     def _uniform_tile(self, weights: Array) -> Problem:
         """The first tile, with these weights (1, n) for all its members, unless they share theirs."""
@@ -129,9 +155,12 @@ class Batch:
         return self.first.replace(weights=weights if len(like) == self.width else like)
 
 
-def _attempt(tile: Problem, frame: Frame | None) -> Solution:
-    with jax.default_matmul_precision("default"):  # see `linalg.products`
-        return tiles.attempt(tile, frame)
+def _may_be_aliased(problem: Problem, frame: Frame) -> bool:
+    return bool(
+        frame.rotation
+        and problem.l2 is None
+        and not is_resolved(frame.rotation.amplification, np.ones((), problem.dtype))
+    )
 
 
 def _fresh(problem: Problem) -> Problem:
@@ -139,12 +168,10 @@ def _fresh(problem: Problem) -> Problem:
 
 
 def _fresh_array(leaf: Array) -> Array:
-    """In float64, and `arrays.fresh`."""
-    return leaf.astype(np.float64, copy=False).view() if isinstance(leaf, np.ndarray) else leaf
-
-
-def _place(leaf: Array) -> Array:
-    return jax.device_put(_fresh_array(leaf)) if isinstance(leaf, np.ndarray) else leaf
+    """In the precision that is in force, and `arrays.fresh`."""
+    return (
+        leaf.astype(jax.dtypes.canonicalize_dtype(float), copy=False).view() if isinstance(leaf, np.ndarray) else leaf
+    )
 
 
 def _aligned(X: np.ndarray) -> Array:
@@ -172,10 +199,9 @@ def _pad_rows(problem: Problem) -> Problem:
     return problem.replace(**{name: pad(getattr(problem, name)) for name in ("X", "y", "weights", "offset")})
 
 
-def _gather(solutions: list[Solution], size: int, on_host: bool) -> Solution:
-    if not on_host:
-        return _concatenate(solutions, size)
-    return jax.tree.map(lambda *parts: np.concatenate([np.asarray(part) for part in parts])[:size], *solutions)
+@jax.jit
+def _select(arrays: dict[int, Array], members: Array) -> dict[int, Array]:
+    return {place: array[members] for place, array in arrays.items()}
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -8,10 +8,12 @@ from typing import Self
 import jax
 import numpy as np
 
+from jaxreg import backend
 from jaxreg.arrays import Array, T, namespace
 from jaxreg.fitting import implicit, staged, threads
+from jaxreg.fitting.devices import over_the_mesh
 from jaxreg.fitting.eager import Batch
-from jaxreg.fitting.tiles import MIN_SHARED_TILE
+from jaxreg.fitting.tiles import MIN_SHARED_TILE, power_of_two
 from jaxreg.inputs.assembly import about_the_middle
 from jaxreg.inputs.route import Route
 from jaxreg.progress import progress
@@ -19,8 +21,7 @@ from jaxreg.solvers.direct import is_direct, least_squares
 from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.solvers.sample import Sample
 
-HOST_CELLS = 2**18  # of a tile's designs, for NumPy to work on in cache
-DEVICE_CELLS = 2**24
+HOST_CELLS = 2**19  # of a tile's designs, for NumPy to work on in cache
 PROGRAM_CELLS = 2**23  # so much padding is preferred to compiling for one more length
 MIN_LENGTH = 8
 ROW_FIELDS = ("X", "y", "weights", "offset")
@@ -38,7 +39,9 @@ class Stack:
     like: int = 0
 
     def solve(self, problem: Problem) -> Solution:
-        return implicit.solve(problem) if self.route.traced else Batch(problem, problem.size, like=self.like).solve()
+        if self.route.traced:
+            return over_the_mesh(implicit.solve, problem, problem.size)
+        return Batch(problem, problem.size, like=self.like).solve()
 
     def map(self, work: Work[T], problem: Problem) -> T:
         """The results of `work` on each tile, joined."""
@@ -48,10 +51,14 @@ class Stack:
 
     def walk(self, each: Callable[[Array], T], cells: int, width: int = 0) -> T:
         """The same for a function of the members' indices alone, which works on so many cells for each."""
-        width = width or _width(cells, self.size, self.route)
+        room = HOST_CELLS if self.route.on_host else backend.current().tile_bytes // 64
+        width = width or power_of_two(room // cells, self.size)
         if self.route.traced:
             return staged.map_members(each, self.size, width)
-        done = threads.walk(lambda at: each(threads.members_from(at, width, self.size)), self.size, width, 16 * cells)
+        fetch = jax.device_get if self.route.on_host else lambda results: results
+        done = threads.walk(
+            lambda at: fetch(each(threads.members_from(at, width, self.size))), self.size, width, 16 * cells
+        )
         return jax.tree.map(lambda *parts: self.route.xp.concatenate(parts)[: self.size], *done)
 
     def rows_of(self, values: Array, members: Array, length: int) -> Array:
@@ -181,11 +188,6 @@ class Partition:
 
 
 Layout = Stack | Partition
-
-
-def _width(cells: int, size: int, route: Route) -> int:
-    wanted = min((HOST_CELLS if route.on_host else DEVICE_CELLS) // cells, 2 * size - 1)
-    return 1 << (max(wanted, 1).bit_length() - 1)
 
 
 def _at(values: Array, rows: np.ndarray) -> Array:

@@ -10,13 +10,19 @@ from jax.custom_batching import custom_vmap
 
 from jaxreg.arrays import Array, T, with_leaves
 from jaxreg.fitting import tiles
+from jaxreg.fitting.devices import over_the_mesh
 from jaxreg.fitting.programs import limited_jit
 from jaxreg.solvers.problem import Problem, Solution, Status
 
 
 def map_members(function: Callable[[Array], T], size: int, width: int) -> T:
     """Call `function` on the indices of `width` members at a time, and join the results."""
-    return _flatten(lax.map(function, _tile_indices(size, width)), size)
+
+    def walk(members: Array) -> T:
+        count = len(members)
+        return _flatten(lax.map(function, jnp.asarray(members)[_tile_indices(count, min(width, count))]), count)
+
+    return over_the_mesh(walk, jnp.arange(size, dtype=jnp.int32), size)
 
 
 def map_tiles(function: Callable[..., T], arguments: tuple[Any, ...], width: int) -> T:
@@ -51,7 +57,7 @@ def solve(problem: Problem) -> Solution:
         if frame and tiles.wants_pilot(first, size):  # a pilot of its own would have to be compiled too
             ok = (solution.status == Status.OK.value)[:, None]
             start = jnp.where(jnp.isnan(start), jnp.mean(solution.coef, 0, keepdims=True, where=ok), start)
-        return start, tiles.settle(tile, solution, size - members[0])
+        return start, tiles.settle(tile, solution, members[0] + jnp.arange(width, dtype=jnp.int32) < size)
 
     return _flatten(lax.scan(solve_tile, problem.start, members)[1], size)
 

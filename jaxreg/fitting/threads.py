@@ -3,16 +3,17 @@
 import contextlib
 import contextvars
 import functools
-import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxreg import backend
 from jaxreg.arrays import T, x64_enabled
+from jaxreg.fitting import devices
 from jaxreg.progress import progress
 
 MAX_WORKING_BYTES = 2**29
@@ -23,28 +24,36 @@ _limiting = threading.Lock()
 
 
 def walk(work: Callable[[int], T], size: int, width: int, member_bytes: int, counts: int = 1) -> list[T]:
-    """`work(begin)` for each tile of `width` members, on as many threads as memory allows.
+    """`work(begin)` for each tile of `width` members, on as many threads as memory allows, in every process.
 
     Each member `counts` as so many fits.
     """
-    x64, beginnings, results = x64_enabled(), range(0, size, width), []
+    x64, device, here = x64_enabled(), jax.config.jax_default_device, backend.current()  # type: ignore[attr-defined]
+    room = max(MAX_WORKING_BYTES, 3 * here.tile_bytes) * len(devices.local())
 
     def in_thread(begin: int) -> T:
-        with jax.enable_x64(x64):  # a thread does not inherit it
+        with jax.enable_x64(x64), jax.default_device(device):  # a thread inherits neither
             return jax.block_until_ready(work(begin))
 
-    # Two threads to a core, so that one has a tile waiting while the other is in Python.
-    pool = ThreadPoolExecutor(max(1, min(2 * (os.cpu_count() or 1), MAX_WORKING_BYTES // (width * member_bytes))))
-    try:
-        with progress(size * counts) as advance:
-            context = contextvars.copy_context()  # which holds NumPy's error state
-            done = pool.map(lambda at: context.copy().run(in_thread, at), beginnings) if size > width else [work(0)]
-            for begin, result in zip(beginnings, done, strict=True):
-                results.append(result)
-                advance(min(width, size - begin) * counts)
-        return results
-    finally:
-        pool.shutdown(cancel_futures=True)  # after Ctrl-C, only the tiles under way are finished
+    def share(beginnings: Sequence[int]) -> list[T]:
+        pool, results = ThreadPoolExecutor(max(1, min(here.threads, room // (width * member_bytes)))), []
+        try:
+            with progress(sum(min(width, size - begin) for begin in beginnings) * counts) as advance:
+                context = contextvars.copy_context()  # which holds the mesh, and NumPy's error state
+                threaded = len(beginnings) > 1
+                done = (
+                    pool.map(lambda at: context.copy().run(in_thread, at), beginnings)
+                    if threaded
+                    else map(work, beginnings)
+                )
+                for begin, result in zip(beginnings, done, strict=True):
+                    results.append(result)
+                    advance(min(width, size - begin) * counts)
+            return results
+        finally:
+            pool.shutdown(cancel_futures=True)  # after Ctrl-C, only the tiles under way are finished
+
+    return devices.among_processes(share, range(0, size, width))
 
 
 def members_from(begin: int, width: int, size: int) -> np.ndarray:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxreg import backend
 from jaxreg.arrays import Array, namespace
 from jaxreg.fitting.programs import limited_jit
 from jaxreg.solvers.aliases import Aliases
@@ -14,30 +15,30 @@ from jaxreg.solvers.precision import default_tol
 from jaxreg.solvers.problem import Problem, Solution, Status
 from jaxreg.solvers.quick import solve_quickly
 
-CACHED_BYTES = 14 * 2**20  # a tile then stays in a CPU's cache
 MIN_SHARED_TILE = 32  # narrower matrix products are inefficient
 MIN_TILES = 6  # with fewer, cores idle while the first fit and the last tile are solved
-MAX_TILE = 1024
-MAX_TILE_BYTES = 2**28
 
 
 def tile_size(problem: Problem, size: int, *, own_design: bool) -> int:
-    """A power of two, so that batches of many sizes share one compiled program."""
-    each = member_bytes(problem, own_design=own_design)
-    wanted = max(CACHED_BYTES // each, 1 if own_design else MIN_SHARED_TILE)
-    wanted = min(wanted, max(size // MIN_TILES, MIN_SHARED_TILE))
-    limit = min(wanted, MAX_TILE, MAX_TILE_BYTES // each, 2 * size - 1)
-    return 1 << (max(limit, 1).bit_length() - 1)
+    return width_for(member_bytes(problem, own_design=own_design), size, own_design=own_design)
 
 
-def scan_width(each: int, size: int) -> int:
-    """The same for a tile of candidates that need so many bytes each."""
-    return 1 << (
-        max(
-            min(max(CACHED_BYTES // each, MIN_SHARED_TILE), MAX_TILE, MAX_TILE_BYTES // each, 2 * size - 1), 1
-        ).bit_length()
-        - 1
-    )
+def width_for(each: int, size: int, *, own_design: bool = False) -> int:
+    """For members of so many bytes each. A power of two, so that batches of many sizes share one compiled program."""
+    device = backend.current()
+    wanted = max(device.tile_bytes // each, 1 if own_design else MIN_SHARED_TILE)
+    wanted = min(wanted, max(size // MIN_TILES, MIN_SHARED_TILE, device.least_tile_bytes // each))
+    return power_of_two(min(wanted, device.max_tile, device.most_tile_bytes // each), size)
+
+
+def power_of_two(most: int, size: int) -> int:
+    """The greatest up to `most`, but no greater than `size` members need."""
+    return 1 << (max(min(most, 2 * size - 1), 1).bit_length() - 1)
+
+
+def result_numbers(n_coef: int) -> int:
+    """Roughly how many a member's results take at their peak."""
+    return 9 * n_coef + 6
 
 
 def member_bytes(problem: Problem, *, own_design: bool) -> int:
@@ -90,8 +91,8 @@ def attempt(tile: Problem, frame: Frame | None) -> Solution:
 
 
 @limited_jit
-def settle(tile: Problem, solution: Solution, count: Array) -> Solution:
-    """Solve again, one at a time, each of the tile's first `count` members that `attempt` left unsettled."""
+def settle(tile: Problem, solution: Solution, counted: Array) -> Solution:
+    """Solve again, one at a time, each of the tile's `counted` members (B,) that `attempt` left unsettled."""
 
     def redo(state: tuple[Solution, Array]) -> tuple[Solution, Array]:
         solution, pending = state
@@ -100,7 +101,7 @@ def settle(tile: Problem, solution: Solution, count: Array) -> Solution:
         solution = jax.tree.map(lambda batch, new: batch.at[member].set(new[0]), solution, own)
         return solution, pending.at[member].set(False)
 
-    pending = (solution.status != Status.OK.value) & (jnp.arange(tile.size, dtype=jnp.int32) < count)
+    pending = (solution.status != Status.OK.value) & counted
     return lax.while_loop(lambda state: state[1].any(), redo, (solution, pending))[0]
 
 

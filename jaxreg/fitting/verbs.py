@@ -4,9 +4,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxreg.arrays import Array
 from jaxreg.fitting import eager, implicit
+from jaxreg.fitting.devices import takes_a_mesh
 from jaxreg.fitting.errors import raise_if_failed
 from jaxreg.fitting.grouped import GroupFits, by_group
 from jaxreg.fitting.layouts import Stack
@@ -69,6 +71,7 @@ def fit_one(problem: Problem, data: Data, schema: Schema, route: Route) -> Fit:
     return result
 
 
+@takes_a_mesh
 def fit_many(
     model: Model,
     X: Any,
@@ -79,6 +82,7 @@ def fit_many(
     exposure: Any = None,
     missing: Missing = "raise",
     start: Any = None,
+    mesh: Mesh | None = None,
 ) -> Fit:
     """Fit a batch of B problems, and return one `Fit` with a leading axis.
 
@@ -86,6 +90,8 @@ def fit_many(
     exposure as (B, n); the family's and the penalty's numbers, such as `tau` and `alpha`, as (B,); and `start`.
     In a dataframe y, each column is a response. A member that fails has NaN coefficients and a `status` that says
     why, and does not affect the others.
+
+    Like every verb that makes a batch, this uses all the devices of this process, or those of a `mesh`.
     """
     data, schema = read_data(model, X, y, weights, offset, exposure, batch=True, missing=missing)
     start = read_start(start)
@@ -96,6 +102,7 @@ def fit_many(
         return Fit.from_solution(solution, problem, with_responses(schema, X, y, problem.size))
 
 
+@takes_a_mesh
 def fit_groups(
     model: Model,
     X: Any,
@@ -106,6 +113,7 @@ def fit_groups(
     offset: Any = None,
     exposure: Any = None,
     missing: Missing = "raise",
+    mesh: Mesh | None = None,
 ) -> GroupFits:
     """Fit one model to each group of the rows. The other arguments are those of `fit`, and failures as in `fit_many`.
 

@@ -1,4 +1,4 @@
-"""The precision rule: NumPy data get float64 and NumPy results; JAX data and tracers keep JAX's dtype."""
+"""The precision rule: NumPy data get float64, if the device has it, and NumPy results; JAX data keep their dtype."""
 
 import contextlib
 import functools
@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg import backend
 from jaxreg.arrays import Array, T, is_traced
 
 P = ParamSpec("P")
-_DATA = ("X", "y", "weights", "offset", "exposure")
+_DATA = ("X", "y", "weights", "offset", "exposure", "candidates")
 
 
 class Route(NamedTuple):
@@ -27,7 +28,9 @@ class Route(NamedTuple):
         traced = is_traced((data, others))
         in_jax = [array for array in data if isinstance(array, jax.Array)]
         if not traced and not in_jax:
-            return cls(on_host=True, traced=False, dtype=np.dtype(np.float64))
+            return cls(
+                on_host=True, traced=False, dtype=np.dtype(np.float64 if backend.current().has_float64 else np.float32)
+            )
         dtypes = [jax.dtypes.canonicalize_dtype(array.dtype) for array in (data[0], *in_jax) if array is not None]
         widths = [dtype.itemsize for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
         double = max(widths, default=jax.dtypes.canonicalize_dtype(float).itemsize) == 8
@@ -51,7 +54,7 @@ class Route(NamedTuple):
             if not self.traced:
                 stack.enter_context(jax.core.eval_context())
             if self.on_host:
-                stack.enter_context(jax.enable_x64(True))
+                stack.enter_context(jax.enable_x64(self.dtype == np.float64))
             yield
 
 
@@ -65,7 +68,7 @@ def in_numpy_on_a_cpu(verb: Callable[P, T]) -> Callable[P, T]:
             return verb(*arguments, **options)
         given = signature.bind(*arguments, **options).arguments
         data = {name: given[name] for name in _DATA if isinstance(given.get(name), jax.Array)}
-        if not data or jax.default_backend() != "cpu" or is_traced(given):
+        if not data or backend.current().accelerated or is_traced(given):
             return verb(*arguments, **options)
         dtype = Route.of([given["X"] if hasattr(given["X"], "dtype") else None, *data.values()]).dtype
         on_host: Callable[..., T] = verb

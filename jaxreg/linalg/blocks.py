@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxreg import backend
 from jaxreg.arrays import Array, T
 
-BLOCK_CELLS = 2**17
 MIN_BLOCK = 256
 
 
@@ -26,7 +26,7 @@ class Block(NamedTuple):
 
 
 def count_blocks(n: int, width: int) -> int:
-    return max(n // max(BLOCK_CELLS // width, MIN_BLOCK), 1)
+    return max(n // max(backend.current().block_cells // width, MIN_BLOCK), 1)
 
 
 def accumulate(update: Callable[[T, Block], T], total: T, n: int, n_blocks: int, stride: Array | None = None) -> T:

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxreg import backend
 from jaxreg.arrays import Array
 from jaxreg.linalg.blocks import Block, count_blocks, sum_blocks
 from jaxreg.linalg.products import einsum, matmul, total
 
-MAX_KEPT_PAIR_BYTES = 2**23
 MAX_PAIRED = 128
 MAX_OWN_PAIRED = 16
 
@@ -30,7 +30,7 @@ class SharedDesign(NamedTuple):
     @classmethod
     def for_many(cls, rows: Array, *, pairs: bool) -> "SharedDesign":
         """With `pairs`, and room for them, the Gram matrices of a whole tile are one matrix product."""
-        pairs &= rows.size * rows.shape[1] // 2 * rows.dtype.itemsize <= MAX_KEPT_PAIR_BYTES
+        pairs &= rows.size * rows.shape[1] // 2 * rows.dtype.itemsize <= backend.current().pair_bytes
         return cls(rows, rows.T, _pairs(rows.T) if pairs else None)
 
     def block(self, block: Block) -> "SharedDesign":

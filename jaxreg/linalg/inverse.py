@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve, solve_triangular
+
+from jaxreg import backend
 
 MAX_SWEEP_SIZE = 40
 
@@ -13,7 +16,7 @@ MAX_SWEEP_SIZE = 40
 def invert(matrix: Array) -> Array:
     """The inverses of `matrix` (k, k, B). One that is not positive definite comes back as NaN.
 
-    LAPACK is never handed a batch: on JAX 0.10, two such calls at once can deadlock.
+    A CPU's LAPACK is never handed a batch: on JAX 0.10, two such calls at once can deadlock.
     """
     if len(matrix) <= MAX_SWEEP_SIZE:
         return _sweep(matrix)
@@ -63,6 +66,8 @@ def _cholesky(matrix: Array) -> Array:
 
 
 def _each(function: Callable[[Array], Array], matrix: Array) -> Array:
+    if backend.current().accelerated:
+        return jax.vmap(function, -1, -1)(matrix)
     return jnp.moveaxis(lax.map(function, jnp.moveaxis(matrix, -1, 0)), 0, -1)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxreg import backend
 from jaxreg.arrays import Array, namespace
 
 MAX_UNROLLED = 32
@@ -20,7 +21,7 @@ def _precision() -> lax.Precision | None:
     A CPU always has it, and from JAX 0.12 takes slower kernels if asked. So the eager driver does not ask.
     """
     ambient = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-    waived = ambient == "default" and jax.default_backend() == "cpu"
+    waived = ambient == "default" and not backend.current().accelerated
     return None if waived else lax.Precision.HIGHEST
 
 
@@ -34,6 +35,8 @@ def matmul(first: Array, second: Array) -> Array:
         return jnp.matmul(first, second, precision=_precision())
     if second.shape[1] == 1 or first.size * second.shape[1] <= 2**18:
         return np.einsum("ij,jk->ik", first, second)
+    if backend.current().accelerated:
+        return first @ second
     return np.asarray(jnp.matmul(first, second, precision=_precision()))
 
 

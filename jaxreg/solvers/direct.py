@@ -8,7 +8,6 @@ from jaxreg.solvers.geometry.whitening import factorise
 from jaxreg.solvers.problem import Problem, Solution, Status
 from jaxreg.solvers.sample import Sample, root
 
-MAX_GRAM_CONDITION = 1e5
 MAX_PAIR_CELLS = 2**20
 MAX_ELIMINATED = 24
 
@@ -43,7 +42,7 @@ def by_gram(columns: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.nd
     return (
         basis if kept.all() else basis * kept[..., None, :],
         kept,
-        np.asarray(condition < MAX_GRAM_CONDITION * k**0.5),
+        np.asarray(condition < np.finfo(gram.dtype).eps ** -0.32 * k**0.5),
     )
 
 
@@ -64,14 +63,14 @@ def _inverse_root(gram: np.ndarray) -> np.ndarray:
         factor, failed = lapack.dpotrf(own)
         return np.full_like(own, np.nan) if failed else lapack.dtrtri(factor)[0]
 
-    return np.array([invert(own) for own in gram.reshape(-1, *gram.shape[-2:])]).reshape(gram.shape)
+    return np.array([invert(own) for own in gram.reshape(-1, *gram.shape[-2:])], gram.dtype).reshape(gram.shape)
 
 
 def is_direct(problem: Problem) -> bool:
-    """Whether this is plain least squares on NumPy data."""
+    """Whether this is plain least squares on NumPy data in float64."""
     parts = (problem.l1, problem.l2, problem.bounds, problem.tol, problem.descent)
     plain = all(part is None for part in parts) and problem.n_columns <= problem.n_rows
-    return plain and problem.family.quadratic and isinstance(problem.start, np.ndarray)
+    return plain and problem.family.quadratic and isinstance(problem.start, np.ndarray) and problem.dtype == np.float64
 
 
 def least_squares(sample: Sample) -> tuple[Solution, np.ndarray, np.ndarray]:

@@ -29,8 +29,7 @@ class Sample(NamedTuple):
         """`tidy` rows are in that order already, and harmless."""
         xp = namespace(problem.start)
         weights, X, y, offset = (
-            xp.asarray(part, np.float64 if xp is np else problem.dtype)
-            for part in (problem.weights, problem.X, problem.y, problem.offset)
+            xp.asarray(part, problem.dtype) for part in (problem.weights, problem.X, problem.y, problem.offset)
         )
         places = xp.arange(problem.n_rows)[None]
         if not tidy and (is_traced(weights) or not weights.all()):
@@ -67,7 +66,7 @@ class Sample(NamedTuple):
         """From (n, ...) to all the rows of one fit, with `fill` for those that do not count."""
         xp, shape = namespace(values), (n_rows, *values.shape[1:])
         if xp is np:
-            spread = np.full(shape, fill, float)
+            spread = np.full(shape, fill, self.y.dtype)
             spread[self.places] = values
             return spread
         counted = (self.weights > 0).reshape(-1, *(1,) * (values.ndim - 1))
@@ -95,7 +94,7 @@ def _standardise(features: Array, share: Array, intercept: bool) -> tuple[Array,
     slopes = (np.arange(first + features.shape[1])[None, :, None] >= first).astype(share.dtype)
     anchor = xp.concatenate([xp.zeros((members, first, 1), share.dtype), features[..., :1]], axis=1)
     if xp is np:
-        columns = np.empty((members, slopes.size, share.shape[1]))
+        columns = np.empty((members, slopes.size, share.shape[1]), share.dtype)
         columns[:, :first] = 1
         np.subtract(features, anchor[:, first:], out=columns[:, first:])
     else:

@@ -6,8 +6,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxreg.arrays import Array, replaced
+from jaxreg.fitting.devices import takes_a_mesh
 from jaxreg.fitting.grouped import GroupFits, by_group
 from jaxreg.fitting.layouts import Layout, Stack
 from jaxreg.fitting.result import Fit
@@ -31,6 +33,7 @@ from jaxreg.statistics.tabulation import tabulate
 from jaxreg.statistics.uncertainty import Dispersion, Method, refuse_penalties
 
 
+@takes_a_mesh
 @in_numpy_on_a_cpu
 def infer_many(
     model: Model,
@@ -48,6 +51,7 @@ def infer_many(
     exposure: Any = None,
     missing: Missing = "raise",
     weight_kind: WeightKind = "prior",
+    mesh: Mesh | None = None,
 ) -> Inference:
     """`infer` for each member of a batch. The data are as in `fit_many`, and the options as in `infer`.
 
@@ -82,6 +86,7 @@ def infer_many(
         return _tested(full, problem, own, smaller[2], layout, method)
 
 
+@takes_a_mesh
 @in_numpy_on_a_cpu
 def infer_groups(
     model: Model,
@@ -99,6 +104,7 @@ def infer_groups(
     exposure: Any = None,
     missing: Missing = "raise",
     weight_kind: WeightKind = "prior",
+    mesh: Mesh | None = None,
 ) -> Inference:
     """`infer` for each group of the rows. The data are as in `fit_groups`, and `reduced` as in `infer_many`."""
     arguments = {"y": y, "weights": weights, "offset": offset, "exposure": exposure, "clusters": clusters}

@@ -6,9 +6,11 @@ from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxreg.arrays import Array, fresh
 from jaxreg.fitting import threads, tiles
+from jaxreg.fitting.devices import Spread, takes_a_mesh
 from jaxreg.fitting.layouts import Stack
 from jaxreg.fitting.members import masked
 from jaxreg.fitting.programs import limited_jit
@@ -16,7 +18,7 @@ from jaxreg.inputs.assembly import build_problem
 from jaxreg.inputs.candidates import Candidates
 from jaxreg.inputs.data import Missing, WeightKind, read_data
 from jaxreg.inputs.frames import column
-from jaxreg.inputs.route import Route
+from jaxreg.inputs.route import Route, in_numpy_on_a_cpu
 from jaxreg.inputs.schema import Schema
 from jaxreg.linalg.designs import SharedDesign
 from jaxreg.models.families.base import GLM
@@ -37,13 +39,15 @@ Kind = Literal["wald", "lr", "score"]
 
 STACKED_CELLS = 2**23  # of the designs that are stacked at a time, for the candidates that need it
 
-_project = limited_jit(extension.project)
-_refit = {
-    compared: limited_jit(lambda base, own, c=compared: extension.refit(base, own, compared=c))
-    for compared in (False, True)
+_KERNELS = {
+    "score": limited_jit(lambda own, base: extension.project(base, own)),
+    "wald": limited_jit(lambda own, base: extension.refit(base, own, compared=False)),
+    "lr": limited_jit(lambda own, base: extension.refit(base, own, compared=True)),
 }
 
 
+@takes_a_mesh
+@in_numpy_on_a_cpu
 def scan(
     model: Model,
     X: Any,
@@ -58,6 +62,7 @@ def scan(
     exposure: Any = None,
     missing: Missing = "raise",
     weight_kind: WeightKind = "prior",
+    mesh: Mesh | None = None,
 ) -> Effects:
     """Add each candidate in turn to the model, and test it. The other arguments and the errors are those of `infer`.
 
@@ -115,15 +120,19 @@ class _Scan:
         # Only the stacked fits have derivatives, and tell under a trace why they failed.
         if not self.problem.firth and (self.route.traced or not (linear or extension.can_refit(family))):
             return self._stacked(np.arange(size, dtype=np.int32))
-        base = jax.device_put(fresh(self._base()))
-        kernel = _project if linear else _refit[self.test == "lr"]
+        spread = Spread(1 if self.route.traced else size)
+        base = spread.place(fresh(self._base()), whole=True)
+        kernel = _KERNELS["score" if linear else self.test]
 
         def work(members: Array) -> extension.Added:
             with jax.default_matmul_precision("default"):  # see `linalg.products`
-                return kernel(base, fresh(self.candidates.take(members)))
+                own = fresh(self.candidates.take(members))
+                added = spread.call(kernel, own, shared=(base,), axis=1)
+                return added if self.route.on_host else spread.fetch(added, self.problem.X)
 
         each = self.problem.n_rows * (4 if linear else 48)
-        effects = self._effects(Stack(size, self.route).walk(work, each, width=tiles.scan_width(each, size)))
+        width = spread.width(tiles.width_for(each, spread.share))
+        effects = self._effects(Stack(size, self.route).walk(work, each // 16, width=width))
         if self.problem.firth or not len(pending := np.flatnonzero(effects.status == Status.NOT_CONVERGED.value)):
             return effects
         places = np.arange(size)
@@ -196,9 +205,7 @@ class _Scan:
             problem = problem.replace(family=Gaussian(), y=residuals, weights=working, offset=xp.zeros_like(working))
             method = method._replace(dispersion=method.dispersion or (None if method.estimated else 1), repeats=False)
         schema = Schema(design.shape[2] + 1, None, None, problem.intercept, False, None)
-        width = (
-            1 << max(min(STACKED_CELLS // (problem.n_rows * problem.n_coef), 2 * len(members) - 1), 1).bit_length() - 1
-        )
+        width = tiles.power_of_two(STACKED_CELLS // (problem.n_rows * problem.n_coef), len(members))
 
         def infer(own: Array, weights: Array) -> Any:
             layout = Stack(len(own), self.route, like=width)

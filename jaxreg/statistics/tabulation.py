@@ -6,8 +6,10 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import Array, replaced
+from jaxreg.backend import check_room
 from jaxreg.fitting.layouts import Layout
 from jaxreg.fitting.result import Fit
+from jaxreg.fitting.tiles import result_numbers
 from jaxreg.inputs.schema import Schema
 from jaxreg.inputs.values import is_weighted
 from jaxreg.solvers.direct import is_direct, least_squares
@@ -29,6 +31,7 @@ def tabulate(
     solve: Callable[[Problem], Solution] | None = None,
 ) -> Inference:
     """Without `null`, no null model is fitted, and its deviance is NaN. `solve` may stand in for the layout's."""
+    check_room(layout.size, 2 * problem.n_coef**2 + result_numbers(problem.n_coef), on_host=layout.route.on_host)
     xp, clusters, sample_of = layout.route.xp, method.covariance.codes(problem.weights), layout.sampler(problem)
 
     def measure(near: Linearised, own: Layout, members: Array, intercepts: Array | None) -> Figures:

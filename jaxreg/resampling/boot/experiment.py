@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxreg.arrays import Array, fresh, is_traced, pytree, static
 from jaxreg.fitting import eager, implicit
+from jaxreg.fitting.devices import Spread
 from jaxreg.fitting.drawn import solve_drawn
 from jaxreg.fitting.errors import raise_if_failed
 from jaxreg.fitting.result import Fit
@@ -42,7 +43,7 @@ class Experiment:
             def same(members: Array) -> dict[str, Array]:
                 return {"y": route.cast(problem.y).repeat(len(members), 0)}
 
-            batch = eager.Batch(problem, size, same if responses else _draw(resampler, None))
+            batch = eager.Batch(problem, size, same if responses else _draw(resampler, None, size))
             solution = batch.solve_like_a_member(problem)
         fit = Fit.from_solution(solution, problem, schema, 0)
         if not route.traced:
@@ -59,7 +60,7 @@ class Experiment:
         return Route.of([self.problem.start], (self, others))
 
     def refit(self, begin: int, end: int) -> Fit:
-        draw = _draw(self.resampler, self.noise)
+        draw = _draw(self.resampler, self.noise, 1 if self.route().traced else self.planned)
         return self.solve(end - begin, lambda members: draw(members + np.int32(begin)))
 
     def leave_out(self, groups: Array, n_groups: Any, tol: Array | None = None) -> Fit:
@@ -86,8 +87,13 @@ class Experiment:
             return route.xp.array(values, route.dtype).reshape(*i.shape, -1)
 
 
-def _draw(resampler: Resampler, noise: Noise | None) -> eager.Draw:
-    resampler, noise = jax.device_put(fresh((resampler, noise)))
-    if noise is None:
-        return lambda members: {"weights": resampler.draw(members)}
-    return lambda members: {"y": noise.draw(resampler, members)}
+def _draw(resampler: Resampler, noise: Noise | None, size: int = 1) -> eager.Draw:
+    """For a batch that is cut for this `size`, each device draws its own members."""
+    spread = Spread(size)
+    shared = spread.place(fresh((resampler, noise)), whole=True)
+    return lambda members: spread.call(_drawn, members, shared=shared)
+
+
+@jax.jit
+def _drawn(members: Array, resampler: Resampler, noise: Noise | None) -> dict[str, Array]:
+    return {"weights": resampler.draw(members)} if noise is None else {"y": noise.draw(resampler, members)}

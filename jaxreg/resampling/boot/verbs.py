@@ -3,9 +3,11 @@
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxreg.arrays import is_traced
 from jaxreg.fitting import tiles
+from jaxreg.fitting.devices import takes_a_mesh
 from jaxreg.fitting.result import read_start
 from jaxreg.inputs.assembly import build_problem
 from jaxreg.inputs.data import Data, Missing, WeightKind, read_data
@@ -24,6 +26,7 @@ from jaxreg.resampling.streams import check_count, key_words
 from jaxreg.solvers.problem import Problem
 
 
+@takes_a_mesh
 def bootstrap(
     model: Model,
     X: Any,
@@ -41,6 +44,7 @@ def bootstrap(
     strata: Any = None,
     block_length: int | None = None,
     weight_kind: WeightKind = "prior",
+    mesh: Mesh | None = None,
 ) -> Bootstrap:
     """Fit `model`, then refit it to resamples of the data. The data arguments and errors are those of `fit`.
 
@@ -74,6 +78,7 @@ def bootstrap(
         return Bootstrap(fit, fits, experiment)
 
 
+@takes_a_mesh
 def jackknife(
     model: Model,
     X: Any,
@@ -85,6 +90,7 @@ def jackknife(
     missing: Missing = "raise",
     clusters: Any = None,
     weight_kind: WeightKind = "prior",
+    mesh: Mesh | None = None,
 ) -> Jackknife:
     """Fit `model`, then refit it without each row, or each cluster, in turn. The arguments are as for `bootstrap`."""
     data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing, clusters=clusters)

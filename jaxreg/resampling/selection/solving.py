@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import Array
+from jaxreg.backend import check_room
 from jaxreg.fitting import threads, tiles
 from jaxreg.fitting.drawn import complete, solve_drawn
 from jaxreg.fitting.eager import Batch, Draw
@@ -37,11 +38,18 @@ class Paths:
         self.automatic = automatic
         self._batch: Batch | None = None
         self._moments: Moments | None = None
-        self.open = automatic and route.on_host and problem.groups is None and problem.bounds is None
+        self.open = (
+            automatic
+            and route.on_host
+            and route.dtype == np.float64
+            and problem.groups is None
+            and problem.bounds is None
+        )
 
     def solve(self, weights: Array, y: Array, alphas: Array, *, tight: bool = False) -> Solution:
         """For `weights` (F, n), `y` (B, n) and descending `alphas` (B, R, L); the members are in that order."""
         problem = tiles.with_tolerance(self.problem.replace(y=y), batch=not tight)
+        check_room(len(weights) * alphas.size, tiles.result_numbers(problem.n_coef), on_host=self.route.on_host)
         with progress(0 if self.route.traced else len(weights) * alphas.size):
             if self.open and (solution := self._short_cut(problem, weights, alphas)) is not None:
                 return complete(solution, *self._members(problem, weights, alphas))
@@ -68,12 +76,12 @@ class Paths:
                         advance(alphas.size)
         left = [i for i, solution in enumerate(found) if solution is None]
 
-        def work(place: int) -> None:
+        def work(place: int) -> Solution:
             with np.errstate(all="ignore"):
-                found[left[place]] = follow(each[left[place]]) if sparse else Spectrum.of(each[left[place]]).solve()
+                return follow(each[left[place]]) if sparse else Spectrum.of(each[left[place]]).solve()
 
-        if left:
-            threads.walk(work, len(left), 1, 64 * n * k, counts=alphas.size)
+        for place, solution in zip(left, threads.walk(work, len(left), 1, 64 * n * k, counts=alphas.size), strict=True):
+            found[place] = solution
         return jax.tree.map(lambda *parts: np.concatenate(parts), *found)
 
     def _members(self, problem: Problem, weights: Array, alphas: Array) -> tuple[Problem, Draw]:

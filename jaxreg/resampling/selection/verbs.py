@@ -4,8 +4,10 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxreg.arrays import Array, is_traced
+from jaxreg.fitting.devices import takes_a_mesh
 from jaxreg.fitting.errors import FitError, raise_if_failed
 from jaxreg.fitting.threads import lone_blas
 from jaxreg.inputs.convert import check_same_index
@@ -33,6 +35,7 @@ _NO_SCORE = (
 )
 
 
+@takes_a_mesh
 @in_numpy_on_a_cpu
 def path(
     model: Model,
@@ -46,6 +49,7 @@ def path(
     offset: Any = None,
     exposure: Any = None,
     missing: Missing = "raise",
+    mesh: Mesh | None = None,
 ) -> Path:
     """Fit `model` at many strengths of its penalty, whose own `alpha` is not used. The data are as for `fit`.
 
@@ -70,6 +74,7 @@ def path(
         return Path(route.xp.array(search.alphas[0, 0]), fits)
 
 
+@takes_a_mesh
 @in_numpy_on_a_cpu
 def cross_validate(
     model: Model,
@@ -92,6 +97,7 @@ def cross_validate(
     offset: Any = None,
     exposure: Any = None,
     missing: Missing = "raise",
+    mesh: Mesh | None = None,
 ) -> CrossValidation:
     """Choose the strength of the model's penalty, its mix and its degree by their scores on held-out rows.
 

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
+from jaxreg import backend
 from jaxreg.arrays import Array, fresh, namespace
 from jaxreg.fitting import threads, tiles
+from jaxreg.fitting.devices import Spread
 from jaxreg.fitting.drawn import complete, solve_drawn
 from jaxreg.fitting.eager import Draw
 from jaxreg.fitting.errors import FitError
@@ -88,21 +90,25 @@ def _is_plain(model: Model, widest: Problem) -> bool:
 
 @limited_jit
 def _attempt(tile: Problem) -> tuple[Array, Array, Array]:
-    return solve_nested(tiles.cast(tile), tile.tol)
+    return jax.tree.map(lambda part: part.swapaxes(0, 1), solve_nested(tiles.cast(tile), tile.tol))
 
 
 def _solve_nested(problem: Problem, size: int, draw: Draw, n_cases: int) -> Solution:
     """With a leading axis for the number of columns."""
-    placed = jax.device_put(fresh(tiles.with_tolerance(problem.replace(X=None, y=None), batch=True)))
-    each = 8 * (problem.n_rows + problem.n_coef) * (problem.n_coef + 1)
-    width = 1 << max(min(NESTED_BYTES // each, 2 * size - 1), 1).bit_length() - 1
+    spread, each = Spread(size), 8 * (problem.n_rows + problem.n_coef) * (problem.n_coef + 1)
+    backend.check_room(size, 4 * problem.n_coef**2, on_host=True)
+    placed = spread.place(fresh(tiles.with_tolerance(problem.replace(X=None, y=None), batch=True)))
+    room = max(NESTED_BYTES, backend.current().least_tile_bytes)
+    width = spread.width(tiles.power_of_two(room // each, spread.share))
 
     def work(begin: int) -> tuple[Array, Array, Array]:
         with jax.default_matmul_precision("default"):  # see `linalg.products`
-            return _attempt(placed.replace(**draw(threads.members_from(begin, width, size))))
+            return jax.device_get(
+                spread.call(_attempt, placed.replace(**draw(threads.members_from(begin, width, size))))
+            )
 
     draw(threads.members_from(0, width, size))  # compiled once, before the threads want it
     done = threads.walk(work, size, width, 4 * each, counts=n_cases)
-    coef, objective, sound = (np.concatenate(parts, axis=1)[:, :size] for parts in zip(*done, strict=True))
+    coef, objective, sound = (np.concatenate(parts)[:size].swapaxes(0, 1) for parts in zip(*done, strict=True))
     status = np.where(sound, Status.OK.value, Status.NOT_CONVERGED.value).astype(np.int32)
     return Solution(coef, objective, status, np.ones_like(status), np.zeros_like(coef), np.zeros_like(coef), None)

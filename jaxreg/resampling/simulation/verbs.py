@@ -5,9 +5,13 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxreg.arrays import Array
+from jaxreg.backend import check_room
+from jaxreg.fitting.devices import takes_a_mesh
 from jaxreg.fitting.threads import lone_blas
+from jaxreg.fitting.tiles import result_numbers
 from jaxreg.inputs.convert import to_array
 from jaxreg.inputs.data import read_data
 from jaxreg.inputs.frames import Features, read_features
@@ -29,6 +33,7 @@ from jaxreg.resampling.streams import check_count, key_words
 from jaxreg.worlds import World
 
 
+@takes_a_mesh
 def bias_variance(
     model: Any,
     sample: Sample,
@@ -47,6 +52,7 @@ def bias_variance(
     exposure: Any = None,
     offset_test: Any = None,
     exposure_test: Any = None,
+    mesh: Mesh | None = None,
 ) -> Any:
     """Fit `model` to many simulated training sets, and split its error at `X_test`.
 
@@ -74,6 +80,7 @@ def bias_variance(
     size, words, is_model = check_count("n_replicates", n_replicates), key_words(key), isinstance(model, Model)
     if size < 2:
         raise ValueError("bias_variance needs at least 2 replicates")
+    check_room(size, result_numbers(2), on_host=True)  # at the least
     if not (is_model or callable(model) or learners.is_estimator(model)) or isinstance(model, type):
         raise ValueError(f"model must be a Model, a function f(X, y, X_test) or an estimator, got {model!r}")
     if not is_model and any(part is not None for part in (weights, offset, exposure, offset_test, exposure_test)):

@@ -1,0 +1,57 @@
+"""Everything that depends on the kind of device: sizes, precision and factorisation. The solvers only read these."""
+
+import functools
+import os
+from typing import Any, NamedTuple
+
+import jax
+
+HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 2**36
+
+
+class Backend(NamedTuple):
+    accelerated: bool  # if so, a batch of matrices is factorised at once, and a large design is prepared on the device
+    has_float64: bool
+    memory: int  # bytes
+    tile_bytes: int  # of working memory that a tile aims for
+    least_tile_bytes: int  # below which more tiles gain nothing
+    most_tile_bytes: int
+    max_tile: int  # members
+    threads: int  # tiles under way at once
+    block_cells: int  # of the rows that are summed at a time
+    pair_bytes: int  # that the products of a design's columns may take
+
+
+def current() -> Backend:
+    """For JAX's default device."""
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return _of(jax.local_devices(backend=device)[0] if isinstance(device, str | None) else device)
+
+
+def cpu() -> Backend:
+    """A tile, and a block of rows, stay in cache. One thread of each core's two has a tile waiting."""
+    return Backend(False, True, HOST_MEMORY, 14 * 2**20, 0, 2**28, 1024, 2 * (os.cpu_count() or 1), 2**17, 2**23)
+
+
+def accelerator(platform: str, memory: int) -> Backend:
+    """Launching kernels costs as much as a small tile does. While one tile is solved, two are sent or fetched."""
+    return Backend(True, platform != "tpu", memory, memory // 16, 2**29, memory // 8, 2**16, 3, 2**28, memory // 32)
+
+
+def check_room(members: int, numbers: int, *, on_host: bool) -> None:
+    """Refuse at once a batch whose results, of so many `numbers` for each member, cannot be held."""
+    needed, memory = 8 * members * numbers, HOST_MEMORY if on_host else current().memory
+    if needed > memory:
+        raise ValueError(
+            f"the results of {members:,} fits would take about {needed / 1e9:,.0f} GB, and the "
+            f"{'machine' if on_host else 'device'} has {memory / 1e9:,.0f} GB; ask for fewer at a time"
+        )
+
+
+@functools.cache
+def _of(device: Any) -> Backend:
+    return (
+        cpu()
+        if device.platform == "cpu"
+        else accelerator(device.platform, (device.memory_stats() or {}).get("bytes_limit", 2**33))
+    )
