@@ -49,7 +49,9 @@ def main() -> None:
     if unknown := set(options.names) - WORKLOADS.keys():
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
 
-    print(f"{jax.local_device_count()} of {jax.devices()[0].device_kind}; JAX {jax.__version__}, jaxreg {jaxreg.__version__}\n")
+    print(
+        f"{jax.local_device_count()} of {jax.devices()[0].device_kind}; JAX {jax.__version__}, jaxreg {jaxreg.__version__}\n"
+    )
     print("| Workload | Fits | Data | Seconds | First call | Error |\n" + "| --- " * 6 + "|")
     for name in options.names:
         job = WORKLOADS[name].job("standard")

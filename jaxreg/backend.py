@@ -1,5 +1,6 @@
 """Everything that depends on the kind of device: sizes, precision and factorisation. The solvers only read these."""
 
+import contextlib
 import functools
 import os
 from typing import Any, NamedTuple
@@ -26,6 +27,12 @@ def current() -> Backend:
     """For JAX's default device."""
     device = jax.config.jax_default_device  # type: ignore[attr-defined]
     return _of(jax.local_devices(backend=device)[0] if isinstance(device, str | None) else device)
+
+
+def on_the_host() -> contextlib.AbstractContextManager[Any]:
+    """For small steps on NumPy data, which an accelerator would only slow; unless JAX was told to leave the CPU out."""
+    allowed = current().accelerated and "cpu" in (jax.config.jax_platforms or "cpu")  # type: ignore[attr-defined]
+    return jax.default_device(jax.local_devices(backend="cpu")[0]) if allowed else contextlib.nullcontext()
 
 
 def cpu() -> Backend:

@@ -57,7 +57,7 @@ def test_new_numbers_and_nearby_sizes_do_not_recompile(monkeypatch):
         assert fit(Model(penalty=L2(alpha), solver=jaxreg.Newton(tol=1e-6 * alpha)), X, y, weights=1 + abs(y)).ok
 
 
-def test_jit_and_nested_vmap_of_fit_equal_fit_many(x64, monkeypatch):
+def test_jit_and_nested_vmap_of_fit_equal_fit_many(x64, pretend):
     pretend(max_tile=8)
     X, y = simulate("binomial")
     weights, alphas = np.random.default_rng(0).poisson(1.0, (20, 120)), np.array([0.0, 0.1])

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg import backend
-from jaxreg.arrays import Array, with_leaves
+from jaxreg.arrays import Array, fresh, with_leaves
 from jaxreg.fitting import threads, tiles
 from jaxreg.fitting.devices import Spread
 from jaxreg.fitting.programs import limited_jit
@@ -26,6 +26,7 @@ Draw = Callable[[Array], dict[str, Array]]
 
 MAX_PADDED_ROWS = 2**14
 MIN_LARGE_CELLS = 2**20
+HOST_TILE = 8
 
 _solve_carefully = limited_jit(solve_carefully)
 _prepare = jax.jit(tiles.prepare)
@@ -125,9 +126,11 @@ class Batch:
         """The host waits once, unless some member needs the careful path."""
         fetch = jax.device_get if self.on_host else lambda solution: solution
         solution = fetch(attempted := self._attempt(tile))
-        if np.asarray(solution.status)[:count].any():
-            solution = fetch(self.spread.call(tiles.settle, tile, attempted, np.arange(len(solution.status)) < count))
-        return solution
+        if not len(pending := np.flatnonzero(np.asarray(solution.status)[:count])):
+            return solution
+        if self.on_host and backend.current().accelerated and tile.n_rows * tile.n_coef < MIN_LARGE_CELLS:
+            return _settle_on_the_host(tile, solution, pending)
+        return fetch(self.spread.call(tiles.settle, tile, attempted, np.arange(len(solution.status)) < count))
 
     def _tile(self, begin: int) -> Problem:
         members = threads.members_from(begin, self.width, self.size)
@@ -153,6 +156,25 @@ class Batch:
         xp, like = np if self.on_host else jnp, self.first.weights
         weights = xp.broadcast_to(xp.asarray(weights, like.dtype), like.shape)
         return self.first.replace(weights=weights if len(like) == self.width else like)
+
+
+def _settle_on_the_host(tile: Problem, solution: Solution, pending: np.ndarray) -> Solution:
+    """The careful path takes one member at a time, in small steps. A CPU's cores do that far faster."""
+    tile, solution = jax.device_get(tile), jax.tree.map(np.array, solution)
+
+    def work(begin: int) -> Solution:
+        members, counted = (
+            pending[threads.members_from(begin, HOST_TILE, len(pending))],
+            np.arange(HOST_TILE) < len(pending) - begin,
+        )
+        given = fresh(tile.select(members)), jax.tree.map(lambda part: part[members], solution)
+        return jax.device_get(tiles.settle(*given, counted))
+
+    with backend.on_the_host():
+        done = threads.walk(work, len(pending), HOST_TILE, tiles.member_bytes(tile, own_design=True), counts=0)
+    for part, *new in zip(jax.tree.leaves(solution), *map(jax.tree.leaves, done), strict=True):
+        part[pending] = np.concatenate(new)[: len(pending)]
+    return solution
 
 
 def _may_be_aliased(problem: Problem, frame: Frame) -> bool:

@@ -38,7 +38,7 @@ class Base(NamedTuple):
     residuals: Array  # (n, 1): the working ones
     counts: Array  # (n, 1): how many observations each row stands for
     information: Array  # the total of the working weights
-    anchor: Array | None  # a row that counts, if a candidate may be measured from its value there
+    anchors: Array | None  # three rows that count, if a candidate may be measured from its middle value on those
 
 
 class Added(NamedTuple):
@@ -62,7 +62,7 @@ def project(base: Base, candidates: Array) -> Added:
     weighted = (jnp.hstack([base.design.rows, base.residuals]) * base.share).T
 
     def whole() -> tuple[Array, ...]:
-        anchor = 0 if base.anchor is None else candidates[base.anchor][None].astype(dtype)
+        anchor = 0 if base.anchors is None else _middle(candidates[base.anchors].astype(dtype))
 
         def term(block: Block) -> tuple[Array, Array]:
             own = jnp.where(block.fresh[:, None], block.of(candidates, 0).astype(dtype) - anchor, 0)
@@ -86,7 +86,7 @@ def project(base: Base, candidates: Array) -> Added:
     if jnp.issubdtype(candidates.dtype, jnp.floating):
         sums = lax.cond(jnp.isnan(sums[0]).any(), with_gaps, lambda: sums)
     size, left, product, squares, n_rows = sums
-    coef, least = product / left, float(jnp.finfo(dtype).eps) ** 0.375
+    coef, least = product / left, float(jnp.finfo(dtype).eps) ** 0.3
     unexplained = squares - coef * product
     settled = (left > least * size) & (unexplained > least * squares) & (size > jnp.finfo(dtype).tiny ** 0.5)
     absent = (size == 0) & (n_rows > 0)
@@ -173,11 +173,17 @@ def _observed(base: Base, candidates: Array) -> tuple[Array, Array]:
     seen = base.counts > 0
     if gaps := jnp.issubdtype(candidates.dtype, jnp.floating):
         seen &= ~jnp.isnan(own)
-    if base.anchor is not None and not gaps:  # from one of its own values, a constant candidate is all zeros
-        own -= own[base.anchor][None]
-    elif base.anchor is not None:
+    if base.anchors is not None and not gaps:  # from one of its own values, a constant candidate is all zeros
+        own -= _middle(own[base.anchors])
+    elif base.anchors is not None:
         own -= jnp.where(seen, own, jnp.inf).min(0, keepdims=True)
     return jnp.where(seen, own, 0), seen.astype(own.dtype)
+
+
+def _middle(values: Array) -> Array:
+    """Of three. It is seldom a rare value, from which the sums of squares would cancel."""
+    first, second, third = values
+    return jnp.maximum(jnp.minimum(first, second), jnp.minimum(jnp.maximum(first, second), third))[None]
 
 
 def _inverse_factor(gram: Array) -> Array:

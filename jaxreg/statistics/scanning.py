@@ -181,6 +181,8 @@ class _Scan:
             features=None,
             intercept=False,
         )
+        ends = xp.cumsum(counts)
+        anchors = xp.searchsorted(ends, ends[-1] * xp.asarray([0.25, 0.5, 0.75], ends.dtype)).astype(np.int32)
         refitted = not (family.quadratic or self.test == "score")
         return extension.Base(
             problem=problem,
@@ -190,7 +192,7 @@ class _Scan:
             residuals=residuals[:, None],
             counts=counts[:, None],
             information=information,
-            anchor=xp.argmax(counts).astype(np.int32) if self.problem.intercept else None,
+            anchors=anchors if self.problem.intercept else None,
         )
 
     def _stacked(self, members: np.ndarray) -> Effects:

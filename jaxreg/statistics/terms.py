@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array, T, fresh, namespace
+from jaxreg.backend import on_the_host
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.custom import Custom
 from jaxreg.models.links import LINKS
@@ -58,7 +59,8 @@ def _in_chunks(function: Callable[..., T], *arguments: Any) -> T:
         part = part[..., begin : begin + size]
         return part if begin + size <= n else np.concatenate([part, part[..., :1].repeat(-n % size, -1)], axis=-1)
 
-    parts = [function(*jax.tree.map(functools.partial(cut, begin), arguments)) for begin in range(0, n, size)]
+    with on_the_host():
+        parts = [function(*jax.tree.map(functools.partial(cut, begin), arguments)) for begin in range(0, n, size)]
     return jax.tree.map(lambda *own: np.concatenate(own, axis=-1)[..., :n], *parts)
 
 

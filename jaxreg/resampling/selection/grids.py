@@ -1,6 +1,7 @@
 """The strengths to try: those given, or a grid from the one at which the penalty leaves nothing."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -8,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array, fresh
+from jaxreg.backend import check_room
 from jaxreg.fitting import eager, implicit, tiles
 from jaxreg.fitting.prediction import linear
+from jaxreg.fitting.tiles import result_numbers
 from jaxreg.inputs.convert import to_array
 from jaxreg.inputs.route import Route
 from jaxreg.models.families.base import GLM, Family
@@ -39,6 +42,7 @@ class Grid:
     def of(self, problem: Problem, n_mixes: int, route: Route) -> Array:
         """Descending strengths (B, R, L) for a problem with plain columns, whose own are those of an alpha of 1."""
         xp, shape = route.xp, (len(problem.y), n_mixes, len(self))
+        check_room(math.prod(shape), result_numbers(problem.n_coef), on_host=route.on_host)
         if self.alphas is not None:
             return xp.broadcast_to(xp.sort(route.cast(to_array("alphas", self.alphas)))[::-1], shape)
         with np.errstate(all="ignore"):

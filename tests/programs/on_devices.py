@@ -1,0 +1,55 @@
+"""Save what some verbs give on four CPU devices: all of this process's, or two each of two processes."""
+
+import os
+import pickle
+import sys
+from pathlib import Path
+
+import jax
+
+output, names, *cluster = sys.argv[1:]
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 2 if cluster else 4)
+if cluster:
+    address, rank = f"127.0.0.1:{cluster[0]}", int(cluster[1])
+    options = {
+        "cluster_detection_method": "deactivate",
+        "heartbeat_timeout_seconds": 20,
+        "shutdown_timeout_seconds": 20,
+    }
+    jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address, **options)
+
+import numpy as np
+from verbs import COUNTS, VERBS, X
+
+import jaxreg
+from jaxreg.fitting import eager
+
+mesh, used, attempt = jax.make_mesh((2, 2), ("host", "card")), [], eager.Batch._attempt
+how = {"mesh": mesh} if cluster else {}
+
+
+def watched(batch, tile):
+    if names == "die" and rank == int(cluster[2]) and len(used) > 30:
+        os._exit(9)
+    solution = attempt(batch, tile)
+    used.append(len(solution.status.devices()))
+    return solution
+
+
+eager.Batch._attempt = watched
+while names == "die":
+    VERBS["bootstrap"](X, **how)
+
+results = {name: VERBS[name](X, **how) for name in names.split()}
+if not cluster:
+
+    def total(X, mesh):
+        return (jaxreg.fit_many(jaxreg.Model(), X, COUNTS[:3], mesh=mesh).coef ** 2).sum()
+
+    with jax.enable_x64(True):
+        results["gradient"] = np.asarray(jax.jit(jax.grad(total), static_argnums=1)(X, mesh))
+        results["traced"] = np.asarray(jax.jit(lambda X: VERBS["bootstrap"](X, mesh=mesh))(X))
+    placed = jax.device_put(X, jax.devices()[2])
+    results["placed"] = np.asarray(VERBS["bootstrap"](placed) + 0 * placed[0, 0])
+Path(output).write_bytes(pickle.dumps((results, used)))
