@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jaxreg
 from benchmarks.accuracy import Expected
 from benchmarks.contenders import ours
 from benchmarks.jobs import Job
@@ -49,9 +48,7 @@ def main() -> None:
     if unknown := set(options.names) - WORKLOADS.keys():
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
 
-    print(
-        f"{jax.local_device_count()} of {jax.devices()[0].device_kind}; JAX {jax.__version__}, jaxreg {jaxreg.__version__}\n"
-    )
+    print(f"{jax.local_device_count()} of {jax.devices()[0].device_kind}; JAX {jax.__version__}\n")
     print("| Workload | Fits | Data | Seconds | First call | Error |\n" + "| --- " * 6 + "|")
     for name in options.names:
         job = WORKLOADS[name].job("standard")

@@ -21,9 +21,8 @@ def levels() -> None:
     print("| Job | Below 0.05 |\n| --- | --- |")
     for name, family in (("gaussian", jaxreg.Gaussian()), ("poisson", jaxreg.Poisson())):
         job = data.groups(name, 100, 5, 10_000)
-        print(
-            f"| groups, {name} | {rate(jaxreg.infer_groups(Model(family), job.X, job.y, groups=job.extra).pvalues[:, -1])} |"
-        )
+        tables = jaxreg.infer_groups(Model(family), job.X, job.y, groups=job.extra)
+        print(f"| groups, {name} | {rate(tables.pvalues[:, -1])} |")
     for n in (10, 20, 100):
         job = data.genes(n, 3, 20_000)
         tables = jaxreg.infer_many(Model(jaxreg.NegativeBinomial()), job.X, job.y, exposure=job.extra)
@@ -31,9 +30,8 @@ def levels() -> None:
     for name, family in (("gaussian", jaxreg.Gaussian()), ("binomial", jaxreg.Binomial())):
         job = data.scan(name, 5000, 10, 20_000)
         for test in ("wald", "lr", "score")[: 1 if name == "gaussian" else 3]:
-            print(
-                f"| scan, {name}, {test} | {rate(jaxreg.scan(Model(family), job.X, job.y, job.extra, test=test).pvalues)} |"
-            )
+            hits = jaxreg.scan(Model(family), job.X, job.y, job.extra, test=test)
+            print(f"| scan, {name}, {test} | {rate(hits.pvalues)} |")
 
 
 def three_against_three() -> None:
@@ -54,9 +52,8 @@ def three_against_three() -> None:
             (false_discovery_rates(null) < 0.05).sum(),
             np.split(false_discovery_rates(mixed) < 0.05, [CHANGED]),
         )
-        print(
-            f"| {label} | {rate(null)} | {false} | {(mixed[:CHANGED] < 0.05).mean():.1%} | {true.sum()} | {others.sum()} |"
-        )
+        power = (mixed[:CHANGED] < 0.05).mean()
+        print(f"| {label} | {rate(null)} | {false} | {power:.1%} | {true.sum()} | {others.sum()} |")
 
 
 if __name__ == "__main__":

@@ -37,6 +37,14 @@ def fresh(tree: T) -> T:
     return jax.tree.map(lambda leaf: leaf[...] if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
+def as_floats(tree: T) -> T:
+    """`fresh`, with NumPy's arrays in the widest float that JAX has in this thread."""
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    return jax.tree.map(
+        lambda leaf: leaf.astype(dtype, copy=False).view() if isinstance(leaf, np.ndarray) else leaf, tree
+    )
+
+
 def x64_enabled() -> bool:
     """In this thread."""
     return jax.dtypes.canonicalize_dtype(np.float64) == np.float64

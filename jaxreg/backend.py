@@ -21,6 +21,7 @@ class Backend(NamedTuple):
     threads: int  # tiles under way at once
     block_cells: int  # of the rows that are summed at a time
     pair_bytes: int  # that the products of a design's columns may take
+    compiler_options: tuple[tuple[str, Any], ...] = ()
 
 
 def current() -> Backend:
@@ -36,13 +37,37 @@ def on_the_host() -> contextlib.AbstractContextManager[Any]:
 
 
 def cpu() -> Backend:
-    """A tile, and a block of rows, stay in cache. One thread of each core's two has a tile waiting."""
-    return Backend(False, True, HOST_MEMORY, 14 * 2**20, 0, 2**28, 1024, 2 * (os.cpu_count() or 1), 2**17, 2**23)
+    """A tile, and a block of rows, stay in cache. Of a core's two threads, one has a tile waiting."""
+    return Backend(
+        accelerated=False,
+        has_float64=True,
+        memory=HOST_MEMORY,
+        tile_bytes=14 * 2**20,
+        least_tile_bytes=0,
+        most_tile_bytes=2**28,
+        max_tile=1024,
+        threads=2 * (os.cpu_count() or 1),
+        block_cells=2**17,
+        pair_bytes=2**23,
+    )
 
 
 def accelerator(platform: str, memory: int) -> Backend:
-    """Launching kernels costs as much as a small tile does. While one tile is solved, two are sent or fetched."""
-    return Backend(True, platform != "tpu", memory, memory // 16, 2**29, memory // 8, 2**16, 3, 2**28, memory // 32)
+    """A small tile's time goes to launching kernels. While one tile is solved, two more are sent or fetched."""
+    return Backend(
+        accelerated=True,
+        has_float64=platform != "tpu",
+        memory=memory,
+        tile_bytes=memory // 16,
+        least_tile_bytes=min(2**29, memory // 16),
+        most_tile_bytes=memory // 8,
+        max_tile=2**16,
+        threads=3,
+        block_cells=memory // 256,
+        pair_bytes=memory // 32,
+        # Triton's matrix products take three times as long to compile as cuBLAS's, and at these shapes run no faster.
+        compiler_options=(("xla_gpu_enable_triton_gemm", False),) if platform == "gpu" else (),
+    )
 
 
 def check_room(members: int, numbers: int, *, on_host: bool) -> None:
@@ -57,8 +82,9 @@ def check_room(members: int, numbers: int, *, on_host: bool) -> None:
 
 @functools.cache
 def _of(device: Any) -> Backend:
-    return (
-        cpu()
-        if device.platform == "cpu"
-        else accelerator(device.platform, (device.memory_stats() or {}).get("bytes_limit", 2**33))
-    )
+    return cpu() if device.platform == "cpu" else accelerator(device.platform, _memory(device))
+
+
+def _memory(device: Any) -> int:
+    """What JAX's allocator may take. One that only asks the driver does not say."""
+    return (device.memory_stats() or {}).get("bytes_limit") or 2**33

@@ -10,7 +10,7 @@ from test_models import EXHAUSTIVE, MODELS, PENALTIES, N
 
 import jaxreg
 from jaxreg import Model, fit
-from jaxreg.fitting import eager, staged
+from jaxreg.fitting import single, staged
 
 SAMPLE = [
     *((name, "none") for name in ("probit", "huber", "smooth-quantile", "tweedie")),
@@ -44,9 +44,9 @@ def test_every_argument(name, kind, x64, monkeypatch):
             + estimate
         )
 
-    # The rule needs only the solution, so the traced solver, which is slow to compile, gives way to the eager one.
-    solutions, solve_one = [], eager.solve_one
-    monkeypatch.setattr(eager, "solve_one", lambda *given: solutions.append(solve_one(*given)) or solutions[-1])
+    # The rule needs only the solution, so the traced solver, which is slow to compile, gives way to the single one.
+    solutions, solve_one = [], single.solve_one
+    monkeypatch.setattr(single, "solve_one", lambda *given: solutions.append(solve_one(*given)) or solutions[-1])
 
     @jax.jit
     def derivatives(t, solution):

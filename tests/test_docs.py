@@ -12,6 +12,7 @@ from jaxreg.data import rand_health
 
 ROOT = Path(__file__).parents[1]
 PAGES = ("guide", "models", "jax", "bootstrap", "bias-variance", "tuning", "dataframes", "inference", "scikit-learn")
+PAGES += ("tables", "devices")
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])

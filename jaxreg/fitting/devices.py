@@ -17,7 +17,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxreg.arrays import Array, T, is_traced
-from jaxreg.fitting.programs import limited_jit
+from jaxreg.fitting.programs import limited_jit, run
 from jaxreg.inputs.route import P
 
 AXIS = "members"
@@ -95,8 +95,9 @@ class Spread:
     def call(self, function: Callable[..., T], *own: Any, shared: tuple[Any, ...] = (), axis: int = 0) -> T:
         """A jitted `function(*own, *shared)` on each device, of its members on that `axis`. They lead its results."""
         if self.count == 1:
-            return function(*own, *shared)
-        return _sharded(function, _mesh(self.devices), axis)(self.place(own, axis=axis), self.place(shared, whole=True))
+            return run(function, *own, *shared)
+        own, shared = self.place(own, axis=axis), self.place(shared, whole=True)
+        return run(_sharded(function, _mesh(self.devices), axis), own, shared)
 
 
 def over_the_mesh(function: Callable[[Any], T], own: Any, size: int) -> T:

@@ -1,22 +1,20 @@
-"""Solving concrete data. Python walks the tiles, so it can use threads and compile only the paths it needs."""
+"""Solving a batch of concrete data. Python walks the tiles, so it can use threads and compile only what it needs."""
 
 import copy
 import functools
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxreg import backend
-from jaxreg.arrays import Array, fresh, with_leaves
+from jaxreg.arrays import Array, as_floats, fresh, with_leaves
 from jaxreg.fitting import threads, tiles
 from jaxreg.fitting.devices import Spread
-from jaxreg.fitting.programs import limited_jit
+from jaxreg.fitting.programs import run
+from jaxreg.fitting.single import MIN_LARGE_CELLS
 from jaxreg.solvers.aliases import find_aliases
-from jaxreg.solvers.careful import solve_carefully
 from jaxreg.solvers.frames import Frame
 from jaxreg.solvers.precision import is_resolved
 from jaxreg.solvers.problem import Problem, Solution
@@ -24,31 +22,9 @@ from jaxreg.solvers.problem import Problem, Solution
 Draw = Callable[[Array], dict[str, Array]]
 """From the indices (T,) of some members to the fields of a `Problem` that are their own."""
 
-MAX_PADDED_ROWS = 2**14
-MIN_LARGE_CELLS = 2**20
 HOST_TILE = 8
 
-_solve_carefully = limited_jit(solve_carefully)
 _prepare = jax.jit(tiles.prepare)
-
-
-def solve_one(problem: Problem, check: Callable[[], None]) -> Solution:
-    """`check` may refuse the data. It runs only if they are out of the ordinary, before anything more compiles."""
-    on_host = isinstance(problem.start, np.ndarray)
-    problem = tiles.with_tolerance(problem, batch=False)
-    if on_host and problem.X.size >= MIN_LARGE_CELLS:
-        X = problem.X
-        problem = problem.replace(X=jax.device_put(_fresh_array(X)) if backend.current().accelerated else _aligned(X))
-    elif on_host:
-        problem = _pad_rows(problem)
-    problem = _fresh(problem) if on_host else problem
-    with jax.default_matmul_precision("default"):  # see `linalg.products`
-        solution = tiles.attempt(problem, None) if tiles.has_quick_path(problem) else None
-    if solution is None or np.asarray(solution.status).any():
-        check()
-        solution = _solve_carefully(problem)
-    solution = jax.device_get(solution) if on_host and backend.current().accelerated else solution
-    return Solution(*(part if part is None or not on_host else np.array(part) for part in solution))
 
 
 class Batch:
@@ -104,12 +80,12 @@ class Batch:
     def _prepare(self, **changes: Array) -> Frame | None:
         if self.typical is None:
             return None
-        typical = _fresh(self.typical.replace(**changes))
+        typical = as_floats(self.typical.replace(**changes))
         if not self.on_host or (backend.current().accelerated and typical.X.size >= MIN_LARGE_CELLS):
             given = jax.tree.map(
                 lambda own, placed: own if len(own) > 1 else placed, typical, self.placed.replace(**changes)
             )
-            frame = _prepare(self.spread.place(given, whole=True))
+            frame = run(_prepare, self.spread.place(given, whole=True))
             if not (self.on_host and _may_be_aliased(typical, frame)):
                 return frame
         with np.errstate(all="ignore"):
@@ -119,8 +95,7 @@ class Batch:
         return self.spread.place(frame, whole=True)
 
     def _attempt(self, tile: Problem) -> Solution:
-        with jax.default_matmul_precision("default"):  # see `linalg.products`
-            return self.spread.call(tiles.attempt, tile, shared=(self.frame,))
+        return self.spread.call(tiles.attempt, tile, shared=(self.frame,))
 
     def _solve(self, tile: Problem, count: int) -> Solution:
         """The host waits once, unless some member needs the careful path."""
@@ -135,16 +110,16 @@ class Batch:
     def _tile(self, begin: int) -> Problem:
         members = threads.members_from(begin, self.width, self.size)
         if self.draw is not None:
-            return self.placed.replace(**jax.tree.map(_fresh_array, self.draw(members)))
+            return self.placed.replace(**as_floats(self.draw(members)))
         leaves = jax.tree.leaves(self.placed)
         own = {place: leaf for place, leaf in enumerate(leaves) if len(leaf) > 1}
         if not self.on_host:
             return with_leaves(self.placed, _select(own, members))
         chosen = slice(begin, begin + self.width) if begin + self.width <= self.size else members
-        return with_leaves(self.placed, {place: _fresh_array(leaf[chosen]) for place, leaf in own.items()})
+        return with_leaves(self.placed, {place: as_floats(leaf[chosen]) for place, leaf in own.items()})
 
     def _place(self, leaf: Array) -> Array:
-        return self.spread.place(_fresh_array(leaf), whole=True)
+        return self.spread.place(as_floats(leaf), whole=True)
 
     def _gather(self, solutions: list[Solution], size: int) -> Solution:
         if self.on_host:
@@ -183,42 +158,6 @@ def _may_be_aliased(problem: Problem, frame: Frame) -> bool:
         and problem.l2 is None
         and not is_resolved(frame.rotation.amplification, np.ones((), problem.dtype))
     )
-
-
-def _fresh(problem: Problem) -> Problem:
-    return jax.tree.map(_fresh_array, problem)
-
-
-def _fresh_array(leaf: Array) -> Array:
-    """In the precision that is in force, and `arrays.fresh`."""
-    return (
-        leaf.astype(jax.dtypes.canonicalize_dtype(float), copy=False).view() if isinstance(leaf, np.ndarray) else leaf
-    )
-
-
-def _aligned(X: np.ndarray) -> Array:
-    """X (1, n, p) on the device. JAX adopts memory that starts on a cache line, and copies the rest 7 times slower."""
-    spare = np.empty(X.size + 8)
-    aligned, cores = spare[-spare.ctypes.data % 64 // 8 :][: X.size].reshape(X.shape), os.cpu_count() or 1
-    with ThreadPoolExecutor(cores) as pool:
-        list(pool.map(np.copyto, np.array_split(aligned, cores, 1), np.array_split(X, cores, 1)))
-    return jax.device_put(aligned)
-
-
-def _pad_rows(problem: Problem) -> Problem:
-    """Add rows of weight 0 up to one of two sizes in each octave, so that a new size seldom compiles."""
-    n = problem.n_rows
-    step = max(1 << (n - 1).bit_length() >> 2, 1)
-    padded = max(128, -(-n // step) * step)
-    if n > MAX_PADDED_ROWS or n < problem.n_coef or padded == n:
-        return problem
-
-    def pad(array: np.ndarray) -> np.ndarray:
-        result = np.zeros((1, padded, *array.shape[2:]))
-        result[:, :n] = array
-        return result
-
-    return problem.replace(**{name: pad(getattr(problem, name)) for name in ("X", "y", "weights", "offset")})
 
 
 @jax.jit

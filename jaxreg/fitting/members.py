@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.arrays import Array, namespace
+from jaxreg.arrays import Array, is_traced, namespace
 from jaxreg.inputs.keys import Labels
 from jaxreg.solvers.problem import Status
 
@@ -19,6 +19,18 @@ def tally(statuses: Array) -> str:
 def masked(ok: Array, values: Array, fill: Any = np.nan) -> Array:
     """`values` where `ok`, which has their leading axes."""
     return namespace(ok, values).where(ok.reshape(ok.shape + (1,) * (values.ndim - ok.ndim)), values, fill)
+
+
+def check_member(members: Any, size: int) -> None:
+    if isinstance(members, str):
+        raise TypeError(f"an index is a position; for a label, use member({members!r})")
+    if isinstance(members, int | np.integer) and not -size <= members < size:  # JAX would clamp it
+        raise IndexError(f"member {members} is outside a batch of {size}")
+
+
+def labels_of(labels: Labels | None, members: Any, status: Array) -> Labels | None:
+    """Of the `members` chosen, which have this `status`, if they are still a batch."""
+    return None if labels is None or status.ndim != 1 or is_traced(members) else labels[members]
 
 
 def place_of(labels: Labels | None, label: Any) -> int:

@@ -10,15 +10,16 @@ from typing import Any
 
 import jax
 
-from jaxreg.arrays import T
+from jaxreg import backend
+from jaxreg.arrays import T, is_traced
 
 MAX_KEPT = 40
 
 _compiled: list[Any] = []  # a jitted function for each of its programs
 
 
-def limited_jit(function: Callable[..., T]) -> Callable[..., T]:
-    @jax.jit
+def limited_jit(function: Callable[..., T], **options: Any) -> Callable[..., T]:
+    @functools.partial(jax.jit, **options)
     @functools.wraps(function)
     def jitted(*arguments: Any) -> T:
         _compiled.append(jitted)
@@ -33,3 +34,15 @@ def limited_jit(function: Callable[..., T]) -> Callable[..., T]:
         return jitted(*arguments)
 
     return call
+
+
+def run(function: Callable[..., T], *arguments: Any) -> T:
+    """Call a jitted function with the backend's options for the compiler, which only a whole program can have."""
+    options = backend.current().compiler_options
+    with jax.default_matmul_precision("default"):  # see `linalg.products`
+        return (_with_options(function, options) if options and not is_traced(arguments) else function)(*arguments)
+
+
+@functools.cache
+def _with_options(function: Callable[..., T], options: tuple[tuple[str, Any], ...]) -> Callable[..., T]:
+    return limited_jit(function, compiler_options=dict(options))

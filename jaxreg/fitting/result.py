@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, pytree, replaced, static
-from jaxreg.fitting.members import by_member, masked, place_of, tally
+from jaxreg.fitting.members import by_member, check_member, labels_of, masked, place_of, tally
 from jaxreg.fitting.prediction import cheapest, features_from, linear, mean_loss, with_rank
 from jaxreg.inputs.convert import to_array
 from jaxreg.inputs.data import Data, effective_rows, read_new
@@ -231,13 +231,10 @@ class Fit:
         return True
 
     def __getitem__(self, members: Any) -> Self:
-        if isinstance(members, int | np.integer) and not -len(self) <= members < len(self):  # JAX would clamp it
-            raise IndexError(f"member {members} is outside a batch of {len(self)}")
-        chosen, labels = jax.tree.map(lambda leaf: leaf[members], self), self.schema.members
-        if labels is None:
-            return chosen
-        known = chosen.status.ndim == self.status.ndim == 1 and not is_traced(members)
-        return replaced(chosen, schema=replaced(self.schema, members=labels[members] if known else None))
+        check_member(members, len(self))
+        chosen = jax.tree.map(lambda leaf: leaf[members], self)
+        labels = labels_of(self.schema.members, members, chosen.status)
+        return replaced(chosen, schema=replaced(self.schema, members=labels))
 
     def __repr__(self) -> str:
         if is_traced(self) or not hasattr(self.status, "shape"):

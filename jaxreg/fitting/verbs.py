@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxreg.arrays import Array
-from jaxreg.fitting import eager, implicit
+from jaxreg.fitting import implicit, single
 from jaxreg.fitting.devices import takes_a_mesh
 from jaxreg.fitting.errors import raise_if_failed
 from jaxreg.fitting.grouped import GroupFits, by_group
@@ -65,7 +65,7 @@ def fit(
 def fit_one(problem: Problem, data: Data, schema: Schema, route: Route) -> Fit:
     if route.traced:
         return Fit.from_solution(implicit.solve(problem), problem, schema, 0)
-    solution = eager.solve_one(problem, lambda: check_values(problem.family, data, schema))
+    solution = single.solve_one(problem, lambda: check_values(problem.family, data, schema))
     result = Fit.from_solution(solution, problem, schema, 0)
     raise_if_failed(result, data)
     return result

@@ -31,7 +31,8 @@ class Candidates(NamedTuple):
         elif is_frame(given) or len(getattr(given, "shape", ())) != 2:
             given = to_array("candidates", given)
             given = given[:, None] if given is not None and given.ndim == 1 else given
-        if (shape := getattr(given, "shape", ()))[:1] != (n,) or len(shape) != 2 or not shape[1]:
+        shape: Any = getattr(given, "shape", ())
+        if len(shape) != 2 or shape[0] != n or not shape[1]:
             hint = "; each candidate is a column, so transpose it" * (shape[1:] == (n,))
             raise ValueError(f"X has {n} rows, so candidates must have shape ({n}, m), but it has shape {shape}{hint}")
         if missing_code is not None and not isinstance(missing_code, int | float | np.number):
@@ -48,7 +49,7 @@ class Candidates(NamedTuple):
             return self._blanked(namespace(self.source, members).asarray(self.source)[:, members])
         if members[-1] - members[0] >= len(members):  # they are scattered
             return self._blanked(to_array("candidates", self.source[:, members]))
-        run = to_array("candidates", self.source[:, members[0] : members[-1] + 1])
+        run: Array = to_array("candidates", self.source[:, members[0] : members[-1] + 1])
         return self._blanked(run if run.shape[1] == len(members) else run[:, members - members[0]])
 
     def _blanked(self, values: Array) -> Array:

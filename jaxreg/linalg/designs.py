@@ -192,6 +192,10 @@ class ExtendedDesign(NamedTuple):
     def row_axis(self) -> int:
         return 0
 
+    @property
+    def n_columns(self) -> int:
+        return self.shared.n_columns + 1
+
     def times(self, coef: Array) -> Array:
         return self.shared.times(coef[:-1]) + self.own * coef[-1:]
 

@@ -18,7 +18,7 @@ MAX_UNROLLED = 32
 def _precision() -> lax.Precision | None:
     """Full precision, without which GPUs and TPUs round float32 operands to TF32 or bfloat16.
 
-    A CPU always has it, and from JAX 0.12 takes slower kernels if asked. So the eager driver does not ask.
+    A CPU always has it, and from JAX 0.12 takes slower kernels if asked. So `programs.run` does not ask.
     """
     ambient = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     waived = ambient == "default" and not backend.current().accelerated

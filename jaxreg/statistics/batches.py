@@ -153,7 +153,7 @@ def _read_reduced(
         raise ValueError("a likelihood ratio trusts the family's variance, and sandwich errors do not; use tables.wald")
     intercept, (members, n, _) = schema.intercept, data.X.shape
     if isinstance(reduced, Formula) or (isinstance(reduced, str) and "~" in reduced):
-        terms = Formula(getattr(reduced, "text", reduced).rpartition("~")[2])
+        terms = Formula((reduced if isinstance(reduced, str) else reduced.text).rpartition("~")[2])
         others = {**arguments, **{name: source for name, source in schema.sources if isinstance(source, str)}}
         found = read_features(X, terms, others, intercept=model.intercept, drop=missing == "drop")
         design, intercept, model = found.X, found.terms.intercept, dataclasses.replace(model, features=None)

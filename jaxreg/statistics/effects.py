@@ -7,8 +7,8 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace, pytree, static
-from jaxreg.fitting.members import by_member, place_of, tally
+from jaxreg.arrays import Array, is_traced, namespace, pytree, replaced, static
+from jaxreg.fitting.members import by_member, check_member, labels_of, place_of, tally
 from jaxreg.inputs.convert import to_array
 from jaxreg.inputs.keys import Labels
 from jaxreg.solvers.problem import Status
@@ -89,11 +89,9 @@ class Effects:
         return True
 
     def __getitem__(self, members: Any) -> Self:
-        status = (
-            np.asarray(self.status)[members] if isinstance(members, int) else self.status[members]
-        )  # JAX would clamp
-        labels = self.labels[members] if self.labels is not None and status.ndim == 1 else None
-        return type(self)(*(jax.tree.map(lambda leaf: leaf[members], part) for part in self._arrays()), labels)
+        check_member(members, len(self))
+        chosen = jax.tree.map(lambda leaf: leaf[members], self)
+        return replaced(chosen, labels=labels_of(self.labels, members, chosen.status))
 
     def __repr__(self) -> str:
         if is_traced(self) or np.ndim(self.status) > 1:
@@ -105,9 +103,6 @@ class Effects:
         names = [str(name) for name in (best if self.labels is None else self.labels[best].values)]
         shown = {name: np.asarray(values)[best] for name, values in (columns | {"q": self.qvalues}).items()}
         return f"{len(self):,} effects: {tally(self.status)}; {discoveries(self.pvalues)}\n{table(names, shown)}"
-
-    def _arrays(self) -> tuple[Array, ...]:
-        return self.coef, self.se, self.signed_root, self.df, self.n_rows, self.status
 
     def _columns(self, statistic: str, pvalue: str) -> dict[str, Array]:
         return {"coef": self.coef, "se": self.se, statistic: self.statistics, pvalue: self.pvalues}

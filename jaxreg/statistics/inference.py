@@ -6,24 +6,17 @@ import warnings
 from typing import Any, Literal, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, fresh, is_traced, namespace, pytree, replaced, special, static
+from jaxreg.arrays import Array, is_traced, namespace, pytree, replaced, static
 from jaxreg.fitting.members import by_member, masked, place_of
-from jaxreg.fitting.prediction import features_from, linear, with_rank
+from jaxreg.fitting.prediction import with_rank
 from jaxreg.fitting.result import Fit
-from jaxreg.inputs.data import read_new
-from jaxreg.inputs.labels import is_classifier
-from jaxreg.inputs.route import Route
-from jaxreg.inputs.values import FORGOTTEN_WEIGHTS
 from jaxreg.linalg.products import dot
-from jaxreg.models.families.base import GLM
+from jaxreg.statistics.bands import band
 from jaxreg.statistics.effects import Effects, read_contrasts
 from jaxreg.tails import Test, critical, false_discovery_rates, log_tail, tail
 from jaxreg.text import frame, table
-
-N_DRAWS = 2**14
 
 
 @pytree
@@ -176,27 +169,7 @@ class Inference:
 
         `weights` are the new responses' prior weights, such as a binomial's trials.
         """
-        fit, family = self.fit, self.fit.family
-        if kind not in ("confidence", "prediction") or scale not in ("mean", "link" * (kind == "confidence")):
-            raise ValueError("kind must be 'confidence' or 'prediction', and scale 'mean' or, for the first, 'link'")
-        if fit.status.ndim:
-            raise ValueError("a band is of one fit; take a member of the batch first, as in tables[0].band(X)")
-        if family.n_predictors > 1:
-            raise ValueError("a multinomial's bands come from the bootstrap")
-        data, reach = read_new(fit.schema, family, X, None, weights, offset, exposure, ()), critical(level, self.df)
-        eta, route = fit.predict(X, offset=offset, exposure=exposure, scale="link"), Route.of([*data, self.root])
-        with route.entered():
-            xp, features = route.xp, features_from(fit.schema, route.cast(data.X), fit.centred and fit.centred.origin)
-            se = xp.linalg.norm(linear(self.centred_root.T, features, fit.schema.intercept), axis=0)
-            se = xp.where(fit.estimable(X), se, np.nan)
-            if kind == "prediction":
-                precision = (xp.ones_like(se) if weights is None else route.cast(data.weights)[0]) / self.dispersion
-                return xp.asarray(self._predictive(eta, se, precision, level, counted=weights is not None))
-            ends = xp.stack([eta - reach * se, eta + reach * se], axis=1)
-            if scale == "link":
-                return ends
-            with np.errstate(divide="ignore", over="ignore"):
-                return xp.sort(xp.asarray(family.mean(xp.clip(ends, *family.eta_range))), axis=1)
+        return band(self, X, level, kind, scale, weights, offset, exposure)
 
     def to_frame(self, backend: Any = "pandas") -> Any:
         """A "pandas" or "polars" dataframe, with a row for each coefficient of each member."""
@@ -222,14 +195,7 @@ class Inference:
         if is_traced(self) or np.ndim(self.fit.status) > 1:
             return f"Inference({self.fit!r})"
         if self.fit.status.ndim:
-            with warnings.catch_warnings(action="ignore"):  # of a coefficient that no member has
-                columns = {f"median {name}": np.nanmedian(part, 0) for name, part in list(self._columns().items())}
-            columns |= {
-                "p < 0.05": (self.pvalues < 0.05).sum(0).ravel(),
-                "q < 0.05": (self.qvalues < 0.05).sum(0).ravel(),
-            }
-            lines = [f"{self.fit}; {self.cov_type} standard errors", table(self.fit.all_names, columns)]
-            return "\n".join(lines + [f"Against the reduced design, {self.lr}"] * bool(self.lr))
+            return self._overview()
         family, columns = self.fit.family, self._columns("z" if self.df is None else "t", "p", "2.5%", "97.5%")
         if family.link in ("log", "logit") and family.n_predictors == 1:
             columns["odds ratio" if family.link == "logit" else "rate ratio"] = self.ratios()[:, 0]
@@ -254,6 +220,14 @@ class Inference:
         )
         return "\n".join(filter(None, [heading, table(self.fit.all_names, columns), *footers]))
 
+    def _overview(self) -> str:
+        with warnings.catch_warnings(action="ignore"):  # of a coefficient that no member has
+            columns = {f"median {name}": np.nanmedian(part, 0) for name, part in self._columns().items()}
+        for name, values in (("p", self.pvalues), ("q", self.qvalues)):
+            columns[f"{name} < 0.05"] = [f"{count:,}" for count in (self._flat(values) < 0.05).sum(0).tolist()]
+        lines = [f"{self.fit}; {self.cov_type} standard errors", table(self.fit.all_names, columns)]
+        return "\n".join(lines + [f"Against the reduced design, {self.lr}"] * bool(self.lr))
+
     @property
     def _df(self) -> Array | None:
         """For each coefficient."""
@@ -276,38 +250,9 @@ class Inference:
         root = dot(with_rank(matrix, self.root.ndim), self.root)
         return dot(self._flat(self.fit.filled(0.0).params), matrix.T), root, known
 
-    def _predictive(self, eta: Array, se: Array, precision: Array, level: float, *, counted: bool) -> Array:
-        family, xp = self.fit.family, namespace(eta)
-        if not isinstance(family, GLM) or self.quasi:
-            raise ValueError("without a distribution, a prediction band comes from the bootstrap")
-        if is_classifier(family) and not counted:
-            raise ValueError("a label has no prediction band; for a binomial proportion, pass its trials as weights")
-        if self.weighted and not counted:
-            raise ValueError(FORGOTTEN_WEIGHTS)
-        if family.quadratic:
-            reach = critical(level, self.df) * xp.sqrt(se * se + 1 / precision)
-            return xp.stack([eta - reach, eta + reach], axis=1)
-        if not is_traced((family, precision)):
-            family.check_drawable(precision)
-        return _simulated(*fresh((family, eta, se, precision)), level)
-
 
 def _lengths(root: Array) -> Array:
     """Of its rows, in whose units no square overflows."""
     xp = namespace(root)
     reach = abs(root).max(-1)
     return reach * xp.sqrt(xp.square(root / xp.where(reach > 0, reach, 1)[..., None]).sum(-1))
-
-
-@functools.partial(jax.jit, static_argnums=4)
-def _simulated(family: GLM, eta: Array, se: Array, precision: Array, level: float) -> Array:
-    """The quantiles of responses about means that are themselves uncertain. All rows share one fixed stream."""
-    normal = special(jnp).ndtri((jnp.arange(N_DRAWS, dtype=eta.dtype) + 0.5) / N_DRAWS)
-
-    def ends(row: tuple[Array, Array, Array]) -> Array:
-        mean = family.mean(jnp.clip(row[0] + row[1] * normal, *family.eta_range))
-        drawn = family.draw(jax.random.key(0, impl="threefry2x32"), mean, jnp.broadcast_to(row[2], N_DRAWS))
-        last = int(N_DRAWS * (1 - level) / 2)
-        return jnp.where(jnp.isnan(row[0] + row[1]), jnp.nan, jnp.sort(drawn)[np.array([last, N_DRAWS - 1 - last])])
-
-    return jax.lax.map(ends, (eta, se, precision))

@@ -124,7 +124,7 @@ class Linearised:
 
 
 def eta_of(fit: Fit, sample: Sample) -> Array:
-    """The linear predictor. A separated fit's rows are far out where they run off; any other failure's is the offset."""
+    """The linear predictor: far out on the rows where a separated fit runs off, and the offset for another failure."""
     xp, held, batch = namespace(sample.y), fit.centred or fit, fit.status.shape
 
     def times(params: Array) -> Array:

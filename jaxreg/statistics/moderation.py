@@ -6,7 +6,6 @@ dispersion that gives the mean precision of an estimate, and the degrees of free
 variance. For a normal response with a conjugate prior, this would be Smyth's moderated t (2004).
 """
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ import numpy as np
 
 from jaxreg.arrays import Array, fresh, iterate, namespace
 from jaxreg.fitting.layouts import Stack
+from jaxreg.fitting.programs import limited_jit, run
 from jaxreg.fitting.result import Fit
 from jaxreg.linalg.designs import OwnDesigns, SharedDesign
 from jaxreg.linalg.inverse import diagonal, identity_like, inverse_factor
@@ -54,7 +54,7 @@ def moderate(problem: Problem, first: Fit, layout: Stack) -> Moderated:
     def weigh(tile: Problem, members: Array) -> _Evidence:
         sample, fit = Sample.of(tile, tile=True), first[members]
         rows = fresh((sample.columns, eta_of(fit, sample), sample.y, sample.weights))
-        loglik = xp.asarray(_adjusted_likelihoods(link, *rows))
+        loglik = xp.asarray(run(_adjusted_likelihoods, NegativeBinomial(link=link), *rows))
         mean = (sample.weights * sample.y).sum(1) / sample.weights.sum(1)
         sound = (fit.ok | (fit.status == Status.SEPARATED.value)) & xp.isfinite(loglik).all(1) & (mean > 0)
         return _Evidence(xp.where(sound[:, None], loglik - loglik.max(1, keepdims=True), 0), xp.where(sound, mean, 0))
@@ -81,8 +81,8 @@ def moderate(problem: Problem, first: Fit, layout: Stack) -> Moderated:
     return layout.walk(conclude, 4 * len(grid))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _adjusted_likelihoods(link: str, columns: Array, eta: Array, y: Array, weights: Array) -> Array:
+@limited_jit
+def _adjusted_likelihoods(family: NegativeBinomial, columns: Array, eta: Array, y: Array, weights: Array) -> Array:
     """At each point of the grid. One Newton step from `eta` stands in for the fit at that dispersion."""
     if len(columns) == 1:
         design: SharedDesign | OwnDesigns = SharedDesign.for_many(columns[0], pairs=True)
@@ -94,8 +94,8 @@ def _adjusted_likelihoods(link: str, columns: Array, eta: Array, y: Array, weigh
     ridge = jnp.finfo(eta.dtype).eps ** 0.6 * weights.sum(axis)
 
     def at(dispersion: Array) -> tuple[Array, Array]:
-        rows = Rows(NegativeBinomial(link=link).given(dispersion[None]), design, y, weights, eta)
-        information = design.gram(weights * rows.family.along(axis).information(eta))
+        rows = Rows(family.given(dispersion[None]), design, y, weights, eta)
+        information = design.gram(weights * family.given(dispersion).information(eta))
         factor = inverse_factor(information + identity_like(information) * ridge[None, None])
         step = apply(factor.swapaxes(0, 1), design.transposed_times(weights * rows.each("slope", eta)))
         slope = -dispersion * total(weights * rows.each("nuisance_slope", eta), axis)

@@ -45,7 +45,7 @@ def likelihood_ratio(reduced: Inference, full: Inference, test: Literal["lr", "F
     noise = float(np.finfo(df.dtype).eps) ** 0.375 * (full.deviance + full.dispersion)
     nested = (df > 0) & (family.estimates | ~(reduced.deviance < full.deviance - noise))
     with np.errstate(all="ignore"):
-        if family.estimates or (test == "lr" and family.dispersed and full.df is not None):
+        if family.estimates or (test == "lr" and isinstance(family, GLM) and family.dispersed and full.df is not None):
             chi2, df_resid = 2 * (full.loglik - reduced.loglik), None
         else:
             chi2, df_resid = (reduced.deviance - full.deviance) / full.dispersion, full.df

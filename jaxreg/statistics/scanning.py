@@ -125,10 +125,8 @@ class _Scan:
         kernel = _KERNELS["score" if linear else self.test]
 
         def work(members: Array) -> extension.Added:
-            with jax.default_matmul_precision("default"):  # see `linalg.products`
-                own = fresh(self.candidates.take(members))
-                added = spread.call(kernel, own, shared=(base,), axis=1)
-                return added if self.route.on_host else spread.fetch(added, self.problem.X)
+            added = spread.call(kernel, fresh(self.candidates.take(members)), shared=(base,), axis=1)
+            return added if self.route.on_host else spread.fetch(added, self.problem.X)
 
         each = self.problem.n_rows * (4 if linear else 48)
         width = spread.width(tiles.width_for(each, spread.share))

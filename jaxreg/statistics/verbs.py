@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.fitting import eager, implicit
+from jaxreg.fitting import implicit, single
 from jaxreg.fitting.threads import lone_blas
 from jaxreg.inputs.assembly import build_problem
 from jaxreg.inputs.data import Missing, WeightKind, read_data
@@ -56,8 +56,8 @@ def infer(
     with route.entered(), lone_blas(data.X.size), np.errstate(all="ignore"):
         problem = build_problem(model, data, schema, None, route, batch=False)
         near = Linearised.of(problem, data, schema, route, repeats=method.repeats)
-        solve = implicit.solve if route.traced else lambda null: eager.solve_one(null, lambda: None)
-        padded = route.on_host and problem.n_rows <= eager.MAX_PADDED_ROWS
+        solve = implicit.solve if route.traced else lambda null: single.solve_one(null, lambda: None)
+        padded = route.on_host and problem.n_rows <= single.MAX_PADDED_ROWS
         intercepts = null_intercepts(problem, near.fit, solve, padded=padded)
         figures = method.measure(near, intercepts, covariance.codes(problem.weights))
         return method.report(near.fit, figures, weighted=is_weighted(problem.weights))

@@ -102,10 +102,8 @@ def _solve_nested(problem: Problem, size: int, draw: Draw, n_cases: int) -> Solu
     width = spread.width(tiles.power_of_two(room // each, spread.share))
 
     def work(begin: int) -> tuple[Array, Array, Array]:
-        with jax.default_matmul_precision("default"):  # see `linalg.products`
-            return jax.device_get(
-                spread.call(_attempt, placed.replace(**draw(threads.members_from(begin, width, size))))
-            )
+        tile = placed.replace(**draw(threads.members_from(begin, width, size)))
+        return jax.device_get(spread.call(_attempt, tile))
 
     draw(threads.members_from(0, width, size))  # compiled once, before the threads want it
     done = threads.walk(work, size, width, 4 * each, counts=n_cases)

@@ -1,0 +1,63 @@
+"""Solving one concrete problem."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+
+from jaxreg import backend
+from jaxreg.arrays import Array, as_floats
+from jaxreg.fitting import tiles
+from jaxreg.fitting.programs import limited_jit, run
+from jaxreg.solvers.careful import solve_carefully
+from jaxreg.solvers.problem import Problem, Solution
+
+MAX_PADDED_ROWS = 2**14
+MIN_LARGE_CELLS = 2**20
+
+_solve_carefully = limited_jit(solve_carefully)
+
+
+def solve_one(problem: Problem, check: Callable[[], None]) -> Solution:
+    """`check` may refuse the data. It runs only if they are out of the ordinary, before anything more compiles."""
+    on_host = isinstance(problem.start, np.ndarray)
+    problem = tiles.with_tolerance(problem, batch=False)
+    if on_host and problem.X.size >= MIN_LARGE_CELLS:
+        X = problem.X
+        problem = problem.replace(X=jax.device_put(as_floats(X)) if backend.current().accelerated else _aligned(X))
+    elif on_host:
+        problem = _pad_rows(problem)
+    problem = as_floats(problem) if on_host else problem
+    solution = run(tiles.attempt, problem, None) if tiles.has_quick_path(problem) else None
+    if solution is None or np.asarray(solution.status).any():
+        check()
+        solution = run(_solve_carefully, problem)
+    solution = jax.device_get(solution) if on_host and backend.current().accelerated else solution
+    return Solution(*(part if part is None or not on_host else np.array(part) for part in solution))
+
+
+def _aligned(X: np.ndarray) -> Array:
+    """X (1, n, p) on the device. JAX adopts memory that starts on a cache line, and copies the rest 7 times slower."""
+    spare = np.empty(X.size + 8)
+    aligned, cores = spare[-spare.ctypes.data % 64 // 8 :][: X.size].reshape(X.shape), os.cpu_count() or 1
+    with ThreadPoolExecutor(cores) as pool:
+        list(pool.map(np.copyto, np.array_split(aligned, cores, 1), np.array_split(X, cores, 1)))
+    return jax.device_put(aligned)
+
+
+def _pad_rows(problem: Problem) -> Problem:
+    """Add rows of weight 0 up to one of two sizes in each octave, so that a new size seldom compiles."""
+    n = problem.n_rows
+    step = max(1 << (n - 1).bit_length() >> 2, 1)
+    padded = max(128, -(-n // step) * step)
+    if n > MAX_PADDED_ROWS or n < problem.n_coef or padded == n:
+        return problem
+
+    def pad(array: np.ndarray) -> np.ndarray:
+        result = np.zeros((1, padded, *array.shape[2:]))
+        result[:, :n] = array
+        return result
+
+    return problem.replace(**{name: pad(getattr(problem, name)) for name in ("X", "y", "weights", "offset")})

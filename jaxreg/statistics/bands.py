@@ -1,0 +1,79 @@
+"""Intervals for the mean, and for a new response, at new rows."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.arrays import Array, fresh, is_traced, namespace, special
+from jaxreg.fitting.prediction import features_from, linear
+from jaxreg.inputs.data import read_new
+from jaxreg.inputs.labels import is_classifier
+from jaxreg.inputs.route import Route
+from jaxreg.inputs.values import FORGOTTEN_WEIGHTS
+from jaxreg.models.families.base import GLM
+from jaxreg.tails import critical
+
+if TYPE_CHECKING:
+    from jaxreg.statistics.inference import Inference
+
+N_DRAWS = 2**14
+
+
+def band(
+    table: "Inference", X: Any, level: float, kind: str, scale: str, weights: Any, offset: Any, exposure: Any
+) -> Array:
+    """See `Inference.band`."""
+    fit, family = table.fit, table.fit.family
+    if kind not in ("confidence", "prediction") or scale not in ("mean", "link" * (kind == "confidence")):
+        raise ValueError("kind must be 'confidence' or 'prediction', and scale 'mean' or, for the first, 'link'")
+    if fit.status.ndim:
+        raise ValueError("a band is of one fit; take a member of the batch first, as in tables[0].band(X)")
+    if family.n_predictors > 1:
+        raise ValueError("a multinomial's bands come from the bootstrap")
+    data, reach = read_new(fit.schema, family, X, None, weights, offset, exposure, ()), critical(level, table.df)
+    eta, route = fit.predict(X, offset=offset, exposure=exposure, scale="link"), Route.of([*data, table.root])
+    with route.entered():
+        xp, features = route.xp, features_from(fit.schema, route.cast(data.X), fit.centred and fit.centred.origin)
+        se = xp.linalg.norm(linear(table.centred_root.T, features, fit.schema.intercept), axis=0)
+        se = xp.where(fit.estimable(X), se, np.nan)
+        if kind == "prediction":
+            precision = (xp.ones_like(se) if weights is None else route.cast(data.weights)[0]) / table.dispersion
+            return xp.asarray(_predictive(table, eta, se, precision, level, counted=weights is not None))
+        ends = xp.stack([eta - reach * se, eta + reach * se], axis=1)
+        if scale == "link":
+            return ends
+        with np.errstate(divide="ignore", over="ignore"):
+            return xp.sort(xp.asarray(family.mean(xp.clip(ends, *family.eta_range))), axis=1)
+
+
+def _predictive(table: "Inference", eta: Array, se: Array, precision: Array, level: float, *, counted: bool) -> Array:
+    family, xp = table.fit.family, namespace(eta)
+    if not isinstance(family, GLM) or table.quasi:
+        raise ValueError("without a distribution, a prediction band comes from the bootstrap")
+    if is_classifier(family) and not counted:
+        raise ValueError("a label has no prediction band; for a binomial proportion, pass its trials as weights")
+    if table.weighted and not counted:
+        raise ValueError(FORGOTTEN_WEIGHTS)
+    if family.quadratic:
+        reach = critical(level, table.df) * xp.sqrt(se * se + 1 / precision)
+        return xp.stack([eta - reach, eta + reach], axis=1)
+    if not is_traced((family, precision)):
+        family.check_drawable(precision)
+    return _simulated(*fresh((family, eta, se, precision)), level)
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _simulated(family: GLM, eta: Array, se: Array, precision: Array, level: float) -> Array:
+    """The quantiles of responses about means that are themselves uncertain. All rows share one fixed stream."""
+    normal = special(jnp).ndtri((jnp.arange(N_DRAWS, dtype=eta.dtype) + 0.5) / N_DRAWS)
+
+    def ends(row: tuple[Array, Array, Array]) -> Array:
+        mean = family.mean(jnp.clip(row[0] + row[1] * normal, *family.eta_range))
+        drawn = family.draw(jax.random.key(0, impl="threefry2x32"), mean, jnp.broadcast_to(row[2], N_DRAWS))
+        last = int(N_DRAWS * (1 - level) / 2)
+        return jnp.where(jnp.isnan(row[0] + row[1]), jnp.nan, jnp.sort(drawn)[np.array([last, N_DRAWS - 1 - last])])
+
+    return jax.lax.map(ends, (eta, se, precision))
