@@ -43,18 +43,18 @@ class Result(NamedTuple):
 
 def race(name: str, variant: str, repeats: int) -> tuple[str, dict[str, Result]]:
     """The job's shape, and each contender's result in its faster lane."""
-    with _process(single_threaded=False) as process:
-        shape, weights, expected = process.submit(_expect, name, variant).result()
+    with process(single_threaded=False) as own:
+        shape, weights, expected = own.submit(_expect, name, variant).result()
     with contextlib.ExitStack() as stack:
         processes, trials = {}, {}
         for lane in _lanes(WORKLOADS[name]):
-            processes[lane] = stack.enter_context(_process(single_threaded=lane.single_threaded, who=lane.who))
+            processes[lane] = stack.enter_context(process(single_threaded=lane.single_threaded, who=lane.who))
             trials[lane] = processes[lane].submit(_enter, name, variant, lane.who, weights, expected).result()
         times: dict[Lane, list[float]] = {lane: [] for lane in processes}
         for _ in range(repeats):
-            for lane, process in processes.items():
+            for lane, own in processes.items():
                 time.sleep(0.1)  # for the last contender's threads to stop spinning
-                times[lane].append(process.submit(_time).result())
+                times[lane].append(own.submit(_time).result())
         results: dict[str, Result] = {}
         for lane, (fits, error, first) in trials.items():
             warm, memory = statistics.median(times[lane]), processes[lane].submit(_growth).result()
@@ -84,7 +84,7 @@ def _lanes(workload: Workload) -> list[Lane]:
     return lanes
 
 
-def _process(*, single_threaded: bool, who: str = "") -> ProcessPoolExecutor:
+def process(*, single_threaded: bool, who: str = "") -> ProcessPoolExecutor:
     for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", *THREAD_VARIABLES):
         os.environ.pop(variable, None)
     if single_threaded:
@@ -112,7 +112,7 @@ def _enter(name: str, variant: str, who: str, weights: Weights, expected: Expect
         run = CONTENDERS[who].build(job, weights, tol)
         if who != "jaxreg":  # peers grumble at extreme tolerances, and their answers are checked anyway
             warnings.simplefilter("ignore")
-        _worker.setdefault("before", _peak_memory())
+        _worker.setdefault("before", peak_memory())
         began = time.perf_counter()
         coef = run()
         seconds = time.perf_counter() - began
@@ -131,9 +131,9 @@ def _time() -> float:
     return elapsed / calls
 
 
-def _peak_memory() -> int:
+def peak_memory() -> int:
     return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _growth() -> int:
-    return _peak_memory() - _worker["before"]
+    return peak_memory() - _worker["before"]

@@ -1,6 +1,7 @@
 """Seeded data, and the comparison that the accuracy contract makes."""
 
 import contextlib
+from unittest import mock
 
 import jax
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from oracle import CASES
 
 import jaxreg
+from jaxreg.fitting import programs
 
 FAMILIES = {name: CASES[name].family for name in ("gaussian", "binomial", "poisson")}
 
@@ -57,5 +59,6 @@ def compilations():
             names.append(fun_name)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
-    yield names
+    with mock.patch.object(programs, "MAX_KEPT", programs.MAX_KEPT + 20):  # or earlier tests would decide the count
+        yield names
     jax.monitoring.unregister_event_duration_listener(listen)

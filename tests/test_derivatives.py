@@ -44,7 +44,7 @@ def test_every_argument(name, kind, x64, monkeypatch):
             + estimate
         )
 
-    # The rule needs only the solution, so the traced solver, which is slow to compile, gives way to the single one.
+    # The rule needs only the solution, so the traced solver, which is slow to compile, gives way to the eager one.
     solutions, solve_one = [], single.solve_one
     monkeypatch.setattr(single, "solve_one", lambda *given: solutions.append(solve_one(*given)) or solutions[-1])
 
