@@ -45,6 +45,14 @@ def as_floats(tree: T) -> T:
     )
 
 
+def beside(data: object, results: T) -> T:
+    """On one device: that to which the caller committed some of the `data`, or else none in particular."""
+    homes = [leaf.devices() for leaf in jax.tree.leaves(data) if isinstance(leaf, jax.Array) and leaf.committed]
+    if homes:
+        return jax.device_put(results, min(homes[0], key=lambda device: device.id))
+    return jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)) if leaf.committed else leaf, results)
+
+
 def x64_enabled() -> bool:
     """In this thread."""
     return jax.dtypes.canonicalize_dtype(np.float64) == np.float64

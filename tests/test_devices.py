@@ -54,7 +54,8 @@ def test_four_devices_agree_with_one(tmp_path):
     for name in VERBS:
         close(results[name], on_one_device(name))
     close(results["traced"], on_one_device("bootstrap"))
-    close(results["placed"], on_one_device("bootstrap"), 1e-4)
+    for name in ("placed", "in a mesh", "traced in a mesh", "explicit", "on one other"):
+        close(results[name], on_one_device("bootstrap"), 1e-4)
     with jax.enable_x64(True):
         expected = jax.grad(lambda X: (jnp.linalg.lstsq(X - X.mean(0, keepdims=True), COUNTS[:3].T)[0] ** 2).sum())(
             X[...]
@@ -67,8 +68,10 @@ def test_two_processes_share_the_work(tmp_path):
     for errors, code in finish([start(tmp_path / str(rank), " ".join(names), port, rank) for rank in (0, 1)]):
         assert code == 0, errors
     for rank in (0, 1):
-        results, used = pickle.loads((tmp_path / str(rank)).read_bytes())
-        assert len(used) <= 4  # of the fit to the full data and 5 tiles
+        results, _ = pickle.loads((tmp_path / str(rank)).read_bytes())
+        assert results["tiles"] == 4 - rank  # the fit to the full data, and a share of 5 tiles
+        assert "different calls" in results["unlike data"]
+        assert "only here" in results["one fails"]
         for name in names:
             close(results[name], on_one_device(name))
 
@@ -112,6 +115,10 @@ def test_without_float64_the_precision_status_holds(pretend):
     pretend(backend.accelerator("tpu", 2**34))
     close_columns = np.column_stack([X[:, 0], X[:, 0] + 2e-5 * X[:, 1]])
     assert (jaxreg.fit_many(Model(), close_columns, COUNTS[:2]).status == Status.ILL_CONDITIONED).all()
+    for x, Y, name in ((1.7e9 + 10 * np.arange(40), COUNTS, "X column 0"), (X, COUNTS + 1e8, "y")):
+        with pytest.raises(ValueError, match=f"{name} varies too little"):
+            jaxreg.fit_many(Model(), x, Y)
+    assert jaxreg.fit_many(Model(), 2000.0 + np.arange(40) % 3, COUNTS[:2]).ok.all()
 
 
 def test_a_memmap_streams_through(tmp_path, pretend):
@@ -138,6 +145,7 @@ WIDE, DEGREE_20 = np.zeros((100, 50)), Model(features=jaxreg.Polynomial(20))
         (lambda: jaxreg.infer_many(Model(), WIDE, np.broadcast_to(0.0, (10**9, 100))), "1,000,000,000 fits"),
         (lambda: jaxreg.bias_variance(Model(), world, [0], [0], noise=1, n_replicates=2 * 10**9), "2,000,000,000 fits"),
         (lambda: jaxreg.path(Model(penalty=jaxreg.L1(1.0)), WIDE, WIDE[:, 0], n_alphas=10**9), "1,000,000,000 fits"),
+        (lambda: jaxreg.scan(Model(), X, X[:, 0], np.broadcast_to(0, (40, 10**9))), "1,000,000,000 fits"),
         (lambda: jaxreg.bootstrap(DEGREE_20, WIDE, WIDE[:, 0]), "161,884,603,662,657,875 features"),
         (lambda: jaxreg.cross_validate(Model(), WIDE, WIDE[:, 0], degrees=[1, 20]), "161,884,603,662,657,875 features"),
         (lambda: jaxreg.fit_many(Model(), X, COUNTS, mesh=4), "mesh must be"),

@@ -103,6 +103,9 @@ def test_several_columns_and_missing_labels():
     np.testing.assert_allclose(
         fits.predict(frame[1:]), (np.bincount(CODES[1:], Y[1:]) / np.bincount(CODES[1:]))[CODES[1:]]
     )
+    assert np.isnan(fits.predict(frame)).tolist() == [True] + [False] * (N - 1)
+    with pytest.raises(ValueError, match="lacks the columns"):
+        fit_groups(Model(), frame, "y", groups=["id", "state"])
     assert fits.to_frame("polars").columns[:2] == ["id", "status_"]
 
 

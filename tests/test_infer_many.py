@@ -42,7 +42,7 @@ def test_a_tidy_frame_is_statsmodels():
     X, Y = simulate("poisson", batch=(6,))
     Y[2, 0] = -1
     responses = pd.DataFrame(Y.T, columns=list("abcdef"))
-    tables = infer_many(Model(jaxreg.Poisson()), X, responses, reduced=X[:, :2])
+    tables = infer_many(Model(jaxreg.Poisson()), X, responses, reduced=["x0", "x1"])
     tidy = tables.to_frame().set_index(["response", "term"])
     for name in "abdef":
         full, small = (sm.GLM(responses[name], sm.add_constant(X[:, :p]), sm.families.Poisson()).fit() for p in (4, 2))
@@ -61,11 +61,19 @@ def test_a_tidy_frame_is_statsmodels():
     np.testing.assert_allclose(separate.qvalue, tables.lr.qvalue, 1e-6)
 
 
+@pytest.mark.parametrize("cov", [None, "HC1"])
+def test_rounding_in_an_exact_fit_is_no_effect(cov):
+    X, levels = simulate("gaussian", p=2)[0], np.random.default_rng(0).uniform(1, 9, (100, 1))
+    flat, sloped = (infer_many(Model(), X, levels * y, cov=cov).pvalues for y in (np.ones(120), 1 + X[:, 0]))
+    assert min(flat[:, 1:].min(), sloped[:, 2].min()) > 0.3
+    assert sloped[:, 1].max() < 1e-100
+
+
 def test_a_separated_member_has_a_likelihood_ratio():
     arm, Y = np.repeat([0.0, 1.0], 3), np.array([[0, 0, 0, 5, 9, 7], [0] * 6, [3, 1, 2, 5, 9, 7]])
     tables = infer_many(Model(jaxreg.Poisson()), arm, Y, reduced=[])
     assert tables.fit.status.tolist() == [Status.SEPARATED, Status.SEPARATED, Status.OK]
-    np.testing.assert_allclose(tables.lr.statistic[:2], [2 * 21 * np.log(2), 0], atol=1e-6)
+    np.testing.assert_allclose(tables.lr.statistic[:2], [2 * 21 * np.log(2), np.nan])
     assert np.isnan(tables.pvalues[:2]).all()
 
 
@@ -87,18 +95,20 @@ def test_log_pvalues_do_not_underflow(df):
         assert -np.inf < got[4] < got[3]
 
 
-def genes(size, n, seed=0, level=4.0, spread=0.5, changed=0.0):
+def genes(size, n, seed=0, level=4.0, spread=0.5, changed=0.0, floor=0.08):
     """Counts whose dispersions scatter about a trend in their means; the arms; and the sizes of the libraries."""
     rng, arm = np.random.default_rng(seed), np.arange(n) % 2
     means, depth = rng.lognormal(level, 1.5, (size, 1)), rng.lognormal(0, 0.25, n)
-    theta = 1 / ((0.08 + 2 / means) * rng.lognormal(0, spread, (size, 1)))
+    theta = 1 / ((floor + 2 / means) * rng.lognormal(0, spread, (size, 1)))
     means = means * depth * 2.0 ** (arm * (np.arange(size) < changed * size)[:, None])
     return arm, rng.poisson(rng.gamma(theta, means / theta)), depth
 
 
-@pytest.mark.parametrize(("level", "spread"), [(4.0, 0.5), (7.0, 0.0), (6.0, 1.0)])
-def test_three_against_three_hold_their_level(level, spread):
-    arm, counts, depth = genes(10_000, 6, level=level, spread=spread)
+@pytest.mark.parametrize(
+    ("level", "spread", "floor"), [(4.0, 0.5, 0.08), (7.0, 0.0, 0.08), (6.0, 1.0, 0.08), (6.0, 0.3, 1.0)]
+)
+def test_three_against_three_hold_their_level(level, spread, floor):
+    arm, counts, depth = genes(10_000, 6, level=level, spread=spread, floor=floor)
     tables = infer_many(COUNTS, arm, counts, exposure=depth, reduced=[])
     for pvalues, qvalues in ((tables.pvalues[:, 1], tables.qvalues[:, 1]), (tables.lr.pvalue, tables.lr.qvalue)):
         assert 0.04 < null_rate(pvalues) < 0.06
@@ -139,7 +149,10 @@ def test_under_jit(x64):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"reduced": np.ones((7, 1))}, "reduced must have shape"),
+        ({"reduced": np.ones((7, 1))}, "reduced must be a formula"),
+        ({"reduced": np.arange(120)}, "a term of its own"),
+        ({"reduced": ["x0", "age"]}, "reduced names"),
+        ({"reduced": np.full(120, np.nan)}, "row 0 is not"),
         ({"reduced": [], "cov": "HC1"}, "use tables.wald"),
         ({"reduced": simulate("gaussian")[0]}, "some terms removed"),
     ],

@@ -77,6 +77,31 @@ def test_odd_candidates_affect_no_other(name, test):
     close(hits.pvalues[4], scan(model, X, y, np.tile(1.0 * DOSES[:, :1], 8), test=test).pvalues[0], 1e-4)
 
 
+def test_the_score_test_holds_where_gaps_depend_on_the_response():
+    X, y = simulate("binomial")
+    candidates = np.where((y[:, None] == 0) & (np.random.default_rng(0).random(DOSES.shape) < 0.5), np.nan, DOSES)
+    hits = scan(LOGISTIC, X, y, candidates, test="score")
+    for own, pvalue in zip(candidates.T, hits.pvalues, strict=True):
+        seen = ~np.isnan(own)
+        null = sm.GLM(y[seen], sm.add_constant(X[seen]), sm.families.Binomial()).fit(tol=1e-12)
+        close(pvalue, null.score_test(exog_extra=own[seen, None])[1].item())
+
+
+def test_firth_with_odd_candidates():
+    (X, y), model, level = simulate("binomial", p=1), Model(jaxreg.Binomial(), jaxreg.Firth()), np.arange(N) < 20
+    candidates = np.column_stack([np.where(level, np.nan, DOSES[:, 0]), 3 * X[:, 0], np.full(N, np.nan)])
+    hits = scan(model, np.column_stack([X, level]), y, candidates)
+    assert hits.status.tolist() == [Status.OK, Status.OK, Status.INVALID_INPUT]
+    close(hits.pvalues, [scan(model, X[20:], y[20:], DOSES[20:, 0]).pvalues[0], np.nan, np.nan])
+
+
+def test_a_perfect_predictor_and_a_constant_response():
+    X, y = simulate("gaussian")
+    assert scan(Model(), X, y, np.column_stack([2 * y, GAPS[:, 1:]])).pvalues[0] < 1e-100
+    with pytest.raises(ValueError, match="y is constant"):
+        scan(Model(), X, np.full(N, 0.1), DOSES)
+
+
 def test_a_separated_candidate_has_a_likelihood_ratio():
     X, y = simulate("binomial")
     carriers = (y == 1) & (np.arange(N) < 12)
@@ -91,7 +116,13 @@ def test_candidates_as_people_hold_them():
     X, y = simulate("gaussian")
     whole, gappy = (scan(Model(), X, y, each).pvalues for each in (1.0 * DOSES, GAPS))
     coded = np.where(np.isnan(GAPS), -127, DOSES).astype(np.int8)
-    for candidates in (DOSES, np.asfortranarray(DOSES), sparse.csr_array(DOSES), DOSES.tolist(), pd.DataFrame(DOSES)):
+    for candidates in (
+        DOSES.astype(">i2"),
+        np.asfortranarray(DOSES),
+        sparse.csr_array(DOSES),
+        DOSES.tolist(),
+        pd.DataFrame(DOSES),
+    ):
         close(scan(Model(), X, y, candidates).pvalues, whole, 1e-10)
     for candidates in (np.ma.masked_equal(coded, -127), pd.DataFrame(GAPS).astype("Int8")):
         close(scan(Model(), X, y, candidates).pvalues, gappy, 1e-10)

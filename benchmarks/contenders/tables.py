@@ -32,7 +32,7 @@ def with_jaxreg(job: Job) -> Run:
 
 
 def reference(job: Job) -> np.ndarray:
-    """By statsmodels; for genes, at jaxreg's thetas."""
+    """By statsmodels; for genes, at jaxreg's thetas and dispersions."""
     import statsmodels.api as sm
 
     if job.kind == "scan":
@@ -43,13 +43,14 @@ def reference(job: Job) -> np.ndarray:
         )
     import jaxreg
 
-    theta = jaxreg.infer_many(jaxreg.Model(jaxreg.NegativeBinomial()), job.X, job.y, exposure=job.extra).fit.theta
-    families = (sm.families.NegativeBinomial(alpha=1 / each) for each in theta[: job.checked])
-    fits = (
-        sm.GLM(y, job.design, family, exposure=job.extra).fit(tol=1e-12)
-        for y, family in zip(job.y, families, strict=False)
-    )
-    return np.array([(fit.params[-1], fit.bse[-1]) for fit in fits])
+    tables = jaxreg.infer_many(jaxreg.Model(jaxreg.NegativeBinomial()), job.X, job.y, exposure=job.extra)
+
+    def fit(i: int) -> tuple[float, float]:
+        family = sm.families.NegativeBinomial(alpha=1 / tables.fit.theta[i])
+        result = sm.GLM(job.y[i], job.design, family, exposure=job.extra).fit(tol=1e-12, scale=tables.dispersion[i])
+        return result.params[-1], result.bse[-1]
+
+    return np.array([fit(i) for i in range(job.checked)])
 
 
 def statsmodels(job: Job, weights: Weights, tol: float) -> Run:

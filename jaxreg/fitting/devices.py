@@ -1,12 +1,7 @@
-"""Spreading a batch over devices, and over the processes of `jax.distributed`.
-
-Members are independent, so no solver ever talks to another. On concrete data each process takes its share of the
-tiles, `shard_map` splits a tile among that process's devices, and the results are exchanged once, at the end.
-"""
+"""Spreading a batch over devices. Members are independent, so under `shard_map` no solver talks to another."""
 
 import contextlib
 import functools
-import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -14,15 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxreg.arrays import Array, T, is_traced
+from jaxreg.arrays import T, beside, is_traced
+from jaxreg.fitting.processes import check_same_call, share_out
 from jaxreg.fitting.programs import limited_jit, run
 from jaxreg.inputs.route import P
 
-AXIS = "members"
-
-_given: ContextVar[tuple[Any, ...] | None] = ContextVar("devices", default=None)
+_given: ContextVar[Mesh | None] = ContextVar("devices", default=None)
 
 
 def takes_a_mesh(verb: Callable[P, T]) -> Callable[P, T]:
@@ -30,9 +24,9 @@ def takes_a_mesh(verb: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(verb)
     def call(*arguments: P.args, **options: P.kwargs) -> T:
-        for array in (*arguments, *options.values()):
-            if isinstance(array, jax.Array) and not is_traced(array) and not array.is_fully_addressable:
-                raise ValueError("an array spans several processes; give each the same NumPy data, or call under jit")
+        if any(isinstance(given, jax.Array) for given in (*arguments, *options.values())):
+            arguments = tuple(map(_freely_sharded, arguments))  # type: ignore[assignment]
+            options.update({name: _freely_sharded(given) for name, given in options.items()})
         if (mesh := options.get("mesh")) is None:
             return verb(*arguments, **options)
         if not isinstance(mesh, Mesh):
@@ -40,17 +34,18 @@ def takes_a_mesh(verb: Callable[P, T]) -> Callable[P, T]:
         owners = np.unique([device.process_index for device in mesh.devices.flat], return_counts=True)
         if not mesh.local_devices or len(set(owners[1])) > 1:
             raise ValueError("mesh must have the same number of devices in each process that calls with it")
-        with using(mesh.devices.flat), contextlib.ExitStack() as stack:
+        with using(Mesh(mesh.devices, mesh.axis_names)), contextlib.ExitStack() as stack:
             if not is_traced((arguments, options)):
                 stack.enter_context(jax.default_device(mesh.local_devices[0]))
+                check_same_call([verb.__name__, *arguments, *(options[name] for name in sorted(options))], chosen())
             return verb(*arguments, **options)
 
     return call
 
 
 @contextlib.contextmanager
-def using(devices: Any) -> Iterator[None]:
-    token = _given.set(tuple(devices))
+def using(mesh: Mesh) -> Iterator[None]:
+    token = _given.set(mesh)
     try:
         yield
     finally:
@@ -60,9 +55,9 @@ def using(devices: Any) -> Iterator[None]:
 def chosen() -> tuple[Any, ...]:
     """The mesh's devices; or else the one that `jax.default_device` names, or all of this process's."""
     default = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return _given.get() or (
-        tuple(jax.local_devices(backend=default)) if isinstance(default, str | None) else (default,)
-    )
+    if (mesh := _given.get()) is not None:
+        return tuple(mesh.devices.flat)
+    return tuple(jax.local_devices(backend=default)) if isinstance(default, str | None) else (default,)
 
 
 def local() -> tuple[Any, ...]:
@@ -73,7 +68,7 @@ class Spread:
     """This process's devices, for a batch of `size` members. Arrays that lead with more than 1 are split among them."""
 
     def __init__(self, size: int) -> None:
-        self.devices = local() if size > 1 else ()
+        self.devices = local() if size > 1 and (_given.get() is not None or len(local()) > 1) else ()
         self.count = max(len(self.devices), 1)
         self.share = -(-size // len(chosen()))  # of the batch, for one device
 
@@ -82,19 +77,19 @@ class Spread:
         return own if self.count == 1 else max(own, 2) * self.count
 
     def place(self, tree: T, *, whole: bool = False, axis: int = 0) -> T:
-        if self.count == 1:
+        if not self.devices:
             return jax.device_put(tree)
         mesh = _mesh(self.devices)
-        specs = jax.tree.map(lambda _: PartitionSpec(), tree) if whole else _specs(tree, axis)
+        specs = jax.tree.map(lambda _: PartitionSpec(), tree) if whole else _specs(tree, mesh, axis)
         return jax.device_put(tree, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
 
-    def fetch(self, tree: T, beside: Array) -> T:
-        """Results on one device, where the caller's own arrays can meet them."""
-        return tree if self.count == 1 else jax.device_put(tree, min(beside.devices(), key=lambda device: device.id))
+    def fetch(self, results: T, data: object) -> T:
+        """Where the caller's own arrays can meet them."""
+        return beside(data, results) if self.devices else results
 
     def call(self, function: Callable[..., T], *own: Any, shared: tuple[Any, ...] = (), axis: int = 0) -> T:
         """A jitted `function(*own, *shared)` on each device, of its members on that `axis`. They lead its results."""
-        if self.count == 1:
+        if not self.devices:
             return run(function, *own, *shared)
         own, shared = self.place(own, axis=axis), self.place(shared, whole=True)
         return run(_sharded(function, _mesh(self.devices), axis), own, shared)
@@ -102,58 +97,55 @@ class Spread:
 
 def over_the_mesh(function: Callable[[Any], T], own: Any, size: int) -> T:
     """`function(own)` under a trace. Where that runs is the caller's choice, so only a given mesh splits it."""
-    devices = _given.get() or ()
-    if len(devices) < 2 or size < 2:
+    if (mesh := _given.get()) is None or mesh.size < 2 or size < 2:
         return function(own)
-    members = np.minimum(np.arange(max(-(-size // len(devices)), 2) * len(devices), dtype=np.int32), size - 1)
+    members = np.minimum(np.arange(max(-(-size // mesh.size), 2) * mesh.size, dtype=np.int32), size - 1)
     own = jax.tree.map(lambda leaf: leaf if len(leaf) == 1 else jnp.asarray(leaf)[members], own)
-    with using(local()[:1]):
-        results = _shard_map(function, _mesh(devices), (_specs(own),))(own)
+    with using(_mesh(local()[:1])):
+        results = _shard_map(function, mesh, (_specs(own, mesh),))(own)
     return jax.tree.map(lambda leaf: leaf[:size], results)
 
 
 def among_processes(work: Callable[[Sequence[int]], list[T]], tasks: Sequence[int]) -> list[T]:
-    """The results of all the tasks, of which this process does its share."""
-    leaders = tuple({device.process_index: device for device in chosen()}.values())
-    if len(leaders) == 1:
+    """The results of all the tasks. Within its own, a process keeps to its own devices."""
+    if (devices := chosen()) == local():
         return work(tasks)
-    rank = [device.process_index for device in leaders].index(jax.process_index())
-    with using(local()):
-        message = np.frombuffer(pickle.dumps(work(tasks[rank :: len(leaders)])), np.uint8)
-    longest = int(_exchange(np.array([len(message).bit_length()], np.int32), leaders).max())
-    shares = [pickle.loads(own) for own in _exchange(np.pad(message, (0, 2**longest - len(message))), leaders)]
-    return [shares[place % len(leaders)][place // len(leaders)] for place in range(len(tasks))]
+    with using(_mesh(local())):
+        return share_out(work, tasks, devices)
 
 
-def _exchange(mine: np.ndarray, leaders: tuple[Any, ...]) -> np.ndarray:
-    """Every process's array, stacked."""
-    mesh = _mesh(leaders)
-    parts = jax.make_array_from_process_local_data(NamedSharding(mesh, PartitionSpec(AXIS)), mine[None])
-    return np.asarray(jax.jit(_same, out_shardings=NamedSharding(mesh, PartitionSpec()))(parts))
-
-
-def _same(array: Array) -> Array:
-    return array
+def _freely_sharded(given: Any) -> Any:
+    """An array on a mesh's explicit axes would need its sharding named at each step."""
+    if not isinstance(given, jax.Array) or is_traced(given):
+        return given
+    if not given.is_fully_addressable:
+        raise ValueError("an array spans several processes; give each the same NumPy data, or call under jit")
+    if not isinstance(sharding := given.sharding, NamedSharding) or AxisType.Explicit not in sharding.mesh.axis_types:
+        return given
+    with jax.set_mesh(None):
+        return jax.device_put(
+            given, NamedSharding(Mesh(sharding.mesh.devices, sharding.mesh.axis_names), sharding.spec)
+        )
 
 
 @functools.cache
 def _mesh(devices: tuple[Any, ...]) -> Mesh:
     """With one axis, and of the type that leaves the caller's own operations free."""
-    return Mesh(np.array(devices), (AXIS,))
+    return Mesh(np.array(devices), ("members",))
 
 
-def _specs(tree: Any, axis: int = 0) -> Any:
-    split = PartitionSpec(*[None] * axis, AXIS)
+def _specs(tree: Any, mesh: Mesh, axis: int = 0) -> Any:
+    split = PartitionSpec(*[None] * axis, mesh.axis_names)
     return jax.tree.map(lambda leaf: split if leaf.shape[axis] > 1 else PartitionSpec(), tree)
 
 
 def _shard_map(function: Callable[..., T], mesh: Mesh, specs: tuple[Any, ...]) -> Callable[..., T]:
-    return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(AXIS), check_vma=False)
+    return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(mesh.axis_names), check_vma=False)
 
 
 @functools.cache
 def _sharded(function: Callable[..., T], mesh: Mesh, axis: int) -> Callable[..., T]:
     def on_each_device(own: tuple[Any, ...], shared: tuple[Any, ...]) -> T:
-        return _shard_map(function, mesh, (*_specs(own, axis), *[PartitionSpec()] * len(shared)))(*own, *shared)
+        return _shard_map(function, mesh, (*_specs(own, mesh, axis), *[PartitionSpec()] * len(shared)))(*own, *shared)
 
     return limited_jit(on_each_device)

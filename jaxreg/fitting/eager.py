@@ -124,7 +124,7 @@ class Batch:
     def _gather(self, solutions: list[Solution], size: int) -> Solution:
         if self.on_host:
             return jax.tree.map(lambda *parts: np.concatenate([np.asarray(part) for part in parts])[:size], *solutions)
-        return _concatenate([self.spread.fetch(solution, self.problem.X) for solution in solutions], size)
+        return _concatenate([self.spread.fetch(solution, self.problem) for solution in solutions], size)
 
     def _uniform_tile(self, weights: Array) -> Problem:
         """The first tile, with these weights (1, n) for all its members, unless they share theirs."""

@@ -17,7 +17,7 @@ from jaxreg.inputs.route import Route
 from jaxreg.inputs.schema import Schema
 from jaxreg.linalg.products import sum_by
 from jaxreg.models.model import Model
-from jaxreg.solvers.problem import Problem
+from jaxreg.solvers.problem import Problem, Status
 
 
 def by_group(
@@ -65,7 +65,7 @@ class GroupFits(Fit):
         if (groups := self._groups(X, groups)) is None:
             return super().predict(X, offset=offset, exposure=exposure, scale=scale)
         data = read_new(self.schema, self.family, X, None, None, offset, exposure, ())
-        places = self._places(groups, np.ones(data.X.shape[0], bool))
+        places = self._places(groups, np.zeros(data.X.shape[0], bool))
         return self._of_rows(places)._predict(_one_each(data), Route.of([*data, self.coef]), scale)[:, 0]
 
     def predict_labels(
@@ -99,7 +99,8 @@ class GroupFits(Fit):
         if (groups := self._groups(X, groups)) is None:
             return super().estimable(X)
         X = self.schema.read(X)
-        return self[self._places(groups, np.ones(len(X), bool))]._estimable(X[:, None])[:, 0]
+        places = self._places(groups, np.zeros(len(X), bool))
+        return self[places]._estimable(X[:, None])[:, 0] & (places >= 0)
 
     def _groups(self, X: Any, groups: Any) -> Any:
         source = dict(self.schema.sources).get("groups", ())
@@ -110,16 +111,18 @@ class GroupFits(Fit):
         return groups
 
     def _places(self, groups: Any, counted: Array) -> np.ndarray:
+        """Each row's member; or -1 if it has no label, which a `counted` row must."""
         if self.schema.members is None:
             raise ValueError("this is the fit to one group, so it takes no groups=")
         codes, labels = read_groups(groups, len(counted))
         check_labelled("groups", codes, counted)
-        return np.append(self.schema.members.places(labels), 0)[codes]
+        return np.append(self.schema.members.places(labels), -1)[codes]
 
     def _of_rows(self, places: np.ndarray) -> Fit:
         """A member for each row, with no more than predicting needs."""
         lean = replaced(self, last=None, direction=None, null_vector=None, schema=replaced(self.schema, members=None))
-        return lean[namespace(self.coef).asarray(places)]
+        own = lean[namespace(self.coef).asarray(places)]
+        return replaced(own, status=masked(places >= 0, own.status, Status.INVALID_INPUT.value))
 
 
 def _one_each(data: Data) -> Data:

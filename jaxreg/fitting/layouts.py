@@ -13,7 +13,7 @@ from jaxreg.arrays import Array, T, namespace
 from jaxreg.fitting import implicit, staged, threads
 from jaxreg.fitting.devices import over_the_mesh
 from jaxreg.fitting.eager import Batch
-from jaxreg.fitting.tiles import MIN_SHARED_TILE, power_of_two
+from jaxreg.fitting.tiles import MIN_SHARED_TILE, power_of_two, result_numbers
 from jaxreg.inputs.assembly import about_the_middle
 from jaxreg.inputs.route import Route
 from jaxreg.progress import progress
@@ -40,6 +40,7 @@ class Stack:
 
     def solve(self, problem: Problem) -> Solution:
         if self.route.traced:
+            backend.check_room(problem.size, result_numbers(problem.n_coef), on_host=False)
             return over_the_mesh(implicit.solve, problem, problem.size)
         return Batch(problem, problem.size, like=self.like).solve()
 

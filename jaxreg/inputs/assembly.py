@@ -11,6 +11,7 @@ from jaxreg.arrays import Array, T
 from jaxreg.inputs.data import Data, effective_rows
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.schema import Schema
+from jaxreg.inputs.values import check_rounding
 from jaxreg.models.families.base import Family
 from jaxreg.models.families.custom import Custom
 from jaxreg.models.families.multinomial import Multinomial
@@ -47,6 +48,8 @@ def build_problem(
     l1, l2, groups = (None, None, None) if penalty is None else layout.strengths(penalty)
     bounds = None if model.bounds is None else layout.bounds(*model.bounds)
     weights, offset = effective_rows(family, data, route)
+    if route.on_host and route.dtype == np.float32:
+        check_rounding(data, schema, family)
     solver = model.solver or _DEFAULTS
     wide = (l1 is not None or bounds is not None) and layout.n_columns > 2 * n
     large = family.n_predictors > 1 and layout.n_coef > MAX_HESSIAN_SIDE

@@ -7,7 +7,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxreg.arrays import Array, namespace
-from jaxreg.inputs.convert import column_names, is_frame, to_array
+from jaxreg.inputs.convert import is_frame, to_array
 from jaxreg.inputs.keys import Labels
 
 
@@ -18,7 +18,7 @@ class Candidates(NamedTuple):
 
     @classmethod
     def of(cls, given: Any, n: int, missing_code: float | None) -> "Candidates":
-        labels = Labels.of("candidate", column_names(given))
+        labels = Labels.of_columns("candidate", given)
         if (
             is_frame(given)
             and len(types := set(nw.from_native(given).schema.dtypes())) == 1
@@ -53,6 +53,8 @@ class Candidates(NamedTuple):
         return self._blanked(run if run.shape[1] == len(members) else run[:, members - members[0]])
 
     def _blanked(self, values: Array) -> Array:
+        if isinstance(values, np.ndarray):  # JAX would misread another byte order
+            values = values.astype(values.dtype.newbyteorder("=") if values.itemsize <= 8 else float, copy=False)
         if self.missing_code is None:
             return values
         narrow = np.float32 if values.dtype.itemsize <= 2 else values.dtype if values.dtype.kind == "f" else float

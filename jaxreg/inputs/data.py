@@ -85,8 +85,8 @@ def read_data(
 
 def with_responses(schema: Schema, X: Any, y: Any, size: int) -> Schema:
     """With the names of a batch's members, if they are the columns of a dataframe y."""
-    names = column_names(column(X, y))
-    return replaced(schema, members=Labels.of("response", names)) if names and len(names) == size else schema
+    names = Labels.of_columns("response", column(X, y))
+    return replaced(schema, members=names) if names and len(names.values) == size else schema
 
 
 def _without(weights: Any, parts: list[Array | None], labels: list[Any], n: int, *, batch: bool) -> Array:
@@ -179,6 +179,8 @@ def effective_rows(family: Family, data: Data, route: Route) -> tuple[Array, Arr
 
 def _by_row(name: str, array: Array, n: int, *, batch: bool, frame: bool) -> Array:
     if batch and frame:  # each column is a member
+        if len(array) != n:
+            raise ValueError(f"X has {n} rows, and so must the dataframe {name}, but it has shape {array.shape}")
         array = array.T
     if array.ndim == 0 and name != "y":
         return array.reshape(1, 1).repeat(n, axis=1)

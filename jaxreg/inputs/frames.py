@@ -16,7 +16,9 @@ def named(X: Any, value: Any) -> tuple[str, ...]:
     if isinstance(value, str):
         return (value,)
     given = isinstance(value, list) and value and isinstance(value[0], str) and column_names(X)
-    return tuple(value) if given and len(set(value)) == len(value) and set(value) <= set(given) else ()
+    if not given or not all(isinstance(name, str) for name in value) or len(set(value)) < len(value):
+        return ()
+    return tuple(value) if len(value) != len(X) or set(value) <= set(given) else ()
 
 
 def column(X: Any, value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import datetime
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,8 +21,9 @@ class Labels:
     columns: tuple[np.ndarray, ...]
 
     @classmethod
-    def of(cls, title: str, names: Sequence[Any] | None) -> "Labels | None":
-        return None if names is None else cls((title,), (np.fromiter(names, object),))
+    def of_columns(cls, title: str, frame: Any) -> "Labels | None":
+        """None unless this is a dataframe."""
+        return cls((title,), (np.fromiter(nw.from_native(frame).columns, object),)) if is_frame(frame) else None
 
     @property
     def values(self) -> np.ndarray:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg import backend
-from jaxreg.arrays import Array, T, is_traced
+from jaxreg.arrays import Array, T, beside, is_traced
 
 P = ParamSpec("P")
 _DATA = ("X", "y", "weights", "offset", "exposure", "candidates")
@@ -53,6 +53,8 @@ class Route(NamedTuple):
         with contextlib.ExitStack() as stack:
             if not self.traced:
                 stack.enter_context(jax.core.eval_context())
+                if not jax.sharding.get_abstract_mesh().empty:  # the caller's would clash with a batch's
+                    stack.enter_context(jax.set_mesh(None))
             if self.on_host:
                 stack.enter_context(jax.enable_x64(self.dtype == np.float64))
             yield
@@ -73,8 +75,9 @@ def in_numpy_on_a_cpu(verb: Callable[P, T]) -> Callable[P, T]:
         dtype = Route.of([given["X"] if hasattr(given["X"], "dtype") else None, *data.values()]).dtype
         on_host: Callable[..., T] = verb
         result = on_host(**given | {name: np.asarray(array) for name, array in data.items()})
-        return jax.tree.map(
-            lambda leaf: jnp.asarray(leaf, dtype if np.asarray(leaf).dtype.kind == "f" else None), result
+        return beside(
+            data,
+            jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype if np.asarray(leaf).dtype.kind == "f" else None), result),
         )
 
     return call

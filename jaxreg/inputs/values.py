@@ -6,6 +6,7 @@ from jaxreg.arrays import Array, is_traced
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.schema import Schema
 from jaxreg.models.families.base import Family
+from jaxreg.solvers.precision import WORST_ERROR
 
 FORGOTTEN_WEIGHTS = "this model was fitted with weights, so a prediction band needs the new rows' weights too"
 
@@ -50,3 +51,23 @@ def check_values(family: Family, data: Data, schema: Schema) -> None:
         column = np.argwhere(bad)[0, 1]
         label = column if schema.columns is None else repr(schema.columns[column])
         require(f"X column {label}", X[:, column], ~bad[:, column], "finite")
+
+
+def check_rounding(data: Data, schema: Schema, family: Family) -> None:
+    """Refuse host data whose differences would not survive float32, for a device that has nothing wider."""
+    names = [f"X column {name!r}" for name in schema.columns or range(schema.n_columns)]
+    parts = [(data.X, names), *([(data.y[..., None], ["y"])] if family.link == "identity" else [])]
+    for values, titles in parts:
+        shared = data.weights is not None and len(data.weights) in (1, len(values))
+        counted = data.weights[..., None] > 0 if shared and data.weights is not None else True
+        low, high = (end.reduce(values, 1, float, initial=np.nan, where=counted) for end in (np.fmin, np.fmax))
+        allowed = WORST_ERROR * (high - low) / 4
+        for member, place in np.argwhere((np.maximum(-low, high) * 2**-24 > allowed) & (high > low)):
+            own = values[member, :, place].astype(float)
+            with np.errstate(all="ignore"):
+                errors = abs(own - own.astype(np.float32))[(own >= low[member, place]) & (own <= high[member, place])]
+            if errors.max() > allowed[member, place]:
+                raise ValueError(
+                    f"{titles[place]} varies too little beside its size for float32, the widest that this device has; "
+                    "subtract its mean first"
+                )

@@ -25,6 +25,7 @@ from jaxreg.solvers.problem import Problem, Status
 
 MAX_STEPS = 25
 MAX_FIRTH_STEPS = 200
+MAX_SHIFT = 0.01  # in the linear predictor, relative to the working residuals
 RIGID = 1e14  # a ridge term that holds a coefficient at 0
 
 
@@ -78,7 +79,10 @@ def project(base: Base, candidates: Array) -> Added:
         gram = gram.gram(base.share * seen)
         factor = _inverse_factor(gram[:k, :k])
         residuals, own = (apply(factor.swapaxes(0, 1), gram[:k, j]) for j in (k, k + 1))
-        size = jnp.where(jnp.abs(factor).max((0, 1)) < jnp.finfo(dtype).eps ** -0.2, gram[-1, -1], jnp.nan)
+        sound = jnp.abs(factor).max((0, 1)) < jnp.finfo(dtype).eps ** -0.2
+        if not base.problem.family.quadratic:  # the working weights hold only if the gaps hardly move the null fit
+            sound &= jnp.square(residuals).sum(0) <= MAX_SHIFT**2 * gram[k, k]
+        size = jnp.where(sound, gram[-1, -1], jnp.nan)
         pairs = ((-1, -1, own, own), (k, -1, residuals, own), (k, k, residuals, residuals))
         return size, *(gram[i, j] - (a * b).sum(0) for i, j, a, b in pairs), matmul(base.counts[:, 0], seen)
 
@@ -107,13 +111,14 @@ def refit(base: Base, candidates: Array, *, compared: bool) -> Added:
     if pull is not None:
         signs = jnp.where(seen > 0, jnp.sign(candidates.astype(dtype)), 0)
         carriers, agreeing = total(signs * signs, 0), matmul(pull[:, 0], signs)
-        way = jnp.where((jnp.abs(agreeing) == carriers) & (size > 0), jnp.sign(agreeing), 0)
+        way = jnp.where((jnp.abs(agreeing) == carriers) & (size > 0) & (size < jnp.inf), jnp.sign(agreeing), 0)
         kept = jnp.where(way[None] * signs == 0, seen, 0)
-    absent = (size == 0) | (way != 0)
 
     # Made orthonormal to the other columns, the candidate leaves the first Hessian a multiple of the identity.
     own -= base.design.times(matmul(base.design.columns * base.share.T, own))
     left = matmul(base.share.T, own * own)[0]
+    idle = left <= float(jnp.finfo(dtype).eps) ** 1.7 * size  # the other columns explain it, but for rounding
+    absent = idle | (way != 0)
     own *= jnp.where(absent, 0, lax.rsqrt(left))[None]
     rows = rows.replace(design=ExtendedDesign(base.design, own))
     lengths = jnp.sqrt(jnp.square(base.design.rows).sum(1).max() + jnp.square(own.astype(jnp.float32)).max(0))
@@ -146,8 +151,10 @@ def refit(base: Base, candidates: Array, *, compared: bool) -> Added:
     n_rows = matmul(base.counts[:, 0], seen) + jnp.zeros_like(size)
     settled = outcome.converged & (absent | distinct & (precision > 0))
     status = jnp.where(way != 0, Status.SEPARATED.value, Status.OK.value)
-    status = jnp.where(settled & (n_rows > 0), status, Status.NOT_CONVERGED.value).astype(jnp.int32)
-    gain = jnp.where(size == 0, jnp.nan, gain * jnp.where(way != 0, way, jnp.sign(outcome.coef[-1])))
+    status = jnp.where(settled, status, Status.NOT_CONVERGED.value)
+    invalid = (n_rows == 0) | (jnp.isinf(candidates.astype(dtype)) & (base.counts > 0)).any(0)
+    status = jnp.where(invalid, Status.INVALID_INPUT.value, status).astype(jnp.int32)
+    gain = jnp.where(idle, jnp.nan, gain * jnp.where(way != 0, way, jnp.sign(outcome.coef[-1])))
     return Added(outcome.coef[-1] * lax.rsqrt(left), jnp.where(absent, 0, precision), squares, gain, n_rows, status)
 
 

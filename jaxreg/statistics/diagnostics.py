@@ -56,7 +56,7 @@ class Diagnostics:
         fit, family = near.fit, near.family
         assert isinstance(family, GLM)
         xp, sample, first = namespace(near.design), near.sample, int(fit.schema.intercept)
-        pearson, leverage, response = near.pearson(family), near.leverage, sample.y - near.terms.mean
+        pearson, leverage, response = near.pearson(), near.leverage, sample.y - near.terms.mean
         deviance = xp.sign(response) * xp.sqrt(xp.maximum(2 * sample.weights * near.terms.loss, 0))
         room = xp.where(leverage < 1 - float(np.finfo(leverage.dtype).eps) ** 0.6, 1 - leverage, np.nan)
         dispersion, without, freedom = 1, 1, sample.size - near.rank

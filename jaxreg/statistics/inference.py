@@ -34,6 +34,7 @@ class Inference:
         deviance, null_deviance, loglik: NaN unless the family is a distribution. The null model keeps the intercept
             and the offset. A separated member of a batch has their limits.
         n_parameters: That `aic` and `bic` count.
+        exact: Whether only rounding is left of the residuals. Then `se` is 0, and tests allow for that rounding.
         lr: The likelihood-ratio test against a batch's `reduced` design.
         cov_type: The name of the covariance.
     """
@@ -49,6 +50,7 @@ class Inference:
     null_deviance: Array
     loglik: Array
     n_parameters: Array
+    exact: Array
     n_clusters: Array | None
     lr: Test | None
     cov_type: str = static()
@@ -57,6 +59,10 @@ class Inference:
 
     @functools.cached_property
     def se(self) -> Array:
+        return masked(~self.exact, self._se, 0 * self._se)
+
+    @functools.cached_property
+    def _se(self) -> Array:
         xp = namespace(self.root)
         return xp.where(self.fit.identified, _lengths(self.root).reshape(self.fit.params.shape), np.nan)
 
@@ -64,13 +70,15 @@ class Inference:
     def cov(self) -> Array:
         """(coefficients, coefficients)."""
         xp, known = namespace(self.root), self._flat(self.fit.identified)
-        return xp.where(known[..., None] & known[..., None, :], dot(self.root, self.root.mT), np.nan)
+        return xp.where(
+            known[..., None] & known[..., None, :], masked(~self.exact, dot(self.root, self.root.mT), 0), np.nan
+        )
 
     @property
     def statistics(self) -> Array:
         """t or z."""
         with np.errstate(divide="ignore", invalid="ignore"):
-            return self.fit.params / self.se
+            return self.fit.params / self._se
 
     @functools.cached_property
     def pvalues(self) -> Array:
@@ -136,7 +144,7 @@ class Inference:
         kept = singular > eps**0.5 * singular[..., :1]  # a contrast may repeat others
         chi2 = xp.square(xp.where(kept, (gaps[..., None] * left).sum(-2) / xp.where(kept, singular, 1), 0)).sum(-1)
         # A covariance of too low a rank, as from few clusters, cannot judge all that was asked.
-        scaled = with_rank(matrix, root.ndim) * xp.nan_to_num(self._flat(self.se), nan=1)[..., None, :] / se[..., None]
+        scaled = with_rank(matrix, root.ndim) * xp.nan_to_num(self._flat(self._se), nan=1)[..., None, :] / se[..., None]
         singular = xp.linalg.svd(xp.nan_to_num(scaled), compute_uv=False)
         known = known.all(-1) & kept.any(-1) & ((singular > eps**0.5 * singular[..., :1]).sum(-1) <= kept.sum(-1))
         return Test.of(xp.where(known, chi2, np.nan)[()], xp.maximum(kept.sum(-1), 1).astype(se.dtype), self.df)

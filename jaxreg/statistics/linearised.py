@@ -113,9 +113,22 @@ class Linearised:
     def over_classes(self, values: Array) -> Array:
         return values.sum(0) if self.family.n_predictors > 1 else values
 
-    def pearson(self, family: GLM) -> Array:
+    def rounding(self, squares: Array) -> Array:
+        """For a fit that is exact, the sum of squared Pearson residuals that rounding explains; otherwise 0."""
+        xp, eps, eta = namespace(self.eta), float(np.finfo(self.eta.dtype).eps), self.eta
+        working, unit = xp.broadcast_to(self.working, eta.shape), 0 if self.family.link == "identity" else 1
+        total = working.sum(-1)
+        size = xp.einsum("...n,...n,...n->...", working, eta, eta) + unit * total
+        if not is_traced(squares) and not (squares <= eps**1.4 * size).any():
+            return xp.zeros_like(squares)
+        centred = eta - ((working * eta).sum(-1) / total)[..., None]
+        noise = (16 * eps) ** 2 * size + eps**1.6 * (working * centred * centred).sum(-1)
+        return xp.where(squares <= noise, noise, 0)
+
+    def pearson(self) -> Array:
         """The residuals in units of their standard deviation at dispersion 1."""
-        xp, sample, terms = namespace(self.working), self.sample, self.terms
+        xp, family, sample, terms = namespace(self.working), self.family, self.sample, self.terms
+        assert isinstance(family, GLM)
         if family.quadratic:
             return -terms.slope * root(sample.weights)
         variance = terms.mean if family.n_predictors > 1 else family.unit_variance(terms.mean)

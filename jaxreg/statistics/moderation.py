@@ -6,6 +6,7 @@ dispersion that gives the mean precision of an estimate, and the degrees of free
 variance. For a normal response with a conjugate prior, this would be Smyth's moderated t (2004).
 """
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -13,10 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, fresh, iterate, namespace
+from jaxreg.arrays import Array, fresh, iterate, namespace, replaced
 from jaxreg.fitting.layouts import Stack
 from jaxreg.fitting.programs import limited_jit, run
 from jaxreg.fitting.result import Fit
+from jaxreg.inputs.schema import Schema
 from jaxreg.linalg.designs import OwnDesigns, SharedDesign
 from jaxreg.linalg.inverse import diagonal, identity_like, inverse_factor
 from jaxreg.linalg.products import apply, dot, total
@@ -24,6 +26,7 @@ from jaxreg.models.families.negative_binomial import NegativeBinomial
 from jaxreg.solvers.objective.rows import Rows
 from jaxreg.solvers.problem import Problem, Status
 from jaxreg.solvers.sample import Sample
+from jaxreg.statistics.inference import Inference
 from jaxreg.statistics.linearised import eta_of
 
 FIRST_THETA = 10.0  # for the fit about which the likelihoods are expanded
@@ -40,6 +43,19 @@ MAX_STEPS, MAX_DF = 60, 1e6
 class Moderated(NamedTuple):
     theta: Array
     df: Array
+    skew: Array  # the dispersion, times the share of the variance that it accounts for
+
+    # A few skewed counts vary more than their information says. These are the first-order corrections for a balanced
+    # design of gamma responses: to the variance of an estimate, and Bartlett's to the likelihood ratio.
+
+    def for_wald(self, full: Inference) -> Inference:
+        scale = 1 + self.skew * (1 - full.df_resid / full.n_rows) / 2
+        roots = {name: getattr(full, name) * scale[:, None, None] ** 0.5 for name in ("root", "centred_root")}
+        return dataclasses.replace(full, df=self.df, dispersion=scale * full.dispersion, **roots)
+
+    def for_ratio(self, full: Inference, reduced: Inference) -> Inference:
+        scale = 1 + self.skew * (2 - (full.df_resid + reduced.df_resid) / full.n_rows) / 6
+        return dataclasses.replace(full, df=self.df, dispersion=scale * full.dispersion)
 
 
 class _Evidence(NamedTuple):
@@ -47,9 +63,15 @@ class _Evidence(NamedTuple):
     mean: Array  # of the counts; 0 for a response that says nothing
 
 
-def moderate(problem: Problem, first: Fit, layout: Stack) -> Moderated:
-    """Given the `first` fit, at `FIRST_THETA`."""
-    xp, link = layout.route.xp, first.family.link
+def at(problem: Problem, theta: Array) -> Problem:
+    return problem.replace(family=replaced(problem.family, theta=theta))
+
+
+def moderate(problem: Problem, schema: Schema, layout: Stack) -> Moderated:
+    xp, link = layout.route.xp, problem.family.link
+    problem = at(problem, xp.full(layout.size, FIRST_THETA, problem.dtype))
+    problem = jax.lax.stop_gradient(problem) if layout.route.traced else problem
+    first = Fit.from_solution(layout.solve(problem), problem, replaced(schema, members=None))
 
     def weigh(tile: Problem, members: Array) -> _Evidence:
         sample, fit = Sample.of(tile, tile=True), first[members]
@@ -76,7 +98,8 @@ def moderate(problem: Problem, first: Fit, layout: Stack) -> Moderated:
         expected = (posterior * precision).sum(1, keepdims=True)
         dispersion = (posterior * precision * xp.exp(grid)[None]).sum(1) / expected[:, 0]
         variance = (posterior * xp.square(precision / expected - 1)).sum(1)
-        return Moderated(1 / dispersion, 2 / xp.maximum(variance, 2 / MAX_DF))
+        skew = dispersion * dispersion * expected[:, 0]
+        return Moderated(1 / dispersion, 2 / xp.maximum(variance, 2 / MAX_DF), skew)
 
     return layout.walk(conclude, 4 * len(grid))
 
@@ -93,7 +116,7 @@ def _adjusted_likelihoods(family: NegativeBinomial, columns: Array, eta: Array, 
     # It stands for directions that the data leave open, as where every count of one arm is 0.
     ridge = jnp.finfo(eta.dtype).eps ** 0.6 * weights.sum(axis)
 
-    def at(dispersion: Array) -> tuple[Array, Array]:
+    def evaluate(dispersion: Array) -> tuple[Array, Array]:
         rows = Rows(family.given(dispersion[None]), design, y, weights, eta)
         information = design.gram(weights * family.given(dispersion).information(eta))
         factor = inverse_factor(information + identity_like(information) * ridge[None, None])
@@ -102,7 +125,7 @@ def _adjusted_likelihoods(family: NegativeBinomial, columns: Array, eta: Array, 
         return slope, (jnp.square(step) / 2 + jnp.log(diagonal(factor))).sum(0)
 
     # The likelihood is the integral of its slope, which is far quicker to evaluate.
-    slopes, adjustments = jax.lax.map(at, jnp.exp(jnp.asarray(GRID, eta.dtype)))
+    slopes, adjustments = jax.lax.map(evaluate, jnp.exp(jnp.asarray(GRID, eta.dtype)))
     return dot(slopes.T, jnp.asarray(_cubic().antiderivative()(GRID).T, eta.dtype)) + adjustments.T
 
 

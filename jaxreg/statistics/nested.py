@@ -44,6 +44,7 @@ def likelihood_ratio(reduced: Inference, full: Inference, test: Literal["lr", "F
     xp, family, df = namespace(full.df_resid), full.fit.family, reduced.df_resid - full.df_resid
     noise = float(np.finfo(df.dtype).eps) ** 0.375 * (full.deviance + full.dispersion)
     nested = (df > 0) & (family.estimates | ~(reduced.deviance < full.deviance - noise))
+    nested &= reduced.fit.ok | (reduced.deviance > noise)  # a response that is all zeros tests nothing
     with np.errstate(all="ignore"):
         if family.estimates or (test == "lr" and isinstance(family, GLM) and family.dispersed and full.df is not None):
             chi2, df_resid = 2 * (full.loglik - reduced.loglik), None
@@ -54,7 +55,7 @@ def likelihood_ratio(reduced: Inference, full: Inference, test: Literal["lr", "F
 
 def checked(test: Test, full: Inference) -> Test:
     """Refuse a test that no member has, though some have a fit with residuals to judge it by."""
-    if not is_traced(test) and np.isnan(test.statistic).all() and (full.deviance * full.dispersion > 0).any():
+    if not is_traced(test) and np.isnan(test.statistic).all() and (full.fit.ok & (full.dispersion > 0)).any():
         raise ValueError("the reduced model must be the full one with some terms removed")
     return test
 

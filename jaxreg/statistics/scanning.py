@@ -1,7 +1,6 @@
 """`scan`: one fit for each of many extra columns."""
 
 import dataclasses
-import functools
 from typing import Any, Literal, get_args
 
 import jax
@@ -9,35 +8,34 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxreg.arrays import Array, fresh
+from jaxreg.backend import check_room
 from jaxreg.fitting import threads, tiles
 from jaxreg.fitting.devices import Spread, takes_a_mesh
 from jaxreg.fitting.layouts import Stack
 from jaxreg.fitting.members import masked
 from jaxreg.fitting.programs import limited_jit
+from jaxreg.fitting.result import Fit
+from jaxreg.fitting.single import solve_one
 from jaxreg.inputs.assembly import build_problem
 from jaxreg.inputs.candidates import Candidates
 from jaxreg.inputs.data import Missing, WeightKind, read_data
 from jaxreg.inputs.frames import column
 from jaxreg.inputs.route import Route, in_numpy_on_a_cpu
-from jaxreg.inputs.schema import Schema
 from jaxreg.linalg.designs import SharedDesign
 from jaxreg.models.families.base import GLM
-from jaxreg.models.families.classical import Gaussian
 from jaxreg.models.families.multinomial import Multinomial
 from jaxreg.models.model import Model
 from jaxreg.models.penalties import Firth
 from jaxreg.solvers import extension
 from jaxreg.solvers.problem import Problem, Status
+from jaxreg.solvers.sample import Sample
 from jaxreg.statistics.covariance import Covariance
 from jaxreg.statistics.effects import Effects
 from jaxreg.statistics.linearised import Linearised
-from jaxreg.statistics.nested import likelihood_ratio
-from jaxreg.statistics.tabulation import tabulate
+from jaxreg.statistics.stacking import scan_stacked
 from jaxreg.statistics.uncertainty import Dispersion, Method, refuse_penalties
 
 Kind = Literal["wald", "lr", "score"]
-
-STACKED_CELLS = 2**23  # of the designs that are stacked at a time, for the candidates that need it
 
 _KERNELS = {
     "score": limited_jit(lambda own, base: extension.project(base, own)),
@@ -80,12 +78,20 @@ def scan(
     data, schema = read_data(
         model, X, y, weights, offset, exposure, batch=False, missing=missing, candidates=candidates
     )
-    source, test = Candidates.of(column(X, candidates), data.X.shape[1], missing_code), _choose_test(model, test)
+    source, test = (
+        Candidates.of(
+            column(X, [candidates] if isinstance(candidates, str) else candidates), data.X.shape[1], missing_code
+        ),
+        _choose_test(model, test),
+    )
     method = Method.of(model, Covariance.of(model.family, None, None, None), dispersion, data.weights, weight_kind)
     route = Route.of([*data, source.source if isinstance(source.source, jax.Array) else None], model)
     with route.entered(), threads.lone_blas(), np.errstate(all="ignore"):
         problem = build_problem(model, data, schema, None, route, batch=False)
+        check_room(source.size, 16, on_host=route.on_host)
         near = Linearised.of(problem, data, schema, route, repeats=method.repeats)
+        if method.estimated and not route.traced and near.rounding((near.pearson() ** 2).sum()):
+            raise ValueError("y is constant, or the covariates fit it exactly, so no candidate can explain more of it")
         effects = _Scan(near, problem, source, method, route, test).run()
         return dataclasses.replace(effects, labels=source.labels)
 
@@ -115,57 +121,54 @@ class _Scan:
     test: Kind
 
     def run(self) -> Effects:
-        size, family, xp = self.candidates.size, self.problem.family, self.route.xp
-        linear = family.quadratic or self.test == "score"
+        size, family, firth = self.candidates.size, self.problem.family, self.problem.firth
         # Only the stacked fits have derivatives, and tell under a trace why they failed.
-        if not self.problem.firth and (self.route.traced or not (linear or extension.can_refit(family))):
+        if not firth and (self.route.traced or not (self._linear or extension.can_refit(family))):
             return self._stacked(np.arange(size, dtype=np.int32))
+        effects = self._shared()
+        if self.route.traced or not len(pending := np.flatnonzero(effects.status == Status.NOT_CONVERGED.value)):
+            return effects
+        redone = list(map(self._on_its_own_rows, pending[:, None])) if firth else [self._stacked(pending)]
+        places = np.arange(size)
+        places[pending] = size + np.arange(len(pending))
+        return jax.tree.map(lambda *parts: self.route.xp.concatenate(parts)[places], effects, *redone)
+
+    @property
+    def _linear(self) -> bool:
+        return self.problem.family.quadratic or self.test == "score"
+
+    def _shared(self) -> Effects:
+        size, linear = self.candidates.size, self._linear
         spread = Spread(1 if self.route.traced else size)
         base = spread.place(fresh(self._base()), whole=True)
         kernel = _KERNELS["score" if linear else self.test]
 
         def work(members: Array) -> extension.Added:
             added = spread.call(kernel, fresh(self.candidates.take(members)), shared=(base,), axis=1)
-            return added if self.route.on_host else spread.fetch(added, self.problem.X)
+            return added if self.route.on_host else spread.fetch(added, (self.problem, self.candidates.source))
 
         each = self.problem.n_rows * (4 if linear else 48)
         width = spread.width(tiles.width_for(each, spread.share))
-        effects = self._effects(Stack(size, self.route).walk(work, each // 16, width=width))
-        if self.problem.firth or not len(pending := np.flatnonzero(effects.status == Status.NOT_CONVERGED.value)):
-            return effects
-        places = np.arange(size)
-        places[pending] = size + np.arange(len(pending))
-        return jax.tree.map(lambda *parts: xp.concatenate(parts)[places], effects, self._stacked(pending))
+        return self._effects(Stack(size, self.route).walk(work, each // 16, width=width))
 
     def _effects(self, added: extension.Added) -> Effects:
         xp, ok = self.route.xp, (added.status == Status.OK.value) & (added.precision > 0)
-        df = (
-            added.n_rows
-            - self.near.rank
-            - (added.precision > 0).astype(added.n_rows.dtype)
-            - (added.status == Status.SEPARATED.value)
-        )
+        separated = added.status == Status.SEPARATED.value
+        df = added.n_rows - self.near.rank - (ok | separated).astype(added.n_rows.dtype)
         scale = masked(df > 0, added.squares / df) if self.method.estimated else self.method.dispersion or 1
         root = None
         if self.test == "lr":
-            reached = ok | (added.status == Status.SEPARATED.value)
-            root = masked(reached, xp.sign(added.gain) * xp.sqrt(abs(added.gain) / scale))
+            root = masked(ok | separated, xp.sign(added.gain) * xp.sqrt(abs(added.gain) / scale))
         coef, se = masked(ok, added.coef), masked(ok, xp.sqrt(scale / added.precision))
         return Effects(coef, se, root, df if self.method.estimated else None, added.n_rows, added.status, None)
 
     def _rows(self, values: Array, fill: float = 0) -> Array:
         return self.near.sample.spread_over(values, self.problem.n_rows, fill)
 
-    @functools.cached_property
-    def _working(self) -> tuple[Array, Array]:
-        """The weights and the residuals (n,) of the least-squares problem that the fit is near its optimum."""
-        xp, near = self.route.xp, self.near
-        information = near.terms.information
-        residuals = -near.terms.slope / xp.where(information > 0, information, np.inf)
-        return self._rows(near.working), self._rows(residuals)
-
     def _base(self) -> extension.Base:
-        xp, near, (working, residuals) = self.route.xp, self.near, self._working
+        xp, near = self.route.xp, self.near
+        residuals = -near.terms.slope / xp.where(near.terms.information > 0, near.terms.information, np.inf)
+        working, residuals = self._rows(near.working), self._rows(residuals)
         information, counts = working.sum(), self._rows(near.sample.counts)
         rows = self._rows(near.design) * xp.sqrt(information)
         family = self.problem.family
@@ -181,7 +184,7 @@ class _Scan:
         )
         ends = xp.cumsum(counts)
         anchors = xp.searchsorted(ends, ends[-1] * xp.asarray([0.25, 0.5, 0.75], ends.dtype)).astype(np.int32)
-        refitted = not (family.quadratic or self.test == "score")
+        refitted = not self._linear
         return extension.Base(
             problem=problem,
             design=SharedDesign.for_many(rows, pairs=refitted),
@@ -194,35 +197,14 @@ class _Scan:
         )
 
     def _stacked(self, members: np.ndarray) -> Effects:
-        """The general way: a few candidates at a time are joined to copies of the design, and are a batch."""
-        xp, problem, method, first = self.route.xp, self.problem, self.method, int(self.problem.intercept)
-        design = self._rows(self.near.sample.columns[:, first:])[None]
-        problem = problem.replace(
-            origin=None, features=None, start=xp.full((1, problem.n_columns + 1), np.nan, problem.dtype)
-        )
-        if self.test == "score":
-            working, residuals = (part[None] for part in self._working)
-            problem = problem.replace(family=Gaussian(), y=residuals, weights=working, offset=xp.zeros_like(working))
-            method = method._replace(dispersion=method.dispersion or (None if method.estimated else 1), repeats=False)
-        schema = Schema(design.shape[2] + 1, None, None, problem.intercept, False, None)
-        width = tiles.power_of_two(STACKED_CELLS // (problem.n_rows * problem.n_coef), len(members))
+        design = self._rows(self.near.sample.columns[:, int(self.problem.intercept) :])[None]
+        problem = self.problem.replace(X=design, origin=None, features=None)
+        return scan_stacked(problem, self.candidates, members, self.method, self.test, self.route)
 
-        def infer(own: Array, weights: Array) -> Any:
-            layout = Stack(len(own), self.route, like=width)
-            X = xp.concatenate([xp.broadcast_to(design, (len(own), *design.shape[1:])), own[..., None]], axis=2)
-            return tabulate(problem.replace(X=X, weights=weights), schema, layout, method, null=False)
-
-        def work(chosen: Array) -> Effects:
-            own = self.route.cast(self.candidates.take(chosen)).T
-            weights = xp.where(xp.isnan(own), 0, self.route.cast(problem.weights))
-            full = infer(own, weights)
-            effects = full.contrast(schema.names[-1])
-            if self.test != "lr":
-                return effects
-            chi2 = likelihood_ratio(infer(xp.zeros_like(own), weights), full).statistic
-            return dataclasses.replace(effects, signed_root=xp.sign(full.fit.limit[:, -1]) * xp.sqrt(chi2))
-
-        if self.route.traced:
-            return Stack(len(members), self.route).walk(work, 0, width=width)
-        parts = [work(members[begin : begin + width]) for begin in range(0, len(members), width)]
-        return jax.tree.map(lambda *each: xp.concatenate(each), *parts)
+    def _on_its_own_rows(self, member: np.ndarray) -> Effects:
+        """Firth's fit of one candidate (1,), from the null fit to the rows that it has, which may lack a level."""
+        own = self.route.cast(self.candidates.take(member))
+        problem = self.problem.replace(weights=self.route.xp.where(own.T == own.T, self.problem.weights, 0))
+        fit = Fit.from_solution(solve_one(problem, lambda: None), problem, self.near.fit.schema, 0)
+        near = Linearised.at(fit, Sample.of(problem, repeats=self.method.repeats))
+        return dataclasses.replace(self, near=near, problem=problem, candidates=Candidates(own, None, None))._shared()

@@ -33,6 +33,7 @@ class Figures(NamedTuple):
     null_deviance: Array
     loglik: Array
     n_parameters: Array
+    exact: Array
 
 
 class Method(NamedTuple):
@@ -65,9 +66,12 @@ class Method(NamedTuple):
         xp, fit, family, sample = namespace(near.eta), near.fit, near.family, near.sample
         df_resid = sample.size * max(family.n_predictors - 1, 1) - near.rank
         fixed: Any = np.nan if not isinstance(family, GLM) else self.dispersion or 1
+        floor = xp.zeros_like(df_resid)
         if isinstance(family, GLM) and self.estimated:
-            squares = near.over_classes(xp.square(near.pearson(family))).sum(-1)
-            scale = xp.where(df_resid > 0, squares / df_resid, np.nan)
+            squares = near.over_classes(xp.square(near.pearson())).sum(-1)
+            # In an exact fit, a coefficient's rounding error must not pass for an effect.
+            floor = near.rounding(squares) if family.n_predictors == 1 else floor
+            scale = xp.where(df_resid > 0, xp.maximum(squares / df_resid, floor), np.nan)
         else:
             scale = xp.full_like(df_resid, fixed)
         root, df = near.basis * xp.sqrt(scale)[..., None, None], df_resid
@@ -75,14 +79,15 @@ class Method(NamedTuple):
             middle, df = self.covariance.middle(near, family, clusters)
             known = (df_resid > 0) & (df > 0) & xp.isfinite(middle).all((-2, -1))
             values, vectors = xp.linalg.eigh(masked(known, middle, 0))
-            root = masked(known, dot(near.basis, vectors * xp.sqrt(xp.maximum(values, 0))[..., None, :]))
+            root = masked(known, dot(near.basis, vectors * xp.sqrt(xp.maximum(values, floor[..., None]))[..., None, :]))
         root = sample.to_user(xp.broadcast_to(root, (*fit.status.shape, *root.shape[-2:])))
         reached = fit.ok | (fit.status == Status.SEPARATED.value)
         deviance, null_deviance, loglik = (masked(reached, part) for part in Likelihood.of(near, intercepts))
         n_parameters = near.rank + (family.estimates or (isinstance(family, GLM) and family.dispersed))
         loglik = loglik * np.nan if self.quasi else loglik
         figures = (df, sample.size, df_resid, masked(reached, scale), deviance, null_deviance, loglik, n_parameters)
-        return Figures(root, *((part + xp.zeros(fit.status.shape, root.dtype))[()] for part in figures))
+        zeros = xp.zeros(fit.status.shape, root.dtype)
+        return Figures(root, *((part + zeros)[()] for part in figures), (floor + zeros > 0)[()])  # type: ignore[call-arg]
 
     def report(self, fit: Fit, figures: Figures, *, weighted: bool) -> Inference:
         return Inference(

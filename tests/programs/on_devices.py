@@ -41,7 +41,24 @@ eager.Batch._attempt = watched
 while names == "die":
     VERBS["bootstrap"](X, **how)
 
-results = {name: VERBS[name](X, **how) for name in names.split()}
+results = {}
+if cluster:
+
+    def fail(batch, tile):
+        if rank == 1:
+            raise OSError("only here")
+        return attempt(batch, tile)
+
+    for name, data, stand_in in (("unlike data", X + rank, attempt), ("one fails", X, fail)):
+        eager.Batch._attempt = stand_in
+        try:
+            jaxreg.fit_many(jaxreg.Model(), data, np.tile(COUNTS[0], (301, 1)), **how)
+        except (ValueError, OSError, RuntimeError) as error:
+            results[name] = str(error)
+    eager.Batch._attempt = watched
+    VERBS["bootstrap"](X, **how)
+    results["tiles"] = len(used)
+results |= {name: VERBS[name](X, **how) for name in names.split()}
 if not cluster:
 
     def total(X, mesh):
@@ -52,4 +69,10 @@ if not cluster:
         results["traced"] = np.asarray(jax.jit(lambda X: VERBS["bootstrap"](X, mesh=mesh))(X))
     placed = jax.device_put(X, jax.devices()[2])
     results["placed"] = np.asarray(VERBS["bootstrap"](placed) + 0 * placed[0, 0])
+    results["on one other"] = np.asarray(VERBS["bootstrap"](placed, mesh=jax.sharding.Mesh(jax.devices()[3:], ("b",))))
+    results["explicit"] = np.asarray(VERBS["bootstrap"](jax.device_put(X, jax.NamedSharding(mesh, jax.P("host")))))
+    with jax.set_mesh(mesh):
+        results["in a mesh"] = VERBS["bootstrap"](X)
+    with jax.set_mesh(auto := jax.sharding.Mesh(jax.devices(), ("b",))):
+        results["traced in a mesh"] = np.asarray(jax.jit(lambda X: VERBS["bootstrap"](X, mesh=auto))(X))
 Path(output).write_bytes(pickle.dumps((results, used)))

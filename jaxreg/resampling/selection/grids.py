@@ -49,7 +49,7 @@ class Grid:
             top, bottom = _ends(problem, route)
         bottom = bottom if self.min_ratio is None else top * self.min_ratio
         steps = route.cast(np.linspace(0, 1, len(self)))[None, None]
-        return xp.broadcast_to(top[..., None] * (bottom / top)[..., None] ** steps, shape)
+        return xp.broadcast_to(route.cast(top[..., None] * (bottom / top)[..., None] ** steps), shape)
 
 
 def _ends(problem: Problem, route: Route) -> tuple[Array, Array]:

@@ -1,0 +1,105 @@
+"""The smaller model that each member of a batch is tested against."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxreg.arrays import Array, is_traced, replaced
+from jaxreg.fitting.layouts import Layout
+from jaxreg.inputs.convert import check_same_index, is_frame, to_array
+from jaxreg.inputs.data import Data, Missing
+from jaxreg.inputs.frames import column, read_features
+from jaxreg.inputs.schema import Schema
+from jaxreg.models.families.base import GLM
+from jaxreg.models.features import Formula
+from jaxreg.models.model import Model
+from jaxreg.solvers.direct import orthonormal
+from jaxreg.solvers.problem import Problem, Solution
+from jaxreg.solvers.sample import Sample
+from jaxreg.statistics.inference import Inference
+from jaxreg.statistics.tabulation import tabulate
+from jaxreg.statistics.uncertainty import Method
+
+CHECKED_ROWS = 2000
+
+
+class Reduced(NamedTuple):
+    """On the rows that the full model has."""
+
+    model: Model
+    data: Data
+    schema: Schema
+
+    @classmethod
+    def read(
+        cls, given: Any, full: "Reduced", method: Method, X: Any, arguments: Mapping[str, Any], missing: Missing
+    ) -> "Reduced":
+        model, data, schema = full
+        if not isinstance(model.family, GLM) or method.covariance.kind != "classical":
+            raise ValueError(
+                "a likelihood ratio trusts the family's variance, and sandwich errors do not; use tables.wald"
+            )
+        intercept, (members, n, _) = schema.intercept, data.X.shape
+        if isinstance(given, Formula) or (isinstance(given, str) and "~" in given):
+            terms = Formula((given if isinstance(given, str) else given.text).rpartition("~")[2])
+            others = {**arguments, **{name: source for name, source in schema.sources if isinstance(source, str)}}
+            found = read_features(X, terms, others, intercept=model.intercept, drop=missing == "drop")
+            design, intercept, model = found.X, found.terms.intercept, dataclasses.replace(model, features=None)
+        elif (places := _places(given, replaced(schema, features=None).feature_names, X)) is not None:
+            design = data.X[..., places]
+        else:
+            check_same_index({"X": X, "reduced": (given := column(X, given))})
+            design = to_array("reduced", given)
+        if design.shape[:1] == (n,) and design.ndim < 3:
+            design = design.reshape(1, n, design.size // n)
+        if design.ndim != 3 or design.shape[1] != n or len(design) not in (1, members):
+            raise ValueError(
+                f"reduced must be a formula, a list of the columns' names, or an array of X's {n} rows; "
+                f"it has shape {design.shape}"
+            )
+        changes = {"n_columns": design.shape[2], "columns": None, "terms": None, "features": model.polynomial}
+        return cls(model, data._replace(X=design), replaced(schema, intercept=intercept, **changes))
+
+    def infer(self, own: Problem, problem: Problem, layout: Layout, method: Method) -> Inference:
+        """Given this model's `own` problem, and the full one. Columns of zeros let it take that one's program."""
+        spare, xp = problem.n_columns - own.n_columns, layout.route.xp
+        alike = own.features is None and own.intercept == problem.intercept and own.family.n_predictors == 1
+
+        def padded(own: Problem) -> Solution:
+            wide = own.replace(X=xp.pad(own.X, ((0, 0), (0, 0), (0, spare))), start=problem.start)
+            return layout.solve(wide).by_coefficient(lambda part: part[:, : own.n_coef])
+
+        solve = padded if alike and spare > 0 and len(own.X) == len(problem.X) == 1 else None
+        return tabulate(own, self.schema, layout, method, null=False, solve=solve)
+
+
+def check_nested(own: Problem, problem: Problem) -> None:
+    """Refuse a reduced design that the full one does not span, as far as some rows of the first member show."""
+    if is_traced((own.X, problem.X, problem.weights)):
+        return
+    counted = np.asarray(problem.weights != 0).any(0) & np.isfinite(np.asarray(problem.X[0])).all(1)
+    if (lacking := counted & ~np.isfinite(np.asarray(own.X[0])).all(1)).any():
+        raise ValueError(f"reduced must be finite wherever X is, but row {lacking.argmax()} is not")
+    rows = np.flatnonzero(counted)
+    rows = rows[:: max(len(rows) // (CHECKED_ROWS + 2 * problem.n_columns), 1)]
+    if not len(rows) or not own.n_columns or problem.features is not None:
+        return
+    ones = np.ones((1, len(rows)))
+    plain = {"y": ones, "weights": ones, "offset": ones, "start": ones, "origin": None}
+    small, full = (Sample.of(each.replace(X=np.asarray(each.X[:1])[:, rows], **plain)) for each in (own, problem))
+    basis = full.columns @ orthonormal(full.columns, ones[0], full.magnitude)[0]
+    outside = np.sqrt(np.square(small.columns - basis @ (basis.T @ small.columns)).mean(0))
+    if (outside > 1e-3).any():
+        raise ValueError("the reduced model must be the full one with some terms removed, but it has a term of its own")
+
+
+def _places(given: Any, names: tuple[str, ...], X: Any) -> Array | None:
+    """Among the design's columns, if `given` names some of those."""
+    given = [given] if isinstance(given, str) else given
+    if not isinstance(given, list) or not all(isinstance(name, str) for name in given):
+        return None
+    if (unknown := [name for name in given if name not in names]) and not is_frame(X):
+        raise ValueError(f"reduced names {unknown}, but the columns are {list(names)}")
+    return None if unknown else np.array([names.index(name) for name in given], int)
