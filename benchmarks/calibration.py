@@ -10,7 +10,7 @@ from benchmarks.contenders.tables import deseq2_table
 from jaxreg import Model
 from jaxreg.tails import false_discovery_rates
 
-GENES, CHANGED = 10_000, 1000
+GENES, CHANGED, FOLDS = 10_000, 1000, (2, 4)
 
 
 def rate(pvalues: np.ndarray) -> str:
@@ -35,25 +35,23 @@ def levels() -> None:
 
 
 def three_against_three() -> None:
-    print("\n| Test | Null: below 0.05 | Null: discoveries | Power at 0.05 | True discoveries | False |")
-    print("| --- " * 6 + "|")
-    found: dict[str, list[np.ndarray]] = {}
-    for changed in (0, CHANGED):
-        job = data.genes(6, 1, GENES, changed)
+    headings = "Null: below 0.05 | Discoveries" + "".join(f" | {by}-fold: power | True, false" for by in FOLDS)
+    print(f"\n| Test | {headings} |\n" + "| --- " * 7 + "|")
+    cells: dict[str, list[str]] = {}
+    for by in (1, *FOLDS):
+        job, found = data.genes(6, 1, GENES, CHANGED, by), {}
         for label, moderate in (("jaxreg", True), ("moderate=False", False)):
             options = {"exposure": job.extra, "reduced": [], "moderate": moderate}
             tables = jaxreg.infer_many(Model(jaxreg.NegativeBinomial()), job.X, job.y, **options)
-            found.setdefault(f"{label}, Wald", []).append(tables.pvalues[:, -1])
-            found.setdefault(f"{label}, likelihood ratio", []).append(tables.lr.pvalue)
+            found |= {f"{label}, Wald": tables.pvalues[:, -1], f"{label}, likelihood ratio": tables.lr.pvalue}
         with warnings.catch_warnings(action="ignore"):
-            found.setdefault("PyDESeq2", []).append(deseq2_table(job.X, job.y).pvalue.to_numpy())
-    for label, (null, mixed) in found.items():
-        false, (true, others) = (
-            (false_discovery_rates(null) < 0.05).sum(),
-            np.split(false_discovery_rates(mixed) < 0.05, [CHANGED]),
-        )
-        power = (mixed[:CHANGED] < 0.05).mean()
-        print(f"| {label} | {rate(null)} | {false} | {power:.1%} | {true.sum()} | {others.sum()} |")
+            found["PyDESeq2"] = deseq2_table(job.X, job.y).pvalue.to_numpy()
+        for label, pvalues in found.items():
+            true, false = (part.sum() for part in np.split(false_discovery_rates(pvalues) < 0.05, [CHANGED]))
+            own = [rate(pvalues), f"{true + false}"] if by == 1 else [rate(pvalues[:CHANGED]), f"{true}, {false}"]
+            cells.setdefault(label, []).extend(own)
+    for label, own in cells.items():
+        print(f"| {label} | {' | '.join(own)} |")
 
 
 if __name__ == "__main__":

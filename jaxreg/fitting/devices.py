@@ -35,7 +35,9 @@ def takes_a_mesh(verb: Callable[P, T]) -> Callable[P, T]:
         if not mesh.local_devices or len(set(owners[1])) > 1:
             raise ValueError("mesh must have the same number of devices in each process that calls with it")
         with using(Mesh(mesh.devices, mesh.axis_names)), contextlib.ExitStack() as stack:
-            if not is_traced((arguments, options)):
+            if is_traced((arguments, options)):  # under the caller's mesh, `shard_map` could not close over arrays
+                stack.enter_context(jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())))
+            else:
                 stack.enter_context(jax.default_device(mesh.local_devices[0]))
                 check_same_call([verb.__name__, *arguments, *(options[name] for name in sorted(options))], chosen())
             return verb(*arguments, **options)
