@@ -112,9 +112,11 @@ STATISTICS = {
     for size, rows, columns in (("small", 200, 8), ("medium", 10_000, 20), ("large", 1_000_000, 20))
 }
 TABLES = {
-    "groups-ols": Workload("gaussian", "groups", 100, 5, 10_000, ("statsmodels loop",), target=20),
+    "groups-ols": Workload("gaussian", "groups", 100, 5, 10_000, ("statsmodels groupby",), target=20),
+    "groups-ols-arrays": Workload("gaussian", "groups", 100, 5, 10_000, ("statsmodels loop",), target=20),
     "groups-ols-polars": Workload("gaussian", "groups", 100, 5, 10_000, ("polars-ols",), target=1),
-    "groups-poisson": Workload("poisson", "groups", 100, 5, 10_000, ("statsmodels loop",), target=20),
+    "groups-poisson": Workload("poisson", "groups", 100, 5, 10_000, ("statsmodels groupby",), target=20),
+    "groups-poisson-arrays": Workload("poisson", "groups", 100, 5, 10_000, ("statsmodels loop",), target=20),
     "genes": Workload("negative-binomial", "genes", 100, 3, 20_000, ("PyDESeq2",), target=20),
     "scan-ols": Workload("gaussian", "scan", 5000, 10, 100_000, ("statsmodels loop",), target=100),
     "scan-ols-numpy": Workload("gaussian", "scan", 5000, 10, 100_000, ("NumPy projection",), target=2),

@@ -44,6 +44,7 @@ CONTENDERS = {
     "LogisticRegressionCV, 2 jobs": Contender(functools.partial(studies.logistic_cv, n_jobs=2)),
     "LogisticRegressionCV L-BFGS": Contender(functools.partial(studies.logistic_cv, solver="lbfgs")),
     "statsmodels loop": Contender(tables.statsmodels, tolerances=(1e-8,)),
+    "statsmodels groupby": Contender(functools.partial(tables.statsmodels, arrays=False), tolerances=(1e-8,)),
     "polars-ols": Contender(tables.polars_ols, looped=False, tolerances=(0.0,)),
     "PyDESeq2": Contender(tables.pydeseq2, looped=False, tolerances=(0.0,)),
     "NumPy projection": Contender(tables.projection, tolerances=(0.0,)),

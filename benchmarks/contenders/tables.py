@@ -1,5 +1,6 @@
 """A table with a row for each model: of groups, of genes, and of a scan. Each row is an effect and its error."""
 
+import contextlib
 import os
 from typing import Any
 
@@ -53,7 +54,8 @@ def reference(job: Job) -> np.ndarray:
     return np.array([fit(i) for i in range(job.checked)])
 
 
-def statsmodels(job: Job, weights: Weights, tol: float) -> Run:
+def statsmodels(job: Job, weights: Weights, tol: float, *, arrays: bool = True) -> Run:
+    """A groupby hands it each group's frame, as people do; or `arrays`, which it takes far faster."""
     if job.kind == "scan":
         columns = job.extra[:, : job.checked].T
         return lambda: np.array([_fit(job, np.column_stack([job.design, own]), job.y, tol) for own in columns])
@@ -61,8 +63,11 @@ def statsmodels(job: Job, weights: Weights, tol: float) -> Run:
     frame = frame[["y", "one", *frame.columns[: job.X.shape[1]]]]
 
     def each(rows: Any) -> tuple[float, float]:
-        values = rows.to_numpy()
-        return _fit(job, values[:, 1:], values[:, 0], tol) if len(values) > values.shape[1] else (np.nan, np.nan)
+        values = rows.to_numpy() if arrays else rows.iloc
+        with contextlib.suppress(ValueError):  # on some separated groups
+            if len(rows) > rows.shape[1]:
+                return _fit(job, values[:, 1:], values[:, 0], tol)
+        return np.nan, np.nan
 
     return lambda: np.array([each(rows) for _, rows in frame.groupby("group")])
 
@@ -136,7 +141,7 @@ def _fit(job: Job, design: np.ndarray, y: np.ndarray, tol: float) -> tuple[float
         fit = sm.Logit(y, design).fit(disp=0, tol=tol)
     else:
         fit = sm.GLM(y, design, sm.families.Poisson()).fit(tol=tol)
-    return _rows(fit.params[-1:], fit.bse[-1:], fit.pvalues)[0]
+    return _rows(np.asarray(fit.params)[-1:], np.asarray(fit.bse)[-1:], fit.pvalues)[0]
 
 
 def _rows(coef: np.ndarray, se: np.ndarray, pvalues: np.ndarray) -> np.ndarray:

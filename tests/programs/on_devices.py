@@ -60,6 +60,7 @@ if cluster:
     results["tiles"] = len(used)
 results |= {name: VERBS[name](X, **how) for name in names.split()}
 if not cluster:
+    eager.Batch._attempt = attempt
 
     def total(X, mesh):
         return (jaxreg.fit_many(jaxreg.Model(), X, COUNTS[:3], mesh=mesh).coef ** 2).sum()
