@@ -31,7 +31,7 @@ def groups(model: str, n: int, p: int, size: int) -> Job:
 
 
 def genes(n: int, p: int, size: int, changed: int = 0, by: float = 2) -> Job:
-    """Dispersions that scatter about a trend in the mean. The last column is the arm, which changes some, up or down."""
+    """Dispersions that scatter about a trend in the mean. The last column is the arm, which changes some."""
     rng = np.random.default_rng(0)
     X, depth = np.column_stack([rng.standard_normal((n, p - 1)), np.arange(n) % 2]), rng.lognormal(0, 0.25, n)
     means = rng.lognormal(4.5, 1.8, (size, 1))

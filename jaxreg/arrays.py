@@ -45,6 +45,17 @@ def as_floats(tree: T) -> T:
     )
 
 
+def aligned_like(array: np.ndarray, dtype: Any) -> np.ndarray:
+    """Empty, and starting on a cache line. JAX on a CPU adopts such memory, and is slow to copy any other."""
+    spare = np.empty(array.size * np.dtype(dtype).itemsize + 64, np.uint8)
+    return spare[-spare.ctypes.data % 64 :][: len(spare) - 64].view(dtype).reshape(array.shape)
+
+
+def aligned(array: np.ndarray, dtype: Any) -> np.ndarray:
+    np.copyto(copy := aligned_like(array, dtype), array, "unsafe")
+    return copy
+
+
 def beside(data: object, results: T) -> T:
     """On one device: that to which the caller committed some of the `data`, or else none in particular."""
     homes = [leaf.devices() for leaf in jax.tree.leaves(data) if isinstance(leaf, jax.Array) and leaf.committed]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg import backend
-from jaxreg.arrays import Array, as_floats, fresh, with_leaves
+from jaxreg.arrays import Array, aligned, as_floats, fresh, with_leaves
 from jaxreg.fitting import threads, tiles
 from jaxreg.fitting.devices import Spread
 from jaxreg.fitting.programs import run
@@ -110,13 +110,16 @@ class Batch:
     def _tile(self, begin: int) -> Problem:
         members = threads.members_from(begin, self.width, self.size)
         if self.draw is not None:
-            return self.placed.replace(**as_floats(self.draw(members)))
+            return self.placed.replace(**jax.tree.map(self._ready, self.draw(members)))
         leaves = jax.tree.leaves(self.placed)
         own = {place: leaf for place, leaf in enumerate(leaves) if len(leaf) > 1}
         if not self.on_host:
             return with_leaves(self.placed, _select(own, members))
         chosen = slice(begin, begin + self.width) if begin + self.width <= self.size else members
-        return with_leaves(self.placed, {place: as_floats(leaf[chosen]) for place, leaf in own.items()})
+        return with_leaves(self.placed, {place: self._ready(leaf[chosen]) for place, leaf in own.items()})
+
+    def _ready(self, leaf: Array) -> Array:
+        return aligned(leaf, self.problem.dtype) if isinstance(leaf, np.ndarray) else leaf
 
     def _place(self, leaf: Array) -> Array:
         return self.spread.place(as_floats(leaf), whole=True)

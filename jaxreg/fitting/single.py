@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxreg import backend
-from jaxreg.arrays import Array, as_floats
+from jaxreg.arrays import Array, aligned_like, as_floats
 from jaxreg.fitting import tiles
 from jaxreg.fitting.programs import limited_jit, run
 from jaxreg.solvers.careful import solve_carefully
@@ -39,9 +39,8 @@ def solve_one(problem: Problem, check: Callable[[], None]) -> Solution:
 
 
 def _aligned(X: np.ndarray) -> Array:
-    """X (1, n, p) on the device. JAX adopts memory that starts on a cache line, and copies the rest 7 times slower."""
-    spare = np.empty(X.size + 8)
-    aligned, cores = spare[-spare.ctypes.data % 64 // 8 :][: X.size].reshape(X.shape), os.cpu_count() or 1
+    """X (1, n, p) on the device, copied by all the cores."""
+    aligned, cores = aligned_like(X, jax.dtypes.canonicalize_dtype(float)), os.cpu_count() or 1
     with ThreadPoolExecutor(cores) as pool:
         list(pool.map(np.copyto, np.array_split(aligned, cores, 1), np.array_split(X, cores, 1)))
     return jax.device_put(aligned)

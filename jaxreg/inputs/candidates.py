@@ -6,7 +6,7 @@ import jax
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxreg.arrays import Array, namespace
+from jaxreg.arrays import Array, aligned, namespace
 from jaxreg.inputs.convert import is_frame, to_array
 from jaxreg.inputs.keys import Labels
 
@@ -47,15 +47,20 @@ class Candidates(NamedTuple):
         """(n, len(members)), for ascending `members`. Integers stay so, unless some are missing."""
         if isinstance(self.source, jax.Array) or isinstance(members, jax.Array):
             return self._blanked(namespace(self.source, members).asarray(self.source)[:, members])
-        if members[-1] - members[0] >= len(members):  # they are scattered
-            return self._blanked(to_array("candidates", self.source[:, members]))
-        run: Array = to_array("candidates", self.source[:, members[0] : members[-1] + 1])
-        return self._blanked(run if run.shape[1] == len(members) else run[:, members - members[0]])
+        distinct, places = np.unique(members, return_inverse=True)  # a tile may repeat its last
+        scattered = distinct[-1] - distinct[0] >= len(distinct)
+        own: Array = to_array(
+            "candidates", self.source[:, distinct if scattered else slice(distinct[0], distinct[-1] + 1)]
+        )
+        return self._blanked(own if len(distinct) == len(members) else own[:, places])
 
     def _blanked(self, values: Array) -> Array:
         if isinstance(values, np.ndarray):  # JAX would misread another byte order
-            values = values.astype(values.dtype.newbyteorder("=") if values.itemsize <= 8 else float, copy=False)
+            values = aligned(values, values.dtype.newbyteorder("=") if values.itemsize <= 8 else float)
         if self.missing_code is None:
             return values
         narrow = np.float32 if values.dtype.itemsize <= 2 else values.dtype if values.dtype.kind == "f" else float
-        return namespace(values).where(values == self.missing_code, np.nan, values.astype(narrow))
+        if not isinstance(values, np.ndarray):
+            return namespace(values).where(values == self.missing_code, np.nan, values.astype(narrow))
+        np.putmask(widened := aligned(values, narrow), values == self.missing_code, np.nan)
+        return widened

@@ -26,6 +26,7 @@ from jaxreg.solvers.problem import Problem, Status
 MAX_STEPS = 25
 MAX_FIRTH_STEPS = 200
 MAX_SHIFT = 0.01  # in the linear predictor, relative to the working residuals
+MAX_ROUGH_CONDITION = 4
 RIGID = 1e14  # a ridge term that holds a coefficient at 0
 
 
@@ -39,6 +40,7 @@ class Base(NamedTuple):
     residuals: Array  # (n, 1): the working ones
     counts: Array  # (n, 1): how many observations each row stands for
     information: Array  # the total of the working weights
+    dispersed: Array  # whether the dispersion is estimated
     anchors: Array | None  # three rows that count, if a candidate may be measured from its middle value on those
 
 
@@ -62,9 +64,9 @@ def project(base: Base, candidates: Array) -> Added:
     (n, width), k, dtype = candidates.shape, base.design.n_columns, base.share.dtype
     weighted = (jnp.hstack([base.design.rows, base.residuals]) * base.share).T
 
-    def whole() -> tuple[Array, ...]:
-        anchor = 0 if base.anchors is None else _middle(candidates[base.anchors].astype(dtype))
+    anchor = _anchor(base, candidates)
 
+    def whole() -> tuple[Array, ...]:
         def term(block: Block) -> tuple[Array, Array]:
             own = jnp.where(block.fresh[:, None], block.of(candidates, 0).astype(dtype) - anchor, 0)
             return matmul(block.of(weighted, 1), own), matmul(block.of(base.share, 0).T, own * own)[0]
@@ -74,9 +76,15 @@ def project(base: Base, candidates: Array) -> Added:
         return size, left, products[k], matmul(weighted[k], base.residuals[:, 0]) * ones, base.counts.sum() * ones
 
     def with_gaps() -> tuple[Array, ...]:
-        own, seen = _observed(base, candidates)
-        gram = ExtendedDesign(SharedDesign.for_many(jnp.hstack([base.design.rows, base.residuals]), pairs=True), own)
-        gram = gram.gram(base.share * seen)
+        shared = SharedDesign.for_many(jnp.hstack([base.design.rows, base.residuals]), pairs=False)
+
+        def term(block: Block) -> tuple[Array, Array]:
+            counts = jnp.where(block.fresh[:, None], block.of(base.counts, 0), 0)
+            own, seen = _observed(block.of(candidates, 0), anchor, counts)
+            gram = ExtendedDesign(shared.block(block), own).gram(block.of(base.share, 0) * seen)
+            return gram, matmul(counts.T, seen)[0]
+
+        gram, n_rows = sum_blocks(term, n, count_blocks(n, width))
         factor = _inverse_factor(gram[:k, :k])
         residuals, own = (apply(factor.swapaxes(0, 1), gram[:k, j]) for j in (k, k + 1))
         sound = jnp.abs(factor).max((0, 1)) < jnp.finfo(dtype).eps ** -0.2
@@ -84,11 +92,10 @@ def project(base: Base, candidates: Array) -> Added:
             sound &= jnp.square(residuals).sum(0) <= MAX_SHIFT**2 * gram[k, k]
         size = jnp.where(sound, gram[-1, -1], jnp.nan)
         pairs = ((-1, -1, own, own), (k, -1, residuals, own), (k, k, residuals, residuals))
-        return size, *(gram[i, j] - (a * b).sum(0) for i, j, a, b in pairs), matmul(base.counts[:, 0], seen)
+        return size, *(gram[i, j] - (a * b).sum(0) for i, j, a, b in pairs), n_rows
 
-    sums = whole()
-    if jnp.issubdtype(candidates.dtype, jnp.floating):
-        sums = lax.cond(jnp.isnan(sums[0]).any(), with_gaps, lambda: sums)
+    floating = jnp.issubdtype(candidates.dtype, jnp.floating)
+    sums = lax.cond(jnp.isnan(candidates).any(), with_gaps, whole) if floating else whole()
     size, left, product, squares, n_rows = sums
     coef, least = product / left, float(jnp.finfo(dtype).eps) ** 0.3
     unexplained = squares - coef * product
@@ -99,15 +106,18 @@ def project(base: Base, candidates: Array) -> Added:
     return Added(coef, precision * scale, unexplained * scale, coef * jnp.abs(product) * scale, n_rows, status)
 
 
-def refit(base: Base, candidates: Array, *, compared: bool) -> Added:
-    """The exact fit, by Newton's method from the one without the candidate. Only if `compared` is `gain` known."""
+def refit(base: Base, candidates: Array, test: str) -> Added:
+    """By Newton's method: the fit with the candidate; for "score", that without it on its rows; for "lr", both."""
     problem, dtype, width = base.problem, base.share.dtype, candidates.shape[1]
-    own, seen = _observed(base, candidates)
+    own, seen = _observed(candidates, _anchor(base, candidates), base.counts)
     rows = load_rows(problem, base.design)
     size = matmul(base.share.T, own * own)[0]
 
     # A candidate that is 0 but on rows which it can push outward proves separation. The limit is the fit without those.
-    way, pull = jnp.zeros_like(size), None if problem.firth else problem.family.along(0).outward(rows.y)
+    way, pull = (
+        jnp.zeros_like(size),
+        None if problem.firth or test == "score" else problem.family.along(0).outward(rows.y),
+    )
     if pull is not None:
         signs = jnp.where(seen > 0, jnp.sign(candidates.astype(dtype)), 0)
         carriers, agreeing = total(signs * signs, 0), matmul(pull[:, 0], signs)
@@ -127,25 +137,38 @@ def refit(base: Base, candidates: Array, *, compared: bool) -> Added:
 
     def fit(restricted: Array) -> Outcome:
         data = rows.replace(weights=rows.weights * (seen if pull is None else jnp.where(restricted, seen, kept)))
-        ridge = jnp.where(last & restricted, RIGID, 0).astype(dtype) if compared else None
+        ridge = jnp.where(last & restricted, RIGID, 0).astype(dtype) if test != "wald" else None
         return _minimise(base, Objective(problem, data, None, ridge, pinned=pinned), lengths.astype(dtype), width)
 
-    if compared:  # as two turns of a loop, the two fits compile once
+    if test == "lr":  # as two turns of a loop, the two fits compile once
         both = lax.map(fit, jnp.array([True, False]))
         outcome = jax.tree.map(lambda part: part[1], both)._replace(converged=both.converged.all(0))
         gain = 2 * problem.weights.sum() * jnp.maximum(both.objective[0] - both.objective[1], 0)
     else:
-        outcome, gain = fit(jnp.asarray(False)), jnp.zeros_like(size)
+        outcome, gain = fit(jnp.asarray(test == "score")), jnp.zeros_like(size)
 
     family, weights = problem.family.along(0), problem.weights.T * (seen if pull is None else kept)
     assert isinstance(family, GLM)
     eta = rows.eta(outcome.coef)
     mean, information = family.mean(eta), family.information(eta)
-    hessian = rows.design.gram(weights * information)
-    precision = diagonal(_inverse_factor(hessian))[-1] ** -2 * left
-    squares = total(
-        weights * jnp.square(rows.y - mean) / jnp.maximum(family.unit_variance(mean), jnp.finfo(dtype).tiny), 0
+    # The candidate is nearly orthogonal to the other columns, so their own Hessian's rounding hardly reaches its error.
+    working, rough = weights * information, base.rough or base.design
+    corner = lax.cond(
+        (outcome.condition <= MAX_ROUGH_CONDITION).all(),
+        lambda: rough.gram(working.astype(rough.rows.dtype)).astype(dtype),
+        lambda: base.design.gram(working),
     )
+    edge, coef = rows.design.transposed_times(working * own), outcome.coef[-1] * lax.rsqrt(left)
+    precision = (edge[-1] - jnp.square(apply(_inverse_factor(corner).swapaxes(0, 1), edge[:-1])).sum(0)) * left
+
+    def pearson() -> Array:
+        variance = jnp.maximum(family.unit_variance(mean), jnp.finfo(dtype).tiny)
+        return total(weights * jnp.square(rows.y - mean) / variance, 0)
+
+    squares = lax.cond(base.dispersed, pearson, lambda: jnp.zeros_like(size))
+    if test == "score":
+        coef = -total(weights * own * rows.each("slope", eta), 0) * jnp.sqrt(left) / precision
+        squares -= coef * coef * precision
 
     distinct = (left > float(jnp.finfo(dtype).eps) ** 0.75 * size) & (size > jnp.finfo(dtype).tiny ** 0.5)
     n_rows = matmul(base.counts[:, 0], seen) + jnp.zeros_like(size)
@@ -155,7 +178,7 @@ def refit(base: Base, candidates: Array, *, compared: bool) -> Added:
     invalid = (n_rows == 0) | (jnp.isinf(candidates.astype(dtype)) & (base.counts > 0)).any(0)
     status = jnp.where(invalid, Status.INVALID_INPUT.value, status).astype(jnp.int32)
     gain = jnp.where(idle, jnp.nan, gain * jnp.where(way != 0, way, jnp.sign(outcome.coef[-1])))
-    return Added(outcome.coef[-1] * lax.rsqrt(left), jnp.where(absent, 0, precision), squares, gain, n_rows, status)
+    return Added(coef, jnp.where(absent, 0, precision), squares, gain, n_rows, status)
 
 
 def _minimise(base: Base, objective: Objective, lengths: Array, width: int) -> Outcome:
@@ -174,23 +197,19 @@ def _minimise(base: Base, objective: Objective, lengths: Array, width: int) -> O
     return minimise(objective, stepper, start, Response.plain(zeros, zeros, spread, spread), limits, rough)
 
 
-def _observed(base: Base, candidates: Array) -> tuple[Array, Array]:
-    """The candidates with zeros on the rows that they lack or that do not count, and 1 on the others."""
-    own = candidates.astype(base.share.dtype)
-    seen = base.counts > 0
-    if gaps := jnp.issubdtype(candidates.dtype, jnp.floating):
-        seen &= ~jnp.isnan(own)
-    if base.anchors is not None and not gaps:  # from one of its own values, a constant candidate is all zeros
-        own -= _middle(own[base.anchors])
-    elif base.anchors is not None:
-        own -= jnp.where(seen, own, jnp.inf).min(0, keepdims=True)
-    return jnp.where(seen, own, 0), seen.astype(own.dtype)
+def _anchor(base: Base, candidates: Array) -> Array:
+    """(1, B): the middle of three values. From it a constant candidate is all zeros, and sums seldom cancel."""
+    if base.anchors is None:
+        return jnp.zeros((1, 1), base.share.dtype)
+    first, second, third = candidates[base.anchors].astype(base.share.dtype)
+    middle = jnp.fmax(jnp.fmin(first, second), jnp.fmin(jnp.fmax(first, second), third))
+    return jnp.where(jnp.isnan(middle), 0, middle)[None]
 
 
-def _middle(values: Array) -> Array:
-    """Of three. It is seldom a rare value, from which the sums of squares would cancel."""
-    first, second, third = values
-    return jnp.maximum(jnp.minimum(first, second), jnp.minimum(jnp.maximum(first, second), third))[None]
+def _observed(candidates: Array, anchor: Array, counts: Array) -> tuple[Array, Array]:
+    """The candidates with zeros on the rows that they lack or that do not count; and 1 on the other rows."""
+    seen = (counts > 0) & (~jnp.isnan(candidates) if jnp.issubdtype(candidates.dtype, jnp.floating) else True)
+    return jnp.where(seen, candidates.astype(anchor.dtype) - anchor, 0), seen.astype(anchor.dtype)
 
 
 def _inverse_factor(gram: Array) -> Array:

@@ -1,13 +1,14 @@
 """`scan`: one fit for each of many extra columns."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxreg.arrays import Array, fresh
+from jaxreg.arrays import Array, fresh, namespace
 from jaxreg.backend import check_room
 from jaxreg.fitting import threads, tiles
 from jaxreg.fitting.devices import Spread, takes_a_mesh
@@ -37,11 +38,8 @@ from jaxreg.statistics.uncertainty import Dispersion, Method, refuse_penalties
 
 Kind = Literal["wald", "lr", "score"]
 
-_KERNELS = {
-    "score": limited_jit(lambda own, base: extension.project(base, own)),
-    "wald": limited_jit(lambda own, base: extension.refit(base, own, compared=False)),
-    "lr": limited_jit(lambda own, base: extension.refit(base, own, compared=True)),
-}
+_PROJECT = limited_jit(lambda own, base: extension.project(base, own))
+_REFIT = {test: limited_jit(lambda own, base, test=test: extension.refit(base, own, test)) for test in get_args(Kind)}
 
 
 @takes_a_mesh
@@ -125,31 +123,39 @@ class _Scan:
         # Only the stacked fits have derivatives, and tell under a trace why they failed.
         if not firth and (self.route.traced or not (self._linear or extension.can_refit(family))):
             return self._stacked(np.arange(size, dtype=np.int32))
-        effects = self._shared()
-        if self.route.traced or not len(pending := np.flatnonzero(effects.status == Status.NOT_CONVERGED.value)):
+        effects = self._shared(np.arange(size, dtype=np.int32), linear=self._linear)
+        if self.route.traced:
             return effects
-        redone = list(map(self._on_its_own_rows, pending[:, None])) if firth else [self._stacked(pending)]
-        places = np.arange(size)
-        places[pending] = size + np.arange(len(pending))
-        return jax.tree.map(lambda *parts: self.route.xp.concatenate(parts)[places], effects, *redone)
+        if self.test == "score" and extension.can_refit(family):  # for a candidate whose gaps move the null fit
+            effects = self._redone(effects, lambda members: [self._shared(members, linear=False)])
+        if firth:
+            return self._redone(effects, lambda members: list(map(self._on_its_own_rows, members[:, None])))
+        return self._redone(effects, lambda members: [self._stacked(members)])
 
     @property
     def _linear(self) -> bool:
         return self.problem.family.quadratic or self.test == "score"
 
-    def _shared(self) -> Effects:
-        size, linear = self.candidates.size, self._linear
-        spread = Spread(1 if self.route.traced else size)
-        base = spread.place(fresh(self._base()), whole=True)
-        kernel = _KERNELS["score" if linear else self.test]
+    def _redone(self, effects: Effects, again: Callable[[np.ndarray], list[Effects]]) -> Effects:
+        if not len(pending := np.flatnonzero(effects.status == Status.NOT_CONVERGED.value)):
+            return effects
+        places = np.arange(len(effects))
+        places[pending] = len(effects) + np.arange(len(pending))
+        return jax.tree.map(lambda *parts: self.route.xp.concatenate(parts)[places], effects, *again(pending))
 
-        def work(members: Array) -> extension.Added:
-            added = spread.call(kernel, fresh(self.candidates.take(members)), shared=(base,), axis=1)
+    def _shared(self, members: np.ndarray, *, linear: bool) -> Effects:
+        """In tiles that are cut for all the candidates, so that how many these are compiles nothing."""
+        spread = Spread(1 if self.route.traced else self.candidates.size)
+        base = spread.place(fresh(self._base(refitted=not linear)), whole=True)
+
+        def work(places: Array) -> extension.Added:
+            own = fresh(self.candidates.take(namespace(places).asarray(members)[places]))
+            added = spread.call(_PROJECT if linear else _REFIT[self.test], own, shared=(base,), axis=1)
             return added if self.route.on_host else spread.fetch(added, (self.problem, self.candidates.source))
 
         each = self.problem.n_rows * (4 if linear else 48)
-        width = spread.width(tiles.width_for(each, spread.share))
-        return self._effects(Stack(size, self.route).walk(work, each // 16, width=width))
+        width = spread.width(tiles.width_for(each, self.candidates.size if self.route.traced else spread.share))
+        return self._effects(Stack(len(members), self.route).walk(work, each // 16, width=width))
 
     def _effects(self, added: extension.Added) -> Effects:
         xp, ok = self.route.xp, (added.status == Status.OK.value) & (added.precision > 0)
@@ -165,7 +171,7 @@ class _Scan:
     def _rows(self, values: Array, fill: float = 0) -> Array:
         return self.near.sample.spread_over(values, self.problem.n_rows, fill)
 
-    def _base(self) -> extension.Base:
+    def _base(self, *, refitted: bool) -> extension.Base:
         xp, near = self.route.xp, self.near
         residuals = -near.terms.slope / xp.where(near.terms.information > 0, near.terms.information, np.inf)
         working, residuals = self._rows(near.working), self._rows(residuals)
@@ -184,7 +190,6 @@ class _Scan:
         )
         ends = xp.cumsum(counts)
         anchors = xp.searchsorted(ends, ends[-1] * xp.asarray([0.25, 0.5, 0.75], ends.dtype)).astype(np.int32)
-        refitted = not self._linear
         return extension.Base(
             problem=problem,
             design=SharedDesign.for_many(rows, pairs=refitted),
@@ -193,6 +198,7 @@ class _Scan:
             residuals=residuals[:, None],
             counts=counts[:, None],
             information=information,
+            dispersed=xp.asarray(self.method.estimated),
             anchors=anchors if self.problem.intercept else None,
         )
 
@@ -207,4 +213,6 @@ class _Scan:
         problem = self.problem.replace(weights=self.route.xp.where(own.T == own.T, self.problem.weights, 0))
         fit = Fit.from_solution(solve_one(problem, lambda: None), problem, self.near.fit.schema, 0)
         near = Linearised.at(fit, Sample.of(problem, repeats=self.method.repeats))
-        return dataclasses.replace(self, near=near, problem=problem, candidates=Candidates(own, None, None))._shared()
+        return dataclasses.replace(self, near=near, problem=problem, candidates=Candidates(own, None, None))._shared(
+            0 * member, linear=False
+        )
