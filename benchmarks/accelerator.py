@@ -56,7 +56,14 @@ def main() -> None:
             expected = Expected.of(job, ours.resamples(job))
         for data, own in {"NumPy": job, **({"JAX": on_the_device(job)} if job.kind in IN_FLOAT32 else {})}.items():
             first, warm, answer = timed(ours.defaults(own, None, 0), options.repeats)
-            cells = (name, job.shape, data, f"{warm:.3g}", f"+{first - warm:.1f} s", f"{expected.error(answer):.0e}")
+            cells = (
+                name,
+                job.shape,
+                data,
+                f"{warm:.3g}",
+                f"+{max(first - warm, 0):.1f} s",
+                f"{expected.error(answer):.0e}",
+            )
             print(f"| {' | '.join(cells)} |", flush=True)
     print(f"\nIn all, {time.perf_counter() - began:.0f} s")
 

@@ -119,7 +119,8 @@ class Batch:
         return with_leaves(self.placed, {place: self._ready(leaf[chosen]) for place, leaf in own.items()})
 
     def _ready(self, leaf: Array) -> Array:
-        return aligned(leaf, self.problem.dtype) if isinstance(leaf, np.ndarray) else leaf
+        adoptable = isinstance(leaf, np.ndarray) and not backend.current().accelerated
+        return aligned(leaf, self.problem.dtype) if adoptable else as_floats(leaf)
 
     def _place(self, leaf: Array) -> Array:
         return self.spread.place(as_floats(leaf), whole=True)
