@@ -99,15 +99,10 @@ def critical(level: float, df_resid: Array | None) -> Array:
     """How many standard errors an interval reaches each way."""
     check_level(level)
     if not is_traced(df_resid):
-        freedom, places = np.unique(math.inf if df_resid is None else np.asarray(df_resid, float), return_inverse=True)
-        reach = (
-            special(np)
-            .stdtrit(freedom, (1 + level) / 2)[places]
-            .reshape(() if df_resid is None else np.shape(df_resid))
-        )
-        return (
-            float(reach) if df_resid is None or not reach.ndim else namespace(df_resid).asarray(reach, df_resid.dtype)
-        )
+        if df_resid is None or not np.ndim(df_resid):
+            return float(special(np).stdtrit(math.inf if df_resid is None else float(df_resid), (1 + level) / 2))
+        freedom, places = np.unique(np.asarray(df_resid, float), return_inverse=True)
+        return namespace(df_resid).asarray(special(np).stdtrit(freedom, (1 + level) / 2)[places], df_resid.dtype)
 
     def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:  # JAX has no inverse for it
         middle = jnp.sqrt(ends[0] * ends[1])

@@ -90,7 +90,7 @@ def _rows(part: Array, places: Array) -> Array:
 def _standardise(features: Array, share: Array, intercept: bool) -> tuple[Array, Scaling]:
     """The transposed design (B, k, n). NumPy works in place, since new memory costs it more than the arithmetic."""
     xp, first, members = namespace(features), int(intercept), max(len(features), len(share))
-    features = xp.broadcast_to(features, (members, *features.shape[1:])).mT
+    features = (features if len(features) == members else xp.broadcast_to(features, (members, *features.shape[1:]))).mT
     slopes = (np.arange(first + features.shape[1])[None, :, None] >= first).astype(share.dtype)
     anchor = xp.concatenate([xp.zeros((members, first, 1), share.dtype), features[..., :1]], axis=1)
     if xp is np:
@@ -104,10 +104,7 @@ def _standardise(features: Array, share: Array, intercept: bool) -> tuple[Array,
     reach = xp.maximum(columns.max(2), -columns.min(2))[..., None]  # in units of which no square overflows
     reach = xp.where(reach > 0, reach, 1)
     columns *= 1 / reach
-    spread = (
-        reach
-        * root(xp.einsum("bkn,bkn,bn->bk", columns, columns, xp.broadcast_to(share, columns.shape[::2])))[..., None]
-    )
+    spread = reach * root(xp.einsum("...kn,...kn,...n->...k", columns, columns, share))[..., None]
     scaling = scaling_of((anchor + mean)[..., 0].T, spread[..., 0].T, intercept)
     if not intercept:
         columns += (anchor + mean) / reach

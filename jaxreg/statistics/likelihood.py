@@ -30,7 +30,7 @@ class Likelihood(NamedTuple):
         if not isinstance(family, GLM):
             return cls(*[np.nan * near.rank] * 3)
         numbers = jax.tree.map(lambda leaf: leaf[:, 0], family) if sample.y.ndim > 1 else family
-        null = terms_at(numbers, xp.broadcast_to(_null_eta(sample, numbers, intercepts), near.eta.shape), sample.y)
+        null = terms_at(numbers, _null_eta(sample, numbers, intercepts) + xp.zeros_like(near.eta), sample.y)
         deviance, null_deviance = (2 * (weights * terms.loss).sum(-1) for terms in (near.terms, null))
         if family.quadratic:  # only the weights differ from row to row
             levels = (sample.counts * family.saturated(sample.y, _ratio(weights, sample.counts))).sum(-1)

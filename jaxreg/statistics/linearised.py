@@ -116,9 +116,8 @@ class Linearised:
     def rounding(self, squares: Array) -> Array:
         """For a fit that is exact, the sum of squared Pearson residuals that rounding explains; otherwise 0."""
         xp, eps, eta = namespace(self.eta), float(np.finfo(self.eta.dtype).eps), self.eta
-        working, unit = xp.broadcast_to(self.working, eta.shape), 0 if self.family.link == "identity" else 1
-        total = working.sum(-1)
-        size = xp.einsum("...n,...n,...n->...", working, eta, eta) + unit * total
+        working, total = self.working, self.working.sum(-1)
+        size = (working * eta * eta).sum(-1) + (0 if self.family.link == "identity" else total)
         if not is_traced(squares) and not (squares <= eps**1.4 * size).any():
             return xp.zeros_like(squares)
         centred = eta - ((working * eta).sum(-1) / total)[..., None]

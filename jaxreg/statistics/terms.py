@@ -1,14 +1,14 @@
 """What a family says of each row, at a fit."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, T, fresh, namespace
+from jaxreg.arrays import Array, fresh, namespace
 from jaxreg.backend import on_the_host
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.custom import Custom
@@ -32,36 +32,37 @@ def terms_at(family: Family, eta: Array, y: Array) -> Terms:
     if family.quadratic:
         slope = eta - y
         return Terms(slope * slope / 2, slope, namespace(eta).ones((1,) * eta.ndim, eta.dtype), eta)
-    xp, shape = namespace(eta, y), eta.shape[-y.ndim :]
-    if y.ndim > 1 and isinstance(family, Custom):  # whose params are the same for all
-        family = jax.tree.map(lambda leaf: leaf[0], family)
-    elif y.ndim > 1:
-        family = jax.tree.map(lambda leaf: leaf.repeat(shape[1]), family)
-    by_row = y.ndim > 1 and not isinstance(family, Custom)
-    rows = eta.reshape(*eta.shape[: -y.ndim], -1), xp.broadcast_to(y, shape).ravel()
-    terms = _in_chunks(_terms, family, *rows) if by_row else _in_chunks(functools.partial(_terms, fresh(family)), *rows)
+    if y.ndim == 1:
+        return Terms(*_in_chunks(functools.partial(_terms, fresh(family)), eta, y))
+    shape = eta.shape[-2:]
+    rows = eta.reshape(*eta.shape[:-2], -1), namespace(eta, y).broadcast_to(y, shape).ravel()
+    if isinstance(family, Custom):  # whose params are the same for all
+        terms = _in_chunks(functools.partial(_terms, jax.tree.map(lambda leaf: leaf[0], family)), *rows)
+    else:
+        numbers, kind = jax.tree.flatten(family)
+        numbers = [number.repeat(shape[1]) for number in numbers]
+        terms = _in_chunks(lambda eta, y, *own: _terms(jax.tree.unflatten(kind, own), eta, y), *rows, *numbers)
     return Terms(*(part.reshape(*part.shape[:-1], *shape) for part in terms))
 
 
 def eta_at(link: str, mean: Array) -> Array:
-    return _in_chunks(functools.partial(_eta, link), mean.ravel()).reshape(mean.shape)
+    return _in_chunks(lambda own: [_eta(link, own)], mean.ravel())[0].reshape(mean.shape)
 
 
-def _in_chunks(function: Callable[..., T], *arguments: Any) -> T:
-    """Of pytrees whose arrays have the rows on their last axis."""
-    leaves = jax.tree.leaves(arguments)
-    if namespace(*leaves) is jnp:
-        return function(*arguments)
-    n = leaves[-1].shape[-1]
+def _in_chunks(function: Callable[..., Sequence[Array]], *arrays: Array) -> Sequence[Array]:
+    """The arrays, and the results, have the rows on their last axis."""
+    if namespace(*arrays) is jnp:
+        return function(*arrays)
+    n = arrays[0].shape[-1]
     size = min(CHUNKS, key=lambda size: -(-n // size) * (size + CALL_ROWS))
 
-    def cut(begin: int, part: np.ndarray) -> np.ndarray:
+    def cut(part: np.ndarray, begin: int) -> np.ndarray:
         part = part[..., begin : begin + size]
         return part if begin + size <= n else np.concatenate([part, part[..., :1].repeat(-n % size, -1)], axis=-1)
 
     with on_the_host():
-        parts = [function(*jax.tree.map(functools.partial(cut, begin), arguments)) for begin in range(0, n, size)]
-    return jax.tree.map(lambda *own: np.concatenate(own, axis=-1)[..., :n], *parts)
+        parts = [function(*(cut(part, begin) for part in arrays)) for begin in range(0, n, size)]
+    return [np.concatenate(list(map(np.asarray, own)), axis=-1)[..., :n] for own in zip(*parts, strict=True)]
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -80,13 +80,13 @@ class Method(NamedTuple):
             known = (df_resid > 0) & (df > 0) & xp.isfinite(middle).all((-2, -1))
             values, vectors = xp.linalg.eigh(masked(known, middle, 0))
             root = masked(known, dot(near.basis, vectors * xp.sqrt(xp.maximum(values, floor[..., None]))[..., None, :]))
-        root = sample.to_user(xp.broadcast_to(root, (*fit.status.shape, *root.shape[-2:])))
-        reached = fit.ok | (fit.status == Status.SEPARATED.value)
-        deviance, null_deviance, loglik = (masked(reached, part) for part in Likelihood.of(near, intercepts))
+        zeros = xp.zeros(fit.status.shape, root.dtype)
+        root = sample.to_user(root + zeros[..., None, None])
+        reached = masked(fit.ok | (fit.status == Status.SEPARATED.value), zeros)  # NaN for the others
+        deviance, null_deviance, loglik = (part + reached for part in Likelihood.of(near, intercepts))
         n_parameters = near.rank + (family.estimates or (isinstance(family, GLM) and family.dispersed))
         loglik = loglik * np.nan if self.quasi else loglik
-        figures = (df, sample.size, df_resid, masked(reached, scale), deviance, null_deviance, loglik, n_parameters)
-        zeros = xp.zeros(fit.status.shape, root.dtype)
+        figures = (df, sample.size, df_resid, scale + reached, deviance, null_deviance, loglik, n_parameters)
         return Figures(root, *((part + zeros)[()] for part in figures), (floor + zeros > 0)[()])  # type: ignore[call-arg]
 
     def report(self, fit: Fit, figures: Figures, *, weighted: bool) -> Inference:
