@@ -230,7 +230,9 @@ class Inference:
 
     def _overview(self) -> str:
         with warnings.catch_warnings(action="ignore"):  # of a coefficient that no member has
-            columns = {f"median {name}": np.nanmedian(part, 0) for name, part in self._columns().items()}
+            columns: dict[str, Any] = {
+                f"median {name}": np.nanmedian(part, 0) for name, part in self._columns().items()
+            }
         for name, values in (("p", self.pvalues), ("q", self.qvalues)):
             columns[f"{name} < 0.05"] = [f"{count:,}" for count in (self._flat(values) < 0.05).sum(0).tolist()]
         lines = [f"{self.fit}; {self.cov_type} standard errors", table(self.fit.all_names, columns)]
