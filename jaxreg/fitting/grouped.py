@@ -116,7 +116,7 @@ class GroupFits(Fit):
             raise ValueError("this is the fit to one group, so it takes no groups=")
         codes, labels = read_groups(groups, len(counted))
         check_labelled("groups", codes, counted)
-        return np.append(self.schema.members.places(labels), -1)[codes]
+        return np.pad(self.schema.members.places(labels), (0, 1), constant_values=-1)[codes]
 
     def _of_rows(self, places: np.ndarray) -> Fit:
         """A member for each row, with no more than predicting needs."""
