@@ -89,6 +89,12 @@ def with_leaves(tree: T, changes: dict[int, Any]) -> T:
     return jax.tree.unflatten(structure, [changes.get(place, leaf) for place, leaf in enumerate(leaves)])
 
 
+def put(tree: T, members: np.ndarray, new: T) -> None:
+    """Overwrite these members of a pytree of NumPy arrays, in place."""
+    for part, own in zip(jax.tree.leaves(tree), jax.tree.leaves(new), strict=True):
+        part[members] = own
+
+
 def replaced(tree: T, **changes: Any) -> T:
     """`dataclasses.replace` without the checks, which a small fit would feel."""
     new = object.__new__(type(tree))

@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, put
 from jaxreg.backend import check_room, current
 from jaxreg.fitting import implicit, staged, tiles
 from jaxreg.fitting.eager import Batch, Draw
@@ -39,6 +39,5 @@ def complete(solution: Solution, problem: Problem, draw: Draw, *, own_design: bo
     pending = np.flatnonzero(solution.status).astype(np.int32)
     if len(pending):
         batch = Batch(problem, len(pending), lambda members: draw(pending[members]), own_design=own_design, like=32)
-        for part, own in zip(jax.tree.leaves(solution), jax.tree.leaves(batch.solve()), strict=True):
-            part[pending] = own
+        put(solution, pending, batch.solve())
     return solution

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg import backend
-from jaxreg.arrays import Array, aligned, as_floats, fresh, with_leaves
+from jaxreg.arrays import Array, aligned, as_floats, fresh, put, with_leaves
 from jaxreg.fitting import threads, tiles
 from jaxreg.fitting.devices import Spread
 from jaxreg.fitting.programs import run
@@ -127,7 +127,7 @@ class Batch:
 
     def _gather(self, solutions: list[Solution], size: int) -> Solution:
         if self.on_host:
-            return jax.tree.map(lambda *parts: np.concatenate([np.asarray(part) for part in parts])[:size], *solutions)
+            return _join(solutions, size)
         return _concatenate([self.spread.fetch(solution, self.problem) for solution in solutions], size)
 
     def _uniform_tile(self, weights: Array) -> Problem:
@@ -151,9 +151,12 @@ def _settle_on_the_host(tile: Problem, solution: Solution, pending: np.ndarray) 
 
     with backend.on_the_host():
         done = threads.walk(work, len(pending), HOST_TILE, tiles.member_bytes(tile, own_design=True), counts=0)
-    for part, *new in zip(jax.tree.leaves(solution), *map(jax.tree.leaves, done), strict=True):
-        part[pending] = np.concatenate(new)[: len(pending)]
+    put(solution, pending, _join(done, len(pending)))
     return solution
+
+
+def _join(solutions: list[Solution], size: int) -> Solution:
+    return jax.tree.map(lambda *parts: np.concatenate([np.asarray(part) for part in parts])[:size], *solutions)
 
 
 def _may_be_aliased(problem: Problem, frame: Frame) -> bool:

@@ -104,7 +104,7 @@ class Partition:
         with progress(0 if self.route.traced else len(pending)):
             for members, length in self._buckets(pending, problem.n_coef):
                 parts.append((members, self._solve_bucket(problem, members, length)))
-        return _in_order(parts, self.size)
+        return in_order(parts, self.size)
 
     def map(self, work: Work[T], problem: Problem) -> T:
         """The results of `work` on each tile, in the order of the groups. NumPy's tiles need hardly any padding."""
@@ -116,9 +116,9 @@ class Partition:
             return members, work(self.take(problem, members, length), members)
 
         if self.route.traced:
-            return _in_order([each(place) for place in range(len(tiles))], self.size)
+            return in_order([each(place) for place in range(len(tiles))], self.size)
         most = max(len(members) * length for members, length in tiles)
-        return _in_order(threads.walk(each, len(tiles), 1, 64 * cells * most, counts=0), self.size)
+        return in_order(threads.walk(each, len(tiles), 1, 64 * cells * most, counts=0), self.size)
 
     def take(self, problem: Problem, members: np.ndarray, length: int) -> Problem:
         """These groups, each padded to this length with rows of weight 0."""
@@ -202,7 +202,7 @@ def _rounded_up(sizes: np.ndarray) -> np.ndarray:
     return np.maximum(1 << np.ceil(np.log2(sizes)).astype(np.int64), MIN_LENGTH)
 
 
-def _in_order(parts: Sequence[tuple[np.ndarray, T]], size: int) -> T:
+def in_order(parts: Sequence[tuple[np.ndarray, T]], size: int) -> T:
     """Join the results of some members each. Of two for one member, the later holds."""
     places, members = np.empty(size, np.int32), np.concatenate([own for own, _ in parts])
     places[members] = np.arange(len(members))

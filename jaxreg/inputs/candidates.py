@@ -55,11 +55,11 @@ class Candidates(NamedTuple):
         return self._blanked(own if len(distinct) == len(members) else own[:, places])
 
     def _blanked(self, values: Array) -> Array:
-        if isinstance(values, np.ndarray):  # JAX would misread another byte order
-            values = aligned(values, values.dtype.newbyteorder("=") if values.itemsize <= 8 else float)
+        # JAX would misread another byte order.
+        dtype = values.dtype.newbyteorder("=") if values.dtype.itemsize <= 8 else np.dtype(float)
         if self.missing_code is None:
-            return values
-        narrow = np.float32 if values.dtype.itemsize <= 2 else values.dtype if values.dtype.kind == "f" else float
+            return aligned(values, dtype) if isinstance(values, np.ndarray) else values
+        narrow = np.float32 if dtype.itemsize <= 2 else dtype if dtype.kind == "f" else float
         if not isinstance(values, np.ndarray):
             return namespace(values).where(values == self.missing_code, np.nan, values.astype(narrow))
         np.putmask(widened := aligned(values, narrow), values == self.missing_code, np.nan)

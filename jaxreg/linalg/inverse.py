@@ -61,6 +61,11 @@ def identity_like(matrix: Array) -> Array:
     return jnp.eye(len(matrix), dtype=matrix.dtype)[..., None]
 
 
+def with_unit_diagonal(matrix: Array) -> Array:
+    """With 1 on the diagonal for a column of zeros, which stands for one that has been dropped."""
+    return matrix + jnp.where(diagonal(matrix)[None] == 0, identity_like(matrix), 0)
+
+
 def _cholesky(matrix: Array) -> Array:
     return lax.linalg.cholesky(matrix, symmetrize_input=False)
 

@@ -13,7 +13,7 @@ from jax import lax
 from jaxreg.arrays import Array
 from jaxreg.linalg.blocks import Block, count_blocks, sum_blocks
 from jaxreg.linalg.designs import ExtendedDesign, SharedDesign
-from jaxreg.linalg.inverse import diagonal, identity_like, inverse_factor
+from jaxreg.linalg.inverse import inverse_factor, with_unit_diagonal
 from jaxreg.linalg.products import apply, matmul, total
 from jaxreg.models.families.base import ANY, GLM, Family
 from jaxreg.solvers.methods.newton import Limits, Outcome, minimise
@@ -50,7 +50,7 @@ class Added(NamedTuple):
     coef: Array
     precision: Array
     squares: Array  # of the Pearson residuals
-    gain: Array  # the fall in deviance, with the sign of the effect
+    gain: Array  # for an "lr" test, the fall in deviance, with the sign of the effect
     n_rows: Array
     status: Array
 
@@ -85,7 +85,7 @@ def project(base: Base, candidates: Array) -> Added:
             return gram, matmul(counts.T, seen)[0]
 
         gram, n_rows = sum_blocks(term, n, count_blocks(n, width))
-        factor = _inverse_factor(gram[:k, :k])
+        factor = inverse_factor(with_unit_diagonal(gram[:k, :k]))
         residuals, own = (apply(factor.swapaxes(0, 1), gram[:k, j]) for j in (k, k + 1))
         sound = jnp.abs(factor).max((0, 1)) < jnp.finfo(dtype).eps ** -0.2
         if not base.problem.family.quadratic:  # the working weights hold only if the gaps hardly move the null fit
@@ -103,7 +103,7 @@ def project(base: Base, candidates: Array) -> Added:
     absent = (size == 0) & (n_rows > 0)
     status = jnp.where(settled | absent, Status.OK.value, Status.NOT_CONVERGED.value).astype(jnp.int32)
     precision, scale = jnp.where(absent, 0, left), base.information
-    return Added(coef, precision * scale, unexplained * scale, coef * jnp.abs(product) * scale, n_rows, status)
+    return Added(coef, precision * scale, unexplained * scale, jnp.zeros_like(coef), n_rows, status)
 
 
 def refit(base: Base, candidates: Array, test: str) -> Added:
@@ -159,7 +159,8 @@ def refit(base: Base, candidates: Array, test: str) -> Added:
         lambda: base.design.gram(working),
     )
     edge, coef = rows.design.transposed_times(working * own), outcome.coef[-1] * lax.rsqrt(left)
-    precision = (edge[-1] - jnp.square(apply(_inverse_factor(corner).swapaxes(0, 1), edge[:-1])).sum(0)) * left
+    factor = inverse_factor(with_unit_diagonal(corner))
+    precision = (edge[-1] - jnp.square(apply(factor.swapaxes(0, 1), edge[:-1])).sum(0)) * left
 
     def pearson() -> Array:
         variance = jnp.maximum(family.unit_variance(mean), jnp.finfo(dtype).tiny)
@@ -210,8 +211,3 @@ def _observed(candidates: Array, anchor: Array, counts: Array) -> tuple[Array, A
     """The candidates with zeros on the rows that they lack or that do not count; and 1 on the other rows."""
     seen = (counts > 0) & (~jnp.isnan(candidates) if jnp.issubdtype(candidates.dtype, jnp.floating) else True)
     return jnp.where(seen, candidates.astype(anchor.dtype) - anchor, 0), seen.astype(anchor.dtype)
-
-
-def _inverse_factor(gram: Array) -> Array:
-    """With 1 on the diagonal for a column of zeros."""
-    return inverse_factor(gram + jnp.where(diagonal(gram)[None] == 0, identity_like(gram), 0))

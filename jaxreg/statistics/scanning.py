@@ -12,7 +12,7 @@ from jaxreg.arrays import Array, fresh, namespace
 from jaxreg.backend import check_room
 from jaxreg.fitting import threads, tiles
 from jaxreg.fitting.devices import Spread, takes_a_mesh
-from jaxreg.fitting.layouts import Stack
+from jaxreg.fitting.layouts import Stack, in_order
 from jaxreg.fitting.members import masked
 from jaxreg.fitting.programs import limited_jit
 from jaxreg.fitting.result import Fit
@@ -127,21 +127,21 @@ class _Scan:
         if self.route.traced:
             return effects
         if self.test == "score" and extension.can_refit(family):  # for a candidate whose gaps move the null fit
-            effects = self._redone(effects, lambda members: [self._shared(members, linear=False)])
+            effects = self._redone(effects, lambda members: [(members, self._shared(members, linear=False))])
         if firth:
-            return self._redone(effects, lambda members: list(map(self._on_its_own_rows, members[:, None])))
-        return self._redone(effects, lambda members: [self._stacked(members)])
+            return self._redone(
+                effects, lambda members: [(one, self._on_its_own_rows(one)) for one in members[:, None]]
+            )
+        return self._redone(effects, lambda members: [(members, self._stacked(members))])
 
     @property
     def _linear(self) -> bool:
         return self.problem.family.quadratic or self.test == "score"
 
-    def _redone(self, effects: Effects, again: Callable[[np.ndarray], list[Effects]]) -> Effects:
+    def _redone(self, effects: Effects, again: Callable[[np.ndarray], list[tuple[np.ndarray, Effects]]]) -> Effects:
         if not len(pending := np.flatnonzero(effects.status == Status.NOT_CONVERGED.value)):
             return effects
-        places = np.arange(len(effects))
-        places[pending] = len(effects) + np.arange(len(pending))
-        return jax.tree.map(lambda *parts: self.route.xp.concatenate(parts)[places], effects, *again(pending))
+        return in_order([(np.arange(len(effects)), effects), *again(pending)], len(effects))
 
     def _shared(self, members: np.ndarray, *, linear: bool) -> Effects:
         """In tiles that are cut for all the candidates, so that how many these are compiles nothing."""
@@ -173,8 +173,7 @@ class _Scan:
 
     def _base(self, *, refitted: bool) -> extension.Base:
         xp, near = self.route.xp, self.near
-        residuals = -near.terms.slope / xp.where(near.terms.information > 0, near.terms.information, np.inf)
-        working, residuals = self._rows(near.working), self._rows(residuals)
+        working, residuals = self._rows(near.working), self._rows(near.terms.residuals)
         information, counts = working.sum(), self._rows(near.sample.counts)
         rows = self._rows(near.design) * xp.sqrt(information)
         family = self.problem.family

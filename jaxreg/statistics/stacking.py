@@ -43,10 +43,11 @@ def scan_stacked(
         fit = null.fit.filled(0.0)
         eta = dot(fit.coef[:, :-1], problem.X[0].T) + fit.intercept[:, None] + route.cast(problem.offset)
         terms = terms_at(fit.family, eta, route.cast(problem.y))
-        y = -terms.slope / xp.where(terms.information > 0, terms.information, np.inf)
         linear = method._replace(dispersion=method.dispersion or (None if method.estimated else 1), repeats=False)
         working = xp.where(weights == 0, 0, weights * terms.information)
-        step = infer(own, linear, family=Gaussian(), y=y, weights=working, offset=xp.zeros((1, n), y.dtype))
+        step = infer(
+            own, linear, family=Gaussian(), y=terms.residuals, weights=working, offset=xp.zeros((1, n), eta.dtype)
+        )
         effects, df = step.contrast(schema.names[-1]), null.df_resid - 1  # which counts any repeats
         se = effects.se * (xp.sqrt(step.df_resid / df) if method.estimated else 1)
         coef, se = (masked(null.fit.ok, part) for part in (effects.coef, se))

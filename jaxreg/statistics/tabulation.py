@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 
-import jax
 import numpy as np
 
-from jaxreg.arrays import Array, replaced
+from jaxreg.arrays import Array, put, replaced
 from jaxreg.backend import check_room
 from jaxreg.fitting.layouts import Layout
 from jaxreg.fitting.result import Fit
@@ -59,9 +58,6 @@ def tabulate(
         solution, figures = found = layout.map(in_one_pass, problem)
         if len(pending := np.flatnonzero(solution.status)):
             rest, own = layout.only(pending), problem.select(pending)
-            for part, new in zip(
-                *map(jax.tree.leaves, (found, in_two_passes(own, rest, rest.solve(own)))), strict=True
-            ):
-                part[pending] = new
+            put(found, pending, in_two_passes(own, rest, rest.solve(own)))
     fit = kind.from_solution(solution, problem, schema)
     return method.report(fit, figures, weighted=is_weighted(problem.weights))

@@ -26,6 +26,11 @@ class Terms(NamedTuple):
     information: Array  # Fisher's for a distribution, and otherwise the curvature
     mean: Array
 
+    @property
+    def residuals(self) -> Array:
+        """The working ones; 0 on a row that holds no information."""
+        return -self.slope / namespace(self.slope).where(self.information > 0, self.information, np.inf)
+
 
 def terms_at(family: Family, eta: Array, y: Array) -> Terms:
     """For a tile, y is (B, n) or (1, n), and the family's numbers are (B,)."""

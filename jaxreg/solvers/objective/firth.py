@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from jaxreg.arrays import Array
 from jaxreg.linalg.designs import LongDesign
-from jaxreg.linalg.inverse import diagonal, identity_like, invert, log_determinant
+from jaxreg.linalg.inverse import invert, log_determinant, with_unit_diagonal
 from jaxreg.solvers.objective.rows import Rows
 
 
@@ -44,6 +44,4 @@ class FirthRows(Rows):
         return Rows(self.family, self.design, y, weights, self.offset, usable=self.usable)
 
     def _information(self, curvatures: Array) -> Array:
-        """With 1 on the diagonal for a column of zeros, which stands for one that has been dropped."""
-        matrix = self.design.gram(curvatures)
-        return matrix + jnp.where(diagonal(matrix)[None] == 0, identity_like(matrix), 0)
+        return with_unit_diagonal(self.design.gram(curvatures))
