@@ -21,11 +21,20 @@ class Expected(NamedTuple):
 
     @classmethod
     def of(cls, job: Job, weights: Weights) -> Self:
+        return cls.near(job, reference(job, weights))
+
+    @classmethod
+    def near(cls, job: Job, coef: np.ndarray) -> Self:
         X = job.X[: job.checked] if job.kind == "datasets" else job.X[None]
-        return cls(job.kind, reference(job, weights), X.mean(1, keepdims=True), X.std(1, keepdims=True))
+        return cls(job.kind, coef, X.mean(1, keepdims=True), X.std(1, keepdims=True))
 
     def error(self, coef: np.ndarray) -> float:
-        """The worst member's, relative to its largest standardised slope. A member that failed makes it infinite."""
+        """The worst member's, relative to its largest standardised slope. A member that failed makes it infinite,
+        unless none was expected.
+        """
+        absent = np.isnan(self.coef)
+        if absent.any():
+            return self._replace(coef=np.where(absent, 1, self.coef)).error(np.where(absent, 1, coef[: len(absent)]))
         if self.kind in ("sweep", "cv", "infer", "diagnose", *tables.KINDS):  # not coefficients
             coef = coef[: len(self.coef)]
             return float((np.abs(coef - self.coef).max(1) / np.abs(self.coef).max(1)).max())
@@ -36,7 +45,7 @@ class Expected(NamedTuple):
         gap = (coef[: len(self.coef)] - self.coef).reshape(by_class)
         gap = np.dstack([(gap * with_ones(self.centre)).sum(2), gap[..., 1:] * self.scale])
         largest = np.abs(self.coef.reshape(by_class)[..., 1:] * self.scale).max((1, 2))
-        largest = np.maximum(largest, 1e-3 * largest.max())  # a path begins with none
+        largest = np.maximum(largest, 1e-3 * (largest.max() or 1))  # a path begins with none
         return float((np.abs(gap).max((1, 2)) / largest).max()) if np.isfinite(coef).all() else np.inf
 
 

@@ -1,23 +1,40 @@
 """Seeded and real data, with no dependence on the library that fits them."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 
 from benchmarks.jobs import CLASSES, POWERS, Job, Kind, five_groups
 
-BINARY = ("binomial", "firth", "ridge-logistic")
+BINARY = ("binomial", "firth", "ridge-logistic", "lasso-logistic")
 LOG_LINK = (*POWERS, "negative-binomial")
 
 
-def simulated(model: str, kind: Kind, n: int, p: int, size: int, alpha: float) -> Job:
+def simulated(model: str, kind: Kind, n: int, p: int, size: int, alpha: float, trait: str = "") -> Job:
+    """A `trait` is "collinear" columns, "dummies" that are rare, or "1% positive"."""
     if kind in ("groups", "genes", "scan"):
         return genes(n, p, size) if kind == "genes" else (groups if kind == "groups" else scan)(model, n, p, size)
     rng, many = np.random.default_rng(0), kind in ("responses", "datasets")
-    X = rng.standard_normal((size, n, p) if kind == "datasets" else (n, p))
-    for j in range(1, p):  # neighbours have correlation 0.5
-        X[..., j] = 0.5 * X[..., j - 1] + 0.75**0.5 * X[..., j]
+    X, correlation = (
+        rng.standard_normal((size, n, p) if kind == "datasets" else (n, p)),
+        0.5 + 0.45 * (trait == "collinear"),
+    )
+    for j in range(1, p):
+        X[..., j] = correlation * X[..., j - 1] + (1 - correlation**2) ** 0.5 * X[..., j]
+    if trait == "dummies":
+        X[..., ::2] = rng.random(X[..., ::2].shape) < 0.005
     coef = rng.standard_normal((size if many else CLASSES if model == "multinomial" else 1, p)) * _effects(model, p)
-    y = _respond(model, 0.5 + (X @ coef[..., None])[..., 0], rng)
+    y = _respond(model, (-5 if trait == "1% positive" else 0.5) + (X @ coef[..., None])[..., 0], rng)
     return Job(model, kind, X, y if many else y[0], size, alpha)
+
+
+def from_reference(case: Path, model: str, kind: Kind, size: int, alpha: float) -> Job:
+    """The columns and the response of one of the tests' reference cases."""
+    about = json.loads(case.read_text())
+    table = np.genfromtxt(case.with_name(about["data"]), delimiter=",", names=True, deletechars="", replace_space=" ")
+    X, y = np.column_stack([table[name] for name in about["x"]]), table[about["y"]].copy()
+    return Job(model, kind, X, y, size, alpha * y.std())
 
 
 def groups(model: str, n: int, p: int, size: int) -> Job:
@@ -64,19 +81,19 @@ def real(model: str, kind: Kind, size: int, alpha: float) -> Job:
 
 def _effects(model: str, p: int) -> np.ndarray | float:
     """The typical size of each true coefficient."""
-    if model == "lasso":
-        return np.arange(p) % (p // 10) == 0
+    if model in ("lasso", "elastic-net", "lasso-logistic"):
+        return np.arange(p) % max(p // 10, 1) == 0
     if model == "group-lasso":
         return five_groups(p) % 2
     if model in LOG_LINK:
         return 0.5 / p**0.5
-    return 0.3 if model in (*BINARY, "multinomial") else 1
+    return 0.3 * min(100 / p, 1) if model in (*BINARY, "multinomial") else 1
 
 
 def _respond(model: str, eta: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    if model in BINARY:
+        return 1.0 * (rng.logistic(size=eta.shape) < eta)
     match model:
-        case "binomial" | "firth" | "ridge-logistic":
-            return 1.0 * (rng.logistic(size=eta.shape) < eta)
         case "multinomial":
             return (eta + rng.gumbel(size=eta.shape)).argmax(0, keepdims=True)
         case "poisson":

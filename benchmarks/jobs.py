@@ -9,6 +9,7 @@ import numpy as np
 
 Kind = Literal[
     "bootstrap",
+    "jackknife",
     "responses",
     "datasets",
     "single",
@@ -49,7 +50,9 @@ class Job:
     @property
     def checked(self) -> int:
         """How many members a loop fits and the reference checks. Linear programs are slow."""
-        return min(16 if self.model == "quantile" else 64, self.size)
+        return min(
+            16 if self.model == "quantile" else 64, max(2**23 // self.X.shape[-2] // self.X.shape[-1], 2), self.size
+        )
 
     @property
     def groups(self) -> np.ndarray:
@@ -77,7 +80,7 @@ class Job:
 
 
 def five_groups(columns: int) -> np.ndarray:
-    return np.arange(columns) * 5 // columns
+    return np.arange(columns) * min(columns, 5) // columns
 
 
 def repeated(counts: np.ndarray) -> np.ndarray:

@@ -123,10 +123,14 @@ def _enter(name: str, variant: str, who: str, weights: Weights, expected: Expect
 
 
 def _time() -> float:
-    """Seconds a call. A short call is repeated, so that neither the clock nor a cold cache decides."""
+    return seconds_a_call(_worker["run"])
+
+
+def seconds_a_call(run: Run) -> float:
+    """A short call is repeated, so that neither the clock nor a cold cache decides."""
     began, calls = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - began) < SHORTEST_TIMING or not calls:
-        _worker["run"]()
+        run()
         calls += 1
     return elapsed / calls
 

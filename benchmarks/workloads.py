@@ -7,6 +7,9 @@ from benchmarks import data
 from benchmarks.jobs import WHOLE, Job, Kind
 
 LARGEST_DATA = 4e9  # bytes
+ALPHAS = dict.fromkeys(("lasso", "group-lasso", "elastic-net", "ridge"), 0.05) | dict.fromkeys(
+    ("ridge-logistic", "lasso-logistic"), 0.01
+)
 VARIANTS = {
     "standard": "as listed",
     "tenth": "a tenth of the fits, or of the rows for a single fit",
@@ -29,7 +32,7 @@ class Workload:
 
     @property
     def alpha(self) -> float:
-        return {"lasso": 0.05, "group-lasso": 0.05, "ridge-logistic": 0.01}.get(self.model, 0.0)
+        return ALPHAS.get(self.model, 0.0)
 
     def has(self, variant: str) -> bool:
         if self.kind == "gradient" and variant in ("real", "tenfold"):

@@ -1,5 +1,7 @@
 """Peers that fit several of the models."""
 
+from typing import Any
+
 import numpy as np
 
 from benchmarks.jobs import (
@@ -18,16 +20,23 @@ from benchmarks.jobs import (
 )
 
 
-def scikit_learn(job: Job, weights: Weights, tol: float, solver: str = "newton-cholesky") -> Run:
+def scikit_learn(job: Job, weights: Weights, tol: float, solver: str = "newton-cholesky", library: Any = None) -> Run:
+    """Or a `library` that has the same estimators."""
     from sklearn import linear_model
 
+    linear_model, (n, p) = library or linear_model, job.X.shape[-2:]
     match job.model:
         case "gaussian" | "nnls":
             model = linear_model.LinearRegression(positive=job.model == "nnls")
-        case "lasso":
-            model = linear_model.Lasso(job.alpha, precompute=True, tol=tol, max_iter=100_000, copy_X=False)
+        case "ridge":
+            model = linear_model.Ridge(job.alpha * n, copy_X=False)
+        case "lasso" | "elastic-net":
+            options = {"precompute": n > p, "tol": tol, "max_iter": 100_000, "copy_X": False}
+            model = linear_model.ElasticNet(job.alpha, l1_ratio=1 if job.model == "lasso" else 0.5, **options)
+        case "ridge-logistic":
+            model = linear_model.LogisticRegression(C=1 / (job.alpha * n), solver=solver, tol=tol, max_iter=10_000)
         case "binomial" | "multinomial":
-            model = linear_model.LogisticRegression(C=np.inf, solver=solver, tol=tol)
+            model = linear_model.LogisticRegression(C=np.inf, solver=solver, tol=tol, max_iter=10_000)
         case "huber":
             model = linear_model.HuberRegressor(alpha=0, epsilon=EPSILON, tol=tol, max_iter=1000)
         case "poisson":
@@ -50,7 +59,8 @@ def statsmodels(job: Job, weights: Weights, tol: float) -> Run:
 
     counts = {"method": "newton", "tol": tol, "disp": False, "skip_hessian": True}
     fit = {
-        "gaussian": lambda X, y, w: sm.WLS(y, X, w).fit().params,
+        "gaussian": lambda X, y, w: (sm.OLS(y, X) if w is None else sm.WLS(y, X, w)).fit().params,
+        "binomial": lambda X, y, _: sm.Logit(y, X, check_rank=False).fit(**counts).params,
         "poisson": lambda X, y, _: sm.Poisson(y, X, check_rank=False).fit(**counts).params,
         "negative-binomial": lambda X, y, _: sm.NegativeBinomial(y, X, check_rank=False).fit(**counts).params[:-1],
         "quantile": lambda X, y, _: sm.QuantReg(y, X).fit(TAU, p_tol=tol).params,

@@ -42,13 +42,19 @@ def scipy_nnls(job: Job, weights: Weights, tol: float) -> Run:
 
 
 def skglm(job: Job, weights: Weights, tol: float) -> Run:
-    from skglm import GroupLasso
+    import skglm
 
-    sizes = np.bincount(job.groups)
-    model = GroupLasso(sizes.tolist(), job.alpha, np.sqrt(sizes), tol=tol, fit_intercept=False)
+    sizes, logistic = np.bincount(job.groups), job.model == "lasso-logistic"
+    options = {"tol": tol, "fit_intercept": logistic}
+    model = {
+        "group-lasso": lambda: skglm.GroupLasso(sizes.tolist(), job.alpha, np.sqrt(sizes), **options),
+        "lasso": lambda: skglm.Lasso(job.alpha, **options),
+        "lasso-logistic": lambda: skglm.SparseLogisticRegression(job.alpha, **options),
+    }[job.model]()
 
     def fit(X: np.ndarray, y: np.ndarray, _: Weights) -> np.ndarray:
-        X, coefficients = standardised(X, None)
-        return coefficients(y.mean(), model.fit(X, y - y.mean()).coef_)
+        (X, coefficients), level = standardised(X, None), 0 if logistic else y.mean()
+        model.fit(X, y - level)
+        return coefficients(level + np.squeeze(model.intercept_), model.coef_.ravel())
 
     return job.loop(fit, weights, repeat=True)
