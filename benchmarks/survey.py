@@ -103,7 +103,9 @@ def _once(run: Run) -> tuple[np.ndarray, float]:
 def _typical(run: Run) -> float:
     time.sleep(0.05)  # for the last contender's threads to stop spinning
     first = seconds_a_call(run)
-    return first if first > 10 * SHORTEST_TIMING else statistics.median([first, seconds_a_call(run), seconds_a_call(run)])
+    return (
+        first if first > 10 * SHORTEST_TIMING else statistics.median([first, seconds_a_call(run), seconds_a_call(run)])
+    )
 
 
 def main() -> None:

@@ -89,6 +89,11 @@ def with_leaves(tree: T, changes: dict[int, Any]) -> T:
     return jax.tree.unflatten(structure, [changes.get(place, leaf) for place, leaf in enumerate(leaves)])
 
 
+def members_from(begin: int, width: int, size: int) -> np.ndarray:
+    """A tile's indices. One that runs past the end repeats the last member."""
+    return np.minimum(np.arange(begin, begin + width, dtype=np.int32), size - 1)
+
+
 def put(tree: T, members: np.ndarray, new: T) -> None:
     """Overwrite these members of a pytree of NumPy arrays, in place."""
     for part, own in zip(jax.tree.leaves(tree), jax.tree.leaves(new), strict=True):

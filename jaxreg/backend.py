@@ -3,11 +3,16 @@
 import contextlib
 import functools
 import os
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
+CORES = os.cpu_count() or 1
+MIN_LARGE_CELLS = 2**20  # of a design that is too costly to copy
 HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 2**36
+T = TypeVar("T")
 
 
 class Backend(NamedTuple):
@@ -36,6 +41,14 @@ def on_the_host() -> contextlib.AbstractContextManager[Any]:
     return jax.default_device(jax.local_devices(backend="cpu")[0]) if allowed else contextlib.nullcontext()
 
 
+def on_all_cores(work: Callable[[range], T], items: range) -> list[T]:
+    """NumPy's `work` on a share of the items for each core, if there are several to share."""
+    if (count := min(CORES, len(items) // 2)) < 2:
+        return [work(items)]
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(work, (items[first::count] for first in range(count))))
+
+
 def cpu() -> Backend:
     """A tile, and a block of rows, stay in cache. Of a core's two threads, one has a tile waiting."""
     return Backend(
@@ -46,7 +59,7 @@ def cpu() -> Backend:
         least_tile_bytes=0,
         most_tile_bytes=2**28,
         max_tile=1024,
-        threads=2 * (os.cpu_count() or 1),
+        threads=2 * CORES,
         block_cells=2**17,
         pair_bytes=2**23,
     )

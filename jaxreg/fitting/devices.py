@@ -11,10 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxreg.arrays import T, beside, is_traced
+from jaxreg import backend
+from jaxreg.arrays import T, beside, is_traced, members_from
 from jaxreg.fitting.processes import check_same_call, share_out
 from jaxreg.fitting.programs import limited_jit, run
 from jaxreg.inputs.route import P
+
+MAX_BRIEF = 128  # members, which make only a few tiles
+MIN_PLACED = 2**14  # numbers
 
 _given: ContextVar[Mesh | None] = ContextVar("devices", default=None)
 
@@ -72,6 +76,7 @@ class Spread:
     def __init__(self, size: int) -> None:
         self.devices = local() if size > 1 and (_given.get() is not None or len(local()) > 1) else ()
         self.count = max(len(self.devices), 1)
+        self.brief = size <= MAX_BRIEF and not self.devices and not backend.current().accelerated
         self.share = -(-size // len(chosen()))  # of the batch, for one device
 
     def width(self, own: int) -> int:
@@ -79,6 +84,8 @@ class Spread:
         return own if self.count == 1 else max(own, 2) * self.count
 
     def place(self, tree: T, *, whole: bool = False, axis: int = 0) -> T:
+        if self.brief:  # to hand a small array over with each call is quicker
+            return jax.tree.map(lambda leaf: leaf if leaf.size < MIN_PLACED else jax.device_put(leaf), tree)
         if not self.devices:
             return jax.device_put(tree)
         mesh = _mesh(self.devices)
@@ -101,7 +108,7 @@ def over_the_mesh(function: Callable[[Any], T], own: Any, size: int) -> T:
     """`function(own)` under a trace. Where that runs is the caller's choice, so only a given mesh splits it."""
     if (mesh := _given.get()) is None or mesh.size < 2 or size < 2:
         return function(own)
-    members = np.minimum(np.arange(max(-(-size // mesh.size), 2) * mesh.size, dtype=np.int32), size - 1)
+    members = members_from(0, max(-(-size // mesh.size), 2) * mesh.size, size)
     own = jax.tree.map(lambda leaf: leaf if len(leaf) == 1 else jnp.asarray(leaf)[members], own)
     with using(_mesh(local()[:1])):
         results = _shard_map(function, mesh, (_specs(own, mesh),))(own)

@@ -9,20 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg import backend
-from jaxreg.arrays import Array, aligned, as_floats, fresh, put, with_leaves
+from jaxreg.arrays import Array, aligned, as_floats, fresh, members_from, put, with_leaves
+from jaxreg.backend import MIN_LARGE_CELLS
 from jaxreg.fitting import threads, tiles
 from jaxreg.fitting.devices import Spread
 from jaxreg.fitting.programs import run
-from jaxreg.fitting.single import MIN_LARGE_CELLS
+from jaxreg.fitting.single import short_cut
+from jaxreg.linalg.designs import MAX_PAIRED
 from jaxreg.solvers.aliases import find_aliases
 from jaxreg.solvers.frames import Frame
 from jaxreg.solvers.precision import is_resolved
 from jaxreg.solvers.problem import Problem, Solution
+from jaxreg.solvers.shortcuts.alone import has_short_cut
 
 Draw = Callable[[Array], dict[str, Array]]
 """From the indices (T,) of some members to the fields of a `Problem` that are their own."""
 
 HOST_TILE = 8
+MAX_SINGLY = 16
 
 _prepare = jax.jit(tiles.prepare)
 
@@ -42,6 +46,8 @@ class Batch:
         self.problem, self.spread = tiles.with_tolerance(problem, batch=True), Spread(like or size)
         self.member_bytes = tiles.member_bytes(problem, own_design=own_design)
         self.width = self.spread.width(tiles.width_for(self.member_bytes, self.spread.share, own_design=own_design))
+        self.singly = self.on_host and not self.spread.devices and _shares_little(problem, like or size)
+        self.width = 1 if self.singly else self.width
         self.placed = jax.tree.map(lambda leaf: self._place(leaf) if len(leaf) == 1 else leaf, self.problem)
         self.first = self._tile(0)
         # What the members are like, for the design that they share.
@@ -75,7 +81,8 @@ class Batch:
         def work(begin: int) -> Solution:
             return self._solve((self._tile(begin) if begin else self.first).replace(**changes), self.size - begin)
 
-        return self._gather(threads.walk(work, self.size, self.width, self.member_bytes), self.size)
+        with threads.lone_blas(MIN_LARGE_CELLS * self.singly):
+            return self._gather(threads.walk(work, self.size, self.width, self.member_bytes), self.size)
 
     def _prepare(self, **changes: Array) -> Frame | None:
         if self.typical is None:
@@ -99,6 +106,8 @@ class Batch:
 
     def _solve(self, tile: Problem, count: int) -> Solution:
         """The host waits once, unless some member needs the careful path."""
+        if self.singly and (solution := short_cut(jax.device_get(tile))):
+            return solution
         fetch = jax.device_get if self.on_host else lambda solution: solution
         solution = fetch(attempted := self._attempt(tile))
         if not len(pending := np.flatnonzero(np.asarray(solution.status)[:count])):
@@ -108,7 +117,7 @@ class Batch:
         return fetch(self.spread.call(tiles.settle, tile, attempted, np.arange(len(solution.status)) < count))
 
     def _tile(self, begin: int) -> Problem:
-        members = threads.members_from(begin, self.width, self.size)
+        members = members_from(begin, self.width, self.size)
         if self.draw is not None:
             return self.placed.replace(**jax.tree.map(self._ready, self.draw(members)))
         leaves = jax.tree.leaves(self.placed)
@@ -137,13 +146,21 @@ class Batch:
         return self.first.replace(weights=weights if len(like) == self.width else like)
 
 
+def _shares_little(problem: Problem, size: int) -> bool:
+    """Whether large members are better solved as single fits: too few to repay a shared design, or too wide."""
+    if problem.X[0].size < MIN_LARGE_CELLS or backend.current().accelerated:
+        return False
+    wide = problem.n_columns > MAX_PAIRED and problem.own_hessians
+    return size <= MAX_SINGLY or (wide and has_short_cut(problem))
+
+
 def _settle_on_the_host(tile: Problem, solution: Solution, pending: np.ndarray) -> Solution:
     """The careful path takes one member at a time, in small steps. A CPU's cores do that far faster."""
     tile, solution = jax.device_get(tile), jax.tree.map(np.array, solution)
 
     def work(begin: int) -> Solution:
         members, counted = (
-            pending[threads.members_from(begin, HOST_TILE, len(pending))],
+            pending[members_from(begin, HOST_TILE, len(pending))],
             np.arange(HOST_TILE) < len(pending) - begin,
         )
         given = fresh(tile.select(members)), jax.tree.map(lambda part: part[members], solution)

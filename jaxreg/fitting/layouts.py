@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxreg import backend
-from jaxreg.arrays import Array, T, namespace
+from jaxreg.arrays import Array, T, members_from, namespace
 from jaxreg.fitting import implicit, staged, threads
 from jaxreg.fitting.devices import over_the_mesh
 from jaxreg.fitting.eager import Batch
@@ -57,9 +57,7 @@ class Stack:
         if self.route.traced:
             return staged.map_members(each, self.size, width)
         fetch = jax.device_get if self.route.on_host else lambda results: results
-        done = threads.walk(
-            lambda at: fetch(each(threads.members_from(at, width, self.size))), self.size, width, 16 * cells
-        )
+        done = threads.walk(lambda at: fetch(each(members_from(at, width, self.size))), self.size, width, 16 * cells)
         return jax.tree.map(lambda *parts: self.route.xp.concatenate(parts)[: self.size], *done)
 
     def rows_of(self, values: Array, members: Array, length: int) -> Array:

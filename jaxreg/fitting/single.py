@@ -1,21 +1,21 @@
 """Solving one concrete problem."""
 
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 
 from jaxreg import backend
 from jaxreg.arrays import Array, aligned_like, as_floats
+from jaxreg.backend import MIN_LARGE_CELLS
 from jaxreg.fitting import tiles
 from jaxreg.fitting.programs import limited_jit, run
+from jaxreg.fitting.threads import lone_blas
 from jaxreg.solvers.careful import solve_carefully
 from jaxreg.solvers.problem import Problem, Solution
+from jaxreg.solvers.shortcuts.alone import has_short_cut, solve_alone
 
 MAX_PADDED_ROWS = 2**14
-MIN_LARGE_CELLS = 2**20
 
 _solve_carefully = limited_jit(solve_carefully)
 
@@ -24,6 +24,8 @@ def solve_one(problem: Problem, check: Callable[[], None]) -> Solution:
     """`check` may refuse the data. It runs only if they are out of the ordinary, before anything more compiles."""
     on_host = isinstance(problem.start, np.ndarray)
     problem = tiles.with_tolerance(problem, batch=False)
+    if on_host and (found := short_cut(problem)):
+        return found
     if on_host and problem.X.size >= MIN_LARGE_CELLS:
         X = problem.X
         problem = problem.replace(X=jax.device_put(as_floats(X)) if backend.current().accelerated else _aligned(X))
@@ -38,11 +40,23 @@ def solve_one(problem: Problem, check: Callable[[], None]) -> Solution:
     return Solution(*(part if part is None or not on_host else np.array(part) for part in solution))
 
 
+def short_cut(problem: Problem) -> Solution | None:
+    """In NumPy, unless an accelerator would be faster."""
+    if not has_short_cut(problem) or (problem.X.size >= MIN_LARGE_CELLS and backend.current().accelerated):
+        return None
+    with lone_blas(min(problem.X.size, MIN_LARGE_CELLS)):
+        return solve_alone(tiles.with_tolerance(problem, batch=False), lambda smaller: solve_one(smaller, lambda: None))
+
+
 def _aligned(X: np.ndarray) -> Array:
     """X (1, n, p) on the device, copied by all the cores."""
-    aligned, cores = aligned_like(X, jax.dtypes.canonicalize_dtype(float)), os.cpu_count() or 1
-    with ThreadPoolExecutor(cores) as pool:
-        list(pool.map(np.copyto, np.array_split(aligned, cores, 1), np.array_split(X, cores, 1)))
+    aligned, step = aligned_like(X, jax.dtypes.canonicalize_dtype(float)), -(-X.shape[1] // (2 * backend.CORES))
+
+    def copy(beginnings: range) -> None:
+        for begin in beginnings:
+            aligned[:, begin : begin + step] = X[:, begin : begin + step]
+
+    backend.on_all_cores(copy, range(0, X.shape[1], step))
     return jax.device_put(aligned)
 
 

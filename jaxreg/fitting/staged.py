@@ -45,7 +45,8 @@ def map_tiles(function: Callable[..., T], arguments: tuple[Any, ...], width: int
 @limited_jit
 def solve(problem: Problem) -> Solution:
     size = problem.size
-    problem = tiles.with_tolerance(problem, batch=size > 1)
+    # Without the barrier, XLA would fold sums over constants, such as default weights, by slow interpretation.
+    problem = lax.optimization_barrier(tiles.with_tolerance(problem, batch=size > 1))
     width = tiles.tile_size(problem, size, own_design=len(problem.X) > 1)
     members = _tile_indices(size, width)
     first = problem.select(members[0])

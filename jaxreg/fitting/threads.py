@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxreg import backend
 from jaxreg.arrays import T, x64_enabled
@@ -54,11 +53,6 @@ def walk(work: Callable[[int], T], size: int, width: int, member_bytes: int, cou
             pool.shutdown(cancel_futures=True)  # after Ctrl-C, only the tiles under way are finished
 
     return devices.among_processes(share, range(0, size, width))
-
-
-def members_from(begin: int, width: int, size: int) -> np.ndarray:
-    """A tile that runs past the end repeats the last member."""
-    return np.minimum(np.arange(begin, begin + width, dtype=np.int32), size - 1)
 
 
 @contextlib.contextmanager

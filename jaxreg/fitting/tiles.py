@@ -102,7 +102,12 @@ def settle(tile: Problem, solution: Solution, counted: Array) -> Solution:
         return solution, pending.at[member].set(False)
 
     pending = (solution.status != Status.OK.value) & counted
-    return lax.while_loop(lambda state: state[1].any(), redo, (solution, pending))[0]
+    # For a tile of one, XLA would hoist the whole solve out of a bare loop, and run it even if nothing were pending.
+    return lax.cond(
+        pending.any(),
+        lambda: lax.while_loop(lambda state: state[1].any(), redo, (solution, pending))[0],
+        lambda: solution,
+    )
 
 
 def cast(tile: Problem) -> Problem:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.arrays import Array, T
+from jaxreg.backend import current
 from jaxreg.inputs.data import Data, effective_rows
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.schema import Schema
@@ -48,7 +49,7 @@ def build_problem(
     l1, l2, groups = (None, None, None) if penalty is None else layout.strengths(penalty)
     bounds = None if model.bounds is None else layout.bounds(*model.bounds)
     weights, offset = effective_rows(family, data, route)
-    if route.on_host and route.dtype == np.float32:
+    if route.on_host and not current().has_float64:
         check_rounding(data, schema, family)
     solver = model.solver or _DEFAULTS
     wide = (l1 is not None or bounds is not None) and layout.n_columns > 2 * n
@@ -75,6 +76,7 @@ def build_problem(
         matrix_free=isinstance(solver, ProximalGradient | Optax) or ((wide or large) and model.solver is None),
         interior=isinstance(family, Quantile) or isinstance(solver, InteriorPoint),
         descent=Descent(solver.optimizer, solver.batch_size) if isinstance(solver, Optax) else None,
+        automatic=model.solver is None,
     )
     return about_the_middle(problem, problem.X, weights, route)
 

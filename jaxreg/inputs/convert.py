@@ -15,7 +15,7 @@ MAX_DENSIFIED = 2**28
 
 
 def is_frame(value: object) -> bool:
-    return not isinstance(value, np.ndarray | jax.Array) and nw.dependencies.is_into_dataframe(value)
+    return not isinstance(value, np.ndarray | jax.Array | None) and nw.dependencies.is_into_dataframe(value)
 
 
 def column_names(value: Any) -> tuple[str, ...] | None:
@@ -66,6 +66,8 @@ def check_same_index(arguments: Mapping[str, Any]) -> None:
 
 
 def _to_numpy(name: str, value: Any) -> np.ndarray:
+    if nw.dependencies.is_pandas_dataframe(value) and all(_is_plain(dtype) for dtype in set(value.dtypes)):
+        return np.ascontiguousarray(value.to_numpy(float))  # far quicker than a column at a time
     if is_frame(value):
         frame = nw.from_native(value, eager_only=True)
         columns = [_numbers(f"{name} column {column.name!r}", column) for column in frame.iter_columns()]
@@ -84,11 +86,15 @@ def _to_numpy(name: str, value: Any) -> np.ndarray:
         raise ValueError(f"{name} must be rectangular: {error}") from None
 
 
+def _is_plain(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "fiub"
+
+
 def _numbers(name: str, column: Any) -> np.ndarray:
-    if column.dtype == nw.Object:
+    if (dtype := column.dtype) == nw.Object:
         return np.asarray(to_array(name, column.to_numpy()))
-    if not (column.dtype.is_numeric() or column.dtype == nw.Boolean):
+    if not (dtype.is_numeric() or dtype == nw.Boolean):
         raise ValueError(
-            f"{name} must hold numbers, but has type {column.dtype}; encode it, or use Model(features=Formula(...))"
+            f"{name} must hold numbers, but has type {dtype}; encode it, or use Model(features=Formula(...))"
         )
-    return column.cast(nw.Float64).to_numpy()
+    return (column if dtype == nw.Float64 and not column.null_count() else column.cast(nw.Float64)).to_numpy()

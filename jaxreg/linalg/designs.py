@@ -178,6 +178,9 @@ class LongDesign(NamedTuple):
     def gram(self, weights: Array) -> Array:
         return self.block().gram(weights)
 
+    def forms(self, matrix: Array) -> Array:
+        return self.block().forms(matrix)
+
 
 class ExtendedDesign(NamedTuple):
     """A shared design, and a last column that is each member's own. Values for the rows are (n, B)."""

@@ -55,7 +55,7 @@ def total(values: Array, axis: int) -> Array:
 
 def generic_vector(k: int, dtype: DTypeLike) -> Array:
     """A fixed (k, 1) that lies in no subspace that data are likely to single out."""
-    return jnp.asarray(np.random.default_rng(0).standard_normal((k, 1)), dtype)
+    return np.random.default_rng(0).standard_normal((k, 1)).astype(dtype)
 
 
 def inner(first: Array, second: Array, axis: int) -> Array:

@@ -1,5 +1,6 @@
 """Links between a mean and its linear predictor, `eta`."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from jax.scipy import special
 
 from jaxreg import arrays
 from jaxreg.arrays import Array, namespace
+from jaxreg.linalg.chunks import in_chunks
 
 Function = Callable[[Array], Array]
 
@@ -24,6 +26,16 @@ class Link(NamedTuple):
     """`log(1 - mean)`."""
     asymptotes: tuple[float, float] = (-math.inf, math.inf)
     """The means that `eta` nears as it runs down and up without end. Responses out there can separate."""
+
+    def eta_of(self, mean: Array) -> Array:
+        """`eta`, in the namespace of the `mean`."""
+        flat = namespace(mean).ravel(mean)
+        return in_chunks(lambda own: [_compiled(self.eta, own)], flat)[0].reshape(np.shape(mean))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled(function: Function, values: Array) -> Array:
+    return function(values)
 
 
 def _sigmoid(eta: Array) -> Array:

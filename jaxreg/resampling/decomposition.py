@@ -12,9 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import xlogy
 
-from jaxreg.arrays import Array, fresh, namespace
+from jaxreg.arrays import Array, fresh, members_from, namespace
 from jaxreg.fitting.result import Fit
-from jaxreg.fitting.threads import members_from
 from jaxreg.linalg.blocks import Block, sum_blocks
 from jaxreg.models.families.base import GLM
 from jaxreg.resampling.rows import MAX_CELLS

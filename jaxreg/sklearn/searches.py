@@ -18,8 +18,8 @@ from jaxreg.resampling.selection.searches import plan
 from jaxreg.resampling.selection.verbs import cross_validate, path
 from jaxreg.sklearn.base import Regressor, parameters
 from jaxreg.sklearn.regressors import Ridge
-from jaxreg.solvers.paths.lines import Lines
-from jaxreg.solvers.paths.ridge import Spectrum
+from jaxreg.solvers.shortcuts.lines import Lines
+from jaxreg.solvers.shortcuts.ridge import Spectrum
 
 
 @parameters

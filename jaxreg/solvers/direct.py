@@ -87,10 +87,8 @@ def least_squares(sample: Sample) -> tuple[Solution, np.ndarray, np.ndarray]:
     status, zeros = np.where(sound, Status.OK.value, Status.NOT_CONVERGED.value).astype(np.int32), np.zeros_like(coef)
     null_vector = zeros
     if not kept.all():
-        generic = np.where(
-            np.broadcast_to(kept[..., None], shape), 0, np.asarray(generic_vector(coef.shape[1], np.float32))
-        )
-        null_vector = sample.to_user(generic.astype(np.float64)).reshape(coef.shape)
+        generic = np.where(np.broadcast_to(kept[..., None], shape), 0, generic_vector(coef.shape[1], float))
+        null_vector = sample.to_user(generic).reshape(coef.shape)
     solution = Solution(coef, objective, status, np.ones_like(status), null_vector, zeros, None)
     return solution, fitted + sample.offset, basis
 

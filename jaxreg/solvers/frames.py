@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array, iterate, namespace
+from jaxreg.backend import MIN_LARGE_CELLS
 from jaxreg.linalg.designs import Design, LongDesign, OwnDesigns, SharedDesign
 from jaxreg.linalg.products import matmul
 from jaxreg.models.families.base import Family
@@ -24,7 +25,6 @@ from jaxreg.solvers.problem import Problem
 
 MAX_STANDARD_VALUE = 1e8
 MAX_WHITENING_ROUNDS = 3
-MIN_LONG_CELLS = 2**20
 MIN_ROUGH_CELLS = 2**14  # below this, a lone fit's time goes to launching kernels and not to arithmetic
 
 
@@ -164,11 +164,9 @@ def _whiten(rows: Array, share: Array, ridge: Array) -> tuple[Array, Array, Arra
 
 def _is_long(problem: Problem) -> bool:
     """Whether this is one large fit that needs nothing of its design but sums over blocks of rows."""
-    by_sums = not (
-        problem.proximal or problem.interior or problem.firth or problem.family.estimates or problem.features
-    )
+    by_sums = not (problem.proximal or problem.interior or problem.family.estimates or problem.features)
     n, k = problem.n_rows, problem.n_coef
-    return by_sums and problem.size == 1 and problem.X.size >= MIN_LONG_CELLS and n >= 20 * k
+    return by_sums and problem.size == 1 and problem.X.size >= MIN_LARGE_CELLS and n >= 20 * k
 
 
 def _starts_roughly(problem: Problem) -> bool:

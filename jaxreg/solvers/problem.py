@@ -64,6 +64,7 @@ class Problem:
     matrix_free: bool = static()
     interior: bool = static()  # whether the quick path uses the interior-point method too
     descent: Descent | None = static()
+    automatic: bool = static()  # whether the model leaves the choice of solver open
 
     @property
     def size(self) -> int:

@@ -15,7 +15,7 @@ from jaxreg.models.families.negative_binomial import NegativeBinomial
 from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.solvers.sample import Sample
 from jaxreg.statistics.linearised import Linearised
-from jaxreg.statistics.terms import eta_at, terms_at
+from jaxreg.statistics.terms import terms_at
 
 
 class Likelihood(NamedTuple):
@@ -69,7 +69,7 @@ def _null_eta(sample: Sample, family: GLM, intercepts: Array | None) -> Array:
     if not sample.scaling.intercept:
         return offset
     mean = (share * (sample.y - offset)).sum(-1, keepdims=True)
-    return offset + (mean if family.quadratic else eta_at(family.link, mean))
+    return offset + (mean if family.quadratic else family.functions.eta_of(mean))
 
 
 def _ratio(weights: Array, counts: Array) -> Array:

@@ -1,7 +1,6 @@
 """What a family says of each row, at a fit."""
 
 import functools
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -9,13 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array, fresh, namespace
-from jaxreg.backend import on_the_host
+from jaxreg.linalg.chunks import in_chunks
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.custom import Custom
-from jaxreg.models.links import LINKS
-
-CHUNKS = (256, 4096, 65536)  # NumPy rows go through in chunks of these sizes, so that no new size compiles
-CALL_ROWS = 2000  # that take as long as a call
 
 
 class Terms(NamedTuple):
@@ -38,41 +33,16 @@ def terms_at(family: Family, eta: Array, y: Array) -> Terms:
         slope = eta - y
         return Terms(slope * slope / 2, slope, namespace(eta).ones((1,) * eta.ndim, eta.dtype), eta)
     if y.ndim == 1:
-        return Terms(*_in_chunks(functools.partial(_terms, fresh(family)), eta, y))
+        return Terms(*in_chunks(functools.partial(_terms, fresh(family)), eta, y))
     shape = eta.shape[-2:]
     rows = eta.reshape(*eta.shape[:-2], -1), namespace(eta, y).broadcast_to(y, shape).ravel()
     if isinstance(family, Custom):  # whose params are the same for all
-        terms = _in_chunks(functools.partial(_terms, jax.tree.map(lambda leaf: leaf[0], family)), *rows)
+        terms = in_chunks(functools.partial(_terms, jax.tree.map(lambda leaf: leaf[0], family)), *rows)
     else:
         numbers, kind = jax.tree.flatten(family)
         numbers = [number.repeat(shape[1]) for number in numbers]
-        terms = _in_chunks(lambda eta, y, *own: _terms(jax.tree.unflatten(kind, own), eta, y), *rows, *numbers)
+        terms = in_chunks(lambda eta, y, *own: _terms(jax.tree.unflatten(kind, own), eta, y), *rows, *numbers)
     return Terms(*(part.reshape(*part.shape[:-1], *shape) for part in terms))
-
-
-def eta_at(link: str, mean: Array) -> Array:
-    return _in_chunks(lambda own: [_eta(link, own)], mean.ravel())[0].reshape(mean.shape)
-
-
-def _in_chunks(function: Callable[..., Sequence[Array]], *arrays: Array) -> Sequence[Array]:
-    """The arrays, and the results, have the rows on their last axis."""
-    if namespace(*arrays) is jnp:
-        return function(*arrays)
-    n = arrays[0].shape[-1]
-    size = min(CHUNKS, key=lambda size: -(-n // size) * (size + CALL_ROWS))
-
-    def cut(part: np.ndarray, begin: int) -> np.ndarray:
-        part = part[..., begin : begin + size]
-        return part if begin + size <= n else np.concatenate([part, part[..., :1].repeat(-n % size, -1)], axis=-1)
-
-    with on_the_host():
-        parts = [function(*(cut(part, begin) for part in arrays)) for begin in range(0, n, size)]
-    return [np.concatenate(list(map(np.asarray, own)), axis=-1)[..., :n] for own in zip(*parts, strict=True)]
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _eta(link: str, mean: Array) -> Array:
-    return LINKS[link].eta(mean)
 
 
 @jax.jit

@@ -116,7 +116,7 @@ def _null_slopes(problem: Problem, X: Array, share: Array, free: Array, route: R
     if bare and family.quadratic:
         return offset - y[:, None], np.ones(len(y))
     if bare and isinstance(family, GLM) and not offset.any():
-        eta = np.asarray(family.functions.eta((y * share).sum(1)))[:, None, None] + offset
+        eta = family.functions.eta_of((y * share).sum(1))[:, None, None] + offset
     else:
         coef, nuisance = _fit_null(problem, columns, free, route)
         family = family.given(nuisance)

@@ -12,9 +12,9 @@ from jaxreg.resampling.rows import MAX_CELLS, NewRows
 from jaxreg.resampling.scoring import Metric, apply_metric
 from jaxreg.resampling.selection.folds import Folds
 from jaxreg.resampling.selection.searches import Search
-from jaxreg.solvers.paths.lines import Lines
-from jaxreg.solvers.paths.ridge import Spectrum, is_uniform
 from jaxreg.solvers.problem import Solution
+from jaxreg.solvers.shortcuts.lines import Lines, is_open
+from jaxreg.solvers.shortcuts.ridge import Spectrum, is_uniform
 
 CHUNK_CELLS = 4 * MAX_CELLS
 
@@ -78,7 +78,7 @@ def _ridge_residuals(search: Search, rows: NewRows) -> np.ndarray | None:
     """(members, rows), in closed form where there is one."""
     problem = search.paths.problem.replace(y=rows.y)
     ridge = problem.family.quadratic and is_uniform(problem)
-    if not (search.paths.open and ridge and (problem.intercept or not problem.standardize)):
+    if not (is_open(problem) and problem.bounds is None and ridge and (problem.intercept or not problem.standardize)):
         return None
     with np.errstate(all="ignore"):
         spectrum = Spectrum.of(Lines(problem, search.alphas))

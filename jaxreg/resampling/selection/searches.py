@@ -66,7 +66,7 @@ def plan(
             if isinstance(model.penalty, Penalty)
             else route.xp.ones(shape, route.dtype)
         )
-        paths = Paths(problem, route, n_folds * alphas.size, automatic=model.solver is None, reweighted=n_folds > 1)
+        paths = Paths(problem, route, n_folds * alphas.size, reweighted=n_folds > 1)
         searches.append(Search(padding, own, paths, alphas))
     return searches
 

@@ -14,11 +14,12 @@ from jaxreg.fitting.eager import Batch, Draw
 from jaxreg.inputs.route import Route
 from jaxreg.linalg.products import MAX_UNROLLED
 from jaxreg.progress import progress
-from jaxreg.solvers.paths.lines import Lines
-from jaxreg.solvers.paths.moments import Moments
-from jaxreg.solvers.paths.ridge import Spectrum, is_uniform
-from jaxreg.solvers.paths.working_set import can_follow, follow
 from jaxreg.solvers.problem import Problem, Solution
+from jaxreg.solvers.shortcuts import gram_paths
+from jaxreg.solvers.shortcuts.lines import Lines, is_open
+from jaxreg.solvers.shortcuts.moments import Moments
+from jaxreg.solvers.shortcuts.ridge import Spectrum, is_uniform
+from jaxreg.solvers.shortcuts.working_set import can_follow, follow
 
 STRIDE = 8  # one strength in so many is solved cold, and starts its neighbours
 MANY_COLUMNS = 200
@@ -28,30 +29,21 @@ class Paths:
     """
     Args:
         problem: With plain columns for features, and strengths (R, k) or (1, k) for an alpha of 1.
-        automatic: Whether the model leaves the choice of solver open.
         planned: The number of members that tiles are cut for.
         reweighted: Whether several weights will come, so that even one is best solved as they are.
     """
 
-    def __init__(self, problem: Problem, route: Route, planned: int, *, automatic: bool, reweighted: bool) -> None:
+    def __init__(self, problem: Problem, route: Route, planned: int, *, reweighted: bool) -> None:
         self.problem, self.route, self.planned, self.reweighted = problem, route, planned, reweighted
-        self.automatic = automatic
         self._batch: Batch | None = None
         self._moments: Moments | None = None
-        self.open = (
-            automatic
-            and route.on_host
-            and route.dtype == np.float64
-            and problem.groups is None
-            and problem.bounds is None
-        )
 
     def solve(self, weights: Array, y: Array, alphas: Array, *, tight: bool = False) -> Solution:
         """For `weights` (F, n), `y` (B, n) and descending `alphas` (B, R, L); the members are in that order."""
         problem = tiles.with_tolerance(self.problem.replace(y=y), batch=not tight)
         check_room(len(weights) * alphas.size, tiles.result_numbers(problem.n_coef), on_host=self.route.on_host)
         with progress(0 if self.route.traced else len(weights) * alphas.size):
-            if self.open and (solution := self._short_cut(problem, weights, alphas)) is not None:
+            if is_open(problem) and (solution := self._short_cut(problem, weights, alphas)) is not None:
                 return complete(solution, *self._members(problem, weights, alphas))
             return self._in_batches(
                 *self._members(problem, weights, alphas), len(weights) * alphas.size, alphas.shape[2]
@@ -64,17 +56,21 @@ class Paths:
             return None
         if not sparse and not (quadratic and is_uniform(problem)):
             return None
+        if problem.bounds is not None and not (sparse and long):
+            return None
         each = [Lines(problem.replace(weights=own[None]), alphas) for own in weights]
         found: list[Any] = [None] * len(each)
         if sparse and long:
             with np.errstate(all="ignore"), progress(0) as advance:
                 if self._moments is None or len(self.problem.y) > 1:  # the responses may be others
                     self._moments = Moments(problem)
-                for i, finish in enumerate([self._moments.begin(lines) for lines in each]):  # JAX works meanwhile
-                    if finish and not (solution := finish()).status.all():
+                grams = (self._moments.gram(lines) for lines in each)
+                for i, finish in enumerate([gram and gram_paths.begin(gram) for gram in grams]):  # JAX works meanwhile
+                    if finish and (solution := finish()) and not solution.status.all():
                         found[i] = solution
                         advance(alphas.size)
-        left = [i for i, solution in enumerate(found) if solution is None]
+        if (left := [i for i, solution in enumerate(found) if solution is None]) and problem.bounds is not None:
+            return None
 
         def work(place: int) -> Solution:
             with np.errstate(all="ignore"):
@@ -88,7 +84,7 @@ class Paths:
         """A typical member, and what each has of its own."""
         xp, shape = self.route.xp, (len(weights), *alphas.shape)
         roomy = problem.n_coef > MAX_UNROLLED and problem.family.tame and not (problem.family.box or problem.spares)
-        if self.automatic and roomy and problem.l1 is None and problem.l2 is not None:
+        if problem.automatic and roomy and problem.l1 is None and problem.l2 is not None:
             # Proximal steps share one Hessian among a tile's members, where Newton's would take one for each.
             problem = problem.replace(l1=0 * problem.l2, matrix_free=problem.n_columns > 2 * problem.n_rows)
         terms = {name: term for name in ("l1", "l2") if (term := getattr(problem, name)) is not None}

@@ -8,7 +8,7 @@ import jax
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxreg.arrays import Array, namespace
+from jaxreg.arrays import Array, members_from, namespace
 from jaxreg.fitting import staged, threads
 from jaxreg.inputs.route import Route
 from jaxreg.resampling.simulation.sampler import Sampler
@@ -58,7 +58,7 @@ def predict_replicates(
     if route.traced:
         return staged.map_members(tile, size, width)
     # On one thread: two of a user's programs at once might deadlock in LAPACK.
-    done = threads.walk(lambda begin: tile(threads.members_from(begin, width, size)), size, width, 2**40)
+    done = threads.walk(lambda begin: tile(members_from(begin, width, size)), size, width, 2**40)
     return route.xp.concatenate(done)[:size]
 
 

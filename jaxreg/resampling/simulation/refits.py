@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxreg import backend
-from jaxreg.arrays import Array, fresh, namespace
+from jaxreg.arrays import Array, fresh, members_from, namespace
 from jaxreg.fitting import threads, tiles
 from jaxreg.fitting.devices import Spread
 from jaxreg.fitting.drawn import complete, solve_drawn
@@ -102,10 +102,10 @@ def _solve_nested(problem: Problem, size: int, draw: Draw, n_cases: int) -> Solu
     width = spread.width(tiles.power_of_two(room // each, spread.share))
 
     def work(begin: int) -> tuple[Array, Array, Array]:
-        tile = placed.replace(**draw(threads.members_from(begin, width, size)))
+        tile = placed.replace(**draw(members_from(begin, width, size)))
         return jax.device_get(spread.call(_attempt, tile))
 
-    draw(threads.members_from(0, width, size))  # compiled once, before the threads want it
+    draw(members_from(0, width, size))  # compiled once, before the threads want it
     done = threads.walk(work, size, width, 4 * each, counts=n_cases)
     coef, objective, sound = (np.concatenate(parts)[:size].swapaxes(0, 1) for parts in zip(*done, strict=True))
     status = np.where(sound, Status.OK.value, Status.NOT_CONVERGED.value).astype(np.int32)

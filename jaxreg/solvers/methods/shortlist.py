@@ -15,7 +15,7 @@ from jax import lax
 from jaxreg.arrays import Array, pytree
 from jaxreg.linalg.designs import HeldDesign
 from jaxreg.models.families.base import ANY, Family
-from jaxreg.models.families.robust import OUTLIER_CURVATURE, Quantile
+from jaxreg.models.families.robust import Quantile
 from jaxreg.models.links import Function
 from jaxreg.solvers.methods.interior import solve_by_interior_point
 from jaxreg.solvers.methods.newton import Limits, Outcome, Point, Proposal, Verdict, minimise
@@ -26,6 +26,7 @@ from jaxreg.solvers.objective.rows import Rows
 from jaxreg.solvers.problem import Problem
 
 MAX_SMOOTHING_STEPS = 40
+FAR_CURVATURE = 0.3  # as a share of a row's weight in IRLS
 NEAR_ENOUGH = 0.2  # a step that moves the fit by this share of the band's half-width ends the smoothing
 
 
@@ -98,9 +99,10 @@ class _Smoothed(Family):
         return u * (0.75 - 0.25 * u * u) + (0.5 - self.tau)
 
     def curvature(self, eta: Array, y: Array) -> Array:
-        # The floor gives a step to a column that has no row in the band.
+        # The floor keeps a column that has no row in the band, such as a rare dummy, from stepping far past its rows.
         size = jnp.abs(eta - y) * (1 / self.nuisance)
-        return jnp.maximum(0.75 * (1 - size * size), OUTLIER_CURVATURE / (1 + size)) * (1 / self.nuisance)
+        floor = FAR_CURVATURE * jnp.where(eta < y, self.tau, 1 - self.tau) / (1 + size)
+        return jnp.maximum(0.75 * (1 - size * size), floor) * (1 / self.nuisance)
 
     @property
     def estimates(self) -> bool:
@@ -115,9 +117,8 @@ class _Smoothed(Family):
             error = jnp.maximum(factor, 1 / factor)
             return jnp.where(error > 1.4, width * factor, width), (error > 3).any(), count + 1
 
-        return lax.while_loop(lambda state: state[1] & (state[2] < 4), advance, (self.nuisance, jnp.asarray(True), 0))[
-            0
-        ]
+        state = (self.nuisance, jnp.asarray(True), jnp.int32(0))
+        return lax.while_loop(lambda state: state[1] & (state[2] < 4), advance, state)[0]
 
 
 class _UntilNear(NamedTuple):

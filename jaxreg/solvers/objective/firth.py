@@ -1,11 +1,11 @@
 """Rows whose loss includes Firth's penalty: minus half the log-determinant of the Fisher information."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax.numpy as jnp
 
 from jaxreg.arrays import Array
-from jaxreg.linalg.designs import LongDesign
 from jaxreg.linalg.inverse import invert, log_determinant, with_unit_diagonal
 from jaxreg.solvers.objective.rows import Rows
 
@@ -17,31 +17,32 @@ class FirthRows(Rows):
     strength: Array  # (B,): one over the total weight
 
     def gradient(self, coef: Array) -> Array:
-        return self._augmented(coef).gradient(coef)
+        return self._augmented_sum(coef, Rows._gradient)
 
     def value(self, coef: Array) -> Array:
         # Measured from the greatest information that the design can have, the penalty does not depend on units.
-        greatest, information = (
-            self._information(each)
-            for each in (self._weighted(jnp.full((1, 1), 0.25, self.y.dtype)), self.curvatures(coef))
-        )
-        penalty = (log_determinant(greatest) - log_determinant(information)) / 2
+        quarter = jnp.full((1, 1), 0.25, self.y.dtype)
+        greatest = with_unit_diagonal(self._sum(coef, lambda rows, _: rows.gram(rows._weighted(quarter))))
+        penalty = (log_determinant(greatest) - log_determinant(self._information(coef))) / 2
         return Rows.value(self, coef) + self.strength.astype(penalty.dtype) * penalty
 
     def value_and_gradient(self, coef: Array) -> tuple[Array, Array]:
         return self.value(coef), self.gradient(coef)
 
     def hessian(self, coef: Array, clipped: Array | None = None) -> Array:
-        return self._augmented(coef).hessian(coef)
+        return self._augmented_sum(coef, lambda rows, eta: rows.gram(rows._curvatures(eta, None)))
 
-    def _augmented(self, coef: Array) -> Rows:
-        assert not isinstance(self.design, LongDesign)
-        curvatures = self.curvatures(coef)
-        strength = jnp.expand_dims(self.strength.astype(curvatures.dtype), self.design.row_axis)
-        trials = strength * curvatures * self.design.forms(invert(self._information(curvatures)))
-        weights = self.weights + trials
-        y = (self.weights * self.y + trials / 2) / jnp.where(weights == 0, 1, weights)
-        return Rows(self.family, self.design, y, weights, self.offset, usable=self.usable)
+    def _information(self, coef: Array) -> Array:
+        return with_unit_diagonal(Rows.hessian(self, coef))
 
-    def _information(self, curvatures: Array) -> Array:
-        return with_unit_diagonal(self.design.gram(curvatures))
+    def _augmented_sum(self, coef: Array, function: Callable[[Rows, Array], Array]) -> Array:
+        inverse, strength = invert(self._information(coef)), self.strength.astype(self.y.dtype)
+
+        def term(rows: Rows, eta: Array) -> Array:
+            leverages = rows._curvatures(eta, None) * rows.design.forms(inverse)
+            trials = jnp.expand_dims(strength, rows.design.row_axis) * leverages
+            weights = rows.weights + trials
+            y = (rows.weights * rows.y + trials / 2) / jnp.where(weights == 0, 1, weights)
+            return function(rows.replace(y=y, weights=weights), eta)
+
+        return self._sum(coef, term)

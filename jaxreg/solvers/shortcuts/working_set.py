@@ -1,24 +1,28 @@
-"""A lasso of many columns, one strength after another, by proximal Newton steps on the few that can be active.
+"""A convex GLM, one strength after another, by proximal Newton steps on the columns that can be active.
 
-Those are chosen by the strong rule (Tibshirani et al., 2012), and every other column is checked afterwards.
+Under a lasso those are chosen by the strong rule (Tibshirani et al., 2012), and every other is checked afterwards.
 """
 
-import math
+import functools
 from collections.abc import Iterator
 
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, fresh
+from jaxreg.arrays import Array
+from jaxreg.backend import on_all_cores
+from jaxreg.linalg.chunks import in_chunks
 from jaxreg.models.families.base import ANY, GLM, Family
-from jaxreg.solvers.paths.lines import Lines, Standard
 from jaxreg.solvers.problem import Solution
+from jaxreg.solvers.shortcuts.lines import Lines, Standard
+from jaxreg.solvers.shortcuts.pivoting import Kinks, pivot
 
-LEAST_RATIO = 0.85  # from one strength to the next; more are put in between if need be
 DAMPING = 1e-11  # of the Hessian, which makes duplicate columns harmless
-MAX_STEPS = 25
-MAX_PIVOTS = 60
-PATIENCE = 2
+LEAST_GROWTH = 32  # so many columns may join the set at once, or half as many as are active
+RUNGS = 0.02 * 0.6 ** np.arange(30)  # of the strength that leaves nothing
+MAX_DRIFT = 1.0  # in eta, over which a Hessian is kept
+MAX_STEPS = 60
+BLOCK_CELLS = 2**17
 EPS = np.finfo(float).eps
 
 
@@ -42,9 +46,13 @@ class _KeptGram:
     """What the paths on one design share: least squares' Hessian, on the columns that have been asked for so far."""
 
     def __init__(self, rows: Standard) -> None:
-        self.rough = rows.columns.astype(np.float32)  # enough to show that most columns are far from entering
         self.rows, self.slots, self.count = rows, np.full(len(rows.columns), -1), 0
         self.weighted, self.matrix = np.empty((0, len(rows.share))), np.empty((0, 0))
+
+    @functools.cached_property
+    def rough(self) -> np.ndarray:
+        """The columns in float32, which is enough to show that most are far from entering."""
+        return self.rows.columns.astype(np.float32)
 
     def block(self, chosen: np.ndarray) -> np.ndarray:
         new = chosen[self.slots[chosen] < 0]
@@ -69,32 +77,33 @@ class _Walk:
         self.offset: Array = 0 if self.family.quadratic else rows.offset
         self.y = y - rows.offset if self.family.quadratic else y
         self.tol = lines.tol[0]
+        self.kept: tuple[Array, Array, Array] | None = None  # a Hessian: its columns' places, and where it was taken
         if self.problem.intercept and self.family.quadratic:
             self.level = rows.share @ self.y
             self.y = self.y - self.level
         elif self.problem.intercept:
-            coef[0] = float(self.family.functions.eta(rows.share @ y)) - rows.share @ rows.offset
+            coef[0] = self.family.functions.eta_of(rows.share @ y) - rows.share @ rows.offset
         self._move(coef, np.arange(len(coef)), 0)
         self.first_curvature = rows.share @ self.curvature
         self.spread = np.sqrt(rows.share @ np.square(self.slope)) / self.first_curvature
 
     def along(self, alphas: np.ndarray) -> Iterator[tuple[np.ndarray, float, int]]:
         """The coefficients, objective and steps at each strength, up to the first that is not settled."""
-        if not (np.isfinite(self.loss) and self.family.in_support(self.y).all() and self.l1.any()):
+        if not (np.isfinite(self.loss) and self.family.in_support(self.y).all()):
             return
         if not self.family.quadratic and np.ptp(self.y) == 0:  # the intercept alone may run off
             return
-        last = np.abs(self.gradient[self.l1 > 0] / self.l1[self.l1 > 0]).max()
-        trail = [(last, self.coef, self.gradient)]
+        trail = [(np.abs(self.gradient / self.l1).max(initial=0, where=self.l1 > 0), self.coef, self.gradient)]
+        # As wide data near an exact fit, a long stride would change too many signs at once.
+        rungs = RUNGS * trail[0][0] * (len(self.coef) > len(self.y))
         for target in alphas[alphas > 0]:
-            count = math.ceil(math.log(target / last) / math.log(LEAST_RATIO)) if target < last else 1
-            for alpha in target * (last / target) ** (np.arange(count)[::-1] / count):
+            for alpha in (*rungs[(rungs > 1.2 * target) & (rungs < trail[-1][0] / 1.2)], target):
                 if (n_steps := self._solve(alpha, trail)) is None:
                     return
                 trail = [trail[-1], (alpha, self.coef, self.gradient)]
-            last, coef = min(last, target), self.coef.copy()
+            coef = self.coef.copy()
             coef[0] += self.level
-            yield coef, self._objective(target), n_steps or 0
+            yield coef, self._objective(target), n_steps
 
     def _solve(self, alpha: float, trail: list[tuple[float, Array, Array]]) -> int | None:
         l1, l2, pivots = alpha * self.l1, alpha * self.l2, np.zeros(1)
@@ -117,15 +126,19 @@ class _Walk:
                 # A free column without curvature of its own is collinear, or separates the data.
                 return n_steps if (pivots[: free.sum()] > 1e-7 * self.first_curvature).all() else None
             candidates |= (self.coef != 0) | (residual > 0)
+            (waiting,) = (candidates & self.present & ~free & (self.coef == 0)).nonzero()
+            if (spare := len(waiting) - max(np.count_nonzero(self.coef) // 2, LEAST_GROWTH)) > 0:
+                candidates[waiting[np.argpartition(abs(pull[waiting]) / l1[waiting], spare)[:spare]]] = False
             chosen = np.concatenate([np.flatnonzero(free), np.flatnonzero(candidates & self.present & ~free)])
             if n_steps:
                 signs = np.where(self.coef != 0, np.sign(self.coef), -np.sign(pull) * (residual > 0))
             hessian, room = self._hessian(chosen), len(self.y) if not l2.any() else len(chosen)
             hessian.flat[:: len(chosen) + 1] += l2[chosen] + DAMPING * (self.rows.share @ self.curvature)
-            found = _pivot(hessian, pull[chosen], self.coef[chosen], l1[chosen], signs[chosen], room, rounding / 2)
-            if found is None or not self._advance(alpha, chosen, found[0]):
+            start, kinks = self.coef[chosen], Kinks(*[l1[chosen]] * 2)
+            face = pivot(hessian, pull[chosen] - hessian @ start, kinks, start, signs[chosen], room, rounding / 2)
+            if face is None or not self._advance(alpha, chosen, face.coef):
                 return None
-            pivots = found[1]
+            pivots = np.square(face.factor.diagonal()) if len(face.active) else np.ones(1)
         return None
 
     def _advance(self, alpha: float, chosen: np.ndarray, goal: np.ndarray) -> bool:
@@ -141,18 +154,22 @@ class _Walk:
     def _move(self, coef: np.ndarray, chosen: np.ndarray, alpha: float) -> None:
         """To `coef`, which is 0 outside the `chosen` columns."""
         columns, share = self.rows.columns, self.rows.share
-        own = columns if len(chosen) == len(coef) and alpha == 0 else columns[chosen]
-        eta = coef[chosen] @ own + self.offset
+        whole = 4 * len(chosen) > len(coef)  # and then to gather them would cost more than it saves
+        own = columns if whole else columns[chosen]
+        self.eta = eta = (coef if whole else coef[chosen]) @ own + self.offset
         if self.family.quadratic:
             losses, self.slope, self.curvature = np.square(eta - self.y) / 2, eta - self.y, np.ones(len(eta))
         else:
-            losses, self.slope, self.curvature = np.asarray(_terms(self.family, eta, fresh(self.y)))
-        loads, size = share * self.slope, np.sqrt(share @ np.square(self.slope)) or 1
-        gradient = size * (self.gram.rough @ (loads / size).astype(np.float32)).astype(float)
-        near = np.abs(gradient) + 1e-4 * size > alpha * self.l1
+            losses, self.slope, self.curvature = in_chunks(lambda *rows: [_terms(self.family, *rows)], eta, self.y)[0]
+        self.coef, self.loss, loads = coef, share @ losses, share * self.slope
+        if whole:
+            self.gradient = columns @ loads
+            return
+        size = np.sqrt(loads @ self.slope) or 1
+        self.gradient = size * (self.gram.rough @ (loads / size).astype(np.float32)).astype(float)
+        near = np.abs(self.gradient) + 1e-4 * size > alpha * self.l1
         near[chosen] = False
-        gradient[chosen], gradient[near] = own @ loads, columns[near] @ loads
-        self.coef, self.loss, self.gradient = coef, share @ losses, gradient
+        self.gradient[chosen], self.gradient[near] = own @ loads, columns[near] @ loads
 
     def _objective(self, alpha: float) -> float:
         return self.loss + alpha * (self.l1 @ np.abs(self.coef) + self.l2 @ np.square(self.coef) / 2)
@@ -160,54 +177,28 @@ class _Walk:
     def _hessian(self, chosen: np.ndarray) -> np.ndarray:
         if self.family.quadratic:
             return self.gram.block(chosen)
-        weighted = self.rows.columns[chosen] * np.sqrt(self.rows.share * self.curvature)
-        return weighted @ weighted.T
+        if self.kept is not None and self.family.steady:
+            places, eta, hessian = self.kept
+            if (places[chosen] >= 0).all() and np.abs(self.eta - eta).max() <= MAX_DRIFT * min(len(chosen) / 100, 1):
+                return hessian[places[chosen]].take(places[chosen], 1)
+        columns, roots, step = (
+            self.rows.columns,
+            np.sqrt(self.rows.share * self.curvature),
+            max(BLOCK_CELLS // len(chosen), 1024),
+        )
+
+        def total(beginnings: range) -> np.ndarray:
+            blocks = (columns[chosen, begin : begin + step] * roots[begin : begin + step] for begin in beginnings)
+            return functools.reduce(np.add, (block @ block.T for block in blocks))
+
+        hessian, places = (
+            functools.reduce(np.add, on_all_cores(total, range(0, len(roots), step))),
+            np.full(len(columns), -1),
+        )
+        places[chosen], self.kept = np.arange(len(chosen)), (places, self.eta, hessian.copy())
+        return hessian
 
 
 @jax.jit
 def _terms(family: Family, eta: Array, y: Array) -> Array:
     return jax.numpy.stack([family.loss(eta, y), family.slope(eta, y), family.curvature(eta, y)])
-
-
-def _pivot(
-    hessian: Array, gradient: Array, start: Array, l1: Array, signs: Array, room: int, slack: float
-) -> tuple[Array, Array] | None:
-    """The minimum of a quadratic with `gradient` at `start`, plus an L1 term; and its squared Cholesky pivots.
-
-    This is block principal pivoting (Júdice and Pires, 1994) from a guess at the `signs`, of which at most `room` can
-    be other than 0. It changes all wrong signs at once. If that stops helping, it begins again and changes one at a
-    time, never going uphill.
-    """
-    from scipy.linalg import lapack  # slow to import
-
-    linear, excess, point = gradient - hessian @ start, np.abs(gradient) - l1, start
-    fewest, patience = math.inf, 0
-    for _ in range(MAX_PIVOTS + 2 * len(start)):
-        active = np.flatnonzero((signs != 0) | (l1 == 0))
-        if len(active) > room and patience >= 0:
-            rank = np.where((l1 == 0) | (start != 0), np.inf, excess)[active]
-            signs[active[np.argsort(-rank)[room:]]] = 0
-            active = np.flatnonzero((signs != 0) | (l1 == 0))
-        coef, pivots = np.zeros(len(start)), np.ones(1)
-        if len(active):
-            face = hessian[active].take(active, 1).T
-            factor, coef[active], failed = lapack.dposv(face, -(linear + l1 * signs)[active], 1, overwrite_a=True)
-            if failed:
-                return None
-            pivots = np.square(np.diagonal(factor))
-        pull = linear + hessian @ coef
-        excess = np.abs(pull) - l1
-        leaving, entering = (l1 > 0) & (coef * signs < 0), (l1 > 0) & (signs == 0) & (excess > slack)
-        if (n_wrong := leaving.sum() + entering.sum()) == 0:
-            return coef, pivots
-        if patience >= 0:
-            fewest, patience = min(fewest, n_wrong), PATIENCE if n_wrong < fewest else patience - 1
-            signs = np.where(entering, -np.sign(pull), signs * ~leaving) if patience >= 0 else np.sign(start)
-        elif leaving.any():
-            lengths = np.where(leaving, point / (point - coef), np.inf)
-            signs[lengths.argmin()] = 0
-            point = point + lengths.min() * (coef - point)
-        else:
-            point, steepest = coef, np.where(entering, excess, 0).argmax()
-            signs[steepest] = -np.sign(pull[steepest])
-    return None

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, members_from
 from jaxreg.linalg.conjugate import solve_symmetric
 from jaxreg.linalg.products import matmul
-from jaxreg.solvers.paths.lines import Lines, Standard
 from jaxreg.solvers.problem import Problem, Solution
+from jaxreg.solvers.shortcuts.lines import Lines, Standard
 
 BLOCK_CELLS = 2**17
 MAX_STEPS = 100
@@ -20,7 +20,12 @@ MAX_STEPS = 100
 def is_uniform(problem: Problem) -> bool:
     """Whether the penalty is one ridge term, which spares no column."""
     l2 = problem.l2
-    return problem.l1 is None and l2 is not None and len(l2) == 1 and bool(l2[0, problem.intercept :].all())
+    return (
+        problem.l1 is None
+        and l2 is not None
+        and len(l2) == 1
+        and bool(l2[0, problem.intercept : problem.n_columns].all())
+    )
 
 
 class Spectrum(NamedTuple):
@@ -82,7 +87,7 @@ class Spectrum(NamedTuple):
         width = min(max(BLOCK_CELLS // max(len(self.places), 1), 8), len(share))
         residuals = np.empty((len(share), *self.lines.alphas.shape[::2]))
         for begin in range(0, len(share), width):
-            block = np.minimum(np.arange(begin, begin + width), len(share) - 1)
+            block = members_from(begin, width, len(share))
             portions = None
             if problem.standardize:  # of each column's variance
                 portions = removed[block] * np.square(self.rows.columns[:, block][self.places])

@@ -9,11 +9,22 @@ from jaxreg.solvers.geometry.basis import Scaling, scaling_of
 from jaxreg.solvers.objective.penalised import standard_penalties
 from jaxreg.solvers.problem import Problem, Solution, Status
 
+BLOCK_CELLS = 2**15
+
+
+def is_open(problem: Problem) -> bool:
+    """Whether short cuts may be tried. Of bounds, they take only those on a sign."""
+    on_host = isinstance(problem.start, np.ndarray) and problem.dtype == np.float64
+    signs = (((bound == 0) | np.isinf(bound)).all() for bound in problem.bounds or ())
+    return on_host and problem.automatic and problem.groups is None and all(signs)
+
 
 class Lines(NamedTuple):
     """Fits with the same weights: of each response, under each mix of the penalty's terms, at each strength."""
 
-    problem: Problem  # with weights (1, n), y (B, n), and strengths (R, k) for an alpha of 1
+    problem: (
+        Problem  # with plain columns for features, weights (1, n), y (B, n), and strengths (R, k) for an alpha of 1
+    )
     alphas: np.ndarray  # (B, R, L), descending
 
     @property
@@ -22,12 +33,9 @@ class Lines(NamedTuple):
 
     def strengths(self, scaling: Scaling) -> tuple[np.ndarray, np.ndarray]:
         """On standard coefficients, each (k, R)."""
-        shape, terms = (
-            (self.problem.n_coef, self.alphas.shape[1]),
-            standard_penalties(self.problem, scaling, scaling.spread),
-        )
-        l1, l2 = (np.broadcast_to(0.0 if term is None else term, shape) for term in terms)
-        return l1, l2
+        zeros = np.zeros((self.problem.n_coef, self.alphas.shape[1]))
+        l1, l2 = standard_penalties(self.problem, scaling, scaling.spread)
+        return zeros if l1 is None else l1 + zeros, zeros if l2 is None else l2 + zeros
 
     def standardised(self) -> "Standard":
         problem, kept = self.problem, self.problem.weights[0] > 0
@@ -35,7 +43,10 @@ class Lines(NamedTuple):
             np.asarray(part if kept.all() else part[:, kept], float)
             for part in (problem.X, problem.y, problem.offset, problem.weights)
         )
-        columns, share = np.ascontiguousarray(problem.replace(X=X).design()[0]), weights[0] / weights.sum()
+        columns, share = np.empty((problem.n_columns, len(weights[0]))), weights[0] / weights.sum()
+        columns[:1], step = 1, max(BLOCK_CELLS // len(columns), 64)
+        for begin in range(0, len(share), step):  # a transposition is far faster within the cache
+            columns[int(problem.intercept) :, begin : begin + step] = X[0, begin : begin + step].T
         # In place, since `standardise_exactly` would take longer than a short path.
         anchor = columns[:, :1].copy()
         columns -= anchor
@@ -51,22 +62,19 @@ class Lines(NamedTuple):
 
     def solution(self, scaling: Scaling, coef: np.ndarray, objective: np.ndarray, n_steps: np.ndarray) -> Solution:
         """From standard `coef` (k, members), which are NaN where a member is unsettled."""
-        unpenalised = np.add(*self.strengths(scaling)).min(1, keepdims=True) == 0
-        null_vector = np.zeros_like(scaling.scale)
-        if (scaling.constant & unpenalised).any():
-            null_vector = scaling.to_user(np.where(scaling.constant & unpenalised, generic_vector(len(coef), float), 0))
-        coef, null_vector = scaling.to_user(coef).T, null_vector.T.repeat(coef.shape[1], 0)
+        coef, null_vector = scaling.to_user(coef).T, self.null_vector(scaling).T.repeat(coef.shape[1], 0)
         settled = np.isfinite(coef.sum(1) + objective) & (self.alphas.ravel() > 0)
-        status = np.where(settled, Status.OK.value, Status.NOT_CONVERGED.value).astype(np.int32)
-        return Solution(
-            coef,
-            objective,
-            status,
-            np.broadcast_to(n_steps, status.shape).astype(np.int32),
-            null_vector,
-            np.zeros_like(coef),
-            None,
-        )
+        status = ~settled * np.int32(Status.NOT_CONVERGED.value)
+        n_steps = np.full(len(status), n_steps, np.int32)
+        return Solution(coef, objective, status, n_steps, null_vector, np.zeros(coef.shape), None)
+
+    def null_vector(self, scaling: Scaling) -> np.ndarray:
+        """(k, 1), in the constant columns that no penalty holds."""
+        if not scaling.constant.any():
+            return np.zeros((self.problem.n_coef, 1))
+        unpenalised = np.add(*self.strengths(scaling)).min(1, keepdims=True) == 0
+        generic = generic_vector(self.problem.n_coef, float)
+        return scaling.to_user(np.where(self.problem.per_class(scaling.constant) & unpenalised, generic, 0))
 
 
 class Standard(NamedTuple):

@@ -1,0 +1,100 @@
+"""Which short cut, if any, solves one problem."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxreg.backend import MIN_LARGE_CELLS
+from jaxreg.solvers.problem import Problem, Solution
+from jaxreg.solvers.shortcuts.gram_paths import EPS, MARGIN, exactly
+from jaxreg.solvers.shortcuts.lines import Lines, is_open
+from jaxreg.solvers.shortcuts.moments import Moments
+from jaxreg.solvers.shortcuts.ridge import is_uniform
+from jaxreg.solvers.shortcuts.working_set import can_follow, follow
+
+MAX_DENSE_COLUMNS = 300  # beyond which a lasso's Gram matrix costs more than its working set
+MIN_BLAS_COLUMNS = 100  # beyond which BLAS, which knows that a Hessian is symmetric, outruns compiled code
+LEAST_OBJECTIVE = 1e-5  # of the response's mean square. Below it, the sums have lost too many of its digits
+
+
+def has_short_cut(problem: Problem) -> bool:
+    return (problem.family.quadratic or _by_rows(problem) or _by_working_set(problem)) and is_open(problem)
+
+
+def solve_alone(problem: Problem, otherwise: Callable[[Problem], Solution]) -> Solution | None:
+    """None unless it is settled. `otherwise` solves a smaller problem that this one may be reduced to."""
+    if not (problem.weights.min() >= 0 and problem.weights.any()):
+        return None
+    if problem.features is not None:
+        X = problem.replace(X=np.asarray(problem.X, float), intercept=False).design().mT
+        problem = problem.replace(X=X, features=None, origin=None)
+    lines, solution = Lines(problem, np.ones((1, 1, 1))), None
+    with np.errstate(all="ignore"):
+        if _by_rows(problem):
+            solution = _in_the_row_space(lines, otherwise)
+        elif _by_moments(problem):
+            solution = _from_moments(lines)
+        if (solution is None or solution.status[0]) and _by_working_set(problem):
+            solution = follow(lines)
+    return None if solution is None or solution.status[0] else solution
+
+
+def _is_wide(problem: Problem) -> bool:
+    return problem.n_columns > 1.25 * problem.n_rows + 16
+
+
+def _by_rows(problem: Problem) -> bool:
+    return _is_wide(problem) and is_uniform(problem) and problem.bounds is None
+
+
+def _by_moments(problem: Problem) -> bool:
+    regular = not _is_wide(problem) if problem.l2 is not None else problem.n_columns <= problem.n_rows
+    return (
+        problem.family.quadratic
+        and regular
+        and (problem.n_columns <= MAX_DENSE_COLUMNS or not _by_working_set(problem))
+    )
+
+
+def _by_working_set(problem: Problem) -> bool:
+    large = MIN_BLAS_COLUMNS < problem.n_columns < problem.n_rows and problem.X.size >= MIN_LARGE_CELLS
+    large = large and not (problem.family.quadratic or problem.firth)
+    return (problem.l1 is not None or large) and problem.bounds is None and can_follow(problem.family)
+
+
+def _from_moments(lines: Lines) -> Solution | None:
+    if (gram := Moments(lines.problem).gram(lines)) is None or (solution := exactly(gram)) is None:
+        return None
+    if solution.objective[0] > LEAST_OBJECTIVE * gram.squares[0] or solution.status[0]:
+        return solution
+    # The fit is nearly exact, so its residuals give the objective.
+    rows, standard = lines.standardised(), gram.scaling.from_user(solution.coef.T)
+    standard[0] += gram.level - standard[0] if lines.problem.intercept else 0
+    (l1, l2), residuals = lines.strengths(gram.scaling), rows.y - rows.offset - standard.T @ rows.columns
+    penalty = (l1 * abs(standard) + l2 * standard * standard / 2).sum()
+    return solution._replace(objective=np.square(residuals) @ rows.share / 2 + penalty)
+
+
+def _in_the_row_space(lines: Lines, solve: Callable[[Problem], Solution]) -> Solution | None:
+    """A ridge fit lies in the span of the rows. So it is the fit to n columns whose rows have the same products."""
+    from scipy.linalg import lapack  # slow to import
+
+    problem, rows, first = lines.problem, lines.standardised(), int(lines.problem.intercept)
+    n, n_classes, kept = problem.n_rows, problem.family.n_predictors, np.flatnonzero(problem.weights[0])
+    ridge = lines.strengths(rows.scaling)[1][first : problem.n_columns]
+    unit = np.where(constant := rows.scaling.constant[first:], 0, ridge**-0.5)
+    columns = rows.columns[first:]
+    columns *= unit
+    factor, order, rank, _ = lapack.dpstrf((columns.T @ columns).T, lower=1, overwrite_a=True)
+    if not (rank and MARGIN * EPS * (factor[0, 0] / factor[rank - 1, rank - 1]) ** 2 < lines.tol[0]):
+        return None
+    factor, order, X = np.tril(factor)[:, :rank], order - 1, np.zeros((1, n, n))
+    X[0, kept[order], :rank] = factor
+    l2 = np.tile(np.arange(first + n) >= first, n_classes)[None].astype(float)
+    if (found := solve(problem.replace(X=X, l2=l2, start=np.nan * l2, standardize=False))).status[0]:
+        return None
+    coef, dual = found.coef.reshape(n_classes, -1).T, np.zeros((len(kept), n_classes))
+    dual[order[:rank]] = lapack.dtrtrs(factor[:rank], coef[first : first + rank], lower=1, trans=1)[0]
+    standard = np.vstack([coef[:first], unit * (columns @ dual)]).T.reshape(-1, 1)
+    null_vector = lines.null_vector(rows.scaling).T if constant.any() else np.zeros_like(standard.T)
+    return found._replace(coef=rows.scaling.to_user(standard).T, null_vector=null_vector, direction=0 * null_vector)

@@ -1,0 +1,122 @@
+"""A least-squares problem as its Gram matrix, after which its rows are not needed."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxreg.arrays import Array
+from jaxreg.backend import on_all_cores
+from jaxreg.solvers.geometry.basis import Scaling, scaling_of
+from jaxreg.solvers.problem import Problem, Solution
+from jaxreg.solvers.shortcuts.lines import Lines
+
+BLOCK_CELLS = 2**17
+LEAST_VARIANCE = 1e-6  # of a column's mean square, below which it has lost too many digits
+
+
+class Gram(NamedTuple):
+    """Of the standard columns that vary, about their means if there is an intercept."""
+
+    lines: Lines
+    matrix: np.ndarray
+    moments: np.ndarray  # (columns, B): their products with each response
+    squares: np.ndarray  # (B,), of the responses
+    level: np.ndarray  # (B,): the standard intercepts
+    scaling: Scaling
+    places: np.ndarray  # of those columns among the coefficients
+    cancellation: float  # by which rounding in the sums was magnified
+
+    def solution(self, slopes: np.ndarray, objective: np.ndarray, n_steps: np.ndarray) -> Solution:
+        coef = np.zeros((self.lines.problem.n_coef, len(objective)))
+        coef[0], coef[self.places] = self.level.repeat(len(objective) // len(self.level)), slopes
+        return self.lines.solution(self.scaling, coef, objective, n_steps)
+
+
+class _Sums(NamedTuple):
+    """Weighted sums over some rows."""
+
+    total: Array
+    x: Array  # (p,)
+    y: Array  # (B,)
+    xx: Array
+    xy: Array  # (B, p)
+    yy: Array
+
+    def plus(self, other: "_Sums") -> "_Sums":
+        return _Sums(*map(np.add, self, other))
+
+
+class Moments:
+    """Of a problem's rows, and so cheaply of any weights that lack only a few of them."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.X, self.y = problem.X[0], np.subtract(problem.y, problem.offset, dtype=float)
+        self.weights = np.asarray(problem.weights[0], float)
+        # Measured from one of its own values, a column loses nothing to a large mean, and a constant one is all zeros.
+        first = self.weights.argmax()
+        self.anchor, self.level = (part * float(problem.intercept) for part in (self.X[first], self.y[:, first]))
+        if self.X.size > BLOCK_CELLS // 8:  # 0 serves a column that lies about it, and may spare a pass
+            sample = self.X[:: len(self.X) // 64 + 1].astype(float)
+            self.anchor[abs(sample.mean(0)) <= 2 * sample.std(0)] = 0
+        self.y -= self.level[:, None]
+        self.sums = self._over(self.weights)
+        self.varying = self.sums.xx.diagonal() > 1e-280
+        self.usable = self.varying.all() or (self.varying.any() and self._rest_are_constant())
+
+    def gram(self, lines: Lines) -> Gram | None:
+        """For the weights of these lines; None if too many digits would be lost."""
+        problem, first = lines.problem, int(lines.problem.intercept)
+        sums, places = self._reweighted(problem.weights[0]), np.flatnonzero(self.varying)
+        _, mean, level, matrix, moments, squares = (part / sums.total for part in sums)
+        variance, squares = matrix.diagonal() - mean * mean, squares - first * level * level
+        kept = ((variance if first else matrix.diagonal()) * sums.total / self.sums.xx.diagonal())[places]
+        kept = min(kept.min(initial=1), (squares * sums.total / self.sums.yy).min(initial=1, where=self.sums.yy != 0))
+        spread_known = first or (variance >= LEAST_VARIANCE * matrix.diagonal()).all()
+        if not (self.usable and spread_known and kept > LEAST_VARIANCE):
+            return None
+        centre, spread = np.zeros((2, problem.n_coef, 1))
+        centre[first:, 0], spread[first:, 0] = self.anchor + mean, np.sqrt(variance)
+        scaling = scaling_of(centre, spread, problem.intercept)
+        if first:
+            matrix, moments = matrix - mean[:, None] * mean, moments - level[:, None] * mean
+        if len(places) < len(matrix):
+            matrix, moments = matrix[places][:, places], moments[:, places]
+        if scaling.constant[places := places + first].any():
+            return None
+        unit = 1 / scaling.scale[places]
+        matrix *= unit
+        matrix *= unit.T
+        return Gram(lines, matrix, moments.T * unit, squares, first * (self.level + level), scaling, places, 1 / kept)
+
+    def _rest_are_constant(self) -> bool:
+        """If not, their squares have underflowed, or are NaN."""
+        return bool((self.X[:, ~self.varying][self.weights != 0] == self.anchor[~self.varying]).all())
+
+    def _reweighted(self, weights: np.ndarray) -> _Sums:
+        if not (lost := self.weights - weights).any():
+            return self.sums
+        if (lost < 0).any() or 2 * lost.sum() > self.sums.total:
+            return self._over(np.asarray(weights, float))
+        return _Sums(*map(np.subtract, self.sums, self._over(lost)))
+
+    def _over(self, weights: np.ndarray) -> _Sums:
+        """In blocks that stay in cache, so that X is never copied whole."""
+        rows, step = (
+            None if weights.all() else np.flatnonzero(weights),
+            max(BLOCK_CELLS // max(len(self.anchor), 1), 1024),
+        )
+
+        def block(begin: int) -> _Sums:
+            some = slice(begin, begin + step) if rows is None else rows[begin : begin + step]
+            X, y, own = self.X[some], self.y[:, some], weights[some]
+            X = X - self.anchor if self.anchor.any() or X.dtype != float else X
+            scaled, loads = X if (own == 1).all() else X * np.sqrt(own)[:, None], y * own
+            return _Sums(own.sum(), own @ X, y @ own, scaled.T @ scaled, loads @ X, np.vecdot(loads, y))
+
+        def total(beginnings: range) -> _Sums:
+            with np.errstate(all="ignore"):
+                return functools.reduce(_Sums.plus, map(block, beginnings))
+
+        beginnings = range(0, max(len(weights if rows is None else rows), 1), step)
+        return functools.reduce(_Sums.plus, on_all_cores(total, beginnings))
