@@ -107,7 +107,8 @@ def coverage(scheme: str, simulate: Callable[[Generator], Dataset], n_datasets: 
 
 
 def cost_of_bca() -> float:
-    job, model = WORKLOADS["boot-logistic"].job("standard"), jaxreg.Model(jaxreg.Binomial())
+    job = WORKLOADS["boot-logistic"].job("standard")
+    model = jaxreg.Model(jaxreg.Binomial())
 
     def seconds(method: Any) -> float:
         began = time.perf_counter()

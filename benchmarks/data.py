@@ -16,10 +16,8 @@ def simulated(model: str, kind: Kind, n: int, p: int, size: int, alpha: float, t
     if kind in ("groups", "genes", "scan"):
         return genes(n, p, size) if kind == "genes" else (groups if kind == "groups" else scan)(model, n, p, size)
     rng, many = np.random.default_rng(0), kind in ("responses", "datasets")
-    X, correlation = (
-        rng.standard_normal((size, n, p) if kind == "datasets" else (n, p)),
-        0.5 + 0.45 * (trait == "collinear"),
-    )
+    X = rng.standard_normal((size, n, p) if kind == "datasets" else (n, p))
+    correlation = 0.5 + 0.45 * (trait == "collinear")
     for j in range(1, p):
         X[..., j] = correlation * X[..., j - 1] + (1 - correlation**2) ** 0.5 * X[..., j]
     if trait == "dummies":
@@ -33,7 +31,8 @@ def from_reference(case: Path, model: str, kind: Kind, size: int, alpha: float) 
     """The columns and the response of one of the tests' reference cases."""
     about = json.loads(case.read_text())
     table = np.genfromtxt(case.with_name(about["data"]), delimiter=",", names=True, deletechars="", replace_space=" ")
-    X, y = np.column_stack([table[name] for name in about["x"]]), table[about["y"]].copy()
+    X = np.column_stack([table[name] for name in about["x"]])
+    y = table[about["y"]].copy()
     return Job(model, kind, X, y, size, alpha * y.std())
 
 
@@ -50,7 +49,8 @@ def groups(model: str, n: int, p: int, size: int) -> Job:
 def genes(n: int, p: int, size: int, changed: int = 0, by: float = 2) -> Job:
     """Dispersions that scatter about a trend in the mean. The last column is the arm, which changes some."""
     rng = np.random.default_rng(0)
-    X, depth = np.column_stack([rng.standard_normal((n, p - 1)), np.arange(n) % 2]), rng.lognormal(0, 0.25, n)
+    X = np.column_stack([rng.standard_normal((n, p - 1)), np.arange(n) % 2])
+    depth = rng.lognormal(0, 0.25, n)
     means = rng.lognormal(4.5, 1.8, (size, 1))
     theta = 1 / ((0.08 + 2 / means) * rng.lognormal(0, 0.5, (size, 1)))
     fold = np.log(by) * rng.choice([-1, 1], size) * (np.arange(size) < changed)
@@ -60,8 +60,10 @@ def genes(n: int, p: int, size: int, changed: int = 0, by: float = 2) -> Job:
 
 def scan(model: str, n: int, p: int, size: int) -> Job:
     """Null genotypes, of allele frequencies from 1% to 50%."""
-    rng, job = np.random.default_rng(1), simulated(model, "single", n, p, size, 0.0)
-    chance, doses = rng.uniform(0.01, 0.5, size).astype(np.float32), np.empty((n, size), np.int8)
+    rng = np.random.default_rng(1)
+    job = simulated(model, "single", n, p, size, 0.0)
+    chance = rng.uniform(0.01, 0.5, size).astype(np.float32)
+    doses = np.empty((n, size), np.int8)
     for row in doses:
         row[:] = (rng.random((2, size), np.float32) < chance).sum(0, dtype=np.int8)
     return Job(model, "scan", job.X, job.y, size, extra=doses)
@@ -72,7 +74,8 @@ def real(model: str, kind: Kind, size: int, alpha: float) -> Job:
     from statsmodels.datasets import randhie
 
     values = randhie.load_pandas().data.to_numpy(float)
-    X, y = np.ascontiguousarray(values[:, 1:]), _from_visits(model, values[:, 0].copy())
+    X = np.ascontiguousarray(values[:, 1:])
+    y = _from_visits(model, values[:, 0].copy())
     if kind not in ("responses", "datasets"):
         return Job(model, kind, X, y, size, alpha / 5)
     rows = np.random.default_rng(0).integers(len(y), size=(size // 8, 2000))

@@ -57,7 +57,8 @@ def race(name: str, variant: str, repeats: int) -> tuple[str, dict[str, Result]]
                 times[lane].append(own.submit(_time).result())
         results: dict[str, Result] = {}
         for lane, (fits, error, first) in trials.items():
-            warm, memory = statistics.median(times[lane]), processes[lane].submit(_growth).result()
+            warm = statistics.median(times[lane])
+            memory = processes[lane].submit(_growth).result()
             result = Result(warm / fits / lane.speed_up, error, first - warm, memory)
             results[lane.who] = min(result, results.get(lane.who, result))
     return shape, results

@@ -52,7 +52,8 @@ def time_ours(case: Case) -> tuple[Timing, float, str, Weights, Expected]:
 def time_peer(case: Case, who: str, cores: int, weights: Weights, expected: Expected, best: float) -> Timing:
     """At the loosest tolerance that agrees, and credited with so many `cores`. It gives up once behind the `best`."""
     warnings.simplefilter("ignore")
-    job, goal = job_of(case), FLOAT32_ACCURACY if case.interface in ("JAX", "jit", "vmap") else ACCURACY
+    job = job_of(case)
+    goal = FLOAT32_ACCURACY if case.interface in ("JAX", "jit", "vmap") else ACCURACY
     tried, compiles = [], who in ("skglm", "glmax", "firthmodels")
     for tol in CONTENDERS[who].tolerances[::2]:
         try:

@@ -2,7 +2,7 @@
 
 import importlib
 
-from jaxreg import losses, metrics, worlds
+from jaxreg import extend, losses, metrics, worlds
 from jaxreg.fitting.errors import FitError
 from jaxreg.fitting.grouped import GroupFits
 from jaxreg.fitting.result import Fit
@@ -80,6 +80,7 @@ __all__ = [
     "compare",
     "cross_validate",
     "diagnose",
+    "extend",
     "fit",
     "fit_groups",
     "fit_many",

@@ -2,7 +2,7 @@
 
 import dataclasses
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
 import jax
@@ -25,6 +25,21 @@ def namespace(*values: object) -> Any:
 
 def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def masked(ok: Array, values: Array, fill: Any = np.nan) -> Array:
+    """`values` where `ok`, which has their leading axes."""
+    return namespace(ok, values).where(ok.reshape(ok.shape + (1,) * (values.ndim - ok.ndim)), values, fill)
+
+
+def with_rank(array: Array, rank: int) -> Array:
+    """With leading axes of length 1."""
+    return array.reshape((1,) * (rank - array.ndim) + array.shape)
+
+
+def joined(parts: Iterable[T], size: int | None = None) -> T:
+    """Pytrees of members as one, cut to `size`."""
+    return jax.tree.map(lambda *each: namespace(*each).concatenate(each)[:size], *parts)
 
 
 def special(xp: Any) -> Any:

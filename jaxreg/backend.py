@@ -62,6 +62,7 @@ def cpu() -> Backend:
         threads=2 * CORES,
         block_cells=2**17,
         pair_bytes=2**23,
+        compiler_options=(("xla_cpu_prefer_vector_width", 512),),  # where there are such vectors; XLA's default is 256
     )
 
 
@@ -85,7 +86,8 @@ def accelerator(platform: str, memory: int) -> Backend:
 
 def check_room(members: int, numbers: int, *, on_host: bool) -> None:
     """Refuse at once a batch whose results, of so many `numbers` for each member, cannot be held."""
-    needed, memory = 8 * members * numbers, HOST_MEMORY if on_host else current().memory
+    needed = 8 * members * numbers
+    memory = HOST_MEMORY if on_host else current().memory
     if needed > memory:
         raise ValueError(
             f"the results of {members:,} fits would take about {needed / 1e9:,.0f} GB, and the "

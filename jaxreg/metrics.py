@@ -75,7 +75,7 @@ def deviance_explained(y_true: Any, y_pred: Any, family: Family | None = None, *
     xp, route = namespace(rows.y), Route.of([rows.y])
     with route.entered():
         means = (rows.predicted, xp.broadcast_to(rows.mean(rows.y)[..., None], rows.y.shape))
-        own, null = (xp.asarray(family.loss(family.functions.eta(fresh(mean)), fresh(rows.y))) for mean in means)
+        own, null = (xp.asarray(family.loss(family.eta_of(mean), fresh(rows.y))) for mean in means)
     return rows.explained(xp.where(family.in_support(rows.y), own, np.nan), null)
 
 
@@ -91,7 +91,8 @@ def log_loss(y_true: Any, y_pred: Any, *, weights: Any = None, classes: Any = No
 def roc_auc(y_true: Any, y_pred: Any, *, weights: Any = None) -> Array:
     """The chance that a positive row has a higher score than a negative one; ties count half. NaN without both."""
     rows = _Rows.read(y_true, y_pred, weights, binary=True)
-    xp, order = namespace(rows.y), namespace(rows.y).argsort(rows.predicted, axis=-1)
+    xp = namespace(rows.y)
+    order = namespace(rows.y).argsort(rows.predicted, axis=-1)
     scores, y, weights = (xp.take_along_axis(part, order, -1) for part in (rows.predicted, rows.y, rows.weights))
     positive, negative = weights * y, weights * (1 - y)
     # The negative weight before each run of tied scores, and up to its end.
@@ -109,8 +110,10 @@ def precision_recall(y_true: Any, y_pred: Any, *, threshold: Any = 0.5, weights:
     An array of thresholds (T,) gives the two curves, on a last axis.
     """
     rows = _Rows.read(y_true, y_pred, weights, binary=True)
-    xp, order = namespace(rows.y, threshold), namespace(rows.y).argsort(-rows.predicted, axis=-1)
-    thresholds, positive = xp.asarray(threshold, rows.y.dtype), rows.weights * rows.y
+    xp = namespace(rows.y, threshold)
+    order = namespace(rows.y).argsort(-rows.predicted, axis=-1)
+    thresholds = xp.asarray(threshold, rows.y.dtype)
+    positive = rows.weights * rows.y
     count = xp.vectorize(xp.searchsorted, signature="(n),(t)->(t)")(
         xp.take_along_axis(-rows.predicted, order, -1),
         -xp.broadcast_to(thresholds, (*order.shape[:-1], thresholds.size)),
@@ -122,7 +125,8 @@ def precision_recall(y_true: Any, y_pred: Any, *, threshold: Any = 0.5, weights:
         return xp.where(spoilt, np.nan, xp.take_along_axis(totals, count, -1))
 
     hits, shape = called(positive), (*order.shape[:-1], *thresholds.shape)
-    precision, recall = _ratio(hits, called(rows.weights)), _ratio(hits, positive.sum(-1, keepdims=True))
+    precision = _ratio(hits, called(rows.weights))
+    recall = _ratio(hits, positive.sum(-1, keepdims=True))
     return precision.reshape(shape)[()], recall.reshape(shape)[()]
 
 
@@ -153,7 +157,9 @@ class _Rows(NamedTuple):
         if len(given) < 2 or 0 in shape or any(not p.ndim or p.shape != shape[-p.ndim :] for p in given.values()):
             shapes = ", ".join(f"{name} has shape {part.shape}" for name, part in given.items())
             raise ValueError(f"the arguments must have the same rows, at least one, on their last axis, but {shapes}")
-        y, predicted, weights = given["y_true"], given["y_pred"], given.get("weights", np.ones(shape[-1]))
+        y = given["y_true"]
+        predicted = given["y_pred"]
+        weights = given.get("weights", np.ones(shape[-1]))
         if not is_traced(weights) and not ((weights >= 0).all() and np.isfinite(weights).all() and weights.any()):
             raise ValueError("weights must be finite and non-negative, and not all zero")
         if binary:

@@ -57,8 +57,10 @@ def tail(chi2: Array, df: Array, df_resid: Array | None) -> Array:
 def log_tail(chi2: Array, df: Array, df_resid: Array | None) -> Array:
     """The logarithm of `tail`. Where that underflows, it is a series in `1 / chi2` times the density."""
     xp, direct = namespace(chi2, df, df_resid), tail(chi2, df, df_resid)
-    far, functions = direct < float(np.finfo(direct.dtype).tiny) ** 0.9, special(xp)
-    half, shape = xp.where(far & (chi2 < np.inf), chi2, 1e4) / 2, df / 2 + xp.zeros_like(chi2)
+    far = direct < float(np.finfo(direct.dtype).tiny) ** 0.9
+    functions = special(xp)
+    half = xp.where(far & (chi2 < np.inf), chi2, 1e4) / 2
+    shape = df / 2 + xp.zeros_like(chi2)
     with np.errstate(all="ignore"):
         if df_resid is None:
             leading = (shape - 1) * xp.log(half) - half - functions.gammaln(shape)
@@ -86,7 +88,8 @@ def false_discovery_rates(pvalues: Array) -> Array:
 
 def discoveries(pvalues: Array) -> str:
     pvalues = np.asarray(pvalues)
-    found, untested = (false_discovery_rates(pvalues) < 0.05).sum(), np.isnan(pvalues).sum()
+    found = (false_discovery_rates(pvalues) < 0.05).sum()
+    untested = np.isnan(pvalues).sum()
     return f"{found:,} at a false discovery rate of 5%" + f", {untested:,} without a p-value" * bool(untested)
 
 

@@ -1,6 +1,8 @@
 """Seeded data, and the comparison that the accuracy contract makes."""
 
 import contextlib
+import re
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -11,6 +13,7 @@ from oracle import CASES
 import jaxreg
 from jaxreg.fitting import programs
 
+ROOT = Path(__file__).parents[1]
 FAMILIES = {name: CASES[name].family for name in ("gaussian", "binomial", "poisson")}
 
 
@@ -22,6 +25,13 @@ def simulate(family, n=120, p=4, seed=0, batch=(), own_design=False):
     coef = rng.normal(0, 0.7 / p**0.5, (*batch, p, 1))
     y = CASES[family].draw(rng, 0.3 + (Z @ coef)[..., 0])
     return Z * np.geomspace(0.1, 30, p) + np.arange(p), y.astype(float)
+
+
+def run_page(page):
+    """The names that a page's examples define."""
+    names = {"__name__": __name__}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), names)
+    return names
 
 
 def failure(*arguments, **options):

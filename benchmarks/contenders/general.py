@@ -24,7 +24,8 @@ def scikit_learn(job: Job, weights: Weights, tol: float, solver: str = "newton-c
     """Or a `library` that has the same estimators."""
     from sklearn import linear_model
 
-    linear_model, (n, p) = library or linear_model, job.X.shape[-2:]
+    linear_model = library or linear_model
+    n, p = job.X.shape[-2:]
     match job.model:
         case "gaussian" | "nnls":
             model = linear_model.LinearRegression(positive=job.model == "nnls")
@@ -94,7 +95,8 @@ def rustystats_api(job: Job, weights: Weights, tol: float) -> Run:
     import rustystats
 
     columns = {f"x{j}": column for j, column in enumerate(job.X.T)}
-    frame, terms = polars.DataFrame({"y": job.y, **columns}), {name: {"type": "linear"} for name in columns}
+    frame = polars.DataFrame({"y": job.y, **columns})
+    terms = {name: {"type": "linear"} for name in columns}
     options = {"tol": tol, "compute_covariance": False}
     return lambda: rustystats.glm_dict("y", terms, frame, family=job.model).fit(**options).params[None]
 

@@ -16,7 +16,10 @@ PEER_TILE = 16
 
 
 def by_formula(job: Job) -> np.ndarray:
-    X, y, ridge, gradients = job.design, job.y, np.append(0, np.ones(job.X.shape[1])), []
+    X = job.design
+    y = job.y
+    ridge = np.append(0, np.ones(job.X.shape[1]))
+    gradients = []
     for w in _weights(job)[: job.checked]:
         share, coef = w / w.sum(), np.zeros(len(ridge))
         for _ in range(12):
@@ -54,7 +57,8 @@ def optimistix(job: Job, weights: Weights, tol: float) -> Run:
     import optimistix
 
     def fit(*numbers: Any) -> Any:
-        newton, start = optimistix.Newton(tol, tol), jax.numpy.zeros(job.design.shape[1])
+        newton = optimistix.Newton(tol, tol)
+        start = jax.numpy.zeros(job.design.shape[1])
         return optimistix.root_find(jax.grad(_objective(job)), newton, start, numbers).value
 
     return _differentiated(job, jax.vmap(fit), PEER_TILE)

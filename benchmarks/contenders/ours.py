@@ -34,7 +34,8 @@ def through(interface: str, job: Job) -> Run:
     model, X, y = model_of(job), *jax.device_put((job.X, job.y))
     if interface in ("pandas", "polars"):
         library = importlib.import_module(interface)
-        X, y = library.DataFrame({f"x{j}": column for j, column in enumerate(job.X.T)}), library.Series(job.y)
+        X = library.DataFrame({f"x{j}": column for j, column in enumerate(job.X.T)})
+        y = library.Series(job.y)
     call = functools.partial(params, job, model)
     if interface == "vmap":
         call = jax.vmap(lambda X, y: jaxreg.fit(model, X, y).params, (0 if X.ndim == 3 else None, 0))

@@ -53,7 +53,8 @@ def skglm(job: Job, weights: Weights, tol: float) -> Run:
     }[job.model]()
 
     def fit(X: np.ndarray, y: np.ndarray, _: Weights) -> np.ndarray:
-        (X, coefficients), level = standardised(X, None), 0 if logistic else y.mean()
+        X, coefficients = standardised(X, None)
+        level = 0 if logistic else y.mean()
         model.fit(X, y - level)
         return coefficients(level + np.squeeze(model.intercept_), model.coef_.ravel())
 

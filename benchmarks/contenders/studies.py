@@ -12,7 +12,9 @@ import numpy as np
 from benchmarks.jobs import Job, Run, Weights, standardised
 
 KINDS = ("sweep", "path", "cv", "infer", "diagnose")
-DEGREES, TEST_ROWS, CHECKED_WORLDS = range(1, 13), np.linspace(-0.9, 0.9, 100), 25
+DEGREES = range(1, 13)
+TEST_ROWS = np.linspace(-0.9, 0.9, 100)
+CHECKED_WORLDS = 25
 FOLDS = 5
 
 
@@ -22,7 +24,8 @@ def with_jaxreg(job: Job) -> Run:
     if job.kind in ("infer", "diagnose"):
         return _statistics(job)
     if job.kind == "sweep":
-        world, options = _world(job), {"degrees": DEGREES, "n_replicates": job.size // len(DEGREES)}
+        world = _world(job)
+        options = {"degrees": DEGREES, "n_replicates": job.size // len(DEGREES)}
         return lambda: np.vstack(
             [
                 split.curves[:CHECKED_WORLDS]

@@ -17,7 +17,8 @@ def with_jaxreg(job: Job) -> Run:
 
     families = {"gaussian": jaxreg.Gaussian, "binomial": jaxreg.Binomial, "poisson": jaxreg.Poisson}
     model = jaxreg.Model(families.get(job.model, jaxreg.NegativeBinomial)())
-    last, frame = f"x{job.X.shape[-1] - 1}", _frame(job) if job.kind == "groups" else None
+    last = f"x{job.X.shape[-1] - 1}"
+    frame = _frame(job) if job.kind == "groups" else None
 
     def run() -> np.ndarray:
         if job.kind == "scan":
@@ -116,7 +117,8 @@ def deseq2_table(X: np.ndarray, counts: np.ndarray) -> Any:
     from pydeseq2.dds import DeseqDataSet
     from pydeseq2.ds import DeseqStats
 
-    design, options = pd.DataFrame(with_ones(X)).add_prefix("x"), {"n_cpus": os.cpu_count(), "quiet": True}
+    design = pd.DataFrame(with_ones(X)).add_prefix("x")
+    options = {"n_cpus": os.cpu_count(), "quiet": True}
     design.index = design.index.astype(str)
     counts = pd.DataFrame(counts.T, design.index).add_prefix("g")
     data = DeseqDataSet(counts=counts, metadata=design, design=design, refit_cooks=False, **options)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg import backend
-from jaxreg.arrays import Array, aligned, as_floats, fresh, members_from, put, with_leaves
+from jaxreg.arrays import Array, aligned, as_floats, fresh, joined, members_from, put, with_leaves
 from jaxreg.backend import MIN_LARGE_CELLS
 from jaxreg.fitting import threads, tiles
 from jaxreg.fitting.devices import Spread
@@ -41,12 +41,15 @@ class Batch:
         self, problem: Problem, size: int, draw: Draw | None = None, *, own_design: bool = False, like: int = 0
     ) -> None:
         own_design = own_design or len(problem.X) > 1
-        self.size, self.draw, self.on_host = size, draw, isinstance(problem.start, np.ndarray)
+        self.size = size
+        self.draw = draw
+        self.on_host = isinstance(problem.start, np.ndarray)
         backend.check_room(size, tiles.result_numbers(problem.n_coef), on_host=self.on_host)
-        self.problem, self.spread = tiles.with_tolerance(problem, batch=True), Spread(like or size)
+        self.problem = tiles.with_tolerance(problem, batch=True)
+        self.spread = Spread(like or size)
         self.member_bytes = tiles.member_bytes(problem, own_design=own_design)
         self.width = self.spread.width(tiles.width_for(self.member_bytes, self.spread.share, own_design=own_design))
-        self.singly = self.on_host and not self.spread.devices and _shares_little(problem, like or size)
+        self.singly = self.on_host and not self.spread.devices and shares_little(problem, like or size)
         self.width = 1 if self.singly else self.width
         self.placed = jax.tree.map(lambda leaf: self._place(leaf) if len(leaf) == 1 else leaf, self.problem)
         self.first = self._tile(0)
@@ -72,7 +75,7 @@ class Batch:
     def solve(self, start: Array | None = None) -> Solution:
         """Solve every member; from `start` (1, k) if that is given."""
         if start is None and self.frame and tiles.wants_pilot(self.first, self.size):
-            pilot = self._gather([self._attempt(self._uniform_tile(self.frame.share.T))], 1)
+            pilot = self._gather([self._fetch(self._attempt(self._uniform_tile(self.frame.share.T)))], 1)
             start = None if pilot.status[0] else pilot.coef
         changes = {} if start is None else {"start": self._place(start)}
         if changes and self.frame and self.frame.rotation and self.frame.rotation.curvature is not None:
@@ -108,13 +111,15 @@ class Batch:
         """The host waits once, unless some member needs the careful path."""
         if self.singly and (solution := short_cut(jax.device_get(tile))):
             return solution
-        fetch = jax.device_get if self.on_host else lambda solution: solution
-        solution = fetch(attempted := self._attempt(tile))
+        solution = self._fetch(attempted := self._attempt(tile))
         if not len(pending := np.flatnonzero(np.asarray(solution.status)[:count])):
             return solution
         if self.on_host and backend.current().accelerated and tile.n_rows * tile.n_coef < MIN_LARGE_CELLS:
             return _settle_on_the_host(tile, solution, pending)
-        return fetch(self.spread.call(tiles.settle, tile, attempted, np.arange(len(solution.status)) < count))
+        return self._fetch(self.spread.call(tiles.settle, tile, attempted, np.arange(len(solution.status)) < count))
+
+    def _fetch(self, solution: Solution) -> Solution:
+        return jax.device_get(solution) if self.on_host else solution
 
     def _tile(self, begin: int) -> Problem:
         members = members_from(begin, self.width, self.size)
@@ -136,7 +141,7 @@ class Batch:
 
     def _gather(self, solutions: list[Solution], size: int) -> Solution:
         if self.on_host:
-            return _join(solutions, size)
+            return joined(solutions, size)
         return _concatenate([self.spread.fetch(solution, self.problem) for solution in solutions], size)
 
     def _uniform_tile(self, weights: Array) -> Problem:
@@ -146,7 +151,7 @@ class Batch:
         return self.first.replace(weights=weights if len(like) == self.width else like)
 
 
-def _shares_little(problem: Problem, size: int) -> bool:
+def shares_little(problem: Problem, size: int) -> bool:
     """Whether large members are better solved as single fits: too few to repay a shared design, or too wide."""
     if problem.X[0].size < MIN_LARGE_CELLS or backend.current().accelerated:
         return False
@@ -159,21 +164,15 @@ def _settle_on_the_host(tile: Problem, solution: Solution, pending: np.ndarray) 
     tile, solution = jax.device_get(tile), jax.tree.map(np.array, solution)
 
     def work(begin: int) -> Solution:
-        members, counted = (
-            pending[members_from(begin, HOST_TILE, len(pending))],
-            np.arange(HOST_TILE) < len(pending) - begin,
-        )
+        members = pending[members_from(begin, HOST_TILE, len(pending))]
+        counted = np.arange(HOST_TILE) < len(pending) - begin
         given = fresh(tile.select(members)), jax.tree.map(lambda part: part[members], solution)
         return jax.device_get(tiles.settle(*given, counted))
 
     with backend.on_the_host():
         done = threads.walk(work, len(pending), HOST_TILE, tiles.member_bytes(tile, own_design=True), counts=0)
-    put(solution, pending, _join(done, len(pending)))
+    put(solution, pending, joined(done, len(pending)))
     return solution
-
-
-def _join(solutions: list[Solution], size: int) -> Solution:
-    return jax.tree.map(lambda *parts: np.concatenate([np.asarray(part) for part in parts])[:size], *solutions)
 
 
 def _may_be_aliased(problem: Problem, frame: Frame) -> bool:
@@ -191,4 +190,4 @@ def _select(arrays: dict[int, Array], members: Array) -> dict[int, Array]:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _concatenate(solutions: list[Solution], size: int) -> Solution:
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:size], *solutions)
+    return joined(solutions, size)

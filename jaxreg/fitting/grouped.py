@@ -4,14 +4,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxreg.arrays import Array, namespace, pytree, replaced
+from jaxreg.arrays import Array, masked, namespace, pytree, replaced
+from jaxreg.fitting import evaluation
 from jaxreg.fitting.layouts import Partition
-from jaxreg.fitting.members import masked
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.assembly import build_problem
 from jaxreg.inputs.convert import check_same_index, column_names
-from jaxreg.inputs.data import Data, Missing, effective_rows, read_new
-from jaxreg.inputs.frames import column, response_of
+from jaxreg.inputs.data import Data, Missing, effective_rows
+from jaxreg.inputs.frames import column
 from jaxreg.inputs.keys import check_labelled, read_groups
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.schema import Schema
@@ -64,14 +64,14 @@ class GroupFits(Fit):
     ) -> Array:
         if (groups := self._groups(X, groups)) is None:
             return super().predict(X, offset=offset, exposure=exposure, scale=scale)
-        data = read_new(self.schema, self.family, X, None, None, offset, exposure, ())
+        data = evaluation.read(self, X, None, None, offset, exposure, batch=False)
         places = self._places(groups, np.zeros(data.X.shape[0], bool))
-        return self._of_rows(places)._predict(_one_each(data), Route.of([*data, self.coef]), scale)[:, 0]
+        return evaluation.predict(self._of_rows(places), _one_each(data), scale)[:, 0]
 
     def predict_labels(
         self, X: Any, *, groups: Any = None, threshold: Any = None, costs: Any = None, offset: Any = None
     ) -> Array:
-        return self._labels(self.predict(X, groups=groups, offset=offset), threshold, costs)
+        return evaluation.labels(self, self.predict(X, groups=groups, offset=offset), threshold, costs)
 
     def score(
         self,
@@ -86,13 +86,12 @@ class GroupFits(Fit):
         """Each group's weighted mean loss on its own rows; NaN if it has none."""
         if (groups := self._groups(X, groups)) is None:
             return super().score(X, y, weights=weights, offset=offset, exposure=exposure)
-        y = response_of(X, dict(self.schema.sources).get("y")) if y is None else y
-        data = read_new(self.schema, self.family, X, y, weights, offset, exposure, ())
-        data, route = self._checked(data, Route.of([*data, self.coef]))
+        data = evaluation.read_scored(self, X, y, weights, offset, exposure, batch=False)
+        route = evaluation.route_of(self, data)
         with route.entered(), np.errstate(invalid="ignore"):
             shares = route.cast(effective_rows(self.family, data, route)[0][0])
             places = self._places(groups, shares != 0)
-            losses = masked(shares != 0, self._of_rows(places)._score(_one_each(data), route), 0)
+            losses = masked(shares != 0, evaluation.score(self._of_rows(places), _one_each(data)), 0)
             return sum_by(places, shares * losses, len(self)) / sum_by(places, shares, len(self))
 
     def estimable(self, X: Any, *, groups: Any = None) -> Array:
@@ -100,7 +99,7 @@ class GroupFits(Fit):
             return super().estimable(X)
         X = self.schema.read(X)
         places = self._places(groups, np.zeros(len(X), bool))
-        return self[places]._estimable(X[:, None])[:, 0] & (places >= 0)
+        return evaluation.estimable(self[places], X[:, None])[:, 0] & (places >= 0)
 
     def _groups(self, X: Any, groups: Any) -> Any:
         source = dict(self.schema.sources).get("groups", ())

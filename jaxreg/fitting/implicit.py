@@ -28,7 +28,8 @@ def _solve_jvp(primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Solut
     solution = jax.tree.map(lambda leaf: checkpoint_name(leaf, SOLUTION), solution)
     changes = {i: leaf for i, leaf in enumerate(jax.tree.leaves(change)) if not isinstance(leaf, SymbolicZero)}
     coef, objective, nuisance = _tangents(problem, changes, solution)
-    discrete, still = np.zeros(problem.size, jax.dtypes.float0), jnp.zeros_like(coef)
+    discrete = np.zeros(problem.size, jax.dtypes.float0)
+    still = jnp.zeros_like(coef)
     return solution, Solution(coef, objective, discrete, discrete, still, still, nuisance)
 
 

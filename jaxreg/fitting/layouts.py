@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxreg import backend
-from jaxreg.arrays import Array, T, members_from, namespace
+from jaxreg.arrays import Array, T, joined, members_from
 from jaxreg.fitting import implicit, staged, threads
 from jaxreg.fitting.devices import over_the_mesh
 from jaxreg.fitting.eager import Batch
@@ -58,7 +58,7 @@ class Stack:
             return staged.map_members(each, self.size, width)
         fetch = jax.device_get if self.route.on_host else lambda results: results
         done = threads.walk(lambda at: fetch(each(members_from(at, width, self.size))), self.size, width, 16 * cells)
-        return jax.tree.map(lambda *parts: self.route.xp.concatenate(parts)[: self.size], *done)
+        return joined(done, self.size)
 
     def rows_of(self, values: Array, members: Array, length: int) -> Array:
         return values
@@ -79,6 +79,7 @@ class Partition:
     starts: np.ndarray  # of each group in that order
     sizes: np.ndarray
     route: Route
+    fresh: bool = True  # whether direct least squares is yet to be tried
 
     @classmethod
     def of(cls, codes: np.ndarray, count: int, route: Route) -> Self:
@@ -93,7 +94,7 @@ class Partition:
 
     def solve(self, problem: Problem) -> Solution:
         pending, parts = np.arange(self.size), []
-        if is_direct(problem) and problem.n_columns <= self.sizes.max():
+        if self.fresh and is_direct(problem) and problem.n_columns <= self.sizes.max():
             with np.errstate(all="ignore"):
                 sample_of = self.sampler(problem)
                 solution = self.map(lambda tile, _: least_squares(sample_of(tile, False))[0], problem)
@@ -130,7 +131,7 @@ class Partition:
         return values[0][self._rows(members, length)]
 
     def only(self, members: np.ndarray) -> "Partition":
-        return Partition(self.order, self.starts[members], self.sizes[members], self.route)
+        return Partition(self.order, self.starts[members], self.sizes[members], self.route, fresh=False)
 
     def sampler(self, problem: Problem) -> Callable[[Problem, bool], Sample]:
         tidy = self.route.on_host and bool(problem.weights.all())  # then only the padding has weight 0
@@ -202,6 +203,7 @@ def _rounded_up(sizes: np.ndarray) -> np.ndarray:
 
 def in_order(parts: Sequence[tuple[np.ndarray, T]], size: int) -> T:
     """Join the results of some members each. Of two for one member, the later holds."""
-    places, members = np.empty(size, np.int32), np.concatenate([own for own, _ in parts])
+    places = np.empty(size, np.int32)
+    members = np.concatenate([own for own, _ in parts])
     places[members] = np.arange(len(members))
-    return jax.tree.map(lambda *each: namespace(*each).concatenate(each)[places], *(result for _, result in parts))
+    return jax.tree.map(lambda leaf: leaf[places], joined(result for _, result in parts))

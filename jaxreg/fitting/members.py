@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace
+from jaxreg.arrays import Array, is_traced
 from jaxreg.inputs.keys import Labels
 from jaxreg.solvers.problem import Status
 
@@ -14,11 +14,6 @@ def tally(statuses: Array) -> str:
     """Such as `1,990 OK, 10 SEPARATED`."""
     counts = np.bincount(np.asarray(statuses).ravel(), minlength=len(Status))
     return ", ".join(f"{counts[status]:,} {status.name}" for status in Status if counts[status])
-
-
-def masked(ok: Array, values: Array, fill: Any = np.nan) -> Array:
-    """`values` where `ok`, which has their leading axes."""
-    return namespace(ok, values).where(ok.reshape(ok.shape + (1,) * (values.ndim - ok.ndim)), values, fill)
 
 
 def check_member(members: Any, size: int) -> None:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace
+from jaxreg.arrays import Array, is_traced, namespace, with_rank
 from jaxreg.inputs.schema import Schema
 from jaxreg.linalg.products import dot
 from jaxreg.models.families.base import Family
@@ -38,10 +38,6 @@ def features_from(schema: Schema, X: Array, origin: Array | None) -> Array:
     return schema.expand(with_rank(X, origin.ndim + 1) - origin[..., None, :])
 
 
-def with_rank(array: Array, rank: int) -> Array:
-    return array.reshape((1,) * (rank - array.ndim) + array.shape)
-
-
 @jax.jit
 def mean_loss(family: Family, eta: Array, y: Array, weights: Array) -> Array:
     """Over the last axis. A row of weight 0 counts for nothing, and leaves gradients finite."""
@@ -55,7 +51,8 @@ def mean_loss(family: Family, eta: Array, y: Array, weights: Array) -> Array:
 
 def cheapest(probabilities: Array, threshold: Any, costs: Any) -> Array:
     """The class of least expected cost, from `probabilities` (..., classes)."""
-    xp, n_classes = namespace(probabilities, threshold, costs), probabilities.shape[-1]
+    xp = namespace(probabilities, threshold, costs)
+    n_classes = probabilities.shape[-1]
     if threshold is not None:
         if costs is not None or n_classes != 2:
             raise ValueError("a threshold needs two classes, and takes the place of costs")

@@ -18,7 +18,8 @@ from jaxreg.inputs.convert import is_frame
 def share_out(work: Callable[[Sequence[int]], list[T]], tasks: Sequence[int], devices: Sequence[Any]) -> list[T]:
     """The results of all the tasks, of which this process does its share."""
     leaders = _leaders(devices)
-    rank, failure = [device.process_index for device in leaders].index(jax.process_index()), None
+    rank = [device.process_index for device in leaders].index(jax.process_index())
+    failure = None
     try:
         mine: list[T] | str = work(tasks[rank :: len(leaders)])
     except Exception as error:  # the others are waiting, and must not take the next call's results for this one's

@@ -5,6 +5,7 @@ JAX's own caches, a loop over a hundred shapes would get there.
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -45,4 +46,4 @@ def run(function: Callable[..., T], *arguments: Any) -> T:
 
 @functools.cache
 def _with_options(function: Callable[..., T], options: tuple[tuple[str, Any], ...]) -> Callable[..., T]:
-    return limited_jit(function, compiler_options=dict(options))
+    return limited_jit(inspect.unwrap(function), compiler_options=dict(options))

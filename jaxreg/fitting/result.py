@@ -6,16 +6,11 @@ from typing import Any, Literal, NamedTuple, Self
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace, pytree, replaced, static
-from jaxreg.fitting.members import by_member, check_member, labels_of, masked, place_of, tally
-from jaxreg.fitting.prediction import cheapest, features_from, linear, mean_loss, with_rank
+from jaxreg.arrays import Array, is_traced, masked, namespace, pytree, replaced, static
+from jaxreg.fitting import evaluation
+from jaxreg.fitting.members import by_member, check_member, labels_of, place_of, tally
 from jaxreg.inputs.convert import to_array
-from jaxreg.inputs.data import Data, effective_rows, read_new
-from jaxreg.inputs.frames import response_of
-from jaxreg.inputs.labels import decode
-from jaxreg.inputs.route import Route
 from jaxreg.inputs.schema import Schema
-from jaxreg.inputs.values import check_values
 from jaxreg.models.families.base import Family
 from jaxreg.models.families.negative_binomial import NegativeBinomial
 from jaxreg.models.families.robust import Huber
@@ -67,15 +62,18 @@ class Fit:
         cls, solution: Solution, problem: Problem, schema: Schema, member: int | slice = slice(None)
     ) -> Self:
         """The batch, or one `member` of it."""
-        xp, size, family = namespace(solution.coef), len(solution.status), problem.family
+        xp = namespace(solution.coef)
+        size = len(solution.status)
+        family = problem.family
 
         def own(array: Array) -> Array:
             return (array if len(array) == size else xp.broadcast_to(array, (size, *array.shape[1:])))[member]
 
         solution = Solution(*(None if part is None else part[member] for part in solution))
-        shape = (*solution.status.shape, *(family.n_predictors,) * (family.n_predictors > 1), -1)
+        shape = (*solution.status.shape, *family.class_shape, -1)
         parts = [part.reshape(shape) for part in (solution.coef, solution.null_vector, solution.direction)]
-        ok, separated = solution.status == Status.OK.value, solution.status == Status.SEPARATED.value
+        ok = solution.status == Status.OK.value
+        separated = solution.status == Status.SEPARATED.value
         centred = None
         if problem.origin is not None and schema.features is not None:
             centred = Centred(origin := own(problem.origin), masked(ok | separated, parts[0]), *parts[1:])
@@ -154,7 +152,8 @@ class Fit:
             raise AttributeError(f"only a NegativeBinomial fit has theta, and this one is {self.family.label}")
         if self.family.nuisance is None:
             return self.family.theta
-        xp, ordinary = namespace(self.family.nuisance), (self.family.nuisance > 0) & self.ok
+        xp = namespace(self.family.nuisance)
+        ordinary = (self.family.nuisance > 0) & self.ok
         return xp.where(
             ordinary,
             1 / xp.where(ordinary, self.family.nuisance, 1),
@@ -188,7 +187,7 @@ class Fit:
         A multinomial gives (m, classes). X is (m, p), or (B, m, p) to give each member its own rows. A fit that
         was made with an offset or an exposure needs one here too.
         """
-        return self._predict(*self._read(X, None, None, offset, exposure), scale)
+        return evaluation.predict(self, evaluation.read(self, X, None, None, offset, exposure), scale)
 
     def predict_labels(self, X: Any, *, threshold: Any = None, costs: Any = None, offset: Any = None) -> Array:
         """A classifier's label for each row: by default the most probable. A failed member gives NaN, or None for text.
@@ -198,19 +197,18 @@ class Fit:
             costs: A matrix `costs[true, predicted]`, to choose the label of least expected cost. For two classes,
                 also the pair `(false_positive, false_negative)`.
         """
-        return self._labels(self.predict(X, offset=offset), threshold, costs)
+        return evaluation.labels(self, self.predict(X, offset=offset), threshold, costs)
 
     def score(self, X: Any, y: Any = None, *, weights: Any = None, offset: Any = None, exposure: Any = None) -> Array:
         """The weighted mean loss on these rows, without the penalty: lower is better. (B,) for a batch.
 
         If the response was a column of the fit's dataframe, y defaults to that.
         """
-        y = response_of(X, dict(self.schema.sources).get("y")) if y is None else y
-        return self._score(*self._checked(*self._read(X, y, weights, offset, exposure)))
+        return evaluation.score(self, evaluation.read_scored(self, X, y, weights, offset, exposure))
 
     def estimable(self, X: Any) -> Array:
         """Whether the data determine the prediction for each new row: (m,), or (B, m) for a batch."""
-        return self._estimable(self.schema.read(X))
+        return evaluation.estimable(self, self.schema.read(X))
 
     def member(self, label: Any) -> Self:
         """The fit to the group, or the response, that has this label."""
@@ -251,80 +249,6 @@ class Fit:
         listed = ", ".join(f"{name} {value:.6g}" for name, value in numbers.items() if value is not None)
         heading = f"Fit of {self.family.label}: {Status(int(self.status)).name}, {listed}"
         return f"{heading}\n{table(self.names, columns)}"
-
-    def _read(self, X: Any, y: Any, weights: Any, offset: Any, exposure: Any) -> tuple[Data, Route]:
-        data = read_new(self.schema, self.family, X, y, weights, offset, exposure, self.status.shape)
-        return data, Route.of([*data, self.coef])
-
-    def _checked(self, data: Data, route: Route) -> tuple[Data, Route]:
-        if data.y is None or data.y.size == 0:
-            raise ValueError("score needs y, and at least one row")
-        if not route.traced and data.X.ndim == 2 and all(part is None or len(part) == 1 for part in data[1:]):
-            family = jax.tree.map(lambda leaf: leaf.min(), self.family)
-            check_values(family, data._replace(X=data.X[None]), self.schema)
-        return data, route
-
-    def _predict(self, data: Data, route: Route, scale: str) -> Array:
-        if scale not in ("mean", "link"):
-            raise ValueError(f"scale must be 'mean' or 'link', got {scale!r}")
-        with route.entered(), np.errstate(divide="ignore"):  # where a failed member's zeros meet the inverse link
-            eta, _ = self._eta(data, route)
-            result = eta if scale == "link" else route.xp.asarray(self._family(route).mean(eta))
-            result = route.xp.moveaxis(result, 0, -1) if self.family.n_predictors > 1 else result
-            return result if route.on_host and self.ok.all() and result.flags.writeable else masked(self.ok, result)
-
-    def _labels(self, chances: Array, threshold: Any, costs: Any) -> Array:
-        if self.schema.classes is None:
-            raise ValueError(f"only Binomial and Multinomial fits have labels, and this one is {self.family.label}")
-        xp = namespace(chances)
-        chances = chances if self.family.n_predictors > 1 else xp.stack([1 - chances, chances], axis=-1)
-        return decode(cheapest(chances, threshold, costs), self.schema.classes, ~xp.isnan(chances[..., 0]))
-
-    def _score(self, data: Data, route: Route) -> Array:
-        with route.entered():
-            xp = route.xp
-            finite = xp.isfinite(data.X)  # a NaN in a row that does not count would reach the gradient
-            clean = route.on_host and finite.all()
-            eta, weights = self._eta(data if clean else data._replace(X=xp.where(finite, data.X, 0)), route)
-            eta = eta if clean else xp.where(with_rank(finite.all(-1), eta.ndim), eta, xp.nan)
-            rows = (self._per_member(route.cast(part)) for part in (data.y, weights))
-            return masked(self.ok, xp.asarray(mean_loss(self._family(route), eta, *rows)))[()]
-
-    def _estimable(self, X: Array) -> Array:
-        route = Route.of([X, self.coef])
-        features = self._features(X, route)
-        null_vector = self._classes_first(route.cast((self.centred or self).null_vector))
-        change = linear(null_vector, features, self.schema.intercept)
-        magnitude = linear(abs(null_vector), abs(features), self.schema.intercept)
-        determined = abs(change) <= float(np.finfo(route.dtype).eps) ** 0.5 * magnitude
-        return masked(self.ok, determined.all(0) if self.family.n_predictors > 1 else determined, False)
-
-    def _eta(self, data: Data, route: Route) -> tuple[Array, Array]:
-        """The linear predictor, from zeros for a failed member; and the rows' weights."""
-        weights, offset = effective_rows(self.family, data, route)
-        filled = self.filled(0.0)
-        params = self._classes_first(route.cast((filled.centred or filled).params))
-        eta = linear(params, self._features(data.X, route), self.schema.intercept)
-        if data.offset is None and data.exposure is None:
-            return eta, weights
-        offset = self._per_member(route.cast(offset))
-        return eta + (route.xp.moveaxis(offset, -1, 0) if self.family.n_predictors > 1 else offset), weights
-
-    def _features(self, X: Array, route: Route) -> Array:
-        return features_from(self.schema, route.cast(X), self.centred and route.cast(self.centred.origin))
-
-    def _family(self, route: Route) -> Family:
-        """Ready for values of eta that have the rows on their last axis."""
-        return jax.tree.map(route.cast, self.filled(0.0).family).along(self.status.ndim)
-
-    def _classes_first(self, params: Array) -> Array:
-        return namespace(params).moveaxis(params, -2, 0) if self.family.n_predictors > 1 else params
-
-    def _per_member(self, rows: Array) -> Array:
-        """From (B, m, ...) or (1, m, ...) to an array with as many batch axes as the fit has."""
-        if len(rows) > 1 and len(rows) != self.status.shape[-1]:
-            raise ValueError(f"got values for {len(rows)} members, but the batch has {self.status.shape[-1]}")
-        return with_rank(rows, rows.ndim + self.status.ndim - 1) if self.status.ndim else rows[0]
 
 
 def read_start(start: Any) -> Array | None:

@@ -50,7 +50,8 @@ def short_cut(problem: Problem) -> Solution | None:
 
 def _aligned(X: np.ndarray) -> Array:
     """X (1, n, p) on the device, copied by all the cores."""
-    aligned, step = aligned_like(X, jax.dtypes.canonicalize_dtype(float)), -(-X.shape[1] // (2 * backend.CORES))
+    aligned = aligned_like(X, jax.dtypes.canonicalize_dtype(float))
+    step = -(-X.shape[1] // (2 * backend.CORES))
 
     def copy(beginnings: range) -> None:
         for begin in beginnings:

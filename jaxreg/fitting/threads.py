@@ -35,7 +35,8 @@ def walk(work: Callable[[int], T], size: int, width: int, member_bytes: int, cou
             return jax.block_until_ready(work(begin))
 
     def share(beginnings: Sequence[int]) -> list[T]:
-        pool, results = ThreadPoolExecutor(max(1, min(here.threads, room // (width * member_bytes)))), []
+        pool = ThreadPoolExecutor(max(1, min(here.threads, room // (width * member_bytes))))
+        results = []
         try:
             with progress(sum(min(width, size - begin) for begin in beginnings) * counts) as advance:
                 context = contextvars.copy_context()  # which holds the mesh, and NumPy's error state

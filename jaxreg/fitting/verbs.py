@@ -146,7 +146,7 @@ def objective(
     route = Route.of([*data, params], model)
     with route.entered():
         problem = build_problem(model, data, schema, None, route, batch=False)
-        wanted = (problem.family.n_predictors,) * (problem.family.n_predictors > 1) + (problem.n_columns,)
+        wanted = (*problem.family.class_shape, problem.n_columns)
         if params is None or params.shape != wanted:
             raise ValueError(f"params must have shape {wanted}, intercept first, but has shape {np.shape(params)}")
         problem = problem.replace(start=route.cast(params).reshape(1, -1), origin=None)

@@ -38,12 +38,7 @@ def build_problem(
 
     penalty = _read_numbers(model.penalty, route, batch=batch) if isinstance(model.penalty, Penalty) else None
     start = layout.start(start, batch=batch)
-    numbers = {
-        name: value
-        for part in (family.rules and family, penalty)
-        if part
-        for name, value in _named_numbers(part).items()
-    }
+    numbers = _named_numbers(penalty) | ({} if isinstance(family, Custom) else _named_numbers(family))
     _check_batch_sizes({**data._asdict(), **numbers, "start": start})
 
     l1, l2, groups = (None, None, None) if penalty is None else layout.strengths(penalty)
@@ -83,7 +78,8 @@ def build_problem(
 
 def about_the_middle(problem: Problem, X: Array, weights: Array, route: Route) -> Problem:
     """With a polynomial's origin moved to suit these rows X (B, n, p), if that leaves the model the same."""
-    features, free = problem.features, problem.l1 is None and problem.l2 is None and problem.bounds is None
+    features = problem.features
+    free = problem.l1 is None and problem.l2 is None and problem.bounds is None
     if features is None or features.degree < 2 or not (free and problem.intercept):
         return problem
     counted = weights != 0 if len(weights) == len(X) else (weights != 0).any(0, keepdims=True)
@@ -113,7 +109,8 @@ class _Layout:
 
     def strengths(self, penalty: Penalty) -> tuple[Array | None, Array | None, tuple[int, ...] | None]:
         """The L1 and L2 strengths (B, k), and the groups."""
-        factor, groups = self._spread("factor", 1 if penalty.factor is None else penalty.factor, 0), None
+        factor = self._spread("factor", 1 if penalty.factor is None else penalty.factor, 0)
+        groups = None
         if isinstance(penalty, GroupLasso):
             codes = penalty.codes()
             factor = factor * self._spread("groups", np.sqrt(np.bincount(codes))[codes], 0)
@@ -126,7 +123,8 @@ class _Layout:
         return l1, l2, groups
 
     def bounds(self, lower: Any, upper: Any) -> tuple[Array, Array] | None:
-        lower, upper = self._spread("a lower bound", lower, -np.inf), self._spread("an upper bound", upper, np.inf)
+        lower = self._spread("a lower bound", lower, -np.inf)
+        upper = self._spread("an upper bound", upper, np.inf)
         return (lower, upper) if self.route.traced or np.isfinite([lower, upper]).any() else None
 
     def start(self, start: Array | None, *, batch: bool) -> Array:
@@ -164,7 +162,7 @@ def _read_family(family: Family, schema: Schema, route: Route, *, batch: bool) -
         return Multinomial(len(schema.classes or ()))
     if isinstance(family, Custom):
         return jax.tree.map(lambda leaf: route.cast(leaf)[None], family)
-    return _read_numbers(family.given(None), route, batch=batch) if family.rules else family
+    return _read_numbers(family.given(None), route, batch=batch)
 
 
 def _read_numbers(part: T, route: Route, *, batch: bool) -> T:
@@ -180,7 +178,7 @@ def _read_numbers(part: T, route: Route, *, batch: bool) -> T:
     return jax.tree.map_with_path(read, part)
 
 
-def _named_numbers(part: Family | Penalty) -> dict[str, Array]:
+def _named_numbers(part: Family | Penalty | None) -> dict[str, Array]:
     return {path[0].name: leaf for path, leaf in jax.tree.leaves_with_path(part) if path[0].name != "factor"}
 
 

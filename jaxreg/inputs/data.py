@@ -49,11 +49,9 @@ def read_data(
         raise ValueError(f"the first argument must be a jaxreg.Model, got {type(model).__name__}")
     if missing not in ("raise", "drop"):
         raise ValueError(f"missing must be 'raise' or 'drop', got {missing!r}")
-    arguments, frame, drop = (
-        {"y": y, "weights": weights, "offset": offset, "exposure": exposure, **labels},
-        X,
-        missing == "drop",
-    )
+    arguments = {"y": y, "weights": weights, "offset": offset, "exposure": exposure, **labels}
+    frame = X
+    drop = missing == "drop"
     given = {name: column(frame, value) for name, value in arguments.items()}
     check_same_index({"X": frame, **given})
     X, columns, terms, response = read_features(frame, model.features, arguments, intercept=model.intercept, drop=drop)
@@ -74,10 +72,8 @@ def read_data(
     sources: dict[str, Any] = {name: value for name, value in arguments.items() if isinstance(value, str)}
     sources |= {"groups": names} if len(names := named(frame, labels.get("groups"))) > 1 else {}
     sources |= {} if response is None else {"y": response}
-    intercept, has_offset = (
-        bool(model.intercept) if terms is None else terms.intercept,
-        offset is not None or exposure is not None,
-    )
+    intercept = bool(model.intercept) if terms is None else terms.intercept
+    has_offset = offset is not None or exposure is not None
     return data, Schema(
         X.shape[2], columns, model.polynomial, intercept, has_offset, classes, terms, tuple(sources.items())
     )
@@ -128,7 +124,8 @@ def read_beside(
 ) -> tuple[Data, Classes | None]:
     """Read what goes with the rows of X. A classifier's classes are found in y, unless they are given."""
     n = X.shape[-2]
-    weights, exposure = read_rows("weights", weights, n, batch=batch), read_rows("exposure", exposure, n, batch=batch)
+    weights = read_rows("weights", weights, n, batch=batch)
+    exposure = read_rows("exposure", exposure, n, batch=batch)
     if y is not None and is_classifier(family):
         labels = _by_row("y", to_labels(y), n, batch=batch, frame=is_frame(y))
         classes = classes or find_classes(family, labels, weights)
@@ -166,9 +163,8 @@ def are_repeats(weights: Array, weight_kind: WeightKind) -> bool:
 def effective_rows(family: Family, data: Data, route: Route) -> tuple[Array, Array]:
     """The weights and the offset, with defaults filled in and the exposure folded into them."""
     xp, shape = route.xp, (1, data.X.shape[-2])
-    classes = (family.n_predictors,) * (family.n_predictors > 1)
     weights = xp.ones(shape, route.dtype) if data.weights is None else route.lazily(data.weights)
-    offset = xp.zeros(shape + classes, route.dtype) if data.offset is None else route.lazily(data.offset)
+    offset = xp.zeros(shape + family.class_shape, route.dtype) if data.offset is None else route.lazily(data.offset)
     if data.exposure is not None:
         exposure = route.cast(data.exposure)
         offset = offset + log_exposure(exposure, family.link)

@@ -55,7 +55,8 @@ class Terms:
     def expand(self, X: Any, counted: np.ndarray | bool = True) -> np.ndarray:
         """NaN on a row that lacks a value, or does not count."""
         frame = _to_pandas(select_columns(as_frame(X), self.variables), self.variables, self.text, len(X))
-        kept, columns = frame.notna().to_numpy(bool).all(1) & counted, np.full((len(frame), len(self.names)), np.nan)
+        kept = frame.notna().to_numpy(bool).all(1) & counted
+        columns = np.full((len(frame), len(self.names)), np.nan)
         if kept.any():
             columns[kept] = np.asarray(_evaluate(self.spec, frame[kept]), float)[:, self.intercept :]
         return columns

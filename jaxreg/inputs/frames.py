@@ -40,7 +40,8 @@ class Features(NamedTuple):
 
 def read_features(X: Any, features: Any, arguments: Mapping[str, Any], *, intercept: bool, drop: bool) -> Features:
     """X without the columns that the other `arguments` name, or a formula's columns."""
-    taken, columns = {name for value in arguments.values() for name in named(X, value)}, column_names(X)
+    taken = {name for value in arguments.values() for name in named(X, value)}
+    columns = column_names(X)
     if not isinstance(features, Formula):
         if taken and columns is not None:
             columns = tuple(name for name in columns if name not in taken)

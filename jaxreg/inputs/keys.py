@@ -68,7 +68,8 @@ def read_groups(groups: Any, n: int) -> tuple[np.ndarray, Labels]:
     for own, distinct in others:
         pairs = np.where((codes < 0) | (own < 0), -1, codes.astype(np.int64) * len(distinct) + own)
         found, codes = np.unique(np.pad(pairs, (0, 1), constant_values=-1), return_inverse=True)
-        codes, (before, after) = codes[:-1] - 1, np.divmod(found[1:], max(len(distinct), 1))
+        codes = codes[:-1] - 1
+        before, after = np.divmod(found[1:], max(len(distinct), 1))
         columns = [*(column[before] for column in columns), distinct[after]]
     return codes.astype(np.int32), Labels(tuple(given), tuple(columns))
 

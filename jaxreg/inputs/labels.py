@@ -75,7 +75,9 @@ def decode(places: Array, classes: Classes, known: Array) -> Array:
     if labels.dtype.kind not in "biuf":
         if is_traced(places):
             raise ValueError("labels that are not numbers cannot be traced; use predict, and choose from its result")
-        labels, places, known = labels.astype(object), np.asarray(places), np.asarray(known)
+        labels = labels.astype(object)
+        places = np.asarray(places)
+        known = np.asarray(known)
         return np.where(known, labels[places], np.array(None))
     chosen = xp.asarray(labels)[places]
     return chosen if not is_traced(known) and known.all() else xp.where(known, chosen.astype(float), np.nan)

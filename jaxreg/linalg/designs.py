@@ -215,7 +215,8 @@ class ExtendedDesign(NamedTuple):
         )
 
     def gram(self, weights: Array) -> Array:
-        edge, corner = self.transposed_times(weights * self.own), self.shared.gram(weights)
+        edge = self.transposed_times(weights * self.own)
+        corner = self.shared.gram(weights)
         corner = jnp.broadcast_to(corner, (*corner.shape[:2], edge.shape[1]))
         return jnp.concatenate([jnp.concatenate([corner, edge[:-1, None]], axis=1), edge[None]])
 
@@ -228,7 +229,8 @@ Design = HeldDesign | LongDesign | ExtendedDesign
 def _pairs(columns: Array) -> Array:
     """From (..., k, n) to (..., k (k + 1) / 2, n). Gathering whole rows of a matrix is the one fast way."""
     *batch, k, n = columns.shape
-    starts, flat = np.arange(0, columns.size // n, k, dtype=np.int32)[:, None], columns.reshape(-1, n)
+    starts = np.arange(0, columns.size // n, k, dtype=np.int32)[:, None]
+    flat = columns.reshape(-1, n)
     first, second = (flat[(starts + index.astype(np.int32)).ravel()] for index in np.triu_indices(k))
     return (first * second).reshape(*batch, -1, n)
 

@@ -56,7 +56,8 @@ def poisson_quantile(level: Array, mean: Array) -> Array:
         left, term, count, index = state
         for _ in range(4):
             left, index = left - term, index + 1
-            count, term = count + ((left > 0) & ((term > 1e-10) | (index < small))), term * small / index
+            count = count + ((left > 0) & ((term > 1e-10) | (index < small)))
+            term = term * small / index
         return left, term, count, index
 
     state: tuple[Array, ...] = (level, jnp.exp(-small), jnp.zeros_like(mean), jnp.zeros((), mean.dtype))

@@ -52,7 +52,8 @@ class Polynomial:
         """
         xp = namespace(X, counted)
         seen = counted[..., None] & xp.isfinite(X)
-        ordered, last = xp.sort(xp.where(seen, X, xp.inf), axis=-2), xp.maximum(seen.sum(-2, keepdims=True) - 1, 0)
+        ordered = xp.sort(xp.where(seen, X, xp.inf), axis=-2)
+        last = xp.maximum(seen.sum(-2, keepdims=True) - 1, 0)
         low, high = (xp.take_along_axis(ordered, place, -2)[..., 0, :] for place in (last // 10, last - last // 10))
         low, high = (xp.where(xp.isfinite(end), end, 0) for end in (low, high))
         limit = float(xp.finfo(X.dtype).eps) ** (-0.25 / self.degree)

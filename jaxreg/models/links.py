@@ -56,7 +56,8 @@ def _cloglog_mean(eta: Array) -> Array:
 
 def _cloglog_log_mean(eta: Array) -> Array:
     # Outside these limits the result is eta or 0 to within rounding, and the derivatives would overflow.
-    low, high = math.log(jnp.finfo(eta.dtype).eps), math.log(math.log(jnp.finfo(eta.dtype).max) / 3)
+    low = math.log(jnp.finfo(eta.dtype).eps)
+    high = math.log(math.log(jnp.finfo(eta.dtype).max) / 3)
     return jnp.where(eta < low, eta, jax.nn.log1mexp(jnp.exp(jnp.clip(eta, low - 1, high))))
 
 

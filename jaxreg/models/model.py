@@ -68,7 +68,10 @@ class Model:
         return self.features if isinstance(self.features, Polynomial) else None
 
     def _conflict(self) -> str | None:
-        family, penalty, solver, bounded = self.family, self.penalty, self.solver, self.bounds is not None
+        family = self.family
+        penalty = self.penalty
+        solver = self.solver
+        bounded = self.bounds is not None
         name, robust = type(family).__name__, isinstance(family, Quantile | Huber)
         if isinstance(penalty, Firth) and not (isinstance(family, Binomial) and family.link == "logit"):
             return f"Firth needs the Binomial family with the logit link, not {family.label}"
@@ -96,7 +99,8 @@ def _read_bounds(bounds: Any) -> tuple[Any, Any]:
             bound = [absent if entry is None else entry for entry in bound]
         return checked(f"Model: the {name} bound", absent if bound is None else bound, rule)
 
-    lower, upper = read("lower", bounds[0], -math.inf, _LOWER), read("upper", bounds[1], math.inf, _UPPER)
+    lower = read("lower", bounds[0], -math.inf, _LOWER)
+    upper = read("upper", bounds[1], math.inf, _UPPER)
     comparable = not is_traced((lower, upper)) and (
         np.size(lower) == np.size(upper) or np.ndim(lower) != np.ndim(upper)
     )

@@ -25,10 +25,12 @@ def refits(
     `rows` are an offset or an exposure for X.
     """
     if isinstance(result, Bootstrap) and X is not None:
-        (x, order, name), curves = along(X, result.fit.schema, column), result.fits[:N_CURVES].predict(X, **rows)
+        x, order, name = along(X, result.fit.schema, column)
+        curves = result.fits[:N_CURVES].predict(X, **rows)
         lines = {"Fit": (result.fit.predict(X, **rows), "k")}
     elif isinstance(result, BiasVariance) and X is None:
-        (x, order, name), curves = along(result.X_test, getattr(result.fits, "schema", None), column), result.curves
+        x, order, name = along(result.X_test, getattr(result.fits, "schema", None), column)
+        curves = result.curves
         lines = {"Truth": (result.mean_test, "k"), "Mean of the refits": (result.mean_prediction, "C1--")}
     else:
         raise ValueError("refits takes a Bootstrap and some rows X, or one BiasVariance, such as sweep[0]")
@@ -51,7 +53,8 @@ def band(
     **options: Any,
 ) -> Axes:
     """The fitted curve at `X`, inside `boot.band(X, level, **options)`. An infinite end reaches the edge."""
-    (x, order, name), ends = along(X, boot.fit.schema, column), np.asarray(boot.band(X, level, **options))
+    x, order, name = along(X, boot.fit.schema, column)
+    ends = np.asarray(boot.band(X, level, **options))
     fitted = boot.fit.predict(X, **{key: options[key] for key in ("offset", "exposure", "scale") if key in options})
     ax = prepared(ax, name, "Prediction")
     lines = ax.plot(x, np.asarray(fitted)[order])
@@ -69,8 +72,10 @@ def quantile_fan(fits: Fit, X: Any, *, column: int | str | None = None, ax: Axes
     taus = np.asarray(getattr(fits.family, "tau", 0))
     if taus.ndim != 1:
         raise ValueError("quantile_fan needs a batch of quantiles, such as fit_many(Model(Quantile([0.1, 0.9])), X, y)")
-    (x, order, name), ranks = along(X, fits.schema, column), np.argsort(taus)
-    ax, curves = prepared(ax, name, "Quantile of the response"), np.asarray(fits.predict(X, **rows))[ranks][:, order]
+    x, order, name = along(X, fits.schema, column)
+    ranks = np.argsort(taus)
+    ax = prepared(ax, name, "Quantile of the response")
+    curves = np.asarray(fits.predict(X, **rows))[ranks][:, order]
     for i in range(len(curves) // 2):
         ax.fill_between(x, curves[i], curves[-1 - i], color="C0", alpha=0.15, linewidth=0)
     for tau, curve in zip(taus[ranks], curves, strict=True):

@@ -31,11 +31,9 @@ def intervals(result: Bootstrap | Summary, *, ax: Axes | None = None) -> Axes:
     shown = np.ones(np.shape(summary.estimate), bool)
     if isinstance(result, Bootstrap) and result.fit.coef.size:
         shown[..., : result.fit.schema.intercept] = False
-    estimates, ends, rows = (
-        np.asarray(summary.estimate)[shown],
-        np.asarray(summary.interval)[shown].T,
-        np.arange(shown.sum()),
-    )
+    estimates = np.asarray(summary.estimate)[shown]
+    ends = np.asarray(summary.interval)[shown].T
+    rows = np.arange(shown.sum())
     ax = prepared(ax, f"Estimate, with its {100 * summary.level:g}% interval", "")
     ax.axvline(0, color="0.8", linewidth=1)
     known = np.append(estimates, [0, *ends.ravel()])

@@ -21,12 +21,15 @@ MAX_NAMED = 10
 def bias_variance(result: Sweep | BiasVariance, *, column: int | str | None = None, ax: Axes | None = None) -> Axes:
     """The parts of the error, each within two Monte Carlo errors: over a sweep, or along a column of the test rows."""
     if isinstance(result, Sweep):
-        order, loss, parts = np.argsort(result.values), result[0].loss, result.average._asdict()
+        order = np.argsort(result.values)
+        loss = result[0].loss
+        parts = result.average._asdict()
         x, name = np.asarray(result.values)[order], AXES[result.over]
     else:
         x, order, name = along(result.X_test, getattr(result.fits, "schema", None), column)
         loss, parts = result.loss, vars(result)
-    ax, errors = prepared(ax, name, f"Expected {loss}"), np.reshape(parts["error"], (len(x), -1)).mean(1)[order]
+    ax = prepared(ax, name, f"Expected {loss}")
+    errors = np.reshape(parts["error"], (len(x), -1)).mean(1)[order]
     top = np.inf
     if isinstance(result, Sweep):  # an overfit's variance would flatten all the rest
         top = 1.1 * max(4 * np.nanmin(errors), min(errors[0], errors[-1]))
@@ -46,8 +49,10 @@ def path(result: Path, *, ax: Axes | None = None) -> Axes:
     """Each coefficient against alpha, in the data's units. Those that end up largest are named."""
     fits, alphas = result.fits, np.asarray(result.alphas)
     slopes = np.arange(len(fits.all_names)) % len(fits.names) >= fits.schema.intercept
-    coef, names = np.reshape(fits.coef, (len(alphas), -1)), np.array(fits.all_names)[slopes]
-    ax, sizes = prepared(ax, "alpha", "Coefficient"), np.nan_to_num(abs(coef)).max(0)
+    coef = np.reshape(fits.coef, (len(alphas), -1))
+    names = np.array(fits.all_names)[slopes]
+    ax = prepared(ax, "alpha", "Coefficient")
+    sizes = np.nan_to_num(abs(coef)).max(0)
     named = [j for j in np.argsort(-sizes)[:MAX_NAMED] if sizes[j] > 0]
     ax.plot(
         alphas,
@@ -77,10 +82,8 @@ def cross_validation(result: CrossValidation, *, response: int = 0, ax: Axes | N
         np.reshape(part, (-1, length)) for part in (columns.pop(over), result.scores[own], result.se[own])
     )
     for i, (x, score, error) in enumerate(zip(xs, scores, se, strict=True)):
-        label, order = (
-            ", ".join(f"{name} {values.flat[i * length]:g}" for name, values in columns.items()),
-            np.argsort(x),
-        )
+        label = ", ".join(f"{name} {values.flat[i * length]:g}" for name, values in columns.items())
+        order = np.argsort(x)
         (line,) = ax.plot(x[order], score[order], ".-" if length < 30 else "-", label=label or None)
         ax.fill_between(
             x[order], *(score + [[-1], [1]] * error)[:, order], color=line.get_color(), alpha=0.15, linewidth=0

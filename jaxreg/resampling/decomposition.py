@@ -63,7 +63,8 @@ def decompose(tiles: Tiles, target: Array, family: GLM | None = None) -> tuple[P
     """For each row, and averaged over the rows; and the mean prediction. Without a family, for squared error."""
     mean, centre, count = mean_prediction(tiles, family)
     sums = _add(_in_blocks(_second_sums, *fresh((tile, family, target)), centre) for tile in tiles())
-    xp, count = namespace(target), count if sums[0].ndim == count.ndim + 1 else count[..., 0]
+    xp = namespace(target)
+    count = count if sums[0].ndim == count.ndim + 1 else count[..., 0]
     return jax.tree.map(xp.array, (*_parts(sums, count), mean))
 
 

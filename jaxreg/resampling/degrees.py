@@ -63,7 +63,8 @@ class Padding(NamedTuple):
         return solution.by_coefficient(lambda part: self._widen(part, "constant"))
 
     def _widen(self, values: Array, mode: str = "edge") -> Array:
-        by_class, spare = values.reshape(len(values), -1, self.own.n_columns), self.like.n_columns - self.own.n_columns
+        by_class = values.reshape(len(values), -1, self.own.n_columns)
+        spare = self.like.n_columns - self.own.n_columns
         return namespace(values).pad(by_class, ((0, 0), (0, 0), (0, spare)), mode=mode).reshape(len(values), -1)
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace, replaced
+from jaxreg.arrays import Array, is_traced, masked, namespace, replaced
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import effective_rows, read_new
 from jaxreg.inputs.route import Route
@@ -46,7 +46,7 @@ class NewRows(NamedTuple):
     def _of(cls, route: Route, X: Array, y: Array | None, weights: Array, offset: Array) -> "NewRows":
         X, y, weights, offset = jax.tree.map(route.cast, (X, y, weights, offset))
         if is_traced(weights) or not weights.all():
-            X, offset = (route.xp.where(weights.reshape(-1, *(1,) * (a.ndim - 1)) == 0, 0, a) for a in (X, offset))
+            X, offset = (masked(weights != 0, part, 0) for part in (X, offset))
         return cls(X, y, weights, offset if is_traced(offset) or offset.any() else None)
 
     def take(self, rows: Any) -> "NewRows":

@@ -31,7 +31,9 @@ def apply_metric(scoring: Metric, y: Array, predictions: Array, weights: Array) 
     metric, xp = read_metric(scoring), namespace(predictions)
     y = xp.broadcast_to(y, predictions.shape[:2])
     if not is_traced(weights) and not weights.all():
-        y, predictions, weights = y[:, weights != 0], predictions[:, weights != 0], weights[weights != 0]
+        y = y[:, weights != 0]
+        predictions = predictions[:, weights != 0]
+        weights = weights[weights != 0]
     takes, options = inspect.signature(metric).parameters, {}
     if is_traced(weights) or (weights != weights[:1]).any():
         if not (is_traced(weights) or {"sample_weight", "weights", "kwargs"} & takes.keys()):

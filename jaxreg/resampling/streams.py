@@ -53,12 +53,16 @@ def threefry(words: Array, first: Array, second: Array) -> tuple[Array, Array]:
         for rotation in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
             first += second
             second = ((second << rotation) | (second >> (32 - rotation))) ^ first
-        first, second = first + keys[group % 3], second + (keys[(group + 1) % 3] + np.uint32(group))
+        first = first + keys[group % 3]
+        second = second + (keys[(group + 1) % 3] + np.uint32(group))
     return first, second
 
 
 def multiply_high(bits: Array, bound: Array) -> Array:
     """`bits * bound >> 32`, which maps random bits to an integer below `bound`."""
-    low, high, bound_low, bound_high = bits & 0xFFFF, bits >> 16, bound & 0xFFFF, bound >> 16
+    low = bits & 0xFFFF
+    high = bits >> 16
+    bound_low = bound & 0xFFFF
+    bound_high = bound >> 16
     middle = high * bound_low + (low * bound_low >> 16)
     return high * bound_high + (middle >> 16) + ((low * bound_high + (middle & 0xFFFF)) >> 16)

@@ -40,7 +40,8 @@ class Estimator(BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse, tags.target_tags.multi_output = True, self.multi_output
+        tags.input_tags.sparse = True
+        tags.target_tags.multi_output = self.multi_output
         return tags
 
     def _model(self, family: Family, penalty: Penalty | None) -> Model:
@@ -103,8 +104,6 @@ class Regressor(RegressorMixin, Estimator):
 
     def _keep(self, X: np.ndarray, y: np.ndarray, weights: np.ndarray, fits: Fit) -> None:
         flat = y.ndim == 1 or (y.shape[1] == 1 and hasattr(self, "max_iter"))  # as scikit-learn's do
-        self.coef_, self.intercept_ = (
-            fits.coef[0] if flat else fits.coef,
-            fits.intercept[0] if y.ndim == 1 else fits.intercept,
-        )
+        self.coef_ = fits.coef[0] if flat else fits.coef
+        self.intercept_ = fits.intercept[0] if y.ndim == 1 else fits.intercept
         self.n_iter_ = int(max(fits.n_steps.max(), 1))

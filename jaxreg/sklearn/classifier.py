@@ -54,7 +54,8 @@ class LogisticRegression(ClassifierMixin, Estimator):
         many = len(self.classes_) > 2
         family = Multinomial(len(present)) if many else Binomial()
         result = self._solve(self._model(family, self._penalty(weights.sum())), X, present.searchsorted(codes), weights)
-        self.coef_, self.intercept_ = np.atleast_2d(result.coef), np.atleast_1d(result.intercept)
+        self.coef_ = np.atleast_2d(result.coef)
+        self.intercept_ = np.atleast_1d(result.intercept)
         if many:  # a class whose rows all have weight 0 is never predicted
             self.coef_, self.intercept_ = (
                 np.zeros((len(self.classes_), X.shape[1])),

@@ -38,7 +38,8 @@ class RidgeCV(Regressor):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y, weights = self._read(X, y, sample_weight, y_numeric=True, ensure_min_samples=2)
-        alphas, ridge = np.atleast_1d(self.alphas).astype(float), Ridge(fit_intercept=self.fit_intercept)
+        alphas = np.atleast_1d(self.alphas).astype(float)
+        ridge = Ridge(fit_intercept=self.fit_intercept)
         if self.cv is None:
             scores = self._leave_one_out(X, y, weights, checked("alphas", alphas, POSITIVE_NUMBER))
             self.alpha_, self.best_score_ = alphas[scores.argmax(-1)], scores.max(-1)
@@ -47,27 +48,32 @@ class RidgeCV(Regressor):
         else:
             search = GridSearchCV(ridge, {"alpha": alphas}, cv=self.cv, scoring=self.scoring, refit=False)
             search.fit(X, y, **({} if sample_weight is None else {"sample_weight": weights}))
-            self.alpha_, self.best_score_ = search.best_params_["alpha"], search.best_score_
+            self.alpha_ = search.best_params_["alpha"]
+            self.best_score_ = search.best_score_
         ridge.set_params(alpha=self.alpha_).fit(X, y, weights)
         self.coef_, self.intercept_ = ridge.coef_, ridge.intercept_
         return self
 
     def _leave_one_out(self, X: np.ndarray, y: np.ndarray, weights: np.ndarray, alphas: np.ndarray) -> np.ndarray:
         """The scores (alphas,), or (targets, alphas). The penalty on the sum of squares stays as a row is left out."""
-        model, targets, kept = self._model(Gaussian(), penalties.L2(1.0)), y.reshape(len(y), -1), weights > 0
+        model = self._model(Gaussian(), penalties.L2(1.0))
+        targets = y.reshape(len(y), -1)
+        kept = weights > 0
         data, schema = read_data(model, X, targets.T, weights, None, None, batch=True)
         with (route := Route.of(data)).entered():
             (search,) = plan(model, data, schema, route, Grid(alphas, 1, None), None, None, 1)
             lines = Lines(search.paths.problem, np.broadcast_to(alphas / weights.sum(), search.alphas.shape))
             residuals = np.zeros((*targets.shape, len(alphas)))
             residuals[kept] = Spectrum.of(lines).leave_one_out(lambda count: None, rescale=False)
-        errors, predictions = weights[:, None, None] * residuals**2, targets[..., None] - residuals
+        errors = weights[:, None, None] * residuals**2
+        predictions = targets[..., None] - residuals
         if self.store_cv_results:
             self.cv_results_ = (errors if self.scoring is None else predictions).reshape(*y.shape, -1)
         each = self.alpha_per_target and targets.shape[1] > 1
         if self.scoring is None:
             return -errors.mean(0 if each else (0, 1))
-        scorer, options = check_scoring(self, self.scoring), {} if (weights == 1).all() else {"sample_weight": weights}
+        scorer = check_scoring(self, self.scoring)
+        options = {} if (weights == 1).all() else {"sample_weight": weights}
         pairs = (
             [(predictions[:, i], targets[:, i]) for i in range(targets.shape[1])]
             if each
@@ -105,9 +111,11 @@ class LassoCV(Regressor):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y, weights = self._read(X, y, sample_weight, y_numeric=True)
-        ratios, automatic = np.atleast_1d(getattr(self, "l1_ratio", 1.0)), np.ndim(self.alphas) == 0
+        ratios = np.atleast_1d(getattr(self, "l1_ratio", 1.0))
+        automatic = np.ndim(self.alphas) == 0
         grid = {"n_alphas": self.alphas, "min_ratio": self.eps} if automatic else {"alphas": self.alphas}
-        model, folds = self._model(Gaussian(), penalties.ElasticNet(1.0)), list(check_cv(self.cv).split(X, y))
+        model = self._model(Gaussian(), penalties.ElasticNet(1.0))
+        folds = list(check_cv(self.cv).split(X, y))
         search = cross_validate(model, X, y, weights=weights, folds=folds, l1_ratios=ratios, **grid)
         alphas, errors = np.asarray(search.alphas), 2 * search.fold_scores
 
@@ -117,8 +125,11 @@ class LassoCV(Regressor):
         if (self.alpha_, ratios[mix]) != (search.best_alpha, search.best_l1_ratio):
             model = self._model(Gaussian(), penalties.ElasticNet(1.0, ratios[mix]))
             best = path(model, X, y, weights=weights, alphas=[self.alpha_]).fits[0]
-        self.alphas_, self.mse_path_ = alphas if automatic and len(ratios) > 1 else alphas[0], errors.squeeze()
-        self.coef_, self.intercept_, self.n_iter_ = best.coef, best.intercept, int(max(best.n_steps, 1))
+        self.alphas_ = alphas if automatic and len(ratios) > 1 else alphas[0]
+        self.mse_path_ = errors.squeeze()
+        self.coef_ = best.coef
+        self.intercept_ = best.intercept
+        self.n_iter_ = int(max(best.n_steps, 1))
         if hasattr(self, "l1_ratio"):
             self.l1_ratio_ = float(ratios[mix])
         return self

@@ -30,7 +30,8 @@ class Aliases(NamedTuple):
 
     def shortest(self, standard: Array, unit: Array) -> Array:
         """The equivalent of `standard` (k, B) that makes `unit * standard` shortest."""
-        directions, weights = SharedDesign.for_many(self.basis, pairs=True), unit * unit
+        directions = SharedDesign.for_many(self.basis, pairs=True)
+        weights = unit * unit
         inverse = invert(directions.gram(weights))
         return standard - directions.times(apply(inverse, directions.transposed_times(weights * standard)))
 

@@ -23,10 +23,8 @@ def solve_carefully(problem: Problem) -> Solution:
     # Weights so extreme that their sum would overflow are brought into range first. Firth's penalty needs that sum.
     weights = problem.weights if problem.firth else problem.weights / jnp.abs(problem.weights).max()
     rows = load_rows(problem.replace(weights=weights), SharedDesign(design))
-    y, offset = (
-        jnp.where(counted, rows.y, problem.family.typical_mean),
-        jnp.where(lax.broadcast_to_rank(counted, rows.offset.ndim), rows.offset, 0),
-    )
+    y = jnp.where(counted, rows.y, problem.family.typical_mean)
+    offset = jnp.where(lax.broadcast_to_rank(counted, rows.offset.ndim), rows.offset, 0)
     rows = rows.replace(y=y, offset=offset)
 
     valid = jnp.isfinite(rows.weights).all() & jnp.isfinite(design).all() & jnp.all(problem.family.has_valid_numbers())

@@ -18,10 +18,7 @@ from jaxreg.solvers.methods.newton import Limits, Outcome, Stepper, minimise
 from jaxreg.solvers.methods.proximal import ProximalStepper
 from jaxreg.solvers.methods.shortlist import shortlist_size, solve_by_shortlist
 from jaxreg.solvers.methods.smooth import NewtonStepper, Reuse
-from jaxreg.solvers.objective.penalised import (
-    Objective,
-    warm_start,
-)
+from jaxreg.solvers.objective.penalised import Objective, warm_start
 from jaxreg.solvers.objective.response import Response
 from jaxreg.solvers.objective.rows import Rows
 
@@ -65,20 +62,23 @@ def minimise_tile(objective: Objective, frame: Frame, response: Response, ordina
 
 def _nearest(objective: Objective, eta: Array) -> Array:
     """The coefficients whose linear predictor is nearest to this one."""
-    rows, problem = objective.rows.replace(family=Gaussian(), y=eta), objective.problem
+    rows = objective.rows.replace(family=Gaussian(), y=eta)
+    problem = objective.problem
     zero = jnp.zeros((problem.n_coef, problem.size), eta.dtype)
     return -apply(objective.invert_hessian(rows, zero)[0], rows.gradient(zero))
 
 
 def _after_a_preview(objective: Objective, frame: Frame, start: Array, response: Response, limits: Limits) -> Outcome:
     """Start from the fit to a sample of the blocks of rows. As two turns of a loop, the two fits compile once."""
-    problem, response = objective.problem, response._replace(skew=0 * response.skew)
+    problem = objective.problem
+    response = response._replace(skew=0 * response.skew)
     stride = problem.n_rows // (PREVIEW_ROWS * problem.n_coef)
 
     def fit(whole: Array, start: Array) -> Outcome:
         rows = objective.rows.replace(stride=jnp.where(whole, 1, stride).astype(jnp.int32))
         own = dataclasses.replace(objective, rows=rows)
-        tol, max_steps = jnp.where(whole, limits.tol, 1e-2), jnp.where(whole, limits.max_steps, PREVIEW_STEPS)
+        tol = jnp.where(whole, limits.tol, 1e-2)
+        max_steps = jnp.where(whole, limits.max_steps, PREVIEW_STEPS)
         stepper = _stepper(own, frame, rows, response)
         return minimise(own, stepper, start, response, Limits(tol, max_steps, limits.max_condition))
 

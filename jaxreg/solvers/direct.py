@@ -84,7 +84,8 @@ def least_squares(sample: Sample) -> tuple[Solution, np.ndarray, np.ndarray]:
     objective = np.atleast_1d(np.vecdot(np.square(y - fitted), sample.weights) / (2 * total))
     shape, coef = coef.shape, sample.to_user(coef).reshape(len(objective), -1)
     sound = sound & np.isfinite(objective + coef.sum(1)) & (sample.weights.min(-1) >= 0)
-    status, zeros = np.where(sound, Status.OK.value, Status.NOT_CONVERGED.value).astype(np.int32), np.zeros_like(coef)
+    status = np.where(sound, Status.OK.value, Status.NOT_CONVERGED.value).astype(np.int32)
+    zeros = np.zeros_like(coef)
     null_vector = zeros
     if not kept.all():
         generic = np.where(np.broadcast_to(kept[..., None], shape), 0, generic_vector(coef.shape[1], float))
@@ -102,7 +103,8 @@ def _times(vectors: np.ndarray, matrices: np.ndarray) -> np.ndarray:
 def _by_svd(columns: Array, weights: Array, magnitude: Array) -> tuple[Array, Array]:
     total = weights.sum(-1, keepdims=True)
     singular, directions, kept = factorise(columns * root(weights / total)[..., None], magnitude)
-    basis, spare = (directions / singular).mT / total[..., None] ** 0.5, columns.shape[-1] - kept.shape[-1]
+    basis = (directions / singular).mT / total[..., None] ** 0.5
+    spare = columns.shape[-1] - kept.shape[-1]
     # Fewer rows than columns give fewer directions.
     basis, kept = (namespace(part).pad(part, [(0, 0)] * (part.ndim - 1) + [(0, spare)]) for part in (basis, kept))
     return basis, kept

@@ -15,12 +15,13 @@ from jaxreg.linalg.blocks import Block, count_blocks, sum_blocks
 from jaxreg.linalg.designs import ExtendedDesign, SharedDesign
 from jaxreg.linalg.inverse import inverse_factor, with_unit_diagonal
 from jaxreg.linalg.products import apply, matmul, total
-from jaxreg.models.families.base import ANY, GLM, Family
+from jaxreg.models.families.base import GLM
 from jaxreg.solvers.methods.newton import Limits, Outcome, minimise
 from jaxreg.solvers.methods.smooth import NewtonStepper, Reuse
 from jaxreg.solvers.objective.loading import load_rows
 from jaxreg.solvers.objective.penalised import Objective
 from jaxreg.solvers.objective.response import Response
+from jaxreg.solvers.objective.rows import Rows
 from jaxreg.solvers.problem import Problem, Status
 
 MAX_STEPS = 25
@@ -55,13 +56,11 @@ class Added(NamedTuple):
     status: Array
 
 
-def can_refit(family: Family) -> bool:
-    return isinstance(family, GLM) and family.eta_range == ANY and not (family.indefinite or family.estimates)
-
-
 def project(base: Base, candidates: Array) -> Added:
     """Least squares of the working residuals: the exact fit for that family, and the score test for any other."""
-    (n, width), k, dtype = candidates.shape, base.design.n_columns, base.share.dtype
+    n, width = candidates.shape
+    k = base.design.n_columns
+    dtype = base.share.dtype
     weighted = (jnp.hstack([base.design.rows, base.residuals]) * base.share).T
 
     anchor = _anchor(base, candidates)
@@ -113,16 +112,9 @@ def refit(base: Base, candidates: Array, test: str) -> Added:
     rows = load_rows(problem, base.design)
     size = matmul(base.share.T, own * own)[0]
 
-    # A candidate that is 0 but on rows which it can push outward proves separation. The limit is the fit without those.
-    way, pull = (
-        jnp.zeros_like(size),
-        None if problem.firth or test == "score" else problem.family.along(0).outward(rows.y),
-    )
-    if pull is not None:
-        signs = jnp.where(seen > 0, jnp.sign(candidates.astype(dtype)), 0)
-        carriers, agreeing = total(signs * signs, 0), matmul(pull[:, 0], signs)
-        way = jnp.where((jnp.abs(agreeing) == carriers) & (size > 0) & (size < jnp.inf), jnp.sign(agreeing), 0)
-        kept = jnp.where(way[None] * signs == 0, seen, 0)
+    way, kept = jnp.zeros_like(size), seen
+    if not (problem.firth or test == "score") and (pull := problem.family.along(0).outward(rows.y)) is not None:
+        way, kept = _separation(candidates.astype(dtype), seen, pull, size)
 
     # Made orthonormal to the other columns, the candidate leaves the first Hessian a multiple of the identity.
     own -= base.design.times(matmul(base.design.columns * base.share.T, own))
@@ -136,7 +128,7 @@ def refit(base: Base, candidates: Array, test: str) -> Added:
     pinned = last & absent[None] | jnp.pad(~base.design.rows.any(0)[:, None], ((0, 1), (0, 0)))
 
     def fit(restricted: Array) -> Outcome:
-        data = rows.replace(weights=rows.weights * (seen if pull is None else jnp.where(restricted, seen, kept)))
+        data = rows.replace(weights=rows.weights * (seen if kept is seen else jnp.where(restricted, seen, kept)))
         ridge = jnp.where(last & restricted, RIGID, 0).astype(dtype) if test != "wald" else None
         return _minimise(base, Objective(problem, data, None, ridge, pinned=pinned), lengths.astype(dtype), width)
 
@@ -147,30 +139,7 @@ def refit(base: Base, candidates: Array, test: str) -> Added:
     else:
         outcome, gain = fit(jnp.asarray(test == "score")), jnp.zeros_like(size)
 
-    family, weights = problem.family.along(0), problem.weights.T * (seen if pull is None else kept)
-    assert isinstance(family, GLM)
-    eta = rows.eta(outcome.coef)
-    mean, information = family.mean(eta), family.information(eta)
-    # The candidate is nearly orthogonal to the other columns, so their own Hessian's rounding hardly reaches its error.
-    working, rough = weights * information, base.rough or base.design
-    corner = lax.cond(
-        (outcome.condition <= MAX_ROUGH_CONDITION).all(),
-        lambda: rough.gram(working.astype(rough.rows.dtype)).astype(dtype),
-        lambda: base.design.gram(working),
-    )
-    edge, coef = rows.design.transposed_times(working * own), outcome.coef[-1] * lax.rsqrt(left)
-    factor = inverse_factor(with_unit_diagonal(corner))
-    precision = (edge[-1] - jnp.square(apply(factor.swapaxes(0, 1), edge[:-1])).sum(0)) * left
-
-    def pearson() -> Array:
-        variance = jnp.maximum(family.unit_variance(mean), jnp.finfo(dtype).tiny)
-        return total(weights * jnp.square(rows.y - mean) / variance, 0)
-
-    squares = lax.cond(base.dispersed, pearson, lambda: jnp.zeros_like(size))
-    if test == "score":
-        coef = -total(weights * own * rows.each("slope", eta), 0) * jnp.sqrt(left) / precision
-        squares -= coef * coef * precision
-
+    coef, precision, squares = _measure(base, rows, problem.weights.T * kept, outcome, left, test)
     distinct = (left > float(jnp.finfo(dtype).eps) ** 0.75 * size) & (size > jnp.finfo(dtype).tiny ** 0.5)
     n_rows = matmul(base.counts[:, 0], seen) + jnp.zeros_like(size)
     settled = outcome.converged & (absent | distinct & (precision > 0))
@@ -182,8 +151,51 @@ def refit(base: Base, candidates: Array, test: str) -> Added:
     return Added(coef, jnp.where(absent, 0, precision), squares, gain, n_rows, status)
 
 
+def _separation(candidates: Array, seen: Array, pull: Array, size: Array) -> tuple[Array, Array]:
+    """A candidate that is 0 but on rows that it can push outward proves separation; its limit is the fit to the rest.
+
+    Returns the way in which each runs off, or 0; and the rows that its fit keeps.
+    """
+    signs = jnp.where(seen > 0, jnp.sign(candidates), 0)
+    carriers, agreeing = total(signs * signs, 0), matmul(pull[:, 0], signs)
+    way = jnp.where((jnp.abs(agreeing) == carriers) & (size > 0) & (size < jnp.inf), jnp.sign(agreeing), 0)
+    return way, jnp.where(way[None] * signs == 0, seen, 0)
+
+
+def _measure(base: Base, rows: Rows, weights: Array, outcome: Outcome, left: Array, test: str) -> tuple[Array, ...]:
+    """The `coef`, `precision` and `squares` of `Added`. The candidates in `rows` are over the root of `left`."""
+    family, dtype = base.problem.family.along(0), weights.dtype
+    assert isinstance(family, GLM)
+    assert isinstance(rows.design, ExtendedDesign)
+    eta, own = rows.eta(outcome.coef), rows.design.own
+    mean = family.mean(eta)
+    working = weights * family.information(eta)
+    rough = base.rough or base.design
+    # The candidate is nearly orthogonal to the other columns, so their own Hessian's rounding hardly reaches its error.
+    corner = lax.cond(
+        (outcome.condition <= MAX_ROUGH_CONDITION).all(),
+        lambda: rough.gram(working.astype(rough.rows.dtype)).astype(dtype),
+        lambda: base.design.gram(working),
+    )
+    edge = rows.design.transposed_times(working * own)
+    factor = inverse_factor(with_unit_diagonal(corner))
+    precision = (edge[-1] - jnp.square(apply(factor.swapaxes(0, 1), edge[:-1])).sum(0)) * left
+
+    def pearson() -> Array:
+        variance = jnp.maximum(family.unit_variance(mean), jnp.finfo(dtype).tiny)
+        return total(weights * jnp.square(rows.y - mean) / variance, 0)
+
+    squares = lax.cond(base.dispersed, pearson, lambda: jnp.zeros_like(left))
+    if test != "score":
+        return outcome.coef[-1] * lax.rsqrt(left), precision, squares
+    coef = -total(weights * own * rows.each("slope", eta), 0) * jnp.sqrt(left) / precision
+    return coef, precision, squares - coef * coef * precision
+
+
 def _minimise(base: Base, objective: Objective, lengths: Array, width: int) -> Outcome:
-    problem, rows, zeros = base.problem, objective.rows, jnp.zeros(width, base.share.dtype)
+    problem = base.problem
+    rows = objective.rows
+    zeros = jnp.zeros(width, base.share.dtype)
     assert isinstance(rows.design, ExtendedDesign)
     rough = base.rough and rows.in_float32(ExtendedDesign(base.rough, rows.design.own.astype(jnp.float32)))
     if problem.family.steady and not problem.firth:

@@ -95,7 +95,8 @@ def shared_frame(problem: Problem, pooled: Array, aliases: Aliases | None = None
         rows, rotation = _rotate(problem, rows, share, scaling, aliases)
 
     own_hessians = problem.own_hessians
-    exact, rough = SharedDesign.for_many(rows, pairs=own_hessians and not _starts_roughly(problem)), None
+    exact = SharedDesign.for_many(rows, pairs=own_hessians and not _starts_roughly(problem))
+    rough = None
     if _starts_roughly(problem):
         rough = SharedDesign.for_many(rows.astype(xp.float32), pairs=own_hessians)
     row_length = xp.sqrt(xp.square(rows).sum(1).max(keepdims=True))
@@ -105,7 +106,8 @@ def shared_frame(problem: Problem, pooled: Array, aliases: Aliases | None = None
 def _rotate(
     problem: Problem, rows: Array, share: Array, scaling: Scaling, aliases: Aliases | None
 ) -> tuple[Array, Rotation]:
-    xp, (_, ridge) = namespace(rows), standard_penalties(problem, scaling, scaling.spread)
+    xp = namespace(rows)
+    _, ridge = standard_penalties(problem, scaling, scaling.spread)
     curvature, absent = None, scaling.constant
     if problem.family.steady and ridge is None:
         share, curvature = _working_weights(problem, rows, scaling, share)
@@ -147,7 +149,8 @@ def _whiten(rows: Array, share: Array, ridge: Array) -> tuple[Array, Array, Arra
     This is shifted Cholesky QR, repeated until it holds. It keeps the intercept as the first coordinate.
     """
     xp, (n, k) = namespace(rows), rows.shape
-    identity, shift = xp.eye(k, dtype=rows.dtype), 4 * (k + n**0.5) * float(xp.finfo(rows.dtype).eps)
+    identity = xp.eye(k, dtype=rows.dtype)
+    shift = 4 * (k + n**0.5) * float(xp.finfo(rows.dtype).eps)
 
     def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
         whitened, to_standard, from_standard, _, count = state
@@ -155,7 +158,8 @@ def _whiten(rows: Array, share: Array, ridge: Array) -> tuple[Array, Array, Arra
         gram = xp.where(xp.isfinite(gram).all(), gram, 0)
         factor = xp.linalg.cholesky(gram + shift * identity * xp.maximum(gram, 1)).T
         inverse = xp.linalg.inv(factor)
-        to_standard, again = matmul(to_standard, inverse), shift * xp.square(inverse).max() > 1e-3
+        to_standard = matmul(to_standard, inverse)
+        again = shift * xp.square(inverse).max() > 1e-3
         return matmul(rows, to_standard), to_standard, matmul(factor, from_standard), again, count + 1
 
     state = (rows, identity, identity, xp.asarray(True), xp.int32(0))

@@ -106,11 +106,14 @@ def _objective(problem: Problem, frame: Frame, rows: Rows, l1: Array | None, l2:
 
 def _to_user(problem: Problem, frame: Frame, columns: _Columns, standard: Array, free: Array) -> tuple[Array, Array]:
     """The coefficients of least norm, and a generic direction that the data leave open."""
-    scaling, generic, aliases = frame.scaling, generic_vector(problem.n_coef, problem.dtype), frame.aliases
+    scaling = frame.scaling
+    generic = generic_vector(problem.n_coef, problem.dtype)
+    aliases = frame.aliases
     if aliases is not None:
         unit = (columns.spread if problem.standardize else 1) / scaling.scale
         standard = by_class(lambda own: aliases.shortest(own, unit), standard, problem.n_columns)
         return scaling.to_user(standard), problem.per_class(aliases.null_vector)
-    lost, constant = problem.per_class(columns.lost), problem.per_class(scaling.constant)
+    lost = problem.per_class(columns.lost)
+    constant = problem.per_class(scaling.constant)
     null_vector = scaling.to_user(jnp.where(free & constant, generic, 0))
     return jnp.where(lost, 0, scaling.to_user(standard)), jnp.where(lost, generic, null_vector)

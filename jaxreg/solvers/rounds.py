@@ -92,12 +92,16 @@ class Rounds(NamedTuple):
             ridge = None if problem.l2 is None else problem.l2.T[: problem.n_columns]
             shapes = jax.eval_shape(self._whiten, self.design, self.rows.weights, self.scaling, ridge)
             basis = jax.tree.map(jnp.zeros_like, shapes)
-        no, nowhere, nuisance = jnp.asarray(False), jnp.zeros((k, 1), dtype), self.rows.family.nuisance
+        no = jnp.asarray(False)
+        nowhere = jnp.zeros((k, 1), dtype)
+        nuisance = self.rows.family.nuisance
         return Round(start, jnp.zeros((), dtype), no, no, no, jnp.int32(0), nowhere, nuisance, basis)
 
     def _into_range(self, coef: Array) -> Array:
         """A start with a finite loss, where no intercept offers one: by projecting onto the range and the columns."""
-        rows, (low, high), level = self.rows, self.problem.family.eta_range, self.response.eta[0]
+        rows = self.rows
+        low, high = self.problem.family.eta_range
+        level = self.response.eta[0]
         columns = self._columns(self.scaling)
         basis = whiten(columns, rows.weights, self.scaling).to_standard
         inverse = self.scaling.to_user(matmul(basis, matmul(columns * rows.weights, basis).T))
@@ -123,7 +127,8 @@ class Rounds(NamedTuple):
             # A direction that the working weights lost was not solved for. A wide basis has spare ones.
             lost = (basis.kept.sum() < first_basis.kept.sum()) & (not self.problem.wide)
         coef = jnp.where(lost, last.coef, scaling.to_user(objective.standard(outcome.coef)))
-        step, converged = scaling.to_user(objective.standard(outcome.step)), outcome.converged[0]
+        step = scaling.to_user(objective.standard(outcome.step))
+        converged = outcome.converged[0]
 
         unsound = ~(outcome.condition[0] <= limits.max_condition)
         at_once = ~first & ~converged & (outcome.n_steps[0] == 1) & (limits.max_steps > 1)
@@ -145,11 +150,13 @@ class Rounds(NamedTuple):
         """An L1 term must stay separable, so these columns are only standardised."""
         problem, scaling = self.problem, self.scaling
         l1, l2 = standard_penalties(problem, scaling, scaling.spread)
-        bounds, constant = standard_bounds(problem, scaling), problem.per_class(scaling.constant)
+        bounds = standard_bounds(problem, scaling)
+        constant = problem.per_class(scaling.constant)
         if bounds is None:  # a penalty keeps a constant column inactive
             l1 = jnp.where(constant, 1, jnp.zeros_like(last.coef) if l1 is None else l1)
         rows = self.rows.given(last.nuisance).replace(design=SharedDesign(self._columns(scaling)))
-        objective, start = Objective(problem, rows, l1, l2, bounds), scaling.from_user(last.coef)
+        objective = Objective(problem, rows, l1, l2, bounds)
+        start = scaling.from_user(last.coef)
         start = start if bounds is None else jnp.clip(start, *bounds)
         if problem.descent:
             return scaling, objective, descend(objective, problem.descent, start, self.response, limits)
@@ -160,8 +167,12 @@ class Rounds(NamedTuple):
         return scaling, objective, minimise(objective, stepper, start, self.response, limits)
 
     def _newton_steps(self, last: Round, limits: Limits) -> tuple[Scaling, Objective, Outcome, Whitening]:
-        problem, first, rows = self.problem, last.n_steps == 0, self.rows.given(last.nuisance)
-        scaling, share, level = self.scaling, rows.weights, jnp.ones((), self.design.dtype)
+        problem = self.problem
+        first = last.n_steps == 0
+        rows = self.rows.given(last.nuisance)
+        scaling = self.scaling
+        share = rows.weights
+        level = jnp.ones((), self.design.dtype)
         if not self._one_round:
             working = rows.per_row(rows.curvatures(last.coef))
             level = jnp.where(jnp.isfinite(working.sum()) & (working.sum() > 0), working.sum(), 1)
@@ -170,7 +181,8 @@ class Rounds(NamedTuple):
         elif problem.family.box:
             level = 1 / self.response.spread[0]
 
-        columns, (_, l2) = self._columns(scaling), standard_penalties(problem, scaling, self.scaling.spread)
+        columns = self._columns(scaling)
+        _, l2 = standard_penalties(problem, scaling, self.scaling.spread)
         basis = self._whiten(columns, share, scaling, None if l2 is None else l2[: problem.n_columns] / level)
         rows = rows.replace(design=SharedDesign(matmul(columns, basis.to_standard)))
         n_classes = problem.family.n_predictors

@@ -6,10 +6,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace
+from jaxreg.arrays import Array, is_traced, masked, namespace
 from jaxreg.linalg.products import dot
 from jaxreg.solvers.geometry.basis import Scaling, scaling_of
 from jaxreg.solvers.problem import Problem
+
+BLOCK_CELLS = 2**15
 
 
 class Sample(NamedTuple):
@@ -41,7 +43,7 @@ class Sample(NamedTuple):
             X, y, offset = (_rows(part, xp.where(weights == 0, places[:, :1], places)) for part in (X, y, offset))
         X = X if problem.origin is None else X - problem.origin[:, None]
         features = X if problem.features is None else problem.features.expand(X)
-        columns, scaling = _standardise(features, weights / weights.sum(1, keepdims=True), problem.intercept)
+        columns, scaling = standard_columns(features, weights / weights.sum(1, keepdims=True), problem.intercept)
         counts = weights if repeats else (weights > 0).astype(weights.dtype)
         parts = (places, columns.mT, y, weights, counts, counts.sum(1), offset)
         places, columns, y, weights, counts, size, offset = parts if tile else (part[0] for part in parts)
@@ -69,8 +71,7 @@ class Sample(NamedTuple):
             spread = np.full(shape, fill, self.y.dtype)
             spread[self.places] = values
             return spread
-        counted = (self.weights > 0).reshape(-1, *(1,) * (values.ndim - 1))
-        return xp.full(shape, fill, values.dtype).at[self.places].set(xp.where(counted, values, fill))
+        return xp.full(shape, fill, values.dtype).at[self.places].set(masked(self.weights > 0, values, fill))
 
     def _convert(self, method: Callable[[Scaling, Array], Array], values: Array) -> Array:
         if values.ndim == 2:
@@ -87,16 +88,20 @@ def _rows(part: Array, places: Array) -> Array:
     return part.reshape(members * n, *part.shape[2:]).take(flat, axis=0)
 
 
-def _standardise(features: Array, share: Array, intercept: bool) -> tuple[Array, Scaling]:
+def standard_columns(features: Array, share: Array, intercept: bool) -> tuple[Array, Scaling]:
     """The transposed design (B, k, n). NumPy works in place, since new memory costs it more than the arithmetic."""
-    xp, first, members = namespace(features), int(intercept), max(len(features), len(share))
+    xp = namespace(features)
+    first = int(intercept)
+    members = max(len(features), len(share))
     features = (features if len(features) == members else xp.broadcast_to(features, (members, *features.shape[1:]))).mT
     slopes = (np.arange(first + features.shape[1])[None, :, None] >= first).astype(share.dtype)
     anchor = xp.concatenate([xp.zeros((members, first, 1), share.dtype), features[..., :1]], axis=1)
     if xp is np:
         columns = np.empty((members, slopes.size, share.shape[1]), share.dtype)
         columns[:, :first] = 1
-        np.subtract(features, anchor[:, first:], out=columns[:, first:])
+        step = max(BLOCK_CELLS // slopes.size, 256)  # a transposition is far faster within the cache
+        for rows in (slice(begin, begin + step) for begin in range(0, share.shape[1], step)):
+            np.subtract(features[..., rows], anchor[:, first:], out=columns[:, first:, rows])
     else:
         columns = xp.pad(features - anchor[:, first:], ((0, 0), (first, 0), (0, 0)), constant_values=1)
     mean = dot(columns, share[..., None]) * slopes
@@ -115,8 +120,6 @@ def _standardise(features: Array, share: Array, intercept: bool) -> tuple[Array,
 def root(values: Array) -> Array:
     """With a finite gradient at 0."""
     xp = namespace(values)
-    return (
-        np.sqrt(np.maximum(values, 0))
-        if xp is np
-        else xp.where(values > 0, xp.sqrt(xp.where(values > 0, values, 1)), 0)
-    )
+    if xp is np:
+        return np.sqrt(np.maximum(values, 0))
+    return xp.where(values > 0, xp.sqrt(xp.where(values > 0, values, 1)), 0)

@@ -66,7 +66,9 @@ class Optimum:
         """A rough inverse of the Jacobian; and what to add to it, as it is singular where nothing pushes."""
         problem, unknowns = lax.stop_gradient((problem, self.unknowns))
         rows, standard, strengths = self._at(problem, unknowns)
-        eps, k, clipped = jnp.finfo(standard.dtype).eps, self.k, jnp.full(1, True) if rows.family.indefinite else None
+        eps = jnp.finfo(standard.dtype).eps
+        k = self.k
+        clipped = jnp.full(1, True) if rows.family.indefinite else None
         moving, ones = self.moving[:k], jnp.ones_like(standard)
         ridge = jnp.abs(jax.jvp(strengths.gradient, (standard,), (ones,))[1])
         if problem.wide or problem.matrix_free:
@@ -79,7 +81,8 @@ class Optimum:
             inverse = invert(jnp.where(moving[:, None] & moving[None], hessian, identity))
             flat = self.deficient | ~(level * jnp.where(moving, diagonal(inverse), 0).max(0) < eps**-0.85)
             inverse = jnp.where(jnp.isfinite(inverse).all((0, 1), keepdims=True), inverse, identity)
-        damping, extra = jnp.where(flat, eps**0.6 * level, 0), jnp.ones_like(unknowns[k:])
+        damping = jnp.where(flat, eps**0.6 * level, 0)
+        extra = jnp.ones_like(unknowns[k:])
         if len(extra):
             way = jnp.vstack([0 * ones, extra])
             bend = jax.jvp(lambda each: self.condition(problem, each), (unknowns,), (way,))[1][k:]
@@ -136,7 +139,9 @@ class _Sprung(Family):
 
 def _springs(rows: Rows, standard: Array, ridge: Array | None) -> tuple[Array, Array, Array]:
     """The numbers of `_Sprung`. Only under a ridge term do the stiff springs' forces matter, and so need resolving."""
-    axis, eps, eta = rows.design.row_axis, float(jnp.finfo(standard.dtype).eps), rows.eta(standard)
+    axis = rows.design.row_axis
+    eps = float(jnp.finfo(standard.dtype).eps)
+    eta = rows.eta(standard)
     assert rows.family.box is not None
     # A geometric mean of the residuals above rounding: an outlier hardly sways it.
     size, counted = jnp.abs(eta - rows.y), rows.usable & (rows.weights > 0)
@@ -151,7 +156,8 @@ def _springs(rows: Rows, standard: Array, ridge: Array | None) -> tuple[Array, A
     held = jnp.where(counted & (size <= jnp.expand_dims(reach, axis)), rows.weights, 0).sum(axis)
     stiffness = jnp.maximum(held, 1 / size.shape[axis]) / give
     if (softness := rows.family.box.softness) is not None:
-        reach, stiffness = jnp.where(softness > 0, -1, reach), jnp.where(softness > 0, 1 / softness, stiffness)
+        reach = jnp.where(softness > 0, -1, reach)
+        stiffness = jnp.where(softness > 0, 1 / softness, stiffness)
     if ridge is not None:
         stiffness = jnp.minimum(stiffness, jnp.where(ridge > 0, ridge, jnp.inf).min(0) * eps**-0.1)
     return reach, give, eps**0.55 * stiffness

@@ -33,10 +33,13 @@ def band(
         raise ValueError("a band is of one fit; take a member of the batch first, as in tables[0].band(X)")
     if family.n_predictors > 1:
         raise ValueError("a multinomial's bands come from the bootstrap")
-    data, reach = read_new(fit.schema, family, X, None, weights, offset, exposure, ()), critical(level, table.df)
-    eta, route = fit.predict(X, offset=offset, exposure=exposure, scale="link"), Route.of([*data, table.root])
+    data = read_new(fit.schema, family, X, None, weights, offset, exposure, ())
+    reach = critical(level, table.df)
+    eta = fit.predict(X, offset=offset, exposure=exposure, scale="link")
+    route = Route.of([*data, table.root])
     with route.entered():
-        xp, features = route.xp, features_from(fit.schema, route.cast(data.X), fit.centred and fit.centred.origin)
+        xp = route.xp
+        features = features_from(fit.schema, route.cast(data.X), fit.centred and fit.centred.origin)
         se = xp.linalg.norm(linear(table.centred_root.T, features, fit.schema.intercept), axis=0)
         se = xp.where(fit.estimable(X), se, np.nan)
         if kind == "prediction":

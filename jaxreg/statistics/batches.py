@@ -17,7 +17,7 @@ from jaxreg.inputs.route import Route, in_numpy_on_a_cpu
 from jaxreg.models.families.negative_binomial import NegativeBinomial
 from jaxreg.models.model import Model
 from jaxreg.statistics import moderation
-from jaxreg.statistics.covariance import Covariance, Kind
+from jaxreg.statistics.covariance import Kind
 from jaxreg.statistics.inference import Inference
 from jaxreg.statistics.nested import checked, likelihood_ratio
 from jaxreg.statistics.reduction import Reduced, check_nested
@@ -58,14 +58,13 @@ def infer_many(
     arguments = {"y": y, "weights": weights, "offset": offset, "exposure": exposure, "clusters": clusters}
     data, schema = read_data(model, X, **arguments, batch=True, missing=missing)
     refuse_penalties("infer_many", model)
-    covariance = Covariance.of(model.family, cov, column(X, clusters), lags)
-    method = Method.of(model, covariance, dispersion, data.weights, weight_kind)
-    whole = Reduced(model, data, schema)
-    smaller = None if reduced is None else Reduced.read(reduced, whole, method, X, arguments, missing)
+    method = Method.of(model, data, dispersion, weight_kind, cov, column(X, clusters), lags)
+    smaller = Reduced.read(reduced, model, data, schema, method, X, arguments, missing)
     route = Route.of(data, (model, clusters if hasattr(clusters, "shape") else None, smaller and smaller.data.X))
     with route.entered(), lone_blas(), np.errstate(all="ignore"):
         problem = build_problem(model, data, schema, None, route, batch=True)
-        layout, schema = Stack(problem.size, route), with_responses(schema, X, y, problem.size)
+        layout = Stack(problem.size, route)
+        schema = with_responses(schema, X, y, problem.size)
         if smaller:
             check_nested(own := build_problem(*smaller, None, route, batch=True), problem)
         pooled = None
@@ -73,7 +72,7 @@ def infer_many(
             pooled = moderation.moderate(problem, schema, layout)
             problem = moderation.at(problem, pooled.theta)
         full = tabulate(problem, schema, layout, method)
-        plain = covariance.kind == "classical" and dispersion is None
+        plain = method.covariance.kind == "classical" and dispersion is None
         if smaller:
             small = smaller.infer(own.replace(family=problem.family), problem, layout, method)
             lr = likelihood_ratio(small, pooled.for_ratio(full, small) if pooled and plain else full)
@@ -107,10 +106,9 @@ def infer_groups(
     arguments = {"y": y, "weights": weights, "offset": offset, "exposure": exposure, "clusters": clusters}
     data, schema = read_data(model, X, **arguments, batch=False, missing=missing, groups=groups)
     refuse_penalties("infer_groups", model)
-    covariance = Covariance.of(model.family, cov, column(X, clusters), lags)
-    method = Method.of(model, covariance, dispersion, data.weights, weight_kind)
-    whole, arguments = Reduced(model, data, schema), arguments | {"groups": groups}
-    smaller = None if reduced is None else Reduced.read(reduced, whole, method, X, arguments, missing)
+    method = Method.of(model, data, dispersion, weight_kind, cov, column(X, clusters), lags)
+    arguments |= {"groups": groups}
+    smaller = Reduced.read(reduced, model, data, schema, method, X, arguments, missing)
     route = Route.of(data, (model, clusters if hasattr(clusters, "shape") else None, smaller and smaller.data.X))
     with route.entered(), lone_blas(), np.errstate(all="ignore"):
         problem, schema, layout = by_group(model, data, schema, column(X, groups), route, missing)

@@ -126,7 +126,8 @@ def _jarque_bera(residuals: Array, counts: Array) -> tuple[Array, Array]:
     centred = counts * (residuals - residuals.sum() / n)
     squares = centred * centred
     variance = squares.sum() / n
-    skew, kurtosis = (squares * centred).sum() / n / variance**1.5, (squares * squares).sum() / n / variance**2
+    skew = (squares * centred).sum() / n / variance**1.5
+    kurtosis = (squares * squares).sum() / n / variance**2
     chi2 = n / 6 * (skew**2 + (kurtosis - 3) ** 2 / 4)
     return chi2, tail(chi2, 2, None)
 

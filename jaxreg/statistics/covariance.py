@@ -86,7 +86,8 @@ class Covariance(NamedTuple):
 
 def _by_cluster(scores: Array, counts: Array, codes: Array) -> tuple[Array, Array]:
     """The clusters' sums of `scores`, among rows of zeros; and how many clusters count."""
-    xp, (*members, n, r) = namespace(scores), scores.shape
+    xp = namespace(scores)
+    *members, n, r = scores.shape
     order = xp.argsort(codes, axis=-1)
     steps = xp.diff(ordered := xp.take_along_axis(codes, order, -1), axis=-1, prepend=ordered[..., :1]) > 0
     ranks = xp.take_along_axis(xp.cumsum(steps, -1), xp.argsort(order, axis=-1), -1)  # which are below n

@@ -55,8 +55,12 @@ class Diagnostics:
     def of(cls, near: Linearised, n_rows: int) -> "Diagnostics":
         fit, family = near.fit, near.family
         assert isinstance(family, GLM)
-        xp, sample, first = namespace(near.design), near.sample, int(fit.schema.intercept)
-        pearson, leverage, response = near.pearson(), near.leverage, sample.y - near.terms.mean
+        xp = namespace(near.design)
+        sample = near.sample
+        first = int(fit.schema.intercept)
+        pearson = near.pearson()
+        leverage = near.leverage
+        response = sample.y - near.terms.mean
         deviance = xp.sign(response) * xp.sqrt(xp.maximum(2 * sample.weights * near.terms.loss, 0))
         room = xp.where(leverage < 1 - float(np.finfo(leverage.dtype).eps) ** 0.6, 1 - leverage, np.nan)
         dispersion, without, freedom = 1, 1, sample.size - near.rank
@@ -114,8 +118,11 @@ class Diagnostics:
 
 
 def _standardized(fit: Fit, near: Linearised) -> Array:
-    xp, sample, first = namespace(near.design), near.sample, int(fit.schema.intercept)
-    share, spread = sample.weights / sample.weights.sum(), sample.scaling.spread[first:, 0]
+    xp = namespace(near.design)
+    sample = near.sample
+    first = int(fit.schema.intercept)
+    share = sample.weights / sample.weights.sum()
+    spread = sample.scaling.spread[first:, 0]
     unit = (
         xp.sqrt((share * xp.square(sample.y - (share * sample.y).sum())).sum()) if fit.family.link == "identity" else 1
     )

@@ -8,9 +8,8 @@ from typing import Any, Literal, Self
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace, pytree, replaced, static
-from jaxreg.fitting.members import by_member, masked, place_of
-from jaxreg.fitting.prediction import with_rank
+from jaxreg.arrays import Array, is_traced, masked, namespace, pytree, replaced, static, with_rank
+from jaxreg.fitting.members import by_member, place_of
 from jaxreg.fitting.result import Fit
 from jaxreg.linalg.products import dot
 from jaxreg.statistics.bands import band
@@ -135,7 +134,8 @@ class Inference:
         A contrast is a coefficient's name, a dict from names to multipliers, or a multiplier for each coefficient.
         Pass one, or a list of them.
         """
-        xp, matrix = namespace(self.root), read_contrasts(contrasts, self.fit.all_names, self.root)
+        xp = namespace(self.root)
+        matrix = read_contrasts(contrasts, self.fit.all_names, self.root)
         estimates, root, known = self._combined(matrix)
         se, eps = xp.linalg.norm(root, axis=-1), float(np.finfo(self.root.dtype).eps)
         se = xp.where(se > 0, se, 1)
@@ -204,7 +204,8 @@ class Inference:
             return f"Inference({self.fit!r})"
         if self.fit.status.ndim:
             return self._overview()
-        family, columns = self.fit.family, self._columns("z" if self.df is None else "t", "p", "2.5%", "97.5%")
+        family = self.fit.family
+        columns = self._columns("z" if self.df is None else "t", "p", "2.5%", "97.5%")
         if family.link in ("log", "logit") and family.n_predictors == 1:
             columns["odds ratio" if family.link == "logit" else "rate ratio"] = self.ratios()[:, 0]
         cov = f"{self.cov_type} standard errors" + (
@@ -255,7 +256,8 @@ class Inference:
 
     def _combined(self, matrix: Array) -> tuple[Array, Array, Array]:
         """The contrasts (..., c), their root (..., c, r), and whether the data determine them."""
-        null, eps = self._flat(self.fit.null_vector), float(np.finfo(self.root.dtype).eps)
+        null = self._flat(self.fit.null_vector)
+        eps = float(np.finfo(self.root.dtype).eps)
         known = masked(self.fit.ok, abs(dot(null, matrix.T)) <= eps**0.5 * dot(abs(null), abs(matrix).T), False)
         root = dot(with_rank(matrix, self.root.ndim), self.root)
         return dot(self._flat(self.fit.filled(0.0).params), matrix.T), root, known

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace
-from jaxreg.fitting.members import masked
+from jaxreg.arrays import Array, is_traced, masked, namespace
 from jaxreg.fitting.result import Fit
 from jaxreg.models.families.base import GLM
 from jaxreg.models.families.classical import Binomial, Gaussian
@@ -26,7 +25,10 @@ class Likelihood(NamedTuple):
     @classmethod
     def of(cls, near: Linearised, intercepts: Array | None) -> "Likelihood":
         """Given what `null_intercepts` found."""
-        xp, sample, family, weights = namespace(near.eta), near.sample, near.family, near.sample.weights
+        xp = namespace(near.eta)
+        sample = near.sample
+        family = near.family
+        weights = near.sample.weights
         if not isinstance(family, GLM):
             return cls(*[np.nan * near.rank] * 3)
         numbers = jax.tree.map(lambda leaf: leaf[:, 0], family) if sample.y.ndim > 1 else family
@@ -63,13 +65,15 @@ def null_intercepts(problem: Problem, fit: Fit, solve: Callable[[Problem], Solut
 
 
 def _null_eta(sample: Sample, family: GLM, intercepts: Array | None) -> Array:
-    xp, share, offset = namespace(sample.y), sample.weights / sample.weights.sum(-1, keepdims=True), sample.offset
+    xp = namespace(sample.y)
+    share = sample.weights / sample.weights.sum(-1, keepdims=True)
+    offset = sample.offset
     if intercepts is not None:
         return offset + (xp.moveaxis(intercepts, -1, 0)[..., None] if family.n_predictors > 1 else intercepts)
     if not sample.scaling.intercept:
         return offset
     mean = (share * (sample.y - offset)).sum(-1, keepdims=True)
-    return offset + (mean if family.quadratic else family.functions.eta_of(mean))
+    return offset + (mean if family.quadratic else family.eta_of(mean))
 
 
 def _ratio(weights: Array, counts: Array) -> Array:

@@ -8,8 +8,7 @@ import functools
 
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace, special
-from jaxreg.fitting.members import masked
+from jaxreg.arrays import Array, is_traced, masked, namespace, special, with_rank
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.verbs import fit_one
 from jaxreg.inputs.data import Data
@@ -52,7 +51,8 @@ class Linearised:
     @classmethod
     def direct(cls, fit: Fit, sample: Sample, eta: Array, basis: Array) -> "Linearised":
         """From what `least_squares` found."""
-        terms, rank = terms_at(fit.family, eta, sample.y), basis.any(-2).sum(-1, dtype=float)
+        terms = terms_at(fit.family, eta, sample.y)
+        rank = basis.any(-2).sum(-1, dtype=float)
         return cls(fit, fit.family, sample, eta, terms, sample.weights, sample.columns, basis, rank)
 
     @classmethod
@@ -61,22 +61,28 @@ class Linearised:
         xp, columns, tile = namespace(sample.y), sample.columns, fit.status.ndim > 0
         separated, eta = fit.status == Status.SEPARATED.value, eta_of(fit, sample)
         family = fit.family.given(xp.nan_to_num(fit.family.nuisance)) if fit.family.estimates else fit.family
-        terms, family = terms_at(family, eta, sample.y), family.along(1) if tile else family
+        terms = terms_at(family, eta, sample.y)
+        family = family.along(1) if tile else family
         working = terms.information
         if isinstance(family, Quantile):  # rounding must not decide the side of a row that the fit passes through
             apart = terms.loss > float(np.finfo(eta.dtype).eps) ** 0.5 * terms.loss.mean(-1, keepdims=True)
-            terms, working = terms._replace(slope=xp.where(apart, terms.slope, 0)), _density(family, sample, eta)
-        n_classes, scaled, chances = family.n_predictors, isinstance(family, Huber) and family.estimates, terms.mean
+            terms = terms._replace(slope=xp.where(apart, terms.slope, 0))
+            working = _density(family, sample, eta)
+        n_classes = family.n_predictors
+        scaled = isinstance(family, Huber) and family.estimates
+        chances = terms.mean
         if is_traced(separated) or separated.any():
-            even = _like(separated[..., None], working)
+            even = with_rank(separated[..., None], working.ndim)
             working, chances = (xp.where(even, 1 / n_classes, each) for each in (working, chances))
-        working, magnitude = working * _like(sample.weights, working), sample.magnitude
+        working = working * with_rank(sample.weights, working.ndim)
+        magnitude = sample.magnitude
         stacked, weights = columns, working
         if n_classes > 1:  # the information is the variance, over the classes, of each class's copy of the row
             own = xp.eye(n_classes, dtype=eta.dtype).reshape(n_classes, *(1,) * sample.y.ndim, n_classes)
             shifted = own - xp.moveaxis(chances, 0, -1)[None]
             columns = (shifted[..., None] * columns[None, ..., None, :]).reshape(*shifted.shape[:-1], -1)
-            stacked, weights = xp.concatenate(list(columns), axis=-2), xp.concatenate(list(working), axis=-1)
+            stacked = xp.concatenate(list(columns), axis=-2)
+            weights = xp.concatenate(list(working), axis=-1)
             magnitude = xp.concatenate([magnitude] * n_classes, axis=-2)
         elif scaled:  # the scale enters the Hessian as one more column would
             columns = xp.broadcast_to(columns, (*eta.shape, columns.shape[-1]))
@@ -104,9 +110,8 @@ class Linearised:
         """Each row's gradient (n, r) in the basis, at weight 1."""
         slope = self.terms.slope
         scores = self.over_classes(slope[..., None] * self.design)
-        if (
-            self.full_basis.shape != self.basis.shape
-        ):  # the scale's is (1 - slope**2) / 2, where its column gave -slope**2
+        if self.full_basis.shape != self.basis.shape:
+            # The scale's is (1 - slope**2) / 2, where its column gave -slope**2.
             scores += ((1 + slope**2) / 2)[..., None] * self.full_basis[..., -1:, :]
         return scores
 
@@ -115,7 +120,9 @@ class Linearised:
 
     def rounding(self, squares: Array) -> Array:
         """For a fit that is exact, the sum of squared Pearson residuals that rounding explains; otherwise 0."""
-        xp, eps, eta = namespace(self.eta), float(np.finfo(self.eta.dtype).eps), self.eta
+        xp = namespace(self.eta)
+        eps = float(np.finfo(self.eta.dtype).eps)
+        eta = self.eta
         working, total = self.working, self.working.sum(-1)
         size = (working * eta * eta).sum(-1) + (0 if self.family.link == "identity" else total)
         if not is_traced(squares) and not (squares <= eps**1.4 * size).any():
@@ -126,13 +133,16 @@ class Linearised:
 
     def pearson(self) -> Array:
         """The residuals in units of their standard deviation at dispersion 1."""
-        xp, family, sample, terms = namespace(self.working), self.family, self.sample, self.terms
+        xp = namespace(self.working)
+        family = self.family
+        sample = self.sample
+        terms = self.terms
         assert isinstance(family, GLM)
         if family.quadratic:
             return -terms.slope * root(sample.weights)
         variance = terms.mean if family.n_predictors > 1 else family.unit_variance(terms.mean)
         residuals = -terms.slope if family.n_predictors > 1 else sample.y - terms.mean
-        return residuals * root(_like(sample.weights, variance) / xp.where(variance > 0, variance, np.inf))
+        return residuals * root(with_rank(sample.weights, variance.ndim) / xp.where(variance > 0, variance, np.inf))
 
 
 def eta_of(fit: Fit, sample: Sample) -> Array:
@@ -156,21 +166,20 @@ def eta_of(fit: Fit, sample: Sample) -> Array:
     return eta
 
 
-def _like(values: Array, other: Array) -> Array:
-    """With an axis for the classes, if the `other` has one."""
-    return values[(None,) * (other.ndim - values.ndim)]
-
-
 def _density(family: Quantile, sample: Sample, eta: Array) -> Array:
     """Of each response at its fitted quantile, by Powell's kernel with Hall and Sheather's bandwidth."""
-    xp, tau, n, residuals = namespace(sample.y), family.tau, sample.size[..., None], sample.y - eta
+    xp = namespace(sample.y)
+    tau = family.tau
+    n = sample.size[..., None]
+    residuals = sample.y - eta
     ndtri, counts = special(xp).ndtri, xp.broadcast_to(sample.counts, eta.shape)
     height = xp.exp(-(ndtri(tau) ** 2)) / (2 * np.pi)
     reach = xp.minimum(
         xp.cbrt(1.959964**2 / n * 1.5 * height / (2 * ndtri(tau) ** 2 + 1)), 0.99 * xp.minimum(tau, 1 - tau)
     )
     order = xp.argsort(residuals, axis=-1)
-    ordered, ends = xp.take_along_axis(residuals, order, -1), xp.cumsum(xp.take_along_axis(counts, order, -1), -1)
+    ordered = xp.take_along_axis(residuals, order, -1)
+    ends = xp.cumsum(xp.take_along_axis(counts, order, -1), -1)
     low, high = (xp.take_along_axis(ordered, (ends >= q * n).argmax(-1)[..., None], -1) for q in (0.25, 0.75))
     centred = residuals - (counts * residuals).sum(-1, keepdims=True) / n
     deviation = xp.sqrt((counts * centred**2).sum(-1, keepdims=True) / (n - 1))

@@ -41,7 +41,9 @@ def compare(reduced: Inference, full: Inference, test: Literal["lr", "F"] | None
 
 def likelihood_ratio(reduced: Inference, full: Inference, test: Literal["lr", "F"] | None = None) -> Test:
     """NaN for a member of a batch to which the larger model adds nothing that its data determine."""
-    xp, family, df = namespace(full.df_resid), full.fit.family, reduced.df_resid - full.df_resid
+    xp = namespace(full.df_resid)
+    family = full.fit.family
+    df = reduced.df_resid - full.df_resid
     noise = float(np.finfo(df.dtype).eps) ** 0.375 * (full.deviance + full.dispersion)
     nested = (df > 0) & (family.estimates | ~(reduced.deviance < full.deviance - noise))
     nested &= reduced.fit.ok | (reduced.deviance > noise)  # a response that is all zeros tests nothing

@@ -34,19 +34,32 @@ class Reduced(NamedTuple):
 
     @classmethod
     def read(
-        cls, given: Any, full: "Reduced", method: Method, X: Any, arguments: Mapping[str, Any], missing: Missing
-    ) -> "Reduced":
-        model, data, schema = full
+        cls,
+        given: Any,
+        model: Model,
+        data: Data,
+        schema: Schema,
+        method: Method,
+        X: Any,
+        arguments: Mapping[str, Any],
+        missing: Missing,
+    ) -> "Reduced | None":
+        """From the `reduced=` that was given, if any, and the full model's own parts."""
+        if given is None:
+            return None
         if not isinstance(model.family, GLM) or method.covariance.kind != "classical":
             raise ValueError(
                 "a likelihood ratio trusts the family's variance, and sandwich errors do not; use tables.wald"
             )
-        intercept, (members, n, _) = schema.intercept, data.X.shape
+        intercept = schema.intercept
+        members, n, _ = data.X.shape
         if isinstance(given, Formula) or (isinstance(given, str) and "~" in given):
             terms = Formula((given if isinstance(given, str) else given.text).rpartition("~")[2])
             others = {**arguments, **{name: source for name, source in schema.sources if isinstance(source, str)}}
             found = read_features(X, terms, others, intercept=model.intercept, drop=missing == "drop")
-            design, intercept, model = found.X, found.terms.intercept, dataclasses.replace(model, features=None)
+            design = found.X
+            intercept = found.terms.intercept
+            model = dataclasses.replace(model, features=None)
         elif (places := _places(given, replaced(schema, features=None).feature_names, X)) is not None:
             design = data.X[..., places]
         else:

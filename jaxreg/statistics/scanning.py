@@ -8,12 +8,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxreg.arrays import Array, fresh, namespace
+from jaxreg.arrays import Array, fresh, masked, namespace
 from jaxreg.backend import check_room
 from jaxreg.fitting import threads, tiles
 from jaxreg.fitting.devices import Spread, takes_a_mesh
 from jaxreg.fitting.layouts import Stack, in_order
-from jaxreg.fitting.members import masked
 from jaxreg.fitting.programs import limited_jit
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.single import solve_one
@@ -30,7 +29,6 @@ from jaxreg.models.penalties import Firth
 from jaxreg.solvers import extension
 from jaxreg.solvers.problem import Problem, Status
 from jaxreg.solvers.sample import Sample
-from jaxreg.statistics.covariance import Covariance
 from jaxreg.statistics.effects import Effects
 from jaxreg.statistics.linearised import Linearised
 from jaxreg.statistics.stacking import scan_stacked
@@ -76,13 +74,10 @@ def scan(
     data, schema = read_data(
         model, X, y, weights, offset, exposure, batch=False, missing=missing, candidates=candidates
     )
-    source, test = (
-        Candidates.of(
-            column(X, [candidates] if isinstance(candidates, str) else candidates), data.X.shape[1], missing_code
-        ),
-        _choose_test(model, test),
-    )
-    method = Method.of(model, Covariance.of(model.family, None, None, None), dispersion, data.weights, weight_kind)
+    candidates = column(X, [candidates] if isinstance(candidates, str) else candidates)
+    source = Candidates.of(candidates, data.X.shape[1], missing_code)
+    test = _choose_test(model, test)
+    method = Method.of(model, data, dispersion, weight_kind)
     route = Route.of([*data, source.source if isinstance(source.source, jax.Array) else None], model)
     with route.entered(), threads.lone_blas(), np.errstate(all="ignore"):
         problem = build_problem(model, data, schema, None, route, batch=False)
@@ -119,14 +114,16 @@ class _Scan:
     test: Kind
 
     def run(self) -> Effects:
-        size, family, firth = self.candidates.size, self.problem.family, self.problem.firth
+        size = self.candidates.size
+        family = self.problem.family
+        firth = self.problem.firth
         # Only the stacked fits have derivatives, and tell under a trace why they failed.
-        if not firth and (self.route.traced or not (self._linear or extension.can_refit(family))):
+        if not firth and (self.route.traced or not (self._linear or family.regular)):
             return self._stacked(np.arange(size, dtype=np.int32))
         effects = self._shared(np.arange(size, dtype=np.int32), linear=self._linear)
         if self.route.traced:
             return effects
-        if self.test == "score" and extension.can_refit(family):  # for a candidate whose gaps move the null fit
+        if self.test == "score" and family.regular:  # for a candidate whose gaps move the null fit
             effects = self._redone(effects, lambda members: [(members, self._shared(members, linear=False))])
         if firth:
             return self._redone(
@@ -158,14 +155,16 @@ class _Scan:
         return self._effects(Stack(len(members), self.route).walk(work, each // 16, width=width))
 
     def _effects(self, added: extension.Added) -> Effects:
-        xp, ok = self.route.xp, (added.status == Status.OK.value) & (added.precision > 0)
+        xp = self.route.xp
+        ok = (added.status == Status.OK.value) & (added.precision > 0)
         separated = added.status == Status.SEPARATED.value
         df = added.n_rows - self.near.rank - (ok | separated).astype(added.n_rows.dtype)
         scale = masked(df > 0, added.squares / df) if self.method.estimated else self.method.dispersion or 1
         root = None
         if self.test == "lr":
             root = masked(ok | separated, xp.sign(added.gain) * xp.sqrt(abs(added.gain) / scale))
-        coef, se = masked(ok, added.coef), masked(ok, xp.sqrt(scale / added.precision))
+        coef = masked(ok, added.coef)
+        se = masked(ok, xp.sqrt(scale / added.precision))
         return Effects(coef, se, root, df if self.method.estimated else None, added.n_rows, added.status, None)
 
     def _rows(self, values: Array, fill: float = 0) -> Array:
@@ -173,7 +172,8 @@ class _Scan:
 
     def _base(self, *, refitted: bool) -> extension.Base:
         xp, near = self.route.xp, self.near
-        working, residuals = self._rows(near.working), self._rows(near.terms.residuals)
+        working = self._rows(near.working)
+        residuals = self._rows(near.terms.residuals)
         information, counts = working.sum(), self._rows(near.sample.counts)
         rows = self._rows(near.design) * xp.sqrt(information)
         family = self.problem.family

@@ -2,12 +2,10 @@
 
 import dataclasses
 
-import jax
 import numpy as np
 
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, joined, masked
 from jaxreg.fitting.layouts import Stack
-from jaxreg.fitting.members import masked
 from jaxreg.fitting.tiles import power_of_two
 from jaxreg.inputs.candidates import Candidates
 from jaxreg.inputs.route import Route
@@ -68,5 +66,4 @@ def scan_stacked(
 
     if route.traced:
         return Stack(len(members), route).walk(work, 0, width=width)
-    parts = [work(members[begin : begin + width]) for begin in range(0, len(members), width)]
-    return jax.tree.map(lambda *each: xp.concatenate(each), *parts)
+    return joined(work(members[begin : begin + width]) for begin in range(0, len(members), width))

@@ -31,7 +31,9 @@ def tabulate(
 ) -> Inference:
     """Without `null`, no null model is fitted, and its deviance is NaN. `solve` may stand in for the layout's."""
     check_room(layout.size, 2 * problem.n_coef**2 + result_numbers(problem.n_coef), on_host=layout.route.on_host)
-    xp, clusters, sample_of = layout.route.xp, method.covariance.codes(problem.weights), layout.sampler(problem)
+    xp = layout.route.xp
+    clusters = method.covariance.codes(problem.weights)
+    sample_of = layout.sampler(problem)
 
     def measure(near: Linearised, own: Layout, members: Array, intercepts: Array | None) -> Figures:
         codes = None if clusters is None else own.rows_of(clusters, members, near.sample.y.shape[1])

@@ -5,15 +5,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxreg.arrays import Array, namespace
-from jaxreg.fitting.members import masked
+from jaxreg.arrays import Array, masked, namespace
 from jaxreg.fitting.result import Fit
-from jaxreg.inputs.data import WeightKind, are_repeats
+from jaxreg.inputs.data import Data, WeightKind, are_repeats
 from jaxreg.linalg.products import dot
 from jaxreg.models.families.base import GLM
 from jaxreg.models.model import Model
 from jaxreg.solvers.problem import Status
-from jaxreg.statistics.covariance import Covariance
+from jaxreg.statistics.covariance import Covariance, Kind
 from jaxreg.statistics.inference import Inference
 from jaxreg.statistics.likelihood import Likelihood
 from jaxreg.statistics.linearised import Linearised
@@ -47,14 +46,23 @@ class Method(NamedTuple):
 
     @classmethod
     def of(
-        cls, model: Model, covariance: Covariance, dispersion: Dispersion, weights: Array | None, kind: WeightKind
+        cls,
+        model: Model,
+        data: Data,
+        dispersion: Dispersion,
+        weight_kind: WeightKind,
+        cov: Kind | None = None,
+        clusters: Any = None,
+        lags: int | None = None,
     ) -> "Method":
-        family, fixed = model.family, isinstance(dispersion, Real) and float(dispersion) > 0
+        covariance = Covariance.of(model.family, cov, clusters, lags)
+        family = model.family
+        fixed = isinstance(dispersion, Real) and float(dispersion) > 0
         if dispersion is not None and not (isinstance(family, GLM) and (dispersion == "pearson" or fixed)):
             raise ValueError(
                 f"dispersion must be 'pearson' or a positive number, for a distribution; got {dispersion!r}"
             )
-        repeats = are_repeats(np.ones(1) if weights is None else weights, kind)
+        repeats = are_repeats(np.ones(1) if data.weights is None else data.weights, weight_kind)
         if repeats and covariance.kind == "newey-west":
             raise ValueError("rows in order of time cannot have frequency weights")
         dispersed = isinstance(family, GLM) and family.dispersed
@@ -63,7 +71,10 @@ class Method(NamedTuple):
 
     def measure(self, near: Linearised, intercepts: Array | None, clusters: Array | None) -> Figures:
         """`clusters` are the codes of all the rows that the sample was taken from."""
-        xp, fit, family, sample = namespace(near.eta), near.fit, near.family, near.sample
+        xp = namespace(near.eta)
+        fit = near.fit
+        family = near.family
+        sample = near.sample
         df_resid = sample.size * max(family.n_predictors - 1, 1) - near.rank
         fixed: Any = np.nan if not isinstance(family, GLM) else self.dispersion or 1
         floor = xp.zeros_like(df_resid)

@@ -14,7 +14,7 @@ from jaxreg.inputs.values import is_weighted
 from jaxreg.models.families.base import GLM
 from jaxreg.models.families.multinomial import Multinomial
 from jaxreg.models.model import Model
-from jaxreg.statistics.covariance import Covariance, Kind
+from jaxreg.statistics.covariance import Kind
 from jaxreg.statistics.diagnostics import Diagnostics
 from jaxreg.statistics.inference import Inference
 from jaxreg.statistics.likelihood import null_intercepts
@@ -50,8 +50,7 @@ def infer(
     """
     data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing, clusters=clusters)
     refuse_penalties("infer", model)
-    covariance = Covariance.of(model.family, cov, column(X, clusters), lags)
-    method = Method.of(model, covariance, dispersion, data.weights, weight_kind)
+    method = Method.of(model, data, dispersion, weight_kind, cov, column(X, clusters), lags)
     route = Route.of(data, (model, clusters if hasattr(clusters, "shape") else None))
     with route.entered(), lone_blas(data.X.size), np.errstate(all="ignore"):
         problem = build_problem(model, data, schema, None, route, batch=False)
@@ -59,7 +58,7 @@ def infer(
         solve = implicit.solve if route.traced else lambda null: single.solve_one(null, lambda: None)
         padded = route.on_host and problem.n_rows <= single.MAX_PADDED_ROWS
         intercepts = null_intercepts(problem, near.fit, solve, padded=padded)
-        figures = method.measure(near, intercepts, covariance.codes(problem.weights))
+        figures = method.measure(near, intercepts, method.covariance.codes(problem.weights))
         return method.report(near.fit, figures, weighted=is_weighted(problem.weights))
 
 

@@ -68,6 +68,10 @@ class Family(abc.ABC):
     def mean(self, eta: Array) -> Array:
         return self.functions.mean(eta)
 
+    def eta_of(self, mean: Array) -> Array:
+        """The inverse of `mean`."""
+        return self.functions.eta_of(mean)
+
     def slope(self, eta: Array, y: Array) -> Array:
         return derivative(lambda eta: self.loss(eta, y), eta)
 
@@ -139,6 +143,17 @@ class Family(abc.ABC):
         """How many values of eta a row has. If more than one, they lie along a leading axis."""
         return 1
 
+    @property
+    def class_shape(self) -> tuple[int, ...]:
+        """That axis, if there is one."""
+        return (self.n_predictors,) if self.n_predictors > 1 else ()
+
+    @property
+    def regular(self) -> bool:
+        """Whether this is a GLM of one mean and known numbers, whose loss is convex for every eta."""
+        convex = self.eta_range == ANY and not self.indefinite
+        return isinstance(self, GLM) and convex and not self.estimates and self.n_predictors == 1
+
     # A family that estimates a number has these three, and a `nuisance` field.
 
     @property
@@ -205,7 +220,8 @@ class GLM(Family):
 
     def information(self, eta: Array) -> Array:
         """Fisher's, in a row of weight 1 at dispersion 1."""
-        stretch, variance = derivative(self.mean, eta), self.unit_variance(self.mean(eta))
+        stretch = derivative(self.mean, eta)
+        variance = self.unit_variance(self.mean(eta))
         return jnp.where(variance > 0, stretch * (stretch / jnp.where(variance > 0, variance, 1)), 0)
 
     def saturated(self, y: Array, precision: Array) -> Array:

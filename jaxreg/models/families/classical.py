@@ -262,7 +262,9 @@ class Tweedie(_PowerVariance):
 
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:
         """A Poisson number of gamma amounts."""
-        (first, second), below, above = jax.random.split(key), 2 - self.power, self.power - 1
+        first, second = jax.random.split(key)
+        below = 2 - self.power
+        above = self.power - 1
         count = variates.poisson(first, precision * mean**below / below)
         total = variates.gamma(second, jnp.maximum(count, 1) * below / above) * above * mean**above / precision
         return jnp.where((below > 0) & (above > 0), jnp.where(count > 0, total, 0), jnp.nan)

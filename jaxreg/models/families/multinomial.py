@@ -12,7 +12,7 @@ from jaxreg.linalg import variates
 from jaxreg.linalg.elementary import log
 from jaxreg.linalg.products import fold
 from jaxreg.models.families.base import ANY, GLM, Family
-from jaxreg.models.links import Function
+from jaxreg.models.links import LINKS, Function
 
 MAX_CLASSES = 200
 
@@ -52,6 +52,9 @@ class Multinomial(GLM):
         xp = namespace(eta)
         odds = xp.exp(eta - fold("maximum", eta))
         return odds * (1 / fold("add", odds))
+
+    def eta_of(self, mean: Array) -> Array:
+        return LINKS["log"].eta_of(mean)
 
     def loss(self, eta: Array, y: Array) -> Array:
         eta = eta - lax.stop_gradient(fold("maximum", eta))

@@ -64,7 +64,8 @@ class NegativeBinomial(GLM):
         return mean * (1 + self._dispersion * mean)
 
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:
-        (first, second), shape = jax.random.split(key), precision / jnp.maximum(self._dispersion, 1e-12)
+        first, second = jax.random.split(key)
+        shape = precision / jnp.maximum(self._dispersion, 1e-12)
         return variates.poisson(second, precision * mean * variates.gamma(first, shape) / shape) / precision
 
     def saturated(self, y: Array, precision: Array) -> Array:
@@ -94,7 +95,8 @@ class NegativeBinomial(GLM):
     def nuisance_slope(self, eta: Array, y: Array) -> Array:
         """Of the negative log-likelihood."""
         dispersion, mean = self._dispersion, self.mean(eta)
-        residual, shrink = (y - mean) / (1 + dispersion * mean), 1 / (1 + dispersion * y)
+        residual = (y - mean) / (1 + dispersion * mean)
+        shrink = 1 / (1 + dispersion * y)
         tails = _digamma_tail(dispersion) - shrink * shrink * _digamma_tail(dispersion * shrink)
         return residual * residual * _log_terms(dispersion, mean, y)[2] + y * shrink / 2 + tails
 
@@ -104,11 +106,13 @@ class NegativeBinomial(GLM):
         eps = float(jnp.finfo(eta.dtype).eps)
 
         def advance(last: _Search) -> _Search:
-            slope, first = average(self.given(last.point).nuisance_slope(eta, y)), last.count == 0
+            slope = average(self.given(last.point).nuisance_slope(eta, y))
+            first = last.count == 0
             slope *= jnp.square(last.point / unit + 1)  # which makes it nearly linear
             secant = (slope - last.slope) / (last.point - last.before)
             curvature = jnp.where(first, 0.5 / jnp.square(unit), secant)
-            low, high = jnp.where(slope < 0, last.point, last.low), jnp.where(slope < 0, last.high, last.point)
+            low = jnp.where(slope < 0, last.point, last.low)
+            high = jnp.where(slope < 0, last.high, last.point)
             aimed = jnp.maximum(last.point - slope / curvature, 0)
             between = jnp.where(low > 0, jnp.sqrt(low * high), high / 8)
             trusted = (curvature > 0) & (aimed >= low) & (aimed <= high)

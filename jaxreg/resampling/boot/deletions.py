@@ -52,7 +52,8 @@ class Jackknife:
         return f"{heading}\n{table(self.fit.all_names, self._columns('2.5%', '97.5%'))}"
 
     def _moments(self) -> tuple[Array, Array]:
-        xp, (limits, determined, _) = namespace(self.counts), statistics.coefficients(self.fits)
+        xp = namespace(self.counts)
+        limits, determined, _ = statistics.coefficients(self.fits)
         counts = xp.moveaxis(self.counts, -1, 0)
         counts = counts.reshape(counts.shape + (1,) * (limits.ndim - counts.ndim))
         sound, total = determined & xp.isfinite(limits), counts.sum(0)

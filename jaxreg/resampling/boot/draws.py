@@ -79,7 +79,8 @@ class Resampler:
     def _at_random(self, _: Array, draws: Array, bits: Array) -> tuple[Array, Array]:
         if self.strata is None:
             return multiply_high(bits, self.total), jnp.int32(1)
-        sizes, stratum = self._sizes().astype(jnp.uint32), self.strata[self.slot_of(draws)]
+        sizes = self._sizes().astype(jnp.uint32)
+        stratum = self.strata[self.slot_of(draws)]
         firsts = jnp.cumsum(sizes, dtype=jnp.uint32) - sizes
         # One draw fewer than a stratum's units, scaled up, or small strata would vary too little (Rao and Wu, 1988).
         size = sizes[stratum].astype(self.weights.dtype)
@@ -106,7 +107,8 @@ class Resampler:
         def cells_and_amounts(block: Array) -> tuple[Array, Array]:
             """Where the next `2 * half` draws of each resample fall, and what each adds there."""
             counters = block * np.uint32(half) + lax.broadcasted_iota(jnp.uint32, (1, half, 1), 1)
-            second, own = lax.broadcasted_iota(jnp.uint32, (1, 1, 2), 2), resamples.astype(jnp.uint32)[:, None, None]
+            second = lax.broadcasted_iota(jnp.uint32, (1, 1, 2), 2)
+            own = resamples.astype(jnp.uint32)[:, None, None]
             draws = 2 * counters + second
             unit, amount = rule(own, draws, jnp.where(second == 0, *threefry(self.words, own, counters)))
             cells = self.slot_of(unit) + n * jnp.arange(width, dtype=jnp.int32)[:, None, None]

@@ -65,11 +65,13 @@ class Experiment:
 
     def leave_out(self, groups: Array, n_groups: Any, tol: Array | None = None) -> Fit:
         """The fits without each of these groups of units."""
-        resampler, n_groups = jax.device_put(fresh(self.resampler)), self.route().xp.asarray(n_groups, np.uint32)
+        resampler = jax.device_put(fresh(self.resampler))
+        n_groups = self.route().xp.asarray(n_groups, np.uint32)
         return self.solve(len(groups), lambda members: {"weights": resampler.without(groups[members], n_groups)}, tol)
 
     def solve(self, size: int, draw: eager.Draw, tol: Array | None = None) -> Fit:
-        route, problem = self.route(), self.problem if tol is None else self.problem.replace(tol=tol)
+        route = self.route()
+        problem = self.problem if tol is None else self.problem.replace(tol=tol)
         return self.fits_of(solve_drawn(problem, size, draw, route, like=self.planned))
 
     def fits_of(self, solution: Solution) -> Fit:

@@ -20,7 +20,9 @@ def interval(whole: Values, refits: Values, level: float, method: Method, left_o
     if method not in get_args(Method):
         raise ValueError(f"method must be one of {list(get_args(Method))}, got {method!r}")
     check_level(level)
-    xp, estimate, tail = namespace(refits.limits), whole.limits[0], (1 - level) / 2
+    xp = namespace(refits.limits)
+    estimate = whole.limits[0]
+    tail = (1 - level) / 2
     limits, used = refits.limits, refits.determined
     if method == "normal":
         ends = _normal(estimate, refits, tail)
@@ -43,9 +45,11 @@ def _share(mask: Array, among: Array, like: Array) -> Array:
 
 def _normal(estimate: Array, refits: Values, tail: float) -> list[Array]:
     """The infinite and the failed refits use up their share of a tail, and the normal curve gets what is left."""
-    xp, (limits, used, _) = namespace(estimate), refits
+    xp = namespace(estimate)
+    limits, used, _ = refits
     finite = xp.isfinite(limits)
-    se, body = mean_and_spread(limits, used & finite)[1], _share(finite, used, estimate)
+    se = mean_and_spread(limits, used & finite)[1]
+    body = _share(finite, used, estimate)
     ends = []
     for way in (-1, 1):
         left = tail - _share(~finite & ~(way * limits < 0), used, estimate)
@@ -56,7 +60,8 @@ def _normal(estimate: Array, refits: Values, tail: float) -> list[Array]:
 
 def _corrected(estimate: Array, refits: Values, left_out: Values, tail: float) -> list[Array]:
     """The levels of Efron's bias-corrected and accelerated interval (1987)."""
-    xp, (limits, used, _) = namespace(estimate), refits
+    xp = namespace(estimate)
+    limits, used, _ = refits
     functions, known = special(xp), used & ~xp.isnan(limits)
     # Refits that pile up on the estimate, as a lasso's do on 0, count half on each side.
     tie = TIE * xp.nan_to_num(moments(refits)[1])[None]

@@ -59,7 +59,9 @@ class Noise:
     def of(cls, fit: Fit, problem: Problem, scheme: str, *, repeats: bool = False, held_out: bool = False) -> "Noise":
         """With `held_out`, each residual is about what it would be under a fit without its row."""
         rows, family = NewRows.in_problem(problem), fit.filled(0.0).family
-        xp, counted, n_classes = namespace(rows.X), rows.weights > 0, family.n_predictors
+        xp = namespace(rows.X)
+        counted = rows.weights > 0
+        n_classes = family.n_predictors
         mean = xp.where(counted[None], xp.atleast_2d(rows.predict(fit).T), family.typical_mean / n_classes)
         mean = mean if n_classes > 1 else mean[0]
         weights = xp.where(counted & (not (family.robust or repeats)), rows.weights, 1)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, fresh, is_traced, namespace, pytree
+from jaxreg.arrays import Array, fresh, is_traced, joined, namespace, pytree
 from jaxreg.fitting.members import tally
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.labels import is_classifier
@@ -94,11 +94,14 @@ class Bootstrap:
     ) -> Summary:
         """The estimate, standard error, bias and interval of the coefficients, or of a statistic as for `interval`."""
         ends, whole, refits = self._interval(_evaluator(statistic, vectorized), level, method)
-        xp, (mean, se), estimate = namespace(ends), intervals.moments(refits), whole.limits[0]
+        xp = namespace(ends)
+        mean, se = intervals.moments(refits)
+        estimate = whole.limits[0]
         se, bias = (xp.where(whole.determined[0], each, np.nan) for each in (se, mean - estimate))
         replicates = xp.where(refits.ok & refits.determined, refits.limits, np.nan)
         places = tuple(f"statistic{list(place) or ''}" for place in np.ndindex(estimate.shape))
-        counts, names = ((~refits.ok).sum(0), (~refits.determined).sum(0)), places if statistic else self.fit.all_names
+        counts = ((~refits.ok).sum(0), (~refits.determined).sum(0))
+        names = places if statistic else self.fit.all_names
         return Summary(estimate, se, bias, ends, replicates, *counts, names, level, method)
 
     def band(
@@ -126,7 +129,8 @@ class Bootstrap:
         if not is_traced(rows.weights) and weights is not None and not rows.weights.all():
             raise ValueError("the weights of a band's rows must be positive")
         with route.entered():
-            noise, blocks = self._noise(rows, weights) if kind == "prediction" else None, []
+            noise = self._noise(rows, weights) if kind == "prediction" else None
+            blocks = []
             for block in rows.blocks(len(self.fits) * self.fit.family.n_predictors):
 
                 def evaluate(fits: Fit, block: NewRows = block) -> Values:
@@ -179,7 +183,7 @@ class Bootstrap:
         route, size = self.experiment.route(), len(self.fits)
         end = check_count("the total of resamples", size + check_count("n_resamples", n_resamples))
         with route.entered():
-            fits = jax.tree.map(lambda *parts: route.xp.concatenate(parts), self.fits, self.experiment.refit(size, end))
+            fits = joined([self.fits, self.experiment.refit(size, end)])
         return Bootstrap(self.fit, fits, self.experiment)
 
     def resample_weights(self, i: Any) -> Array:

@@ -6,7 +6,8 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace, replaced
+from jaxreg.arrays import Array, is_traced, masked, namespace, replaced
+from jaxreg.fitting.evaluation import classes_first
 from jaxreg.fitting.prediction import features_from, linear
 from jaxreg.fitting.result import Fit
 from jaxreg.resampling.rows import NewRows
@@ -38,11 +39,11 @@ def coefficients(fits: Fit) -> Values:
 
 
 def predictions(rows: NewRows, scale: Literal["mean", "link"], fits: Fit) -> Values:
-    limits, separated = rows.predict(fits, scale), fits.status == Status.SEPARATED.value
+    limits = rows.predict(fits, scale)
+    separated = fits.status == Status.SEPARATED.value
     if is_traced(fits) or separated.any():
-        xp = namespace(limits)
         with np.errstate(all="ignore"):
-            limits = xp.where(separated.reshape(-1, *(1,) * (limits.ndim - 1)), _at_infinity(rows, scale, fits), limits)
+            limits = masked(separated, _at_infinity(rows, scale, fits), limits)
     return Values.of(limits, rows.determined(fits), fits.ok)
 
 
@@ -66,7 +67,7 @@ def of_function(statistic: Statistic, vectorized: bool, fits: Fit) -> Values:
         determined, ok = Values.of(limits, xp.full(len(fits), True), fits.ok)[1:]
         limits = xp.where(ok, limits, np.nan)
         if is_traced(fits) or separated.any():
-            limits = xp.where(Values.of(limits, separated, separated).ok, apply(_at(fits, fits.limit)), limits)
+            limits = masked(separated, apply(_at(fits, fits.limit)), limits)
         if is_traced(fits) or fits.null_vector.any():
             here, there = (apply(_moved(fits, lambda at, null, _, t=t: at + t * null)) for t in (0, 1))
             determined = ~(abs(there - here) > float(np.finfo(here.dtype).eps) ** 0.65 * (abs(there) + abs(here)))
@@ -81,10 +82,12 @@ def _numbers(values: list[Any]) -> np.ndarray:
 
 def _at_infinity(rows: NewRows, scale: Literal["mean", "link"], fits: Fit) -> Array:
     """The predictions that separated fits tend to."""
-    xp, family, own = namespace(fits.last), fits.filled(0.0).family, fits.centred or fits
+    xp = namespace(fits.last)
+    family = fits.filled(0.0).family
+    own = fits.centred or fits
     eta = rows.predict(_moved(fits, lambda at, *_: at), "link")
     features = features_from(fits.schema, rows.X, fits.centred and fits.centred.origin)
-    direction = xp.moveaxis(own.direction, -2, 0) if family.n_predictors > 1 else own.direction
+    direction = classes_first(fits, own.direction)
     way, size = (
         linear(*pair, fits.schema.intercept) for pair in ((direction, features), (abs(direction), abs(features)))
     )

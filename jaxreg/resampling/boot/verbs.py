@@ -68,7 +68,9 @@ def bootstrap(
             raise ValueError("y holds proportions, not classes, so the stratified scheme needs strata=")
     options = {"clusters": clusters, "strata": strata, "block_length": block_length}
     chosen = choose_scheme(scheme, **options)
-    size, words, start = check_count("n_resamples", n_resamples), key_words(key), read_start(start)
+    size = check_count("n_resamples", n_resamples)
+    words = key_words(key)
+    start = read_start(start)
     route = Route.of(data, (model, key, start, [each for each in (clusters, strata) if hasattr(each, "shape")]))
     with route.entered():
         problem = _checked_problem(model, data, schema, start, route)

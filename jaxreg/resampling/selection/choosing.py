@@ -1,12 +1,13 @@
 """From the folds' scores to the best candidate and the simplest good one, refitted to all the rows."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace
+from jaxreg.arrays import Array, is_traced, masked, namespace
 from jaxreg.fitting.result import Fit
 from jaxreg.resampling.degrees import Padding
 from jaxreg.resampling.selection.results import Choice
@@ -32,10 +33,12 @@ class Axes(NamedTuple):
 
 def choose(searches: Sequence[Search], axes: Axes, scores: Array, se: Array, flipped: Array) -> list[Choice]:
     """The best and the simplest, by `scores` (B, D, R, L). Lower is better, unless they are `flipped`."""
-    xp, degrees = namespace(scores), np.array([0] if axes.degrees is None else axes.degrees, np.int32)
+    xp = namespace(scores)
+    degrees = np.array([0] if axes.degrees is None else axes.degrees, np.int32)
     places = _places(xp.where(flipped, -scores, scores), se, degrees)
     at = (np.arange(len(scores))[:, None], *places)
-    alphas, known = xp.stack([search.alphas for search in searches], axis=1)[at], ~xp.isnan(scores[at])
+    alphas = xp.stack([search.alphas for search in searches], axis=1)[at]
+    known = ~xp.isnan(scores[at])
     picked = (
         alphas if axes.alphas else None,
         None if axes.l1_ratios is None else xp.asarray(axes.l1_ratios)[places[1]],
@@ -60,8 +63,10 @@ def mean_and_error(fold_scores: Array, weights: Array) -> tuple[Array, Array]:
 
 def _places(losses: Array, se: Array, degrees: np.ndarray) -> Places:
     """Among `losses` (B, D, R, L), where lower is better."""
-    xp, (size, *shape) = namespace(losses), losses.shape
-    losses, se = xp.where(xp.isnan(losses), np.inf, losses).reshape(size, -1), xp.nan_to_num(se).reshape(size, -1)
+    xp = namespace(losses)
+    size, *shape = losses.shape
+    losses = xp.where(xp.isnan(losses), np.inf, losses).reshape(size, -1)
+    se = xp.nan_to_num(se).reshape(size, -1)
     best = losses.argmin(1, keepdims=True)
     degree, mix, strength = (place.ravel()[None] for place in np.indices(shape, np.int32))
     near = (losses <= xp.take_along_axis(losses + se, best, 1)) & (mix == xp.asarray(mix[0])[best])
@@ -72,7 +77,8 @@ def _places(losses: Array, se: Array, degrees: np.ndarray) -> Places:
 def _refit(searches: Sequence[Search], places: Places, alphas: Array, known: Array) -> list[Fit]:
     """Two batches (B,), at these `alphas` (B, 2). Responses of unlike degree get the highest, with zeros to spare."""
     degree, mix, _ = places
-    xp, (size, n_mixes, _) = namespace(alphas), searches[0].alphas.shape
+    xp = namespace(alphas)
+    size, n_mixes, _ = searches[0].alphas.shape
     # The short cuts want descending strengths.
     order = xp.argsort(-alphas, axis=1)
     both = xp.broadcast_to(xp.take_along_axis(alphas, order, 1)[:, None], (size, n_mixes, 2))
@@ -88,15 +94,11 @@ def _refit(searches: Sequence[Search], places: Places, alphas: Array, known: Arr
         for i in used:
             own = jax.tree.map(lambda part: part[members[:, which]], solutions[i])
             own = Padding(searches[i].padding.own, widest.padding.own).untrim(own)
-            result = own if result is None else _where(degree[:, which] == i, own, result)
+            result = (
+                own if result is None else jax.tree.map(functools.partial(masked, degree[:, which] == i), own, result)
+            )
         assert result is not None
         status = xp.where(known | (result.status != 0), result.status, Status.NOT_CONVERGED.value)
         return Fit.from_solution(result._replace(status=status), widest.padding.own, widest.schema)
 
     return [chosen(0), chosen(1)]
-
-
-def _where(mask: Array, first: Solution, second: Solution) -> Solution:
-    return jax.tree.map(
-        lambda a, b: namespace(a, mask).where(mask.reshape(-1, *(1,) * (a.ndim - 1)), a, b), first, second
-    )

@@ -72,7 +72,9 @@ def read_folds(folds: Any, counted: Array, words: Array, *, strata: Any, groups:
             raise ValueError("the labels of folds cannot be traced, since they decide how many there are")
         known = np.ones(n, bool) if is_traced(counted) else np.asarray(counted)
         known = known & (np.asarray(folds).reshape(-1) != -1) if np.size(folds) == n else known
-        codes, labels, kind = read_codes("folds", folds, known)[0], np.full(n, -1), "given"
+        codes = read_codes("folds", folds, known)[0]
+        labels = np.full(n, -1)
+        kind = "given"
         labels[known] = np.unique(codes[known], return_inverse=True)[1]
     else:
         pairs = _read_pairs(folds, counted)
@@ -84,7 +86,8 @@ def read_folds(folds: Any, counted: Array, words: Array, *, strata: Any, groups:
 
 def _deal(count: int, counted: Array, words: Array, strata: Any, groups: Any, ordered: bool) -> Folds:
     """Shuffle the units, sort them by stratum or by size, and deal them out; or if `ordered`, cut them up."""
-    n, kind = len(counted), "time-ordered" if ordered else "grouped" if groups is not None else "random"
+    n = len(counted)
+    kind = "time-ordered" if ordered else "grouped" if groups is not None else "random"
     unit, n_units = (np.arange(n), n) if groups is None else read_codes("groups", groups, counted)
     strata = None if strata is None else read_codes("strata", strata, counted)[0]
     traced = is_traced((counted, words, unit, strata))

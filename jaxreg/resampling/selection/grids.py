@@ -94,7 +94,8 @@ def _ends(problem: Problem, route: Route) -> tuple[Array, Array]:
     least = curvature[:, None] * 1e-4 * sizes.min(1, where=held, initial=np.inf)[None]
     least = xp.where(held.any(1)[None] & ((share > 0).sum() <= k), xp.maximum(least, 1e-13 * most), least)
     sparse = (l1 > 0).any(1)[None]
-    top, bottom = xp.where(sparse, top, most), xp.where(sparse, xp.minimum(bottom, 100 * least), least)
+    top = xp.where(sparse, top, most)
+    bottom = xp.where(sparse, xp.minimum(bottom, 100 * least), least)
     sound = (top > 0) & (top < np.inf)
     return xp.where(sound, top, 1), xp.where(sound, bottom, 1e-2)
 
@@ -108,15 +109,13 @@ def _null_slopes(problem: Problem, X: Array, share: Array, free: Array, route: R
     xp, family, n_classes = route.xp, problem.family, problem.family.n_predictors
     y = xp.where(share > 0, route.cast(problem.y), family.typical_mean)
     offset = xp.moveaxis(route.cast(problem.offset).reshape(1, problem.n_rows, n_classes), 2, 1)
-    offset, columns = (
-        xp.where(share[None] > 0, offset, 0),
-        xp.where(free[None], X, 0) if route.traced else X[:, np.asarray(free)],
-    )
+    offset = xp.where(share[None] > 0, offset, 0)
+    columns = xp.where(free[None], X, 0) if route.traced else X[:, np.asarray(free)]
     bare = route.on_host and problem.intercept and not free.any() and n_classes == 1 and not family.estimates
     if bare and family.quadratic:
         return offset - y[:, None], np.ones(len(y))
     if bare and isinstance(family, GLM) and not offset.any():
-        eta = family.functions.eta_of((y * share).sum(1))[:, None, None] + offset
+        eta = family.eta_of((y * share).sum(1))[:, None, None] + offset
     else:
         coef, nuisance = _fit_null(problem, columns, free, route)
         family = family.given(nuisance)
@@ -130,7 +129,8 @@ def _null_slopes(problem: Problem, X: Array, share: Array, free: Array, route: R
         design = xp.concatenate([xp.ones((len(X), int(problem.intercept)), X.dtype), columns], axis=1)
         gaps = abs(eta[:, 0] - y)
         on_fit = gaps <= float(np.finfo(X.dtype).eps) ** 0.5 * (gaps * share).sum(1, keepdims=True)
-        slopes, weighted = xp.where(on_fit, 0, slopes[:, 0]), design[None] * (share * on_fit)[..., None]
+        slopes = xp.where(on_fit, 0, slopes[:, 0])
+        weighted = design[None] * (share * on_fit)[..., None]
         loads = xp.linalg.pinv(weighted.mT @ design[None]) @ _times(slopes * share, design)[..., None]
         slopes = xp.where(on_fit, -_times(loads[..., 0], design.T), slopes)[:, None]
     return slopes, curvature

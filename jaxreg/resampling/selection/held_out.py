@@ -21,7 +21,8 @@ CHUNK_CELLS = 4 * MAX_CELLS
 
 def fold_scores(search: Search, folds: Folds, rows: NewRows, scoring: Metric | None) -> Array:
     """(B, R, L, F). A metric of single rows means little, so leave-one-out pools them, as one fold."""
-    xp, (n_responses, *grid) = search.paths.route.xp, search.alphas.shape
+    xp = search.paths.route.xp
+    n_responses, *grid = search.alphas.shape
     alone = folds.kind == "leave-one-out"
     cells = search.alphas[0].size * max(search.paths.problem.n_coef, len(rows.X) if alone else 1)
     step, parts = max(CHUNK_CELLS // cells, 1), []
@@ -69,7 +70,8 @@ def _each_alone(search: Search, folds: Folds, rows: NewRows, scoring: Metric | N
         begin += len(tests)
     values = xp.moveaxis(xp.concatenate(parts).reshape(len(left), size, *parts[0].shape[1:]), 0, 1) if parts else 0
     if residuals is not None:
-        refitted, values = values, np.square(residuals) / 2 if scoring is None else y - residuals
+        refitted = values
+        values = np.square(residuals) / 2 if scoring is None else y - residuals
         values[:, left] = refitted
     return values if scoring is None else apply_metric(scoring, y, values, held.weights)[:, None]
 

@@ -90,8 +90,7 @@ class CrossValidation:
 
     def candidates(self) -> dict[str, np.ndarray]:
         """What tells the scores apart, each in their shape."""
-        responses = np.arange(len(self.fit)) if self.fit.status.ndim else None
-        axes = {"response": responses, "degree": self.degrees, "l1_ratio": self.l1_ratios}
+        axes = {"response": self._responses, "degree": self.degrees, "l1_ratio": self.l1_ratios}
         places = iter(np.indices(np.shape(self.scores)))
         columns = {name: np.asarray(values)[next(places)] for name, values in axes.items() if values is not None}
         return columns | ({} if self.alphas is None else {"alpha": np.asarray(self.alphas)})
@@ -117,7 +116,7 @@ class CrossValidation:
         names = [name for name in self.candidates() if name != "response"]
         if self.fit.status.ndim:
             columns = {name: getattr(self.best, name) for name in (*names, "score")}
-            return f"{heading}\n{table([f'best for response {i}' for i in range(len(self.fit))], columns)}"
+            return f"{heading}\n{table([f'best for response {name}' for name in self._responses], columns)}"
         columns = {
             name: np.ravel(part) for name, part in (self.candidates() | {"score": self.scores, "se": self.se}).items()
         }
@@ -128,6 +127,11 @@ class CrossValidation:
         shown = np.union1d(_evenly(len(marks)), np.flatnonzero(marks))
         body = table([str(i) for i in shown], {name: part[shown] for name, part in (columns | {"": marks}).items()})
         return f"{heading}\n{body}"
+
+    @property
+    def _responses(self) -> Array:
+        """Their names, or else their places."""
+        return np.arange(len(self.fit)) if self.fit.status.ndim and self.fit.members is None else self.fit.members
 
 
 def _evenly(count: int) -> np.ndarray:

@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, joined
 from jaxreg.backend import check_room
 from jaxreg.fitting import threads, tiles
 from jaxreg.fitting.drawn import complete, solve_drawn
-from jaxreg.fitting.eager import Batch, Draw
+from jaxreg.fitting.eager import Batch, Draw, shares_little
+from jaxreg.fitting.layouts import in_order
 from jaxreg.inputs.route import Route
 from jaxreg.linalg.products import MAX_UNROLLED
 from jaxreg.progress import progress
@@ -19,7 +19,7 @@ from jaxreg.solvers.shortcuts import gram_paths
 from jaxreg.solvers.shortcuts.lines import Lines, is_open
 from jaxreg.solvers.shortcuts.moments import Moments
 from jaxreg.solvers.shortcuts.ridge import Spectrum, is_uniform
-from jaxreg.solvers.shortcuts.working_set import can_follow, follow
+from jaxreg.solvers.shortcuts.working_set import follow
 
 STRIDE = 8  # one strength in so many is solved cold, and starts its neighbours
 MANY_COLUMNS = 200
@@ -34,7 +34,10 @@ class Paths:
     """
 
     def __init__(self, problem: Problem, route: Route, planned: int, *, reweighted: bool) -> None:
-        self.problem, self.route, self.planned, self.reweighted = problem, route, planned, reweighted
+        self.problem = problem
+        self.route = route
+        self.planned = planned
+        self.reweighted = reweighted
         self._batch: Batch | None = None
         self._moments: Moments | None = None
 
@@ -46,13 +49,13 @@ class Paths:
             if is_open(problem) and (solution := self._short_cut(problem, weights, alphas)) is not None:
                 return complete(solution, *self._members(problem, weights, alphas))
             return self._in_batches(
-                *self._members(problem, weights, alphas), len(weights) * alphas.size, alphas.shape[2]
+                *self._members(problem, weights, alphas), len(weights) * alphas.size, alphas.shape[2], tight
             )
 
     def _short_cut(self, problem: Problem, weights: Array, alphas: Array) -> Solution | None:
         n, k, quadratic = problem.n_rows, problem.n_coef, problem.family.quadratic
         sparse, long = problem.l1 is not None, quadratic and k < n
-        if sparse and not (long or (can_follow(problem.family) and k > min(n // 2, MANY_COLUMNS))):
+        if sparse and not (long or (problem.family.regular and k > min(n // 2, MANY_COLUMNS))):
             return None
         if not sparse and not (quadratic and is_uniform(problem)):
             return None
@@ -78,7 +81,7 @@ class Paths:
 
         for place, solution in zip(left, threads.walk(work, len(left), 1, 64 * n * k, counts=alphas.size), strict=True):
             found[place] = solution
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *found)
+        return joined(found)
 
     def _members(self, problem: Problem, weights: Array, alphas: Array) -> tuple[Problem, Draw]:
         """A typical member, and what each has of its own."""
@@ -99,11 +102,13 @@ class Paths:
         least = {name: alphas.min() * term.min(0, keepdims=True) for name, term in terms.items()}
         return problem.replace(y=problem.y[:1], **least), draw
 
-    def _in_batches(self, problem: Problem, draw: Draw, size: int, length: int) -> Solution:
+    def _in_batches(self, problem: Problem, draw: Draw, size: int, length: int, tight: bool) -> Solution:
         if self.route.traced:
             return solve_drawn(problem, size, draw, self.route)
 
         def solve(size: int, draw: Draw) -> Solution:
+            if tight and shares_little(problem, size):
+                return Batch(problem, size, draw).solve()
             if self._batch is None or len(self.problem.y) > 1:  # the responses may be others
                 self._batch = Batch(problem, size, draw, like=self.planned)
             return self._batch.others(size, draw, problem.tol).solve()
@@ -116,8 +121,8 @@ class Paths:
         first = solve(len(leaders), lambda i: {**draw(leaders[i]), "start": cold.repeat(len(i), 0)})
         if len(leaders) == size:
             return first
-        others, starts = np.setdiff1d(members, leaders), xp.where(first.status[:, None] == 0, first.coef, cold)
+        others = np.setdiff1d(members, leaders)
+        starts = xp.where(first.status[:, None] == 0, first.coef, cold)
         source = np.searchsorted(leaders, nearest[others])
         rest = solve(len(others), lambda i: {**draw(others[i]), "start": starts[source[i]]})
-        order = np.argsort(np.concatenate([leaders, others]))
-        return jax.tree.map(lambda *parts: xp.concatenate(parts)[order], first, rest)
+        return in_order([(leaders, first), (others, rest)], size)

@@ -1,17 +1,18 @@
 """`path` and `cross_validate`."""
 
+import functools
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxreg.arrays import Array, is_traced
+from jaxreg.arrays import Array, is_traced, replaced
 from jaxreg.fitting.devices import takes_a_mesh
 from jaxreg.fitting.errors import FitError, raise_if_failed
 from jaxreg.fitting.threads import lone_blas
 from jaxreg.inputs.convert import check_same_index
-from jaxreg.inputs.data import Data, Missing, read_data
+from jaxreg.inputs.data import Data, Missing, read_data, with_responses
 from jaxreg.inputs.frames import column
 from jaxreg.inputs.labels import is_classifier
 from jaxreg.inputs.route import Route, in_numpy_on_a_cpu
@@ -65,7 +66,8 @@ def path(
     data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing)
     if not isinstance(model.penalty, Penalty):
         raise ValueError("path needs a model with a penalty that has an alpha, such as jaxreg.L1(1.0)")
-    grid, route = Grid(alphas, n_alphas, min_ratio), Route.of(data, (model, alphas))
+    grid = Grid(alphas, n_alphas, min_ratio)
+    route = Route.of(data, (model, alphas))
     with route.entered(), lone_blas(data.X.size):
         (search,) = plan(model, data, schema, route, grid, None, None, 1)
         fits = search.fits(search.on_all_rows(search.alphas))
@@ -128,10 +130,13 @@ def cross_validate(
         raise ValueError("in cross_validate only y may have a batch axis; X, weights and offset are shared")
     check_same_index({"X": X, "folds": folds})
     strata, groups = column(X, strata), column(X, groups)
-    grid, words, many = Grid(alphas, n_alphas, min_ratio), key_words(key), len(data.y) > 1
+    grid = Grid(alphas, n_alphas, min_ratio)
+    words = key_words(key)
+    many = len(data.y) > 1
     metric = None if scoring is None else read_metric(scoring)
     if hasattr(folds, "get_n_splits"):
-        folds, groups = folds.split(data.X[0], data.y[0], **({} if groups is None else {"groups": groups})), None
+        folds = folds.split(data.X[0], data.y[0], **({} if groups is None else {"groups": groups}))
+        groups = None
     if (
         is_classifier(model.family)
         and isinstance(folds, Integral)
@@ -156,6 +161,11 @@ def cross_validate(
         axes = choosing.Axes(many, degrees, l1_ratios, isinstance(model.penalty, Penalty))
         best, one_se = choosing.choose(searches, axes, scores, se, flipped)
 
+        if many:
+            named = functools.partial(with_responses, X=X, y=y, size=len(data.y))
+            best, one_se = (
+                replaced(each, fit=replaced(each.fit, schema=named(each.fit.schema))) for each in (best, one_se)
+            )
         if not (route.traced or many or best.fit.ok):
             if best.fit.status != Status.NOT_CONVERGED or not np.isnan(best.score):
                 raise_if_failed(best.fit, data)

@@ -27,7 +27,8 @@ class Judge(NamedTuple):
     route: Route
 
     def of_fits(self, fits: Fit) -> BiasVariance:
-        rows, scale = self.rows._replace(y=None), "mean" if self.family is None else "link"
+        rows = self.rows._replace(y=None)
+        scale = "mean" if self.family is None else "link"
 
         def evaluate(some: Fit, _: Array) -> Tile:
             return Tile(rows.predict(some, scale), some.ok[:, None])  # type: ignore[arg-type]
@@ -39,16 +40,19 @@ class Judge(NamedTuple):
         return self._split(tiles, (~fits.ok).sum(), undetermined, fits)
 
     def of_predictions(self, means: Array) -> BiasVariance:
-        xp, family, step = self.route.xp, self.family, max(MAX_CELLS // self.rows.y.size, 1)
+        xp = self.route.xp
+        family = self.family
+        step = max(MAX_CELLS // self.rows.y.size, 1)
         ok = xp.isfinite(means).reshape(len(means), -1).all(1, keepdims=True)
         if not self.route.traced and not ok.any():
             raise ValueError("every replicate gave a prediction that is not finite")
-        eta = means if family is None else xp.asarray(_eta(family, fresh(means)))
+        eta = means if family is None else family.eta_of(means)
         tiles = [Tile(eta[begin : begin + step], ok[begin : begin + step]) for begin in range(0, len(eta), step)]
         return self._split(lambda: iter(tiles), (~ok).sum(), xp.zeros(len(self.rows.X), int), None)
 
     def _split(self, tiles: Tiles, n_failed: Array, undetermined: Array, fits: Fit | None) -> BiasVariance:
-        xp, first = self.route.xp, self.route.xp.asarray(next(tiles()).predictions)[:N_CURVES]
+        xp = self.route.xp
+        first = self.route.xp.asarray(next(tiles()).predictions)[:N_CURVES]
         *both, mean = decompose(tiles, self.rows.y, self.family)
         if self.family and not self.route.traced and not xp.isfinite(both[1].bias2 + both[1].variance):
             raise ValueError(
@@ -72,13 +76,14 @@ class Judge(NamedTuple):
 
 def simulate_noise(world: World, X_test: Any, family: GLM, sampler: Sampler, size: int) -> tuple[Array, Array]:
     """The mean deviance of `size` new responses at each test row, and its standard error."""
-    eta = _eta(family, jnp.asarray(world.truth(X_test), float)).T
+    eta = family.eta_of(jnp.asarray(world.truth(X_test), float)).T
 
     def deviance(key: Array) -> Array:
         y = world.respond(jax.random.fold_in(key, 2**31 - 2), X_test)
         return jnp.where(jnp.isinf(eta) if eta.ndim == 1 else False, 0, 2 * family.loss(eta, y))
 
-    draw, width = sampler.mapped(deviance, eta), min(size, max(MAX_CELLS // eta.size, 1))
+    draw = sampler.mapped(deviance, eta)
+    width = min(size, max(MAX_CELLS // eta.size, 1))
     count, sums = -(-size // width) * width, jnp.zeros((2, len(X_test)))
     for begin in range(0, count, width):
         drawn = draw(np.arange(begin, begin + width, dtype=np.int32))
@@ -89,10 +94,6 @@ def simulate_noise(world: World, X_test: Any, family: GLM, sampler: Sampler, siz
             f"the world's responses must be {family.support.rstrip(',')} for the deviance of {family.label}"
         )
     return mean, jnp.sqrt(jnp.maximum(square - mean * mean, 0) / (count - 1))
-
-
-def _eta(family: GLM, mean: Array) -> Array:
-    return jnp.log(mean) if family.n_predictors > 1 else family.functions.eta(mean)
 
 
 def _length(values: Array) -> Array:

@@ -26,7 +26,8 @@ def closed_over(learner: Any, sampler: Sampler, X_test: Array) -> Any:
     """The values that a function closes over, which may include tracers."""
     if is_estimator(learner):
         return None
-    key, everything = jax.random.key(0, impl="threefry2x32"), np.arange(len(sampler.blank_y))
+    key = jax.random.key(0, impl="threefry2x32")
+    everything = np.arange(len(sampler.blank_y))
     try:
         return jax.make_jaxpr(_fit_and_predict(learner, sampler, X_test))(key, everything).consts
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
@@ -42,7 +43,8 @@ def predict_replicates(
     if is_estimator(learner):
         if route.traced:
             raise ValueError("a scikit-learn estimator runs on the host, and cannot be traced")
-        predict, width = _on_the_host(learner, sampler, np.asarray(X_test), shape), HOST_TILE
+        predict = _on_the_host(learner, sampler, np.asarray(X_test), shape)
+        width = HOST_TILE
     else:
         predict = sampler.mapped(_fit_and_predict(learner, sampler, X_test), X_test if route.traced else None)
         width = int(np.clip(TILE_CELLS // (sampler.blank_X.size + X_test.size + 1), 1, min(size, 256)))
@@ -68,7 +70,8 @@ def _fit_and_predict(function: Callable[..., Array], sampler: Sampler, X_test: A
     keyed = "key" in inspect.signature(function).parameters
 
     def run(key: Array, rows: Array) -> Array:
-        (X, y), options = sampler.one(key), {"key": jax.random.fold_in(key, 2**31 - 1)} if keyed else {}
+        X, y = sampler.one(key)
+        options = {"key": jax.random.fold_in(key, 2**31 - 1)} if keyed else {}
         X, y = (X, y) if len(rows) == len(y) else (X[rows], y[rows])
         return jax.numpy.asarray(function(X, y, jax.numpy.asarray(X_test[...]), **options))
 

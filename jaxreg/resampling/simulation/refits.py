@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxreg import backend
-from jaxreg.arrays import Array, fresh, members_from, namespace
+from jaxreg.arrays import Array, fresh, joined, members_from, namespace
 from jaxreg.fitting import threads, tiles
 from jaxreg.fitting.devices import Spread
 from jaxreg.fitting.drawn import complete, solve_drawn
@@ -42,7 +42,8 @@ def fit_replicates(
     """A batch for each model, with the number of rows that it is to see, or None for all."""
     fixed = route.cast(sampler.design()) if sampler.fixed_design else None
     typical = X_test[None] if fixed is None else fixed
-    schemas, problems = [dataclasses.replace(schema, features=model.polynomial) for model, _ in cases], []
+    schemas = [dataclasses.replace(schema, features=model.polynomial) for model, _ in cases]
+    problems = []
     for (model, _), own in zip(cases, schemas, strict=True):
         problem = build_problem(model, data, own, None, route, batch=False)
         problem = problem if fixed is None else problem.replace(X=fixed)
@@ -54,7 +55,8 @@ def fit_replicates(
         nested = _solve_nested(widest, size, sampler.draw, len(cases))
 
     for (model, n_rows), own, padding in zip(cases, schemas, Padding.among(problems), strict=True):
-        draw, problem = _draw(sampler, padding, n_rows), padding.problem(own_design=fixed is None)
+        draw = _draw(sampler, padding, n_rows)
+        problem = padding.problem(own_design=fixed is None)
         if nested is None:
             solution = solve_drawn(problem, size, draw, route, own_design=fixed is None)
         else:
@@ -95,7 +97,8 @@ def _attempt(tile: Problem) -> tuple[Array, Array, Array]:
 
 def _solve_nested(problem: Problem, size: int, draw: Draw, n_cases: int) -> Solution:
     """With a leading axis for the number of columns."""
-    spread, each = Spread(size), 8 * (problem.n_rows + problem.n_coef) * (problem.n_coef + 1)
+    spread = Spread(size)
+    each = 8 * (problem.n_rows + problem.n_coef) * (problem.n_coef + 1)
     backend.check_room(size, 4 * problem.n_coef**2, on_host=True)
     placed = spread.place(fresh(tiles.with_tolerance(problem.replace(X=None, y=None), batch=True)))
     room = max(NESTED_BYTES, backend.current().least_tile_bytes)
@@ -107,6 +110,6 @@ def _solve_nested(problem: Problem, size: int, draw: Draw, n_cases: int) -> Solu
 
     draw(members_from(0, width, size))  # compiled once, before the threads want it
     done = threads.walk(work, size, width, 4 * each, counts=n_cases)
-    coef, objective, sound = (np.concatenate(parts)[:size].swapaxes(0, 1) for parts in zip(*done, strict=True))
+    coef, objective, sound = (part.swapaxes(0, 1) for part in joined(done, size))
     status = np.where(sound, Status.OK.value, Status.NOT_CONVERGED.value).astype(np.int32)
     return Solution(coef, objective, status, np.ones_like(status), np.zeros_like(coef), np.zeros_like(coef), None)

@@ -86,7 +86,8 @@ class Sampler:
 
     def lots(self, replicates: Array) -> Array:
         """A random number (T, n) for each row, so that the rows of the least few are a fair sample of them."""
-        xp, rows = namespace(self._words, replicates), np.arange(len(self.blank_y), dtype=np.uint32)[None]
+        xp = namespace(self._words, replicates)
+        rows = np.arange(len(self.blank_y), dtype=np.uint32)[None]
         return threefry(~xp.asarray(self._words), xp.asarray(replicates, np.uint32)[:, None] + 0 * rows, rows)[0]
 
     def _is_fixed(self, part: int, keys: Array) -> bool:

@@ -77,7 +77,9 @@ def bias_variance(
     Raises:
         FitError: If every replicate fails.
     """
-    size, words, is_model = check_count("n_replicates", n_replicates), key_words(key), isinstance(model, Model)
+    size = check_count("n_replicates", n_replicates)
+    words = key_words(key)
+    is_model = isinstance(model, Model)
     if size < 2:
         raise ValueError("bias_variance needs at least 2 replicates")
     check_room(size, result_numbers(2), on_host=True)  # at the least
@@ -87,7 +89,9 @@ def bias_variance(
         raise ValueError("weights, offsets and exposures need a Model")
     if is_model and isinstance(model.family, Multinomial) and model.family.n_classes is None:
         raise ValueError("the classes of a simulated y cannot be counted; use Multinomial(n_classes)")
-    world, terms, columns = sample if isinstance(sample, World) else None, None, None
+    world = sample if isinstance(sample, World) else None
+    terms = None
+    columns = None
     if world and (offset is not None or exposure is not None or (weights is not None and world.family)):
         raise ValueError("a World draws no offsets, exposures or trials; for those, write sample yourself")
     if is_model and isinstance(model.features, Formula):

@@ -58,8 +58,10 @@ def by_class(function: Callable[[Array], Array], coef: Array, k: int) -> Array:
     if len(coef) == k:
         return function(coef)
     classes = coef.reshape(-1, k, coef.shape[1])
-    on_host = namespace(coef) is np and namespace(function(classes[0])) is np
-    results = np.stack([function(own) for own in classes]) if on_host else jax.vmap(function)(classes)
+    if namespace(coef) is np:
+        each = [function(own) for own in classes]
+        return namespace(*each).concatenate(each)
+    results = jax.vmap(function)(classes)
     return results.reshape(-1, results.shape[2])
 
 
@@ -87,7 +89,8 @@ def standardise(columns: Array, share: Array, intercept: bool) -> tuple[Scaling,
     # Measured from one of its own values, a column loses nothing to a large mean, and a constant one is all zeros.
     anchor = jnp.take_along_axis(columns, jnp.argmax(share, 1)[:, None, None], 2)
     moved = columns - anchor
-    mean, floor = OwnDesigns(moved).transposed_times(share), limits.tiny / limits.eps
+    mean = OwnDesigns(moved).transposed_times(share)
+    floor = limits.tiny / limits.eps
     squares = jnp.square(moved - mean.T[..., None])
     variance = OwnDesigns(jnp.where(moved == 0, squares, jnp.maximum(squares, floor))).transposed_times(share)
     # A spread that has lost bits to underflow is NaN: for the careful path to judge.
@@ -136,7 +139,8 @@ def scaling_of(mean: Array, spread: Array, intercept: bool) -> Scaling:
     xp = namespace(mean)
     # Differences in the last bit are rounding, not data.
     spread = xp.where(spread <= xp.finfo(mean.dtype).eps * xp.abs(mean), 0, spread)
-    ones, scale = is_intercept(len(mean), intercept), spread if intercept else xp.hypot(spread, mean)
+    ones = is_intercept(len(mean), intercept)
+    scale = spread if intercept else xp.hypot(spread, mean)
     constant = ~ones & (scale == 0)
     centre = xp.where(ones | (not intercept), 0, mean)
     return Scaling(centre, xp.where(ones | constant, 1, scale), spread, constant, intercept)

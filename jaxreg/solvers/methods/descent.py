@@ -32,7 +32,9 @@ class _State(NamedTuple):
 
 
 def descend(objective: Objective, descent: Descent, start: Array, response: Response, limits: Limits) -> Outcome:
-    term, optimizer, n = objective.term, optax.with_extra_args_support(descent.optimizer), len(objective.rows.y)
+    term = objective.term
+    optimizer = optax.with_extra_args_support(descent.optimizer)
+    n = len(objective.rows.y)
     assert isinstance(term, Separable)
     size = n if descent.batch_size is None else min(descent.batch_size, n)
     unit, force = _units(objective.rows.family, response)
@@ -74,7 +76,8 @@ def descend(objective: Objective, descent: Descent, start: Array, response: Resp
             coef, memory = lax.fori_loop(state.n_steps, end, on_minibatch, (state.coef, state.memory))
         finished = (error <= limits.tol[0]) | (state.n_steps >= budget) | ~jnp.isfinite(coef).all()
         # A negative threshold ends the loop.
-        coef, threshold = jnp.where(finished, state.coef, coef), jnp.where(finished, -1, threshold)
+        coef = jnp.where(finished, state.coef, coef)
+        threshold = jnp.where(finished, -1, threshold)
         return _State(
             coef, rows.family.nuisance, memory, step, error, threshold, jnp.where(finished, state.n_steps, end)
         )
@@ -105,17 +108,16 @@ def _minibatch(rows: Rows, key: Array, size: int) -> Rows:
     n = len(rows.y)
     chosen = jax.random.randint(key, (size,), 0, n, jnp.int32)
     offset = rows.offset if rows.offset.shape[-2] == 1 else rows.offset[..., chosen, :]
-    design, weights = SharedDesign(rows.design.rows[chosen]), rows.weights[chosen] * (n / size)
+    design = SharedDesign(rows.design.rows[chosen])
+    weights = rows.weights[chosen] * (n / size)
     return rows.replace(design=design, y=rows.y[chosen], weights=weights, offset=offset)
 
 
 def _newton_step(rows: Rows, term: Separable, coef: Array, gradient: Array) -> Array:
     """On the coefficients that are free to move."""
     slope, curvatures = term.steepest(coef, gradient), rows.curvatures(coef)
-    moving, damping = (
-        ~term.stopped(coef) | (slope != 0),
-        jnp.finfo(coef.dtype).eps ** 0.7 * rows.per_row(curvatures).sum(),
-    )
+    moving = ~term.stopped(coef) | (slope != 0)
+    damping = jnp.finfo(coef.dtype).eps ** 0.7 * rows.per_row(curvatures).sum()
 
     def times(vector: Array) -> Array:
         product = rows.gram_times(curvatures, jnp.where(moving, vector, 0)) + (term.l2 + damping) * vector

@@ -57,12 +57,15 @@ class System:
     def __init__(
         self, objective: Objective, program: Program, point: Iterate, gap: Array, pull: Array | None, exact: bool
     ) -> None:
-        self.program, self.point, self.estimates = program, point, objective.rows.family.estimates
+        self.program = program
+        self.point = point
+        self.estimates = objective.rows.family.estimates
         design, weights = program.design, program.weights
         give = point.over / point.headroom + point.under / point.legroom
         self.stiffness = jnp.where(weights > 0, 1 / (give + point.softness * _or_zero(program.soft)), 0)
 
-        matrix, eps = design.gram(weights * self.stiffness), float(jnp.finfo(weights.dtype).eps)
+        matrix = design.gram(weights * self.stiffness)
+        eps = float(jnp.finfo(weights.dtype).eps)
         level, matrix = diagonal(matrix).max(0), objective.completed(matrix)
         # A ridge term holds the fit itself, and may need every digit that QR can give.
         damping = (DAMPING if objective.l2 is None else DAMPING**1.5) if exact else max(DAMPING, 8 * eps)
@@ -97,7 +100,9 @@ class System:
         if program.soft is not None:
             target -= point.softness * program.soft * point.dual
         force = self.force + design.transposed_times(program.weights * self.stiffness * target)
-        coef, softness, slack = self._solve(force), jnp.zeros_like(point.softness), jnp.zeros_like(point.slack)
+        coef = self._solve(force)
+        softness = jnp.zeros_like(point.softness)
+        slack = jnp.zeros_like(point.slack)
         if self.estimates:
             need = softness_goal / point.softness - 0.5
             need += program.total(self.column * (self.column / 2 + self.stiffness * target))
@@ -118,10 +123,8 @@ class System:
 def _factor_by_qr(objective: Objective, design: Design, weights: Array, damping: Array) -> Array:
     assert isinstance(design, SharedDesign)
     held = damping if objective.pinned is None else jnp.where(objective.pinned, 1, damping)
-    blocks, identity = (
-        [design.rows * jnp.sqrt(weights), jnp.diag(jnp.sqrt(held[:, 0]))],
-        jnp.eye(len(held), dtype=held.dtype),
-    )
+    blocks = [design.rows * jnp.sqrt(weights), jnp.diag(jnp.sqrt(held[:, 0]))]
+    identity = jnp.eye(len(held), dtype=held.dtype)
     if objective.l2 is not None:
         blocks.append(jnp.sqrt(objective.l2) * objective.standard(identity))
     return solve_triangular(jnp.linalg.qr(jnp.concatenate(blocks), mode="r").T, identity, lower=True)[..., None]
@@ -144,7 +147,8 @@ def program_of(objective: Objective) -> Program:
 
     # No column's gradient can exceed the box, so a stronger penalty than that would only slow the start.
     width = (box.high - box.low).squeeze(axis)
-    l1, weights = jnp.minimum(objective.l1 / width[None], 1e3), jnp.moveaxis(rows.weights, axis, 0)
+    l1 = jnp.minimum(objective.l1 / width[None], 1e3)
+    weights = jnp.moveaxis(rows.weights, axis, 0)
     members = max(l1.shape[1], weights.shape[1])
     weights = jnp.concatenate([jnp.broadcast_to(part, (len(part), members)) for part in (weights, l1)])
     is_data = extend(jnp.ones((1, 1), rows.y.dtype), 0)

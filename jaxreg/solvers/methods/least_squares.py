@@ -32,7 +32,8 @@ def solve_least_squares(objective: Objective, response: Response, limits: Limits
 
     def refine(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         coef, _, _, count = state
-        standard, (value, gradient) = objective.standard(coef), rows.value_and_gradient(coef)
+        standard = objective.standard(coef)
+        value, gradient = rows.value_and_gradient(coef)
         return *improve(
             coef, gradient + objective.ridge_gradient(standard), value + objective.penalty(standard)
         ), count + 1

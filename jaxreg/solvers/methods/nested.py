@@ -15,7 +15,10 @@ MARGIN = 16
 
 def solve_nested(problem: Problem, tol: Array) -> tuple[Array, Array, Array]:
     """The coefficients (k, B, k) and the objective (k, B) of the fits to 1 to k columns, and whether each is sound."""
-    size, n, k, dtype = problem.size, problem.n_rows, problem.n_coef, problem.dtype
+    size = problem.size
+    n = problem.n_rows
+    k = problem.n_coef
+    dtype = problem.dtype
     share = problem.weights / problem.weights.sum(1, keepdims=True)
     response = jnp.broadcast_to((problem.y - problem.offset)[:, None], (size, 1, n))
     columns = jnp.concatenate([jnp.broadcast_to(problem.design(), (size, k, n)), response], axis=1)

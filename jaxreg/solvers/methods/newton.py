@@ -115,7 +115,8 @@ def minimise(
     objective's own rows there are no others.
     """
     rows, dtype = objective.rows, start.dtype
-    eps, rough_eps = float(jnp.finfo(dtype).eps), float(jnp.finfo(jnp.float32).eps)
+    eps = float(jnp.finfo(dtype).eps)
+    rough_eps = float(jnp.finfo(jnp.float32).eps)
     staged = rough is not None and rough is not rows
 
     def evaluate(coef: Array, nuisance: Array | None, precise: Array) -> tuple[Array, Array, Array | None]:

@@ -44,14 +44,17 @@ class ProximalStepper(NamedTuple):
     exact: bool = False
 
     def first_model(self, start: Array) -> tuple[Quadratic, bool]:
-        (k, members), dtype = start.shape, self.rows.y.dtype
+        k, members = start.shape
+        dtype = self.rows.y.dtype
         width = 1 if self.pooled else members
         shape = jax.eval_shape(self.rows.curvatures, start).shape if self.matrix_free else (k, k, width)
         zero = jnp.zeros(members, start.dtype)
         return Quadratic(jnp.zeros(shape, dtype), jnp.zeros(width, dtype), zero, zero, zero, zero, zero + 1), True
 
     def build(self, model: Quadratic, point: Point) -> Quadratic:
-        rows, axis, k = self.rows.given(point.nuisance), self.rows.design.row_axis, len(point.coef)
+        rows = self.rows.given(point.nuisance)
+        axis = self.rows.design.row_axis
+        k = len(point.coef)
         shares = rows.curvatures(point.coef)
         totals = rows.per_row(shares).sum(axis)
         used, divisor = (
@@ -78,13 +81,15 @@ class ProximalStepper(NamedTuple):
             seen = point.wanted & (model.bend > 0) & (bend > 0)
             model = model._replace(stiffness=model.stiffness * jnp.where(seen, jnp.clip(bend / model.bend, 0.5, 2), 1))
         before = self._residual(point.coef, point.gradient)
-        eps, lipschitz = jnp.finfo(before.dtype).eps, model.stiffness * model.norm.astype(before.dtype)
+        eps = jnp.finfo(before.dtype).eps
+        lipschitz = model.stiffness * model.norm.astype(before.dtype)
         rounding = 4 * eps * (lipschitz[None] * jnp.abs(point.coef) + jnp.abs(point.gradient)).max(0)
         # Among collinear columns the optimum is not unique, and to chase rounding errors would be to drift.
         noisy = (model.condition > eps**-0.5) | (self.objective.problem.groups is not None)
         wanted = point.wanted & (before > jnp.where(noisy, rounding, 0))
 
-        step, condition = self._descend(model, point, jnp.where(wanted, before, 0), lipschitz), model.condition
+        step = self._descend(model, point, jnp.where(wanted, before, 0), lipschitz)
+        condition = model.condition
         if self.exact:
             step, condition = lax.cond(wanted[0], lambda: self._finish(model, point, step), lambda: (step, condition))
 
@@ -114,7 +119,8 @@ class ProximalStepper(NamedTuple):
 
     def _descend(self, model: Quadratic, point: Point, residual: Array, lipschitz: Array) -> Array:
         """The step by FISTA, found in units of the `residual` and the Hessian's norm so that float32 can hold it."""
-        unit, dtype = jnp.where(residual > 0, residual, jnp.inf)[None], model.norm.dtype
+        unit = jnp.where(residual > 0, residual, jnp.inf)[None]
+        dtype = model.norm.dtype
         prox = self.objective.term.prox(point.coef, point.gradient, unit, lipschitz[None], dtype)
         goal, zero = 1e-3 if self.exact else 0.1, jnp.zeros(point.coef.shape, dtype)
         found = accelerate(lambda step: self._times(model.hessian, step) / model.norm[None], prox, zero, goal)
@@ -126,10 +132,8 @@ class ProximalStepper(NamedTuple):
                 return model.stiffness[0] * self.rows.gram_block(model.hessian, columns)
             return model.stiffness[0] * model.hessian[columns[:, None], columns[None], 0]
 
-        gradient, n_equations = (
-            point.gradient + self._change(model, step),
-            len(self.rows.y) * self.rows.family.n_predictors,
-        )
+        gradient = point.gradient + self._change(model, step)
+        n_equations = len(self.rows.y) * self.rows.family.n_predictors
         coef, condition = self.objective.term.finish(block, point.coef + step, gradient, n_equations)
         return coef - point.coef, condition
 

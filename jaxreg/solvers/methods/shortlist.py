@@ -71,7 +71,8 @@ def solve_by_shortlist(
     )
 
     eta = rows.eta(outcome.coef)
-    loss, far = rows.each("loss", eta), distance >= jnp.expand_dims(-nearness.min(1), axis)
+    loss = rows.each("loss", eta)
+    far = distance >= jnp.expand_dims(-nearness.min(1), axis)
     value = (rows.weights * loss).sum(axis) + objective.penalty(objective.standard(outcome.coef))
     unforeseen = jnp.where(far, rows.weights * (loss - dual * (rows.y - eta)), 0).sum(axis)
     return outcome._replace(

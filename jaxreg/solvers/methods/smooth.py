@@ -79,8 +79,10 @@ class NewtonStepper(NamedTuple):
             stale = (size > SMALL_STEP) | (rate > 0.3) | (not self.thrifty)
             return Verdict(error, size * rate * jnp.maximum(2 * rate, 0.1), stale, model.condition)
 
-        bound, rounding = self.reuse.row_length, 16 * float(jnp.finfo(self.rows.y.dtype).eps) * model.condition
-        likely, safe = jnp.fmin(model.sensitivity, bound / SAFETY**2), jnp.fmin(SAFETY * model.sensitivity, bound)
+        bound = self.reuse.row_length
+        rounding = 16 * float(jnp.finfo(self.rows.y.dtype).eps) * model.condition
+        likely = jnp.fmin(model.sensitivity, bound / SAFETY**2)
+        safe = jnp.fmin(SAFETY * model.sensitivity, bound)
         holds = bound * model.drift <= MAX_DRIFT
         contraction = jnp.minimum(safe * model.lag + rounding, 0.9)
         error = jnp.where(holds, size * contraction / (1 - contraction), jnp.inf)

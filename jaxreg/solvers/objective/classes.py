@@ -63,7 +63,8 @@ class ClassRows(Rows):
         The proof is the part of the step, or of `coef`, that leaves the settled margins alone and narrows no other.
         """
         assert isinstance(self.design, SharedDesign)
-        design, observed = self.design.rows, indicators(self.y, self.family.n_predictors)
+        design = self.design.rows
+        observed = indicators(self.y, self.family.n_predictors)
 
         def margins(coef: Array) -> Array:
             eta = self._times(coef)
@@ -99,7 +100,9 @@ class ClassRows(Rows):
         return self._weighted(self.family.mean(eta))
 
     def _gram(self, curvatures: Array) -> Array:
-        (pairs, incidence), k, n_classes = self._pairs, self.design.n_columns, len(curvatures)
+        pairs, incidence = self._pairs
+        k = self.design.n_columns
+        n_classes = len(curvatures)
         scale = _reciprocal(fold("add", curvatures))[0]
         grams = lax.map(lambda pair: self.design.gram(curvatures[pair[0]] * scale * curvatures[pair[1]]), pairs)
         slot = np.zeros((n_classes, n_classes), np.int32)

@@ -36,7 +36,8 @@ class FirthRows(Rows):
         return with_unit_diagonal(Rows.hessian(self, coef))
 
     def _augmented_sum(self, coef: Array, function: Callable[[Rows, Array], Array]) -> Array:
-        inverse, strength = invert(self._information(coef)), self.strength.astype(self.y.dtype)
+        inverse = invert(self._information(coef))
+        strength = self.strength.astype(self.y.dtype)
 
         def term(rows: Rows, eta: Array) -> Array:
             leverages = rows._curvatures(eta, None) * rows.design.forms(inverse)

@@ -40,7 +40,8 @@ class Grouped(NamedTuple):
         """As for `Separable`. The map is a plain shrinkage if, within a group, steps go as one over `l1` squared."""
         least = jax.ops.segment_min(jnp.where(self.l1 > 0, self.l1, jnp.inf), self.groups, self._count)[self.groups]
         stiffness = jnp.where(self.l1 > 0, jnp.square(self.l1 / least), 1)
-        length, rate = jnp.where(unit < jnp.inf, unit / lipschitz, 0), 1 / (lipschitz * stiffness)
+        length = jnp.where(unit < jnp.inf, unit / lipschitz, 0)
+        rate = 1 / (lipschitz * stiffness)
 
         def land(pull: Array) -> Array:
             goal = origin + (pull * lipschitz * length - gradient) * rate
@@ -66,7 +67,9 @@ class Grouped(NamedTuple):
         if len(coef) > MAX_FINISHED_COLUMNS:
             return coef, jnp.ones(1, coef.dtype)
         hessian, eps = block(jnp.arange(len(coef))), jnp.finfo(coef.dtype).eps
-        top, l1, together = jnp.diagonal(hessian).max(), self.l1, self.groups[:, None] == self.groups[None]
+        top = jnp.diagonal(hessian).max()
+        l1 = self.l1
+        together = self.groups[:, None] == self.groups[None]
         reach = jnp.abs(coef).max() + jnp.abs(gradient).max() / top
         scale = jnp.where(self._norm(l1) > 0, self._norm(l1), 1) * reach
         least, lengths = eps**1.25, 0.5 ** jnp.arange(24, dtype=coef.dtype)[None]

@@ -131,7 +131,8 @@ def standard_bounds(problem: Problem, scaling: Scaling) -> tuple[Array, Array] |
     if problem.bounds is None:
         return None
     low, high = (bound.T * problem.per_class(scaling.scale) for bound in problem.bounds)
-    constant, nearest = problem.per_class(scaling.constant), jnp.clip(jnp.zeros_like(low), low, high)
+    constant = problem.per_class(scaling.constant)
+    nearest = jnp.clip(jnp.zeros_like(low), low, high)
     return jnp.where(constant, nearest, low), jnp.where(constant, nearest, high)
 
 

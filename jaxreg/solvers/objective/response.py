@@ -68,7 +68,8 @@ def _deviations(rows: Rows, share: Array, intercept: bool) -> tuple[Rows, Respon
 
 def _linked(rows: Rows) -> Response:
     family, axis = rows.family, rows.design.row_axis
-    shifts, counted = rows.offset, rows.weights > 0 if rows.weights.shape == rows.offset.shape else True
+    shifts = rows.offset
+    counted = rows.weights > 0 if rows.weights.shape == rows.offset.shape else True
     if family.link == "log":
         top = jnp.where(counted, rows.offset, -jnp.inf).max(axis, keepdims=True)
         shifts = jnp.exp(jnp.minimum(rows.offset - top, 0))
@@ -80,8 +81,10 @@ def _linked(rows: Rows) -> Response:
         shift = inward * jnp.where(rows.weights > 0, inward * rows.offset, jnp.inf).min(axis)
     elif family.link == "log":
         shift = jnp.log(shift) + top.squeeze(axis)
-    eta, stretch = family.functions.eta(mean), jnp.abs(derivative(family.functions.eta, mean))
-    spread, magnitude = stretch * _root(square - mean * mean), stretch * _root(square)
+    eta = family.functions.eta(mean)
+    stretch = jnp.abs(derivative(family.functions.eta, mean))
+    spread = stretch * _root(square - mean * mean)
+    magnitude = stretch * _root(square)
     curvature, rise = jax.jvp(lambda eta: family.curvature(eta, family.mean(eta)), (eta,), (jnp.ones_like(eta),))
     return Response(jnp.zeros_like(mean), eta, eta - shift, curvature, rise / curvature / curvature, spread, magnitude)
 

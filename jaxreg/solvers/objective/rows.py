@@ -115,7 +115,8 @@ class Rows:
 
     def reaches_edge(self, coef: Array) -> Array:
         """Whether any row's mean is on or beyond the edge of its range. An infinite loss there keeps a row off it."""
-        (low, high), axis = self.family.eta_range, self.design.row_axis
+        low, high = self.family.eta_range
+        axis = self.design.row_axis
         eta = jnp.where(self.weights == 0, jnp.nan, self.eta(coef))
         margin = max(8 * float(jnp.finfo(eta.dtype).eps) ** 0.65, 1e-7) * jnp.nanmax(jnp.abs(eta), axis, keepdims=True)
         below, above = eta <= low + margin, eta >= high - margin

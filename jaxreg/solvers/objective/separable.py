@@ -45,7 +45,8 @@ class Separable(NamedTuple):
 
     def prox(self, origin: Array, gradient: Array, unit: Array, lipschitz: Array, dtype: DTypeLike) -> Prox:
         """For steps from `origin`, where the loss has `gradient`, in units of `unit / lipschitz`."""
-        sign, length = jnp.sign(origin), jnp.where(unit < jnp.inf, unit / lipschitz, 0)
+        sign = jnp.sign(origin)
+        length = jnp.where(unit < jnp.inf, unit / lipschitz, 0)
         slope = gradient + self.l2 * origin + self.l1 * sign
         stops = [jnp.zeros_like(origin), *(self.bounds or ())]
         parts = (
@@ -95,7 +96,8 @@ class Separable(NamedTuple):
 
     def _slopes(self, coef: Array, gradient: Array) -> tuple[Array, Array]:
         """Of the objective, as each coefficient moves up and as it moves down."""
-        up, down = gradient + jnp.where(coef >= 0, self.l1, -self.l1), jnp.where(coef > 0, -self.l1, self.l1) - gradient
+        up = gradient + jnp.where(coef >= 0, self.l1, -self.l1)
+        down = jnp.where(coef > 0, -self.l1, self.l1) - gradient
         if self.bounds is None:
             return up, down
         return jnp.where(coef >= self.bounds[1], jnp.inf, up), jnp.where(coef <= self.bounds[0], jnp.inf, down)
@@ -112,7 +114,8 @@ class Separable(NamedTuple):
         def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
             coef, _, arrived, _, count = state
             gradient = start_gradient + matmul(hessian, coef - start)
-            (up, down), active = self._slopes(coef, gradient), ~self.stopped(coef)
+            up, down = self._slopes(coef, gradient)
+            active = ~self.stopped(coef)
             excess = jnp.where(active, 0, -jnp.minimum(up, down) - noise)
             entering = arrived & (excess > 0) & (jnp.arange(len(coef)) == jnp.argmax(excess))
             active |= entering

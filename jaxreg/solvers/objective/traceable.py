@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, masked
 from jaxreg.linalg.designs import OwnDesigns, SharedDesign
 from jaxreg.solvers.geometry.basis import Scaling, standardise, standardise_exactly
 from jaxreg.solvers.objective.grouped import Grouped
@@ -52,7 +52,7 @@ class Traceable:
 
         def tame(leaf: Array) -> Array:
             ok = self.ok if len(leaf) > 1 else self.ok.any(keepdims=True)
-            return jnp.where(ok.reshape(-1, *(1,) * (leaf.ndim - 1)), leaf, 1)
+            return masked(ok, leaf, 1)
 
         names = ("weights", "l1", "l2", "family")
         return problem.replace(**jax.tree.map(tame, {name: getattr(problem, name) for name in names}))
@@ -62,7 +62,8 @@ class Traceable:
         return problem.replace(X=jnp.where(self.finite[..., None], problem.X, stand_in)).design()
 
     def _scaling(self, problem: Problem) -> Scaling:
-        columns, share = self._columns(problem), problem.weights / problem.weights.sum(1, keepdims=True)
+        columns = self._columns(problem)
+        share = problem.weights / problem.weights.sum(1, keepdims=True)
         if len(columns) == 1:
             share = jnp.where(self.ok[:, None] | ~self.ok.any(), share, 0).sum(0)
             return standardise_exactly(columns[0].T, (share / share.sum())[:, None], problem.intercept)

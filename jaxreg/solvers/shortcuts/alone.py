@@ -10,7 +10,7 @@ from jaxreg.solvers.shortcuts.gram_paths import EPS, MARGIN, exactly
 from jaxreg.solvers.shortcuts.lines import Lines, is_open
 from jaxreg.solvers.shortcuts.moments import Moments
 from jaxreg.solvers.shortcuts.ridge import is_uniform
-from jaxreg.solvers.shortcuts.working_set import can_follow, follow
+from jaxreg.solvers.shortcuts.working_set import follow
 
 MAX_DENSE_COLUMNS = 300  # beyond which a lasso's Gram matrix costs more than its working set
 MIN_BLAS_COLUMNS = 100  # beyond which BLAS, which knows that a Hessian is symmetric, outruns compiled code
@@ -59,7 +59,7 @@ def _by_moments(problem: Problem) -> bool:
 def _by_working_set(problem: Problem) -> bool:
     large = MIN_BLAS_COLUMNS < problem.n_columns < problem.n_rows and problem.X.size >= MIN_LARGE_CELLS
     large = large and not (problem.family.quadratic or problem.firth)
-    return (problem.l1 is not None or large) and problem.bounds is None and can_follow(problem.family)
+    return (problem.l1 is not None or large) and problem.bounds is None and problem.family.regular
 
 
 def _from_moments(lines: Lines) -> Solution | None:
@@ -69,8 +69,8 @@ def _from_moments(lines: Lines) -> Solution | None:
         return solution
     # The fit is nearly exact, so its residuals give the objective.
     rows, standard = lines.standardised(), gram.scaling.from_user(solution.coef.T)
-    standard[0] += gram.level - standard[0] if lines.problem.intercept else 0
-    (l1, l2), residuals = lines.strengths(gram.scaling), rows.y - rows.offset - standard.T @ rows.columns
+    l1, l2 = lines.strengths(gram.scaling)
+    residuals = rows.y - rows.offset - standard.T @ rows.columns
     penalty = (l1 * abs(standard) + l2 * standard * standard / 2).sum()
     return solution._replace(objective=np.square(residuals) @ rows.share / 2 + penalty)
 
@@ -79,8 +79,12 @@ def _in_the_row_space(lines: Lines, solve: Callable[[Problem], Solution]) -> Sol
     """A ridge fit lies in the span of the rows. So it is the fit to n columns whose rows have the same products."""
     from scipy.linalg import lapack  # slow to import
 
-    problem, rows, first = lines.problem, lines.standardised(), int(lines.problem.intercept)
-    n, n_classes, kept = problem.n_rows, problem.family.n_predictors, np.flatnonzero(problem.weights[0])
+    problem = lines.problem
+    rows = lines.standardised()
+    first = int(lines.problem.intercept)
+    n = problem.n_rows
+    n_classes = problem.family.n_predictors
+    kept = np.flatnonzero(problem.weights[0])
     ridge = lines.strengths(rows.scaling)[1][first : problem.n_columns]
     unit = np.where(constant := rows.scaling.constant[first:], 0, ridge**-0.5)
     columns = rows.columns[first:]
@@ -93,7 +97,8 @@ def _in_the_row_space(lines: Lines, solve: Callable[[Problem], Solution]) -> Sol
     l2 = np.tile(np.arange(first + n) >= first, n_classes)[None].astype(float)
     if (found := solve(problem.replace(X=X, l2=l2, start=np.nan * l2, standardize=False))).status[0]:
         return None
-    coef, dual = found.coef.reshape(n_classes, -1).T, np.zeros((len(kept), n_classes))
+    coef = found.coef.reshape(n_classes, -1).T
+    dual = np.zeros((len(kept), n_classes))
     dual[order[:rank]] = lapack.dtrtrs(factor[:rank], coef[first : first + rank], lower=1, trans=1)[0]
     standard = np.vstack([coef[:first], unit * (columns @ dual)]).T.reshape(-1, 1)
     null_vector = lines.null_vector(rows.scaling).T if constant.any() else np.zeros_like(standard.T)

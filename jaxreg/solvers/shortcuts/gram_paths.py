@@ -25,7 +25,8 @@ MAX_TILE = 256
 
 def begin(gram: Gram) -> Callable[[], Solution | None]:
     """Set the work going, and return what waits for it. That gives None if the matrix is too ill-conditioned."""
-    lines, (n_responses, n_mixes, length) = gram.lines, gram.lines.alphas.shape
+    lines = gram.lines
+    n_responses, n_mixes, length = gram.lines.alphas.shape
     if lines.problem.bounds is None and n_responses * n_mixes * min(length, len(gram.matrix)) > FEW_FACES:
         least, greatest = np.linalg.eigvalsh(gram.matrix)[[0, -1]]
         if greatest < MAX_FISTA_CONDITION * least:
@@ -66,8 +67,11 @@ def _walk(gram: Gram, response: int, l1: Array, l2: Array, walls: Kinks, alphas:
     from scipy.linalg import lapack
 
     linear, k, place = -gram.moments[:, response], len(l1), 0
-    path, slack, curved = np.full((len(alphas), k), np.nan), 32 * EPS * gram.squares[response] ** 0.5, l2.any()
-    coef, signs = np.zeros(k), -np.sign(linear) * (Kinks(*(alphas[0] * l1 + wall for wall in walls)).excess(linear) > 0)
+    path = np.full((len(alphas), k), np.nan)
+    slack = 32 * EPS * gram.squares[response] ** 0.5
+    curved = l2.any()
+    coef = np.zeros(k)
+    signs = -np.sign(linear) * (Kinks(*(alphas[0] * l1 + wall for wall in walls)).excess(linear) > 0)
     while place < len(alphas):
         alpha, place = alphas[place], place + 1
         kinks = Kinks(alpha * l1 + walls.up, alpha * l1 + walls.down)
@@ -82,15 +86,14 @@ def _walk(gram: Gram, response: int, l1: Array, l2: Array, walls: Kinks, alphas:
             way[face.active] = lapack.dpotrs(face.factor, (l1 * signs + l2 * coef)[face.active], 1)[0]
         turn = gram.matrix @ way
         # How far alpha may fall before each coefficient reaches 0, or its gradient reaches the kink.
-        rising, falling = (kinks.up + face.pull) / (l1 - turn), (kinks.down - face.pull) / (l1 + turn)
+        rising = (kinks.up + face.pull) / (l1 - turn)
+        falling = (kinks.down - face.pull) / (l1 + turn)
         reach = np.stack([-coef / way, np.where(signs, -1, rising), np.where(signs, -1, falling)])
         reach[~(reach > 0)] = np.inf
         if not curved:
             count = np.searchsorted(alpha - alphas[place:], reach.min())
-            path[place : place + count], place = (
-                coef + (alpha - alphas[place : place + count, None]) * way,
-                place + count,
-            )
+            path[place : place + count] = coef + (alpha - alphas[place : place + count, None]) * way
+            place = place + count
         passed = reach < alpha - alphas[min(place, len(alphas) - 1)]
         signs = np.where(passed[1] != passed[2], 1.0 * passed[1] - passed[2], signs * ~passed[0])
     loss = gram.squares[response] + np.vecdot(path, path @ gram.matrix + 2 * linear)
@@ -114,10 +117,12 @@ def _descend(
     curve: tuple[Array, ...], moments: Array, squares: Array, l1: Array, l2: Array, *members: Array
 ) -> tuple[Array, ...]:
     """By rounds of FISTA in float32. The error is at most the optimality residual over the least eigenvalue."""
-    (gram, least, greatest), (response, mix, alphas, tol) = curve, members
+    gram, least, greatest = curve
+    response, mix, alphas, tol = members
     term = Separable(l1[:, mix] * alphas[None], l2[:, mix] * alphas[None], None)
     moments, squares = moments[:, response], squares[response]
-    rough, zero = (gram / greatest).astype(jnp.float32), jnp.zeros(moments.shape, jnp.float32)
+    rough = (gram / greatest).astype(jnp.float32)
+    zero = jnp.zeros(moments.shape, jnp.float32)
 
     def assess(coef: Array, count: Array) -> tuple[Array, ...]:
         gradient = matmul(gram, coef) - moments

@@ -5,11 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.linalg.products import generic_vector
-from jaxreg.solvers.geometry.basis import Scaling, scaling_of
+from jaxreg.solvers.geometry.basis import Scaling
 from jaxreg.solvers.objective.penalised import standard_penalties
 from jaxreg.solvers.problem import Problem, Solution, Status
-
-BLOCK_CELLS = 2**15
+from jaxreg.solvers.sample import standard_columns
 
 
 def is_open(problem: Problem) -> bool:
@@ -43,22 +42,8 @@ class Lines(NamedTuple):
             np.asarray(part if kept.all() else part[:, kept], float)
             for part in (problem.X, problem.y, problem.offset, problem.weights)
         )
-        columns, share = np.empty((problem.n_columns, len(weights[0]))), weights[0] / weights.sum()
-        columns[:1], step = 1, max(BLOCK_CELLS // len(columns), 64)
-        for begin in range(0, len(share), step):  # a transposition is far faster within the cache
-            columns[int(problem.intercept) :, begin : begin + step] = X[0, begin : begin + step].T
-        # In place, since `standardise_exactly` would take longer than a short path.
-        anchor = columns[:, :1].copy()
-        columns -= anchor
-        mean = (columns @ share)[:, None]
-        columns -= mean
-        variance = np.einsum("kn,kn,n->k", columns, columns, share)[:, None]
-        lost = (variance < 1e-280) & (mean != 0) | (variance == np.inf)  # to underflow or overflow
-        scaling = scaling_of(anchor + mean, np.where(lost, np.nan, np.sqrt(variance)), problem.intercept)
-        shifted = slice(int(problem.intercept) or None)
-        columns[shifted] += (anchor + mean)[shifted]
-        columns *= np.where(scaling.constant, 0, 1 / scaling.scale)
-        return Standard(columns, y, offset[0], share, scaling)
+        columns, scaling = standard_columns(X, share := weights / weights.sum(), problem.intercept)
+        return Standard(columns[0], y, offset[0], share[0], scaling)
 
     def solution(self, scaling: Scaling, coef: np.ndarray, objective: np.ndarray, n_steps: np.ndarray) -> Solution:
         """From standard `coef` (k, members), which are NaN where a member is unsettled."""

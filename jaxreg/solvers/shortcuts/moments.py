@@ -29,7 +29,8 @@ class Gram(NamedTuple):
 
     def solution(self, slopes: np.ndarray, objective: np.ndarray, n_steps: np.ndarray) -> Solution:
         coef = np.zeros((self.lines.problem.n_coef, len(objective)))
-        coef[0], coef[self.places] = self.level.repeat(len(objective) // len(self.level)), slopes
+        coef[0] = self.level.repeat(len(objective) // len(self.level))
+        coef[self.places] = slopes
         return self.lines.solution(self.scaling, coef, objective, n_steps)
 
 
@@ -51,7 +52,8 @@ class Moments:
     """Of a problem's rows, and so cheaply of any weights that lack only a few of them."""
 
     def __init__(self, problem: Problem) -> None:
-        self.X, self.y = problem.X[0], np.subtract(problem.y, problem.offset, dtype=float)
+        self.X = problem.X[0]
+        self.y = np.subtract(problem.y, problem.offset, dtype=float)
         self.weights = np.asarray(problem.weights[0], float)
         # Measured from one of its own values, a column loses nothing to a large mean, and a constant one is all zeros.
         first = self.weights.argmax()
@@ -67,9 +69,11 @@ class Moments:
     def gram(self, lines: Lines) -> Gram | None:
         """For the weights of these lines; None if too many digits would be lost."""
         problem, first = lines.problem, int(lines.problem.intercept)
-        sums, places = self._reweighted(problem.weights[0]), np.flatnonzero(self.varying)
+        sums = self._reweighted(problem.weights[0])
+        places = np.flatnonzero(self.varying)
         _, mean, level, matrix, moments, squares = (part / sums.total for part in sums)
-        variance, squares = matrix.diagonal() - mean * mean, squares - first * level * level
+        variance = matrix.diagonal() - mean * mean
+        squares = squares - first * level * level
         kept = ((variance if first else matrix.diagonal()) * sums.total / self.sums.xx.diagonal())[places]
         kept = min(kept.min(initial=1), (squares * sums.total / self.sums.yy).min(initial=1, where=self.sums.yy != 0))
         spread_known = first or (variance >= LEAST_VARIANCE * matrix.diagonal()).all()
@@ -79,7 +83,8 @@ class Moments:
         centre[first:, 0], spread[first:, 0] = self.anchor + mean, np.sqrt(variance)
         scaling = scaling_of(centre, spread, problem.intercept)
         if first:
-            matrix, moments = matrix - mean[:, None] * mean, moments - level[:, None] * mean
+            matrix = matrix - mean[:, None] * mean
+            moments = moments - level[:, None] * mean
         if len(places) < len(matrix):
             matrix, moments = matrix[places][:, places], moments[:, places]
         if scaling.constant[places := places + first].any():
@@ -102,10 +107,8 @@ class Moments:
 
     def _over(self, weights: np.ndarray) -> _Sums:
         """In blocks that stay in cache, so that X is never copied whole."""
-        rows, step = (
-            None if weights.all() else np.flatnonzero(weights),
-            max(BLOCK_CELLS // max(len(self.anchor), 1), 1024),
-        )
+        rows = None if weights.all() else np.flatnonzero(weights)
+        step = max(BLOCK_CELLS // max(len(self.anchor), 1), 1024)
 
         def block(begin: int) -> _Sums:
             some = slice(begin, begin + step) if rows is None else rows[begin : begin + step]

@@ -50,14 +50,15 @@ def pivot(
             (active,) = np.logical_or(signs, free).nonzero()
         coef, factor = np.zeros(len(start)), np.ones((0, 0))
         if len(active):
-            face, forces = hessian[active].take(active, 1).T, -(linear + kinks.slopes(signs))[active]
+            face = hessian[active].take(active, 1).T
+            forces = -(linear + kinks.slopes(signs))[active]
             factor, coef[active], failed = lapack.dposv(face, forces, 1, overwrite_a=True)
             if failed:
                 return None
         pull = linear + hessian @ coef
         excess = kinks.excess(pull)
         wrong = np.where(signs, coef * signs < 0, excess > slack) > free
-        if (n_wrong := np.count_nonzero(wrong)) == 0:
+        if (n_wrong := int(np.count_nonzero(wrong))) == 0:
             return Face(coef, pull, active, factor)
         leaving = wrong & (signs != 0)
         if patience >= 0:

@@ -78,12 +78,11 @@ class Spectrum(NamedTuple):
         `standardize` it also changes each column's spread; a row that holds nearly all of one gets NaN.
         """
         problem, share, singular = self.lines.problem, self.rows.share, self.singular
-        places, along = self.left * singular / np.sqrt(share)[:, None], (self.y * np.sqrt(share)) @ self.left * singular
+        places = self.left * singular / np.sqrt(share)[:, None]
+        along = (self.y * np.sqrt(share)) @ self.left * singular
         # Taking a row from centred sums removes more than its share, since the centre moves away from it.
-        removed, kept = (
-            share / (1 - share * problem.intercept),
-            1 + 0 * share if problem.standardize or not rescale else 1 - share,
-        )
+        removed = share / (1 - share * problem.intercept)
+        kept = 1 + 0 * share if problem.standardize or not rescale else 1 - share
         width = min(max(BLOCK_CELLS // max(len(self.places), 1), 8), len(share))
         residuals = np.empty((len(share), *self.lines.alphas.shape[::2]))
         for begin in range(0, len(share), width):

@@ -12,7 +12,7 @@ import numpy as np
 from jaxreg.arrays import Array
 from jaxreg.backend import on_all_cores
 from jaxreg.linalg.chunks import in_chunks
-from jaxreg.models.families.base import ANY, GLM, Family
+from jaxreg.models.families.base import Family
 from jaxreg.solvers.problem import Solution
 from jaxreg.solvers.shortcuts.lines import Lines, Standard
 from jaxreg.solvers.shortcuts.pivoting import Kinks, pivot
@@ -26,15 +26,13 @@ BLOCK_CELLS = 2**17
 EPS = np.finfo(float).eps
 
 
-def can_follow(family: Family) -> bool:
-    smooth = isinstance(family, GLM) and family.eta_range == ANY and not (family.indefinite or family.estimates)
-    return smooth and family.n_predictors == 1
-
-
 def follow(lines: Lines) -> Solution:
     rows, size = lines.standardised(), lines.alphas.size
-    (l1, l2), gram = lines.strengths(rows.scaling), _KeptGram(rows)
-    coef, objective, n_steps = np.zeros((size, lines.problem.n_coef)), np.full(size, np.nan), np.zeros(size, int)
+    l1, l2 = lines.strengths(rows.scaling)
+    gram = _KeptGram(rows)
+    coef = np.zeros((size, lines.problem.n_coef))
+    objective = np.full(size, np.nan)
+    n_steps = np.zeros(size, int)
     for line, (response, mix) in enumerate(np.ndindex(lines.alphas.shape[:2])):
         walk = _Walk(lines, rows, gram, rows.y[response], l1[:, mix], l2[:, mix])
         for member, found in enumerate(walk.along(lines.alphas[response, mix]), line * lines.alphas.shape[2]):
@@ -60,7 +58,9 @@ class _KeptGram:
         if end > len(self.matrix):
             more = min(2 * end, len(self.slots)) - len(self.matrix)
             self.weighted, self.matrix = np.pad(self.weighted, ((0, more), (0, 0))), np.pad(self.matrix, (0, more))
-        columns, self.slots[new], self.count = self.rows.columns[new], np.arange(old, end), end
+        columns = self.rows.columns[new]
+        self.slots[new] = np.arange(old, end)
+        self.count = end
         self.weighted[old:end] = columns * self.rows.share
         self.matrix[old:end, :end] = columns @ self.weighted[:end].T
         self.matrix[:old, old:end] = self.matrix[old:end, :old].T
@@ -71,9 +71,15 @@ class _Walk:
     """One response's path. `coef`, and the loss and its derivatives there, are those of the last point reached."""
 
     def __init__(self, lines: Lines, rows: Standard, gram: _KeptGram, y: Array, l1: Array, l2: Array) -> None:
-        self.problem, self.rows, self.gram, self.l1, self.l2 = lines.problem, rows, gram, l1, l2
+        self.problem = lines.problem
+        self.rows = rows
+        self.gram = gram
+        self.l1 = l1
+        self.l2 = l2
         self.family = jax.tree.map(lambda leaf: leaf[0], lines.problem.family)
-        self.present, self.level, coef = ~rows.scaling.constant[:, 0], 0.0, np.zeros(len(l1))
+        self.present = ~rows.scaling.constant[:, 0]
+        self.level = 0.0
+        coef = np.zeros(len(l1))
         self.offset: Array = 0 if self.family.quadratic else rows.offset
         self.y = y - rows.offset if self.family.quadratic else y
         self.tol = lines.tol[0]
@@ -82,7 +88,7 @@ class _Walk:
             self.level = rows.share @ self.y
             self.y = self.y - self.level
         elif self.problem.intercept:
-            coef[0] = self.family.functions.eta_of(rows.share @ y) - rows.share @ rows.offset
+            coef[0] = self.family.eta_of(rows.share @ y) - rows.share @ rows.offset
         self._move(coef, np.arange(len(coef)), 0)
         self.first_curvature = rows.share @ self.curvature
         self.spread = np.sqrt(rows.share @ np.square(self.slope)) / self.first_curvature
@@ -103,13 +109,14 @@ class _Walk:
                 trail = [trail[-1], (alpha, self.coef, self.gradient)]
             coef = self.coef.copy()
             coef[0] += self.level
-            yield coef, self._objective(target), n_steps
+            yield coef, self._objective(target), n_steps or 0
 
     def _solve(self, alpha: float, trail: list[tuple[float, Array, Array]]) -> int | None:
         l1, l2, pivots = alpha * self.l1, alpha * self.l2, np.zeros(1)
         free = self.present & (l1 == 0)
         # Carrying the last stretch of the path on tells which columns will be active, and with which sign.
-        (before, *older), (last, *newer) = trail[0], trail[-1]
+        before, *older = trail[0]
+        last, *newer = trail[-1]
         reach = min((last - alpha) / (before - last), 2) if before > last else 0
         coef, gradient = (new + reach * (new - old) for new, old in zip(newer, older, strict=True))
         signs = np.where(
@@ -127,12 +134,13 @@ class _Walk:
                 return n_steps if (pivots[: free.sum()] > 1e-7 * self.first_curvature).all() else None
             candidates |= (self.coef != 0) | (residual > 0)
             (waiting,) = (candidates & self.present & ~free & (self.coef == 0)).nonzero()
-            if (spare := len(waiting) - max(np.count_nonzero(self.coef) // 2, LEAST_GROWTH)) > 0:
+            if (spare := len(waiting) - max(int(np.count_nonzero(self.coef)) // 2, LEAST_GROWTH)) > 0:
                 candidates[waiting[np.argpartition(abs(pull[waiting]) / l1[waiting], spare)[:spare]]] = False
             chosen = np.concatenate([np.flatnonzero(free), np.flatnonzero(candidates & self.present & ~free)])
             if n_steps:
                 signs = np.where(self.coef != 0, np.sign(self.coef), -np.sign(pull) * (residual > 0))
-            hessian, room = self._hessian(chosen), len(self.y) if not l2.any() else len(chosen)
+            hessian = self._hessian(chosen)
+            room = len(self.y) if not l2.any() else len(chosen)
             hessian.flat[:: len(chosen) + 1] += l2[chosen] + DAMPING * (self.rows.share @ self.curvature)
             start, kinks = self.coef[chosen], Kinks(*[l1[chosen]] * 2)
             face = pivot(hessian, pull[chosen] - hessian @ start, kinks, start, signs[chosen], room, rounding / 2)
@@ -142,7 +150,9 @@ class _Walk:
         return None
 
     def _advance(self, alpha: float, chosen: np.ndarray, goal: np.ndarray) -> bool:
-        start, before, coef = self.coef, self._objective(alpha), np.zeros_like(self.coef)
+        start = self.coef
+        before = self._objective(alpha)
+        coef = np.zeros_like(self.coef)
         coef[chosen] = goal
         for _ in range(30):
             self._move(coef, chosen, alpha)
@@ -158,7 +168,9 @@ class _Walk:
         own = columns if whole else columns[chosen]
         self.eta = eta = (coef if whole else coef[chosen]) @ own + self.offset
         if self.family.quadratic:
-            losses, self.slope, self.curvature = np.square(eta - self.y) / 2, eta - self.y, np.ones(len(eta))
+            losses = np.square(eta - self.y) / 2
+            self.slope = eta - self.y
+            self.curvature = np.ones(len(eta))
         else:
             losses, self.slope, self.curvature = in_chunks(lambda *rows: [_terms(self.family, *rows)], eta, self.y)[0]
         self.coef, self.loss, loads = coef, share @ losses, share * self.slope
@@ -169,7 +181,8 @@ class _Walk:
         self.gradient = size * (self.gram.rough @ (loads / size).astype(np.float32)).astype(float)
         near = np.abs(self.gradient) + 1e-4 * size > alpha * self.l1
         near[chosen] = False
-        self.gradient[chosen], self.gradient[near] = own @ loads, columns[near] @ loads
+        self.gradient[chosen] = own @ loads
+        self.gradient[near] = columns[near] @ loads
 
     def _objective(self, alpha: float) -> float:
         return self.loss + alpha * (self.l1 @ np.abs(self.coef) + self.l2 @ np.square(self.coef) / 2)
@@ -181,20 +194,16 @@ class _Walk:
             places, eta, hessian = self.kept
             if (places[chosen] >= 0).all() and np.abs(self.eta - eta).max() <= MAX_DRIFT * min(len(chosen) / 100, 1):
                 return hessian[places[chosen]].take(places[chosen], 1)
-        columns, roots, step = (
-            self.rows.columns,
-            np.sqrt(self.rows.share * self.curvature),
-            max(BLOCK_CELLS // len(chosen), 1024),
-        )
+        columns = self.rows.columns
+        roots = np.sqrt(self.rows.share * self.curvature)
+        step = max(BLOCK_CELLS // len(chosen), 1024)
 
         def total(beginnings: range) -> np.ndarray:
             blocks = (columns[chosen, begin : begin + step] * roots[begin : begin + step] for begin in beginnings)
             return functools.reduce(np.add, (block @ block.T for block in blocks))
 
-        hessian, places = (
-            functools.reduce(np.add, on_all_cores(total, range(0, len(roots), step))),
-            np.full(len(columns), -1),
-        )
+        hessian = functools.reduce(np.add, on_all_cores(total, range(0, len(roots), step)))
+        places = np.full(len(columns), -1)
         places[chosen], self.kept = np.arange(len(chosen)), (places, self.eta, hessian.copy())
         return hessian
 

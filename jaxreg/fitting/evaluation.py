@@ -1,0 +1,112 @@
+"""A fit, or a batch of them, at new rows. A failed member is evaluated at zeros, and gets its NaN last."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxreg.arrays import Array, masked, namespace, with_rank
+from jaxreg.fitting.prediction import cheapest, features_from, linear, mean_loss
+from jaxreg.inputs.data import Data, effective_rows, read_new
+from jaxreg.inputs.frames import response_of
+from jaxreg.inputs.labels import decode
+from jaxreg.inputs.route import Route
+from jaxreg.inputs.values import check_values
+from jaxreg.models.families.base import Family
+
+if TYPE_CHECKING:
+    from jaxreg.fitting.result import Fit
+
+
+def read(fit: "Fit", X: Any, y: Any, weights: Any, offset: Any, exposure: Any, *, batch: bool = True) -> Data:
+    """With `batch`, each member may have rows of its own."""
+    return read_new(fit.schema, fit.family, X, y, weights, offset, exposure, fit.status.shape if batch else ())
+
+
+def read_scored(fit: "Fit", X: Any, y: Any, weights: Any, offset: Any, exposure: Any, *, batch: bool = True) -> Data:
+    y = response_of(X, dict(fit.schema.sources).get("y")) if y is None else y
+    data = read(fit, X, y, weights, offset, exposure, batch=batch)
+    if data.y is None or data.y.size == 0:
+        raise ValueError("score needs y, and at least one row")
+    shared = data.X.ndim == 2 and all(part is None or len(part) == 1 for part in data[1:])
+    if shared and not route_of(fit, data).traced:
+        family = jax.tree.map(lambda leaf: leaf.min(), fit.family)
+        check_values(family, data._replace(X=data.X[None]), fit.schema)
+    return data
+
+
+def route_of(fit: "Fit", data: Data) -> Route:
+    return Route.of([*data, fit.coef])
+
+
+def predict(fit: "Fit", data: Data, scale: str) -> Array:
+    if scale not in ("mean", "link"):
+        raise ValueError(f"scale must be 'mean' or 'link', got {scale!r}")
+    route = route_of(fit, data)
+    with route.entered(), np.errstate(divide="ignore"):  # where a failed member's zeros meet the inverse link
+        eta, _ = _eta(fit, data, route)
+        result = eta if scale == "link" else route.xp.asarray(_family(fit, route).mean(eta))
+        result = route.xp.moveaxis(result, 0, -1) if fit.family.class_shape else result
+        return result if route.on_host and fit.ok.all() and result.flags.writeable else masked(fit.ok, result)
+
+
+def labels(fit: "Fit", chances: Array, threshold: Any, costs: Any) -> Array:
+    if fit.schema.classes is None:
+        raise ValueError(f"only Binomial and Multinomial fits have labels, and this one is {fit.family.label}")
+    xp = namespace(chances)
+    chances = chances if fit.family.class_shape else xp.stack([1 - chances, chances], axis=-1)
+    return decode(cheapest(chances, threshold, costs), fit.schema.classes, ~xp.isnan(chances[..., 0]))
+
+
+def score(fit: "Fit", data: Data) -> Array:
+    route = route_of(fit, data)
+    with route.entered():
+        xp = route.xp
+        finite = xp.isfinite(data.X)  # a NaN in a row that does not count would reach the gradient
+        clean = route.on_host and finite.all()
+        eta, weights = _eta(fit, data if clean else data._replace(X=xp.where(finite, data.X, 0)), route)
+        eta = eta if clean else xp.where(with_rank(finite.all(-1), eta.ndim), eta, xp.nan)
+        rows = (_per_member(fit, route.cast(part)) for part in (data.y, weights))
+        return masked(fit.ok, xp.asarray(mean_loss(_family(fit, route), eta, *rows)))[()]
+
+
+def estimable(fit: "Fit", X: Array) -> Array:
+    route = Route.of([X, fit.coef])
+    features = _features(fit, X, route)
+    null_vector = classes_first(fit, route.cast((fit.centred or fit).null_vector))
+    change = linear(null_vector, features, fit.schema.intercept)
+    magnitude = linear(abs(null_vector), abs(features), fit.schema.intercept)
+    determined = abs(change) <= float(np.finfo(route.dtype).eps) ** 0.5 * magnitude
+    return masked(fit.ok, determined.all(0) if fit.family.class_shape else determined, False)
+
+
+def classes_first(fit: "Fit", params: Array) -> Array:
+    return namespace(params).moveaxis(params, -2, 0) if fit.family.class_shape else params
+
+
+def _eta(fit: "Fit", data: Data, route: Route) -> tuple[Array, Array]:
+    """The linear predictor, and the rows' weights."""
+    weights, offset = effective_rows(fit.family, data, route)
+    filled = fit.filled(0.0)
+    params = classes_first(fit, route.cast((filled.centred or filled).params))
+    eta = linear(params, _features(fit, data.X, route), fit.schema.intercept)
+    if data.offset is None and data.exposure is None:
+        return eta, weights
+    offset = _per_member(fit, route.cast(offset))
+    return eta + (route.xp.moveaxis(offset, -1, 0) if fit.family.class_shape else offset), weights
+
+
+def _features(fit: "Fit", X: Array, route: Route) -> Array:
+    return features_from(fit.schema, route.cast(X), fit.centred and route.cast(fit.centred.origin))
+
+
+def _family(fit: "Fit", route: Route) -> Family:
+    """Ready for values of eta that have the rows on their last axis."""
+    return jax.tree.map(route.cast, fit.filled(0.0).family).along(fit.status.ndim)
+
+
+def _per_member(fit: "Fit", rows: Array) -> Array:
+    """From (B, m, ...) or (1, m, ...) to an array with as many batch axes as the fit has."""
+    if len(rows) > 1 and len(rows) != fit.status.shape[-1]:
+        raise ValueError(f"got values for {len(rows)} members, but the batch has {fit.status.shape[-1]}")
+    return with_rank(rows, rows.ndim + fit.status.ndim - 1) if fit.status.ndim else rows[0]

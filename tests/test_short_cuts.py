@@ -1,0 +1,183 @@
+"""Fits in NumPy agree with the compiled solvers and with scikit-learn, and leave them whatever is out of the ordinary."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import linear_model
+from support import assert_same_fit, compilations, failure, simulate
+
+import jaxreg
+from jaxreg import L1, L2, ElasticNet, Model, Status
+from jaxreg.fitting import eager, single
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """A function that fits, and fails if it takes a compiled solver."""
+
+    def fit(*arguments, **options):
+        with monkeypatch.context() as patch:
+            patch.setattr(single, "run", lambda *_: pytest.fail("no short cut was taken"))
+            return jaxreg.fit(*arguments, **options)
+
+    return fit
+
+
+def compiled(model, *arguments, **options):
+    return jaxreg.fit(dataclasses.replace(model, solver=jaxreg.Newton(tol=1e-10)), *arguments, **options)
+
+
+def assert_agree(got, expected, X):
+    assert_same_fit(got, expected, X, 1e-8)
+    np.testing.assert_allclose(got.objective, expected.objective, rtol=1e-8)
+    np.testing.assert_array_equal(got.coef == 0, expected.coef == 0)
+    np.testing.assert_array_equal(got.identified, expected.identified)
+
+
+LEAST_SQUARES = {
+    "plain": Model(),
+    "ridge": Model(penalty=L2(0.3, factor=[0, 1, 2, 1, 1, 1])),
+    "lasso": Model(penalty=L1(0.1, factor=[0, 1, 2, 1, 1, 1])),
+    "raw net": Model(penalty=ElasticNet(0.2), standardize=False),
+    "signs": Model(penalty=L1(0.02), bounds=([0, 0, None, None, 0, 0], [None, None, 0, None, 0, None])),
+    "non-negative": Model(bounds=(0, None)),
+}
+
+
+@pytest.mark.parametrize("name", LEAST_SQUARES)
+def test_least_squares(name, uncompiled):
+    for seed in range(12):
+        X, y = simulate("gaussian", p=6, seed=seed)
+        rng = np.random.default_rng(seed)
+        rows = {"weights": rng.poisson(1.5, 120), "offset": rng.normal(size=120)} if seed % 2 else {}
+        X[:, 1] += 1e6 * (seed % 3)
+        X[:, 2] = 7 if seed % 4 == 3 else X[:, 2]
+        spoilt = np.where(rows.get("weights", np.ones(120))[:, None] == 0, np.nan, X)
+        got = uncompiled(LEAST_SQUARES[name], spoilt, y, **rows)
+        assert_agree(got, compiled(LEAST_SQUARES[name], X, y, **rows), X)
+
+
+def test_long_least_squares_in_any_layout_and_without_an_intercept(uncompiled):
+    rng = np.random.default_rng(0)
+    X = rng.integers(-100, 100, (150_000, 4), dtype=np.int8)
+    y = X @ [1.0, -2, 0, 0.5] + rng.normal(size=len(X))
+    for design in (X, np.asfortranarray(X, np.float32), X + 1e3 * np.eye(4)[0]):
+        for intercept in (False, True):
+            expected = linear_model.LinearRegression(fit_intercept=intercept).fit(design.astype(float), y)
+            np.testing.assert_allclose(
+                uncompiled(Model(intercept=intercept), design, y).coef, expected.coef_, atol=1e-10
+            )
+
+
+def test_a_nearly_exact_fit_keeps_its_objective(uncompiled):
+    X, noise = simulate("gaussian")
+    y = X @ [1, 2, 3, 4] + 1e-6 * noise
+    fit = uncompiled(Model(), X, y)
+    np.testing.assert_allclose(fit.objective, np.square(y - fit.predict(X)).mean() / 2, rtol=1e-5)
+
+
+def test_bounds_that_exclude_zero_are_kept():
+    X, y = simulate("gaussian")
+    X[:, 1] = 3
+    for bounds in ((0.1, None), (0, 0.01), (None, -1)):
+        assert_agree(jaxreg.fit(model := Model(bounds=bounds), X, y), compiled(model, X, y), X)
+
+
+@pytest.mark.parametrize(
+    "family", [jaxreg.Gaussian(), jaxreg.Poisson(), jaxreg.Multinomial(), jaxreg.Huber(1.0)], ids=repr
+)
+def test_a_wide_ridge_fit_is_one_in_the_row_space(family):
+    X, y = simulate("poisson", n=30, p=70)
+    X[:, 5], X[3], weights = 2, X[4], np.arange(30) % 4
+    model, y = Model(family, L2(0.2, factor=np.linspace(1, 2, 70))), np.minimum(y, 2)
+    got, expected = jaxreg.fit(model, X, y, weights=weights), compiled(model, X, y, weights=weights)
+    np.testing.assert_allclose(got.coef * X.std(0), expected.coef * X.std(0), atol=1e-8)
+    np.testing.assert_allclose(got.intercept, expected.intercept, atol=1e-7)
+    np.testing.assert_allclose(got.objective, expected.objective, rtol=1e-9)
+    np.testing.assert_array_equal(got.identified, expected.identified)
+
+
+@pytest.mark.parametrize("name", ["gaussian", "binomial", "poisson"])
+def test_a_lasso_by_its_working_set(name, uncompiled):
+    family = getattr(jaxreg, name.capitalize())()
+    for (n, p), alpha in (((60, 400), 0.05), ((60, 400), 1e-3), ((128, 6), 0.02)):
+        X, y = simulate(name, n=n, p=p)
+        fit = uncompiled(Model(family, L1(alpha)), X, y)
+        pull = (y - fit.predict(X)) @ ((X - X.mean(0)) / X.std(0)) / n / alpha
+        np.testing.assert_allclose(pull[fit.coef != 0], np.sign(fit.coef[fit.coef != 0]), atol=1e-7)
+        assert abs(pull).max() < 1 + 1e-7
+        assert abs((y - fit.predict(X)).mean()) < 1e-9
+
+
+def test_a_large_glm_and_its_failures(uncompiled):
+    X, y = simulate("binomial", n=9000, p=120)
+    Z, model = (X - X.mean(0)) / X.std(0), Model(jaxreg.Binomial())
+    expected = linear_model.LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-12).fit(Z, y)
+    np.testing.assert_allclose(uncompiled(model, X, y).coef * X.std(0), expected.coef_[0], atol=1e-9)
+    X[:, 7] = (np.arange(9000) < 40) & (y == 1)
+    assert failure(model, X, y).status is Status.SEPARATED
+    X[:, 7] = X[:, 8]
+    assert np.flatnonzero(~jaxreg.fit(model, X, y).identified).tolist() == [8, 9]
+
+
+def test_an_unpenalised_column_may_separate_a_lasso():
+    X, y = simulate("binomial")
+    X[:, 0] = (np.arange(120) < 10) & (y == 1)
+    assert failure(Model(jaxreg.Binomial(), L1(0.01, factor=[0, 1, 1, 1])), X, y).status is Status.SEPARATED
+
+
+@pytest.mark.parametrize("ratio", [1.0, 0.5])
+@pytest.mark.parametrize("positive", [False, True])
+def test_a_path_on_collinear_columns_compiles_nothing(ratio, positive):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(300, 25)).cumsum(1)
+    y = X[:, ::6] @ [1, -1, 2, -1, 1] + rng.normal(size=300)
+    model = Model(penalty=ElasticNet(1.0, ratio), standardize=False, bounds=(0, None) if positive else None)
+    with compilations() as names:
+        path = jaxreg.path(model, X, y, n_alphas=40)
+    options = {"alphas": path.alphas, "l1_ratio": ratio, "positive": positive, "tol": 1e-14, "max_iter": 10**6}
+    expected = linear_model.enet_path(X - X.mean(0), y - y.mean(), **options)[1].T
+    np.testing.assert_allclose(path.fits.coef, expected, atol=1e-7)
+    assert names == []
+
+
+@pytest.mark.parametrize("name", ["gaussian", "poisson"])
+def test_a_few_large_members_are_solved_singly(name, monkeypatch):
+    X, y = simulate(name)
+    model = Model(getattr(jaxreg, name.capitalize())())
+    together = jaxreg.bootstrap(model, X, y, n_resamples=5)
+    monkeypatch.setattr(eager, "MIN_LARGE_CELLS", 100)
+    singly = jaxreg.bootstrap(model, X, y, n_resamples=5)
+    np.testing.assert_allclose(singly.fits.params, together.fits.params, rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(singly.interval(method="bca"), together.interval(method="bca"), rtol=1e-3, atol=1e-5)
+    fits = jaxreg.fit_many(model, X, np.stack([y, np.nan * y]))
+    assert fits.status.tolist() == [Status.OK, Status.INVALID_INPUT]
+
+
+def test_rare_dummies_keep_a_long_quantile_fit_on_the_quick_path(quick_path_only):
+    rng = np.random.default_rng(0)
+    X = np.column_stack([rng.normal(size=(4000, 3)), np.arange(4000)[:, None] // 23 == np.arange(4)])
+    fits = jaxreg.fit_many(Model(jaxreg.Quantile([0.5, 0.9, 0.97])), X, X.sum(1) + rng.standard_t(3, 4000))
+    assert fits.ok.all()
+
+
+def test_small_jax_arrays_of_a_new_length_compile_nothing():
+    X, y = simulate("poisson", n=125)
+    rows = [(jnp.asarray(X[:n]), jnp.asarray(y[:n])) for n in (110, 125)]
+    jaxreg.fit(Model(jaxreg.Poisson()), *rows[0])
+    with compilations() as names:
+        fit = jaxreg.fit(Model(jaxreg.Poisson()), *rows[1])
+    assert not any("attempt" in name for name in names)
+    assert fit.coef.dtype == jnp.float32
+    assert_same_fit(fit, jaxreg.fit(Model(jaxreg.Poisson()), X, y), X, 1e-4)
+
+
+def test_cross_validation_keeps_the_names_of_its_responses():
+    X, Y = simulate("gaussian", batch=(2,))
+    cv = jaxreg.cross_validate(Model(penalty=L1(1.0)), X, pd.DataFrame(Y.T, columns=["up", "down"]), n_alphas=3)
+    assert cv.to_frame().response.tolist() == ["up"] * 3 + ["down"] * 3
+    assert cv.fit.members.tolist() == ["up", "down"]
+    assert "best for response down" in repr(cv)
