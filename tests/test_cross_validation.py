@@ -161,7 +161,7 @@ def test_each_response_gets_its_own_choice(monkeypatch):
     assert list(cv.one_se.degree[:3]) == [1, 1, 3]
     assert np.isnan(cv.best_alpha[3])
     assert cv.fit.status[3] == jaxreg.Status.INVALID_INPUT
-    assert "best for response 3" in str(cv)
+    assert "best for response bad" in str(cv)
 
 
 def test_under_jit(x64):

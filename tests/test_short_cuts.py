@@ -1,4 +1,4 @@
-"""Fits in NumPy agree with the compiled solvers and with scikit-learn, and leave them whatever is out of the ordinary."""
+"""Fits in NumPy agree with the compiled solvers and with scikit-learn, and leave alone what is out of the ordinary."""
 
 import dataclasses
 
@@ -68,7 +68,7 @@ def test_long_least_squares_in_any_layout_and_without_an_intercept(uncompiled):
         for intercept in (False, True):
             expected = linear_model.LinearRegression(fit_intercept=intercept).fit(design.astype(float), y)
             np.testing.assert_allclose(
-                uncompiled(Model(intercept=intercept), design, y).coef, expected.coef_, atol=1e-10
+                uncompiled(Model(intercept=intercept), design, y).coef, expected.coef_, rtol=0, atol=1e-11
             )
 
 

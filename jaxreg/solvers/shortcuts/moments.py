@@ -57,7 +57,7 @@ class Moments:
         self.weights = np.asarray(problem.weights[0], float)
         # Measured from one of its own values, a column loses nothing to a large mean, and a constant one is all zeros.
         first = self.weights.argmax()
-        self.anchor, self.level = (part * float(problem.intercept) for part in (self.X[first], self.y[:, first]))
+        self.anchor, self.level = (part.astype(float) * problem.intercept for part in (self.X[first], self.y[:, first]))
         if self.X.size > BLOCK_CELLS // 8:  # 0 serves a column that lies about it, and may spare a pass
             sample = self.X[:: len(self.X) // 64 + 1].astype(float)
             self.anchor[abs(sample.mean(0)) <= 2 * sample.std(0)] = 0

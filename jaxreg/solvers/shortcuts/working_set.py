@@ -3,33 +3,31 @@
 Under a lasso those are chosen by the strong rule (Tibshirani et al., 2012), and every other is checked afterwards.
 """
 
-import functools
 from collections.abc import Iterator
 
 import jax
 import numpy as np
 
 from jaxreg.arrays import Array
-from jaxreg.backend import on_all_cores
 from jaxreg.linalg.chunks import in_chunks
 from jaxreg.models.families.base import Family
 from jaxreg.solvers.problem import Solution
+from jaxreg.solvers.shortcuts.hessians import KeptGram, KeptHessian
 from jaxreg.solvers.shortcuts.lines import Lines, Standard
 from jaxreg.solvers.shortcuts.pivoting import Kinks, pivot
 
 DAMPING = 1e-11  # of the Hessian, which makes duplicate columns harmless
 LEAST_GROWTH = 32  # so many columns may join the set at once, or half as many as are active
 RUNGS = 0.02 * 0.6 ** np.arange(30)  # of the strength that leaves nothing
-MAX_DRIFT = 1.0  # in eta, over which a Hessian is kept
+
 MAX_STEPS = 60
-BLOCK_CELLS = 2**17
 EPS = np.finfo(float).eps
 
 
 def follow(lines: Lines) -> Solution:
     rows, size = lines.standardised(), lines.alphas.size
     l1, l2 = lines.strengths(rows.scaling)
-    gram = _KeptGram(rows)
+    gram = KeptGram(rows)
     coef = np.zeros((size, lines.problem.n_coef))
     objective = np.full(size, np.nan)
     n_steps = np.zeros(size, int)
@@ -40,37 +38,10 @@ def follow(lines: Lines) -> Solution:
     return lines.solution(rows.scaling, coef.T, objective, n_steps)
 
 
-class _KeptGram:
-    """What the paths on one design share: least squares' Hessian, on the columns that have been asked for so far."""
-
-    def __init__(self, rows: Standard) -> None:
-        self.rows, self.slots, self.count = rows, np.full(len(rows.columns), -1), 0
-        self.weighted, self.matrix = np.empty((0, len(rows.share))), np.empty((0, 0))
-
-    @functools.cached_property
-    def rough(self) -> np.ndarray:
-        """The columns in float32, which is enough to show that most are far from entering."""
-        return self.rows.columns.astype(np.float32)
-
-    def block(self, chosen: np.ndarray) -> np.ndarray:
-        new = chosen[self.slots[chosen] < 0]
-        old, end = self.count, self.count + len(new)
-        if end > len(self.matrix):
-            more = min(2 * end, len(self.slots)) - len(self.matrix)
-            self.weighted, self.matrix = np.pad(self.weighted, ((0, more), (0, 0))), np.pad(self.matrix, (0, more))
-        columns = self.rows.columns[new]
-        self.slots[new] = np.arange(old, end)
-        self.count = end
-        self.weighted[old:end] = columns * self.rows.share
-        self.matrix[old:end, :end] = columns @ self.weighted[:end].T
-        self.matrix[:old, old:end] = self.matrix[old:end, :old].T
-        return self.matrix[:, :end][self.slots[chosen]].take(self.slots[chosen], 1)
-
-
 class _Walk:
     """One response's path. `coef`, and the loss and its derivatives there, are those of the last point reached."""
 
-    def __init__(self, lines: Lines, rows: Standard, gram: _KeptGram, y: Array, l1: Array, l2: Array) -> None:
+    def __init__(self, lines: Lines, rows: Standard, gram: KeptGram, y: Array, l1: Array, l2: Array) -> None:
         self.problem = lines.problem
         self.rows = rows
         self.gram = gram
@@ -83,7 +54,7 @@ class _Walk:
         self.offset: Array = 0 if self.family.quadratic else rows.offset
         self.y = y - rows.offset if self.family.quadratic else y
         self.tol = lines.tol[0]
-        self.kept: tuple[Array, Array, Array] | None = None  # a Hessian: its columns' places, and where it was taken
+        self.kept = KeptHessian(rows, steady=self.family.steady)
         if self.problem.intercept and self.family.quadratic:
             self.level = rows.share @ self.y
             self.y = self.y - self.level
@@ -99,6 +70,7 @@ class _Walk:
             return
         if not self.family.quadratic and np.ptp(self.y) == 0:  # the intercept alone may run off
             return
+        self._try_the_start(alphas[0])
         trail = [(np.abs(self.gradient / self.l1).max(initial=0, where=self.l1 > 0), self.coef, self.gradient)]
         # As wide data near an exact fit, a long stride would change too many signs at once.
         rungs = RUNGS * trail[0][0] * (len(self.coef) > len(self.y))
@@ -110,6 +82,15 @@ class _Walk:
             coef = self.coef.copy()
             coef[0] += self.level
             yield coef, self._objective(target), n_steps or 0
+
+    def _try_the_start(self, alpha: float) -> None:
+        start = self.rows.scaling.from_user(self.problem.start[:1].T)[:, 0] * self.present
+        start[0] -= self.level
+        if np.isfinite(start).all():
+            cold, before, everything = self.coef, self._objective(alpha), np.arange(len(start))
+            self._move(start, everything, alpha)
+            if not self._objective(alpha) < before:
+                self._move(cold, everything, alpha)
 
     def _solve(self, alpha: float, trail: list[tuple[float, Array, Array]]) -> int | None:
         l1, l2, pivots = alpha * self.l1, alpha * self.l2, np.zeros(1)
@@ -139,7 +120,9 @@ class _Walk:
             chosen = np.concatenate([np.flatnonzero(free), np.flatnonzero(candidates & self.present & ~free)])
             if n_steps:
                 signs = np.where(self.coef != 0, np.sign(self.coef), -np.sign(pull) * (residual > 0))
-            hessian = self._hessian(chosen)
+            hessian = (
+                self.gram.block(chosen) if self.family.quadratic else self.kept.block(chosen, self.eta, self.curvature)
+            )
             room = len(self.y) if not l2.any() else len(chosen)
             hessian.flat[:: len(chosen) + 1] += l2[chosen] + DAMPING * (self.rows.share @ self.curvature)
             start, kinks = self.coef[chosen], Kinks(*[l1[chosen]] * 2)
@@ -186,26 +169,6 @@ class _Walk:
 
     def _objective(self, alpha: float) -> float:
         return self.loss + alpha * (self.l1 @ np.abs(self.coef) + self.l2 @ np.square(self.coef) / 2)
-
-    def _hessian(self, chosen: np.ndarray) -> np.ndarray:
-        if self.family.quadratic:
-            return self.gram.block(chosen)
-        if self.kept is not None and self.family.steady:
-            places, eta, hessian = self.kept
-            if (places[chosen] >= 0).all() and np.abs(self.eta - eta).max() <= MAX_DRIFT * min(len(chosen) / 100, 1):
-                return hessian[places[chosen]].take(places[chosen], 1)
-        columns = self.rows.columns
-        roots = np.sqrt(self.rows.share * self.curvature)
-        step = max(BLOCK_CELLS // len(chosen), 1024)
-
-        def total(beginnings: range) -> np.ndarray:
-            blocks = (columns[chosen, begin : begin + step] * roots[begin : begin + step] for begin in beginnings)
-            return functools.reduce(np.add, (block @ block.T for block in blocks))
-
-        hessian = functools.reduce(np.add, on_all_cores(total, range(0, len(roots), step)))
-        places = np.full(len(columns), -1)
-        places[chosen], self.kept = np.arange(len(chosen)), (places, self.eta, hessian.copy())
-        return hessian
 
 
 @jax.jit

@@ -1,0 +1,64 @@
+"""Hessians on the columns of a working set, which are kept from step to step."""
+
+import functools
+
+import numpy as np
+
+from jaxreg.backend import on_all_cores
+from jaxreg.solvers.shortcuts.lines import Standard
+
+BLOCK_CELLS = 2**17
+DRIFT_PER_COLUMN = 0.01  # in eta, up to 1. The more a Hessian costs, the longer it is kept
+
+
+class KeptGram:
+    """What the paths on one design share: least squares' Hessian, on the columns that have been asked for so far."""
+
+    def __init__(self, rows: Standard) -> None:
+        self.rows, self.slots, self.count = rows, np.full(len(rows.columns), -1), 0
+        self.weighted, self.matrix = np.empty((0, len(rows.share))), np.empty((0, 0))
+
+    @functools.cached_property
+    def rough(self) -> np.ndarray:
+        """The columns in float32, which is enough to show that most are far from entering."""
+        return self.rows.columns.astype(np.float32)
+
+    def block(self, chosen: np.ndarray) -> np.ndarray:
+        new = chosen[self.slots[chosen] < 0]
+        old, end = self.count, self.count + len(new)
+        if end > len(self.matrix):
+            more = min(2 * end, len(self.slots)) - len(self.matrix)
+            self.weighted, self.matrix = np.pad(self.weighted, ((0, more), (0, 0))), np.pad(self.matrix, (0, more))
+        columns = self.rows.columns[new]
+        self.slots[new] = np.arange(old, end)
+        self.count = end
+        self.weighted[old:end] = columns * self.rows.share
+        self.matrix[old:end, :end] = columns @ self.weighted[:end].T
+        self.matrix[:old, old:end] = self.matrix[old:end, :old].T
+        return self.matrix[:, :end][self.slots[chosen]].take(self.slots[chosen], 1)
+
+
+class KeptHessian:
+    """A GLM's. Only a `steady` family's is kept, since its curvature then changes no faster than eta."""
+
+    def __init__(self, rows: Standard, *, steady: bool) -> None:
+        self.rows, self.steady = rows, steady
+        self.slots = np.full(len(rows.columns), -1)
+        self.matrix, self.eta = np.empty((0, 0)), np.full(1, np.nan)
+
+    def block(self, chosen: np.ndarray, eta: np.ndarray, curvature: np.ndarray) -> np.ndarray:
+        near = self.steady and np.abs(eta - self.eta).max() <= min(DRIFT_PER_COLUMN * len(chosen), 1)
+        if not (near and (self.slots[chosen] >= 0).all()):
+            self.matrix, self.eta = self._gram(chosen, np.sqrt(self.rows.share * curvature)), eta
+            self.slots[:] = -1
+            self.slots[chosen] = np.arange(len(chosen))
+        return self.matrix[self.slots[chosen]].take(self.slots[chosen], 1)
+
+    def _gram(self, chosen: np.ndarray, roots: np.ndarray) -> np.ndarray:
+        step = max(BLOCK_CELLS // max(len(chosen), 1), 1024)
+
+        def total(beginnings: range) -> np.ndarray:
+            blocks = (self.rows.columns[chosen, at : at + step] * roots[at : at + step] for at in beginnings)
+            return functools.reduce(np.add, (block @ block.T for block in blocks))
+
+        return functools.reduce(np.add, on_all_cores(total, range(0, len(roots), step)))
