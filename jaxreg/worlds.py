@@ -46,6 +46,7 @@ def gaussian(key: Array, shape: tuple[int, ...]) -> Array:
 
 
 def laplace(key: Array, shape: tuple[int, ...]) -> Array:
+    """A law with a sharp peak and exponential tails."""
     return jax.random.laplace(key, shape) / 2**0.5
 
 

@@ -72,3 +72,12 @@ def test_a_reports_pictures():
         (plot.qq, stats.norm.ppf((stats.rankdata(standardized) - 0.5) / 119), standardized),
     ):
         np.testing.assert_allclose(drawn(function, report)[0].lines[0].get_xydata().T, [x, y])
+
+
+def test_intervals_and_bands_from_infer():
+    x = np.linspace(0, 1, 40)
+    table = jaxreg.infer(jaxreg.Model(), np.column_stack([x, x * x]), np.sin(5 * x))
+    segments = plot.intervals(table, ax=Figure().subplots()).collections[0].get_segments()
+    np.testing.assert_allclose([segment[:, 0] for segment in segments], table.interval()[1:])
+    outline = plot.band(table, rows := np.column_stack([x, x * x]), ax=Figure().subplots()).collections[0]
+    assert set(table.band(rows).ravel()) == set(outline.get_paths()[0].vertices[:, 1])

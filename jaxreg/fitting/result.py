@@ -98,6 +98,7 @@ class Fit:
 
     @property
     def ok(self) -> Array:
+        """Whether this is an estimate."""
         return self.status == Status.OK.value
 
     @property

@@ -10,6 +10,7 @@ from jaxreg.plot.axes import along, in_view, prepared
 from jaxreg.resampling.boot.result import Bootstrap
 from jaxreg.resampling.simulation.judging import N_CURVES
 from jaxreg.resampling.simulation.result import BiasVariance
+from jaxreg.statistics.inference import Inference
 
 
 def refits(
@@ -44,7 +45,7 @@ def refits(
 
 
 def band(
-    boot: Bootstrap,
+    boot: Bootstrap | Inference,
     X: Any,
     level: float = 0.95,
     *,
@@ -52,7 +53,10 @@ def band(
     ax: Axes | None = None,
     **options: Any,
 ) -> Axes:
-    """The fitted curve at `X`, inside `boot.band(X, level, **options)`. An infinite end reaches the edge."""
+    """The fitted curve at `X`, inside `boot.band(X, level, **options)`; or the same for a result of `infer`.
+
+    An infinite end reaches the edge.
+    """
     x, order, name = along(X, boot.fit.schema, column)
     ends = np.asarray(boot.band(X, level, **options))
     fitted = boot.fit.predict(X, **{key: options[key] for key in ("offset", "exposure", "scale") if key in options})

@@ -1,4 +1,4 @@
-"""A bootstrap's estimates and their uncertainty."""
+"""Estimates and their uncertainty."""
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 from jaxreg.plot.axes import PLAIN, place_of, prepared
 from jaxreg.resampling.boot.result import Bootstrap
 from jaxreg.resampling.boot.tables import Summary
+from jaxreg.statistics.inference import Inference
 
 
 def distribution(result: Bootstrap | Summary, term: int | str = -1, *, ax: Axes | None = None) -> Axes:
@@ -25,16 +26,21 @@ def distribution(result: Bootstrap | Summary, term: int | str = -1, *, ax: Axes 
     return ax
 
 
-def intervals(result: Bootstrap | Summary, *, ax: Axes | None = None) -> Axes:
-    """Each estimate on its interval; a bootstrap's intercept is left out. An arrow marks an infinite end."""
-    summary = result.summary() if isinstance(result, Bootstrap) else result
-    shown = np.ones(np.shape(summary.estimate), bool)
-    if isinstance(result, Bootstrap) and result.fit.coef.size:
+def intervals(result: Inference | Bootstrap | Summary, *, ax: Axes | None = None) -> Axes:
+    """Each estimate on its interval; a fit's intercept is left out. An arrow marks an infinite end."""
+    if isinstance(result, Inference):
+        if result.fit.status.ndim:
+            raise ValueError("intervals draws one fit; take a member of the batch first, as in tables[0]")
+        estimates, ends, names, level = result.fit.params, result.interval(), result.fit.all_names, 0.95
+    else:
+        summary = result.summary() if isinstance(result, Bootstrap) else result
+        estimates, ends, names, level = summary.estimate, summary.interval, summary.names, summary.level
+    shown = np.ones(np.shape(estimates), bool)
+    if not isinstance(result, Summary) and result.fit.coef.size:
         shown[..., : result.fit.schema.intercept] = False
-    estimates = np.asarray(summary.estimate)[shown]
-    ends = np.asarray(summary.interval)[shown].T
+    estimates, ends = np.asarray(estimates)[shown], np.asarray(ends)[shown].T
     rows = np.arange(shown.sum())
-    ax = prepared(ax, f"Estimate, with its {100 * summary.level:g}% interval", "")
+    ax = prepared(ax, f"Estimate, with its {100 * level:g}% interval", "")
     ax.axvline(0, color="0.8", linewidth=1)
     known = np.append(estimates, [0, *ends.ravel()])
     known = known[np.isfinite(known)]
@@ -43,6 +49,6 @@ def intervals(result: Bootstrap | Summary, *, ax: Axes | None = None) -> Axes:
     ax.plot(estimates, rows, "o", color="C0", markersize=4)
     for end, edge, arrow in zip(ends, edges, "<>", strict=True):
         ax.plot(np.full(np.isinf(end).sum(), edge), rows[np.isinf(end)], arrow, color="C0")
-    ax.set_yticks(rows, np.array(summary.names)[shown.ravel()], **PLAIN)
+    ax.set_yticks(rows, np.array(names)[shown.ravel()], **PLAIN)
     ax.set_ylim(len(rows) - 0.5, -0.5)
     return ax

@@ -16,7 +16,10 @@ from jaxreg.solvers.geometry.basis import repeat_for_classes
 
 
 class Status(enum.IntEnum):
-    """How a fit ended. Only `OK` is an estimate."""
+    """How a fit ended. Only `OK` is an estimate.
+
+    The others are `INVALID_INPUT`, `SEPARATED`, `BOUNDARY`, `NOT_CONVERGED` and `ILL_CONDITIONED`.
+    """
 
     OK = 0
     INVALID_INPUT = 1

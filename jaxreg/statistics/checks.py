@@ -40,12 +40,15 @@ READINGS = {  # the test, and what it says if it passes and if it fails
 
 @pytree
 class Check:
+    """A test of one assumption, with its `statistic` and `pvalue`."""
+
     statistic: Array
     pvalue: Array
     assumption: str = static()
 
     @property
     def test(self) -> str:
+        """Its name."""
         return READINGS[self.assumption][0]
 
     @property

@@ -13,7 +13,8 @@ from jaxreg.text import frame, table
 
 
 class Residuals(NamedTuple):
-    """
+    """Five kinds, each with a value for each row.
+
     Attributes:
         response: y less its fitted mean.
         pearson: That, over its standard deviation at dispersion 1.

@@ -39,6 +39,7 @@ class Effects:
 
     @property
     def ok(self) -> Array:
+        """Whether each fit is an estimate."""
         return self.status == Status.OK.value
 
     @property
@@ -54,6 +55,7 @@ class Effects:
 
     @functools.cached_property
     def pvalues(self) -> Array:
+        """Two-sided."""
         return tail(self.statistics**2, 1, self.df)
 
     @property
@@ -72,6 +74,7 @@ class Effects:
         return namespace(reach).stack([self.coef - reach, self.coef + reach], axis=-1)
 
     def member(self, label: Any) -> Self:
+        """The effect that has this name or label."""
         return self[place_of(self.labels, label)]
 
     def to_frame(self, backend: Any = "pandas") -> Any:

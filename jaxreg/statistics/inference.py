@@ -58,6 +58,7 @@ class Inference:
 
     @functools.cached_property
     def se(self) -> Array:
+        """Standard errors."""
         return masked(~self.exact, self._se, 0 * self._se)
 
     @functools.cached_property
@@ -81,6 +82,7 @@ class Inference:
 
     @functools.cached_property
     def pvalues(self) -> Array:
+        """Two-sided, against 0."""
         return tail(self.statistics**2, 1, self._df)
 
     @property
@@ -100,8 +102,11 @@ class Inference:
         """The labels of the members, for a result of `infer_groups`."""
         return getattr(self.fit, "groups", None)
 
-    aic = property(lambda self: 2 * (self.n_parameters - self.loglik))
-    bic = property(lambda self: namespace(self.loglik).log(self.n_rows) * self.n_parameters - 2 * self.loglik)
+    aic = property(lambda self: 2 * (self.n_parameters - self.loglik), doc="Akaike's criterion.")
+    bic = property(
+        lambda self: namespace(self.loglik).log(self.n_rows) * self.n_parameters - 2 * self.loglik,
+        doc="Schwarz's criterion.",
+    )
 
     @property
     def r2(self) -> Array:
@@ -111,6 +116,7 @@ class Inference:
 
     @property
     def adjusted_r2(self) -> Array:
+        """`r2`, less what so many coefficients explain by chance."""
         df_null = self.n_rows - self.fit.schema.intercept * max(self.fit.family.n_predictors - 1, 1)
         return 1 - (1 - self.r2) * df_null / namespace(df_null).where(self.df_resid > 0, self.df_resid, np.nan)
 

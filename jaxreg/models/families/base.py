@@ -66,6 +66,7 @@ class Family(abc.ABC):
         return abs(y) < math.inf
 
     def mean(self, eta: Array) -> Array:
+        """The prediction for a linear predictor."""
         return self.functions.mean(eta)
 
     def eta_of(self, mean: Array) -> Array:
@@ -73,6 +74,7 @@ class Family(abc.ABC):
         return self.functions.eta_of(mean)
 
     def slope(self, eta: Array, y: Array) -> Array:
+        """Of the loss, in eta."""
         return derivative(lambda eta: self.loss(eta, y), eta)
 
     def curvature(self, eta: Array, y: Array) -> Array:
@@ -207,7 +209,8 @@ class GLM(Family):
     """Whether the dispersion is free. If not, it is 1."""
 
     @abc.abstractmethod
-    def unit_variance(self, mean: Array) -> Array: ...
+    def unit_variance(self, mean: Array) -> Array:
+        """At dispersion 1 and weight 1."""
 
     @abc.abstractmethod
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:

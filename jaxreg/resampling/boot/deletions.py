@@ -30,10 +30,12 @@ class Jackknife:
 
     @property
     def se(self) -> Array:
+        """Standard errors."""
         return self._moments()[1]
 
     @property
     def bias(self) -> Array:
+        """Of the estimates; to correct them, subtract it."""
         return self._moments()[0]
 
     def interval(self, level: float = 0.95) -> Array:

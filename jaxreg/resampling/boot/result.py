@@ -51,6 +51,7 @@ class Bootstrap:
 
     @property
     def n_failed(self) -> Array:
+        """The number of refits that have no estimate."""
         return (~self.fits.ok).sum(-1)
 
     @property

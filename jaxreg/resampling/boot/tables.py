@@ -82,6 +82,7 @@ class ObservedBiasVariance:
 
     @property
     def error(self) -> Array:
+        """The sum of the two parts."""
         return self.bias2_plus_noise + self.variance
 
     @property

@@ -84,9 +84,9 @@ class CrossValidation:
     scoring: str = static()
 
     fit = property(lambda self: self.best.fit, doc="The best candidate, fitted to all the rows.")
-    best_alpha = property(lambda self: self.best.alpha)
-    best_l1_ratio = property(lambda self: self.best.l1_ratio)
-    best_degree = property(lambda self: self.best.degree)
+    best_alpha = property(lambda self: self.best.alpha, doc="`best.alpha`.")
+    best_l1_ratio = property(lambda self: self.best.l1_ratio, doc="`best.l1_ratio`.")
+    best_degree = property(lambda self: self.best.degree, doc="`best.degree`.")
 
     def candidates(self) -> dict[str, np.ndarray]:
         """What tells the scores apart, each in their shape."""

@@ -26,7 +26,8 @@ MANY_COLUMNS = 200
 
 
 class Paths:
-    """
+    """The solver for one design, which keeps what its calls can share.
+
     Args:
         problem: With plain columns for features, and strengths (R, k) or (1, k) for an alpha of 1.
         planned: The number of members that tiles are cut for.

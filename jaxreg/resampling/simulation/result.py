@@ -105,6 +105,7 @@ class Sweep:
 
     @property
     def average(self) -> Average:
+        """Each part's mean over the test rows, and its Monte Carlo error."""
         return self._stacked("average")
 
     @property

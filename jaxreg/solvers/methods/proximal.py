@@ -30,7 +30,8 @@ class Quadratic(NamedTuple):
 
 
 class ProximalStepper(NamedTuple):
-    """
+    """A `Stepper` for a penalty that has a proximal map.
+
     Attributes:
         rows: The data that the model is made from and solved in, which may be the float32 copy.
         pooled: Whether all members use their mean Hessian, which makes each gradient step one matrix product.

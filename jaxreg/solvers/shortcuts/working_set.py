@@ -19,7 +19,6 @@ from jaxreg.solvers.shortcuts.pivoting import Kinks, pivot
 DAMPING = 1e-11  # of the Hessian, which makes duplicate columns harmless
 LEAST_GROWTH = 32  # so many columns may join the set at once, or half as many as are active
 RUNGS = 0.02 * 0.6 ** np.arange(30)  # of the strength that leaves nothing
-
 MAX_STEPS = 60
 EPS = np.finfo(float).eps
 
