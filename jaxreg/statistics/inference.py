@@ -214,25 +214,19 @@ class Inference:
         columns = self._columns("z" if self.df is None else "t", "p", "2.5%", "97.5%")
         if family.link in ("log", "logit") and family.n_predictors == 1:
             columns["odds ratio" if family.link == "logit" else "rate ratio"] = self.ratios()[:, 0]
-        cov = f"{self.cov_type} standard errors" + (
-            "" if self.n_clusters is None else f" in {self.n_clusters:,.0f} clusters"
-        )
-        figures = {"deviance": self.deviance, "null deviance": self.null_deviance, "dispersion": self.dispersion}
-        figures |= {name: getattr(self.fit, name, np.nan) for name in ("theta", "scale")}
-        lines = [
-            figures,
-            {
-                "R^2": self.r2,
-                "adjusted": self.adjusted_r2,
-                "log-likelihood": self.loglik,
-                "AIC": self.aic,
-                "BIC": self.bic,
-            },
+        clusters = "" if self.n_clusters is None else f" in {self.n_clusters:,.0f} clusters"
+        heading = f"{'Quasi-' * self.quasi}{family.label} on {self.n_rows:,.0f} rows, {self.df_resid:,.0f} residual df"
+        heading += f"; {self.cov_type} standard errors{clusters}"
+        sizes = {"deviance": self.deviance, "null deviance": self.null_deviance, "dispersion": self.dispersion}
+        sizes |= {name: getattr(self.fit, name, np.nan) for name in ("theta", "scale")}
+        merits = {"R^2": self.r2, "adjusted": self.adjusted_r2, "log-likelihood": self.loglik}
+        merits |= {"AIC": self.aic, "BIC": self.bic}
+        footers = [
+            ", ".join(f"{name} {value:.6g}" for name, value in line.items() if value == value)
+            for line in (sizes, merits)
         ]
-        footers = (", ".join(f"{name} {value:.6g}" for name, value in line.items() if value == value) for line in lines)
-        heading = (
-            f"{'Quasi-' * self.quasi}{family.label} on {self.n_rows:,.0f} rows, {self.df_resid:,.0f} residual df; {cov}"
-        )
+        if self.fit.ok and not self.fit.identified.all():
+            footers.append("Coefficients without an error are not identified: their columns are collinear or constant.")
         return "\n".join(filter(None, [heading, table(self.fit.all_names, columns), *footers]))
 
     def _overview(self) -> str:
