@@ -181,3 +181,34 @@ def test_cross_validation_keeps_the_names_of_its_responses():
     assert cv.to_frame().response.tolist() == ["up"] * 3 + ["down"] * 3
     assert cv.fit.members.tolist() == ["up", "down"]
     assert "best for response down" in repr(cv)
+
+
+def noisy(n, p):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n, p))
+    return X, X[:, :3].sum(1) + rng.normal(size=n)
+
+
+def test_one_huge_column_does_not_hide_the_others_from_a_wide_ridge_fit():
+    X, y = noisy(40, 100)
+    X[:, 5] *= 1e8
+    assert_agree(jaxreg.fit(model := Model(penalty=L2(0.1), standardize=False), X, y), compiled(model, X, y), X)
+
+
+def test_a_nearly_flat_lasso_is_solved_to_the_tolerance():
+    X, y = noisy(40, 5)
+    X[:, 1] = X[:, 0] + 1e-4 * X[:, 1]
+    assert_same_fit(jaxreg.fit(model := Model(penalty=L1(1e-9)), X, y), compiled(model, X, y), X, 2e-8)
+
+
+def test_odd_inputs(capfd):
+    X, y = noisy(40, 2)
+    for penalty in (None, L1(0.1)):
+        assert jaxreg.fit(Model(penalty=penalty), X[:, :0], y).intercept == pytest.approx(y.mean())
+    tiny = jaxreg.fit(Model(), X, y * 1e-170, weights=np.full(40, 1e-200))
+    np.testing.assert_allclose(tiny.coef * 1e170, jaxreg.fit(Model(), X, y).coef)
+    with pytest.raises(ValueError, match="offset must be finite"):
+        jaxreg.fit(Model(jaxreg.Poisson(), L1(0.1), intercept=False), X, y > 0, offset=np.where(y > 0, 0, -np.inf))
+    X[3] = np.inf, 0
+    assert jaxreg.fit(Model(features=jaxreg.Polynomial(2)), X, y, weights=np.arange(40) != 3).ok
+    assert capfd.readouterr() == ("", "")

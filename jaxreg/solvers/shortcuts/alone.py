@@ -25,11 +25,11 @@ def solve_alone(problem: Problem, otherwise: Callable[[Problem], Solution]) -> S
     """None unless it is settled. `otherwise` solves a smaller problem that this one may be reduced to."""
     if not (problem.weights.min() >= 0 and problem.weights.any()):
         return None
-    if problem.features is not None:
-        X = problem.replace(X=np.asarray(problem.X, float), intercept=False).design().mT
-        problem = problem.replace(X=X, features=None, origin=None)
-    lines, solution = Lines(problem, np.ones((1, 1, 1))), None
     with np.errstate(all="ignore"):
+        if problem.features is not None:
+            X = problem.replace(X=np.asarray(problem.X, float), intercept=False).design().mT
+            problem = problem.replace(X=X, features=None, origin=None)
+        lines, solution = Lines(problem, np.ones((1, 1, 1))), None
         if _by_rows(problem):
             solution = _in_the_row_space(lines, otherwise)
         elif _by_moments(problem):
@@ -90,7 +90,9 @@ def _in_the_row_space(lines: Lines, solve: Callable[[Problem], Solution]) -> Sol
     columns = rows.columns[first:]
     columns *= unit
     factor, order, rank, _ = lapack.dpstrf((columns.T @ columns).T, lower=1, overwrite_a=True)
-    if not (rank and MARGIN * EPS * (factor[0, 0] / factor[rank - 1, rank - 1]) ** 2 < lines.tol[0]):
+    # Rounding must be far below the least pivot; and if more were cut off than centring explains, below the ridge, 1.
+    least = min(factor[rank - 1, rank - 1] ** 2, np.inf if rank >= len(kept) - first else 1)
+    if not (rank and MARGIN * EPS * factor[0, 0] ** 2 < lines.tol[0] * least):
         return None
     factor, order, X = np.tril(factor)[:, :rank], order - 1, np.zeros((1, n, n))
     X[0, kept[order], :rank] = factor

@@ -54,7 +54,8 @@ class Moments:
     def __init__(self, problem: Problem) -> None:
         self.X = problem.X[0]
         self.y = np.subtract(problem.y, problem.offset, dtype=float)
-        self.weights = np.asarray(problem.weights[0], float)
+        self.heaviest = float(problem.weights.max())  # in units of which no sum overflows or underflows
+        self.weights = np.divide(problem.weights[0], self.heaviest, dtype=float)
         # Measured from one of its own values, a column loses nothing to a large mean, and a constant one is all zeros.
         first = self.weights.argmax()
         self.anchor, self.level = (part.astype(float) * problem.intercept for part in (self.X[first], self.y[:, first]))
@@ -64,12 +65,12 @@ class Moments:
         self.y -= self.level[:, None]
         self.sums = self._over(self.weights)
         self.varying = self.sums.xx.diagonal() > 1e-280
-        self.usable = self.varying.all() or (self.varying.any() and self._rest_are_constant())
+        self.usable = self.varying.any() and (self.varying.all() or self._rest_are_constant())
 
     def gram(self, lines: Lines) -> Gram | None:
         """For the weights of these lines; None if too many digits would be lost."""
         problem, first = lines.problem, int(lines.problem.intercept)
-        sums = self._reweighted(problem.weights[0])
+        sums = self._reweighted(np.divide(problem.weights[0], self.heaviest, dtype=float))
         places = np.flatnonzero(self.varying)
         _, mean, level, matrix, moments, squares = (part / sums.total for part in sums)
         variance = matrix.diagonal() - mean * mean
@@ -102,7 +103,7 @@ class Moments:
         if not (lost := self.weights - weights).any():
             return self.sums
         if (lost < 0).any() or 2 * lost.sum() > self.sums.total:
-            return self._over(np.asarray(weights, float))
+            return self._over(weights)
         return _Sums(*map(np.subtract, self.sums, self._over(lost)))
 
     def _over(self, weights: np.ndarray) -> _Sums:

@@ -14,7 +14,7 @@ from jaxreg.models.families.base import Family
 from jaxreg.solvers.problem import Solution
 from jaxreg.solvers.shortcuts.hessians import KeptGram, KeptHessian
 from jaxreg.solvers.shortcuts.lines import Lines, Standard
-from jaxreg.solvers.shortcuts.pivoting import Kinks, pivot
+from jaxreg.solvers.shortcuts.pivoting import Face, Kinks, pivot
 
 DAMPING = 1e-11  # of the Hessian, which makes duplicate columns harmless
 LEAST_GROWTH = 32  # so many columns may join the set at once, or half as many as are active
@@ -65,7 +65,7 @@ class _Walk:
 
     def along(self, alphas: np.ndarray) -> Iterator[tuple[np.ndarray, float, int]]:
         """The coefficients, objective and steps at each strength, up to the first that is not settled."""
-        if not (np.isfinite(self.loss) and self.family.in_support(self.y).all()):
+        if not (np.isfinite(self.loss + self.rows.offset.sum()) and self.family.in_support(self.y).all()):
             return
         if not self.family.quadratic and np.ptp(self.y) == 0:  # the intercept alone may run off
             return
@@ -92,7 +92,7 @@ class _Walk:
                 self._move(cold, everything, alpha)
 
     def _solve(self, alpha: float, trail: list[tuple[float, Array, Array]]) -> int | None:
-        l1, l2, pivots = alpha * self.l1, alpha * self.l2, np.zeros(1)
+        l1, l2 = alpha * self.l1, alpha * self.l2
         free = self.present & (l1 == 0)
         # Carrying the last stretch of the path on tells which columns will be active, and with which sign.
         before, *older = trail[0]
@@ -104,14 +104,16 @@ class _Walk:
         )
         candidates = (signs != 0) | (np.abs(self.gradient) > (2 * alpha - max(last, alpha)) * self.l1)
 
+        face, stride = None, np.inf
         for n_steps in range(MAX_STEPS):
             pull = self.gradient + l2 * self.coef
             residual = np.where(self.coef == 0, np.abs(pull) - l1, np.abs(pull + l1 * np.sign(self.coef)))
-            scale = max(np.abs(self.coef[self.problem.intercept :]).max(), 1e-3 * self.spread)
-            rounding = 64 * EPS * (self.rows.share @ self.curvature) * (self.spread + np.abs(self.coef).sum())
-            if n_steps and residual.max() <= max(self.tol * scale * pivots.min() / 100, rounding):
+            level = self.rows.share @ self.curvature
+            rounding = 64 * EPS * level * (self.spread + np.abs(self.coef).sum())
+            if face is not None and self._is_near(face, residual.max(), rounding, stride, ridged=l2.any()):
                 # A free column without curvature of its own is collinear, or separates the data.
-                return n_steps if (pivots[: free.sum()] > 1e-7 * self.first_curvature).all() else None
+                pivots = np.square(face.factor.diagonal()[: free.sum()])
+                return n_steps if (pivots > 1e-7 * self.first_curvature).all() else None
             candidates |= (self.coef != 0) | (residual > 0)
             (waiting,) = (candidates & self.present & ~free & (self.coef == 0)).nonzero()
             if (spare := len(waiting) - max(int(np.count_nonzero(self.coef)) // 2, LEAST_GROWTH)) > 0:
@@ -123,13 +125,29 @@ class _Walk:
                 self.gram.block(chosen) if self.family.quadratic else self.kept.block(chosen, self.eta, self.curvature)
             )
             room = len(self.y) if not l2.any() else len(chosen)
-            hessian.flat[:: len(chosen) + 1] += l2[chosen] + DAMPING * (self.rows.share @ self.curvature)
+            hessian.flat[:: len(chosen) + 1] += l2[chosen] + DAMPING * level
             start, kinks = self.coef[chosen], Kinks(*[l1[chosen]] * 2)
             face = pivot(hessian, pull[chosen] - hessian @ start, kinks, start, signs[chosen], room, rounding / 2)
             if face is None or not self._advance(alpha, chosen, face.coef):
                 return None
-            pivots = np.square(face.factor.diagonal()) if len(face.active) else np.ones(1)
+            stride = np.abs(face.coef - start).max(initial=0)
         return None
+
+    def _is_near(self, face: Face, residual: float, rounding: float, stride: float, *, ridged: bool) -> bool:
+        """Whether the optimum is within the tolerance, after a step of this `stride` on this face."""
+        from scipy.linalg import lapack  # slow to import
+
+        scale = np.abs(self.coef[self.problem.intercept :]).max(initial=1e-3 * self.spread)
+        if not len(face.active):
+            return residual <= rounding
+        weakest, allowed = face.factor.diagonal().min() ** 2, self.tol * scale
+        if residual > max(allowed * weakest, rounding):
+            return False
+        if weakest < 100 * DAMPING * (self.rows.share @ self.curvature):
+            return residual <= rounding and not ridged  # copies of a column; or a ridge term that is swamped
+        # The least pivot may be far above the least curvature, but a better estimate would slow a long path.
+        least = lapack.dpocon(face.factor, 1, "L")[0] / 2 if self.tol < 1e-7 else weakest / 100
+        return residual <= allowed * least or (residual <= rounding and stride <= allowed / 2)
 
     def _advance(self, alpha: float, chosen: np.ndarray, goal: np.ndarray) -> bool:
         start = self.coef
