@@ -27,6 +27,7 @@ def sections() -> dict[str, dict[str, Any]]:
     classes = {name: own for name, own in top.items() if inspect.isclass(own) and own is not jaxreg.World}
     parts = {name: own for name, own in classes.items() if own.__module__.startswith(MODEL_PARTS)}
     nested = {own.__name__: own for own in (Check, Choice, ObservedBiasVariance, Residuals, Summary, Test)}
+    draws = ("uniform", "normal", "gamma", "poisson")
     return {
         "Verbs": {name: own for name, own in top.items() if inspect.isfunction(own)},
         "Models": dict(sorted(parts.items(), key=lambda item: (item[0] != "Model", item[1].__module__))),
@@ -35,7 +36,7 @@ def sections() -> dict[str, dict[str, Any]]:
             f"jaxreg.{name}": public(getattr(jaxreg, name))
             for name in ("worlds", "losses", "metrics", "plot", "sklearn")
         },
-        "jaxreg.extend": {own.__name__: own for own in (extend.Family, extend.GLM, extend.Penalty)},
+        "jaxreg.extend": public(extend) | {f"variates.{name}": getattr(extend.variates, name) for name in draws},
     }
 
 
@@ -69,7 +70,7 @@ def members(kind: type) -> Iterator[str]:
 
 
 def entry(section: str, name: str, own: Any) -> str:
-    made_by_users = section not in ("Results", "jaxreg.extend")
+    made_by_users = section != "Results" and not inspect.isabstract(own)
     blocks = [f"### {name}", f"`{name}{signature(own)}`" * made_by_users, markdown(inspect.getdoc(own) or "")]
     return "\n\n".join(filter(None, [*blocks, "" if made_by_users else "\n".join(members(own))]))
 

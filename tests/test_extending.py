@@ -75,3 +75,21 @@ def test_a_penalty(page):
     one = jaxreg.fit(Model(page["Geometric"](), page["SteadiedLasso"](0.02)), X, y)
     np.testing.assert_allclose(path.fits.params, expected.params, atol=1e-6)
     np.testing.assert_allclose(one.params, expected.params[1], atol=1e-6)
+
+
+def test_mistakes_in_a_family_are_named(page):
+    def variant(**methods):
+        return jaxreg.extend.pytree(type("Mine", (page["Geometric"],), methods))()
+
+    loss = page["Geometric"].loss
+    for message, family in {
+        "0 where y is the mean": variant(loss=lambda *given: loss(*given) + 1),
+        "off by a factor": variant(loss=lambda *given: 2 * loss(*given)),
+        "the variance of": variant(draw=jaxreg.Poisson.draw),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            jaxreg.extend.check_distribution(family)
+    for family in (jaxreg.Gaussian(), jaxreg.Binomial("probit"), jaxreg.Poisson(), jaxreg.Gamma(), jaxreg.Tweedie()):
+        jaxreg.extend.check_distribution(family)
+    with pytest.raises(ValueError, match="Bare needs the decorator"):
+        Model(type("Bare", (page["Geometric"],), {})())

@@ -119,3 +119,23 @@ def test_a_formula_reads_large_integers_and_nullable_text():
     result, clean = fit(model, held), fit(model, held.astype({"wage": float, "region": object}))
     np.testing.assert_allclose(result.coef, clean.coef)
     assert result.feature_names[-1] == "C(code)[T.1]"
+
+
+def test_gaps_in_new_rows_and_terms_by_name():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": rng.normal(size=120), "kind": rng.choice(list("abc"), 120), "y": rng.normal(size=120)})
+    data.loc[3, "x"], data.loc[5, "y"] = np.nan, np.nan
+    for term in ("kind", "C(kind)"):
+        model = jaxreg.Model(features=jaxreg.Formula(f"y ~ x * {term}"))
+        table = jaxreg.infer(model, data, missing="drop")
+        assert table.wald("kind").statistic == table.wald([f"{term}[T.b]", f"{term}[T.c]"]).statistic
+    assert table.fit.score(data, missing="drop") == pytest.approx(table.fit.objective)
+    boot = jaxreg.bootstrap(model, data, missing="drop", n_resamples=50)
+    for values in (boot.predict(data), *boot.band(data).T, *boot.band(data, kind="prediction").T):
+        assert np.flatnonzero(~np.isfinite(values)).tolist() == np.flatnonzero(np.isnan(values)).tolist() == [3]
+    with pytest.raises(ValueError, match=r"'d'.* in \['kind'\]"):
+        table.fit.predict(data.assign(kind="d"))
+    with pytest.raises(ValueError, match="pass it as offset="):
+        jaxreg.fit(jaxreg.Model(features=jaxreg.Formula("y ~ offset(x)")), data.dropna())
+    with pytest.raises(ValueError, match="is a dict"):
+        table.fit.predict({"x": [1.0], "kind": ["a"]})

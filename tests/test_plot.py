@@ -81,3 +81,10 @@ def test_intervals_and_bands_from_infer():
     np.testing.assert_allclose([segment[:, 0] for segment in segments], table.interval()[1:])
     outline = plot.band(table, rows := np.column_stack([x, x * x]), ax=Figure().subplots()).collections[0]
     assert set(table.band(rows).ravel()) == set(outline.get_paths()[0].vertices[:, 1])
+
+
+def test_rows_that_make_no_curve_get_points():
+    table = jaxreg.infer(Model(), FRAME, Y)
+    assert plot.band(table, FRAME, ax=Figure().subplots()).lines[0].get_linestyle() == "None"
+    with pytest.raises(ValueError, match="'plain' does not"):
+        plot.band(table, FRAME.assign(plain=1), column="plain", ax=Figure().subplots())

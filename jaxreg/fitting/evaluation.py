@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxreg.arrays import Array, masked, namespace, with_rank
 from jaxreg.fitting.prediction import cheapest, features_from, linear, mean_loss
-from jaxreg.inputs.data import Data, effective_rows, read_new
+from jaxreg.inputs.data import Data, Missing, drops, effective_rows, read_new, without_gaps
 from jaxreg.inputs.frames import response_of
 from jaxreg.inputs.labels import decode
 from jaxreg.inputs.route import Route
@@ -23,11 +23,14 @@ def read(fit: "Fit", X: Any, y: Any, weights: Any, offset: Any, exposure: Any, *
     return read_new(fit.schema, fit.family, X, y, weights, offset, exposure, fit.status.shape if batch else ())
 
 
-def read_scored(fit: "Fit", X: Any, y: Any, weights: Any, offset: Any, exposure: Any, *, batch: bool = True) -> Data:
+def read_scored(
+    fit: "Fit", X: Any, y: Any, weights: Any, offset: Any, exposure: Any, missing: Missing, *, batch: bool = True
+) -> Data:
     y = response_of(X, dict(fit.schema.sources).get("y")) if y is None else y
     data = read(fit, X, y, weights, offset, exposure, batch=batch)
     if data.y is None or data.y.size == 0:
         raise ValueError("score needs y, and at least one row")
+    data = without_gaps(data) if drops(missing) else data
     shared = data.X.ndim == 2 and all(part is None or len(part) == 1 for part in data[1:])
     if shared and not route_of(fit, data).traced:
         family = jax.tree.map(lambda leaf: leaf.min(), fit.family)

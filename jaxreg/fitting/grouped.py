@@ -82,11 +82,12 @@ class GroupFits(Fit):
         weights: Any = None,
         offset: Any = None,
         exposure: Any = None,
+        missing: Missing = "raise",
     ) -> Array:
         """Each group's weighted mean loss on its own rows; NaN if it has none."""
         if (groups := self._groups(X, groups)) is None:
-            return super().score(X, y, weights=weights, offset=offset, exposure=exposure)
-        data = evaluation.read_scored(self, X, y, weights, offset, exposure, batch=False)
+            return super().score(X, y, weights=weights, offset=offset, exposure=exposure, missing=missing)
+        data = evaluation.read_scored(self, X, y, weights, offset, exposure, missing, batch=False)
         route = evaluation.route_of(self, data)
         with route.entered(), np.errstate(invalid="ignore"):
             shares = route.cast(effective_rows(self.family, data, route)[0][0])

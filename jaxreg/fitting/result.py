@@ -10,6 +10,7 @@ from jaxreg.arrays import Array, is_traced, masked, namespace, pytree, replaced,
 from jaxreg.fitting import evaluation
 from jaxreg.fitting.members import by_member, check_member, labels_of, place_of, tally
 from jaxreg.inputs.convert import to_array
+from jaxreg.inputs.data import Missing
 from jaxreg.inputs.schema import Schema
 from jaxreg.models.families.base import Family
 from jaxreg.models.families.negative_binomial import NegativeBinomial
@@ -200,12 +201,21 @@ class Fit:
         """
         return evaluation.labels(self, self.predict(X, offset=offset), threshold, costs)
 
-    def score(self, X: Any, y: Any = None, *, weights: Any = None, offset: Any = None, exposure: Any = None) -> Array:
+    def score(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        weights: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+        missing: Missing = "raise",
+    ) -> Array:
         """The weighted mean loss on these rows, without the penalty: lower is better. (B,) for a batch.
 
         If the response was a column of the fit's dataframe, y defaults to that.
         """
-        return evaluation.score(self, evaluation.read_scored(self, X, y, weights, offset, exposure))
+        return evaluation.score(self, evaluation.read_scored(self, X, y, weights, offset, exposure, missing))
 
     def estimable(self, X: Any) -> Array:
         """Whether the data determine the prediction for each new row: (m,), or (B, m) for a batch."""

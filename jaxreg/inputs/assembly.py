@@ -33,7 +33,7 @@ def build_problem(
     _, n, p = data.X.shape
     n_features = p if model.polynomial is None else model.polynomial.count(p)
     family = _read_family(model.family, schema, route, batch=batch)
-    layout = _Layout(n_features, schema.intercept, family.n_predictors, route)
+    layout = _Layout(schema, n_features, schema.intercept, family.n_predictors, route)
     _check_size(model, layout, n, p)
 
     penalty = _read_numbers(model.penalty, route, batch=batch) if isinstance(model.penalty, Penalty) else None
@@ -94,6 +94,7 @@ def about_the_middle(problem: Problem, X: Array, weights: Array, route: Route) -
 class _Layout:
     """Spreads what a model says of its features over all the coefficients."""
 
+    schema: Schema
     n_features: int
     intercept: bool
     n_classes: int
@@ -150,8 +151,10 @@ class _Layout:
         """From a number, or one for each feature, to (1, k)."""
         xp, values = self.route.xp, self.route.cast(values)
         if values.shape not in ((), (self.n_features,)):
+            names = ", ".join(self.schema.feature_names[:20]) + ", ..." * (self.n_features > 20)
             raise ValueError(
-                f"{name} must have shape ({self.n_features},), one for each feature, but has shape {values.shape}"
+                f"{name} must have shape ({self.n_features},), one for each feature, but has shape {values.shape}; "
+                f"the features are {names}"
             )
         first = xp.full(int(self.intercept), for_intercept, values.dtype)
         return xp.tile(xp.concatenate([first, xp.broadcast_to(values, self.n_features)]), self.n_classes)[None]

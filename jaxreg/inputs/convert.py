@@ -36,6 +36,8 @@ def to_array(name: str, value: Any) -> Array | None:
     """A JAX array as it is, and anything else as a NumPy array of numbers, with NaN where a value is missing."""
     if value is None:
         return None
+    if isinstance(value, Mapping):
+        raise ValueError(f"{name} is a dict; make it a pandas or polars dataframe first")
     if isinstance(value, list | tuple) and is_traced(value):
         value = jnp.asarray(value)
     elif isinstance(value, np.ma.MaskedArray):

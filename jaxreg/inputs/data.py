@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace, replaced
+from jaxreg.arrays import Array, is_traced, namespace, replaced, with_rank
 from jaxreg.inputs.convert import check_same_index, column_names, is_frame, to_array
 from jaxreg.inputs.frames import column, is_missing, named, read_features, response_of
 from jaxreg.inputs.keys import Labels
@@ -47,11 +47,9 @@ def read_data(
     """
     if not isinstance(model, Model):
         raise ValueError(f"the first argument must be a jaxreg.Model, got {type(model).__name__}")
-    if missing not in ("raise", "drop"):
-        raise ValueError(f"missing must be 'raise' or 'drop', got {missing!r}")
+    drop = drops(missing)
     arguments = {"y": y, "weights": weights, "offset": offset, "exposure": exposure, **labels}
     frame = X
-    drop = missing == "drop"
     given = {name: column(frame, value) for name, value in arguments.items()}
     check_same_index({"X": frame, **given})
     X, columns, terms, response = read_features(frame, model.features, arguments, intercept=model.intercept, drop=drop)
@@ -77,6 +75,18 @@ def read_data(
     return data, Schema(
         X.shape[2], columns, model.polynomial, intercept, has_offset, classes, terms, tuple(sources.items())
     )
+
+
+def drops(missing: Missing) -> bool:
+    if missing not in ("raise", "drop"):
+        raise ValueError(f"missing must be 'raise' or 'drop', got {missing!r}")
+    return missing == "drop"
+
+
+def without_gaps(data: Data) -> Data:
+    """New rows, with weight 0 on those that lack a value."""
+    parts = [with_rank(data.X, 3), data.y, data.offset, data.exposure]
+    return data._replace(weights=_without(data.weights, parts, [], data.X.shape[-2], batch=True))
 
 
 def with_responses(schema: Schema, X: Any, y: Any, size: int) -> Schema:

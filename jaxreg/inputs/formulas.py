@@ -114,6 +114,9 @@ def _evaluate(formula: Any, frame: pd.DataFrame) -> Any:
             return formula.get_model_matrix(frame, context={"cut": cut}, output="numpy", na_action="ignore")
         except errors.DataMismatchWarning as warning:
             unseen = str(warning).partition(": ")[2].partition(". They")[0]
-            raise ValueError(f"X has categories that the fit did not see: {unseen}") from None
+            holders = [name for name in frame if any(repr(level) in unseen for level in set(frame[name].tolist()))]
+            raise ValueError(f"X has categories that the fit did not see: {unseen}, in {holders}") from None
         except (errors.FormulaicError, SyntaxError) as error:
-            raise ValueError(f"the formula cannot be evaluated: {error}") from error
+            cause = re.sub(r"\x1b\[[\d;]*m|[⧛⧚]", "", str(error))  # formulaic's marks for a terminal
+            hint = "; pass it as offset= or exposure=" * ("offset(" in cause)
+            raise ValueError(f"the formula cannot be evaluated: {cause}{hint}") from error

@@ -25,7 +25,7 @@ def check_values(family: Family, data: Data, schema: Schema) -> None:
     def require(name: str, values: np.ndarray, valid: np.ndarray, wanted: str) -> None:
         if not valid.all():
             value = values[row := np.argmin(valid)]
-            hint = "; pass missing='drop' to leave out such rows" * bool(np.isnan(value).any())
+            hint = "; to leave out such rows, pass missing='drop' or give them weight 0" * bool(np.isnan(value).any())
             raise ValueError(f"{names.get(name, name)} must be {wanted}, but row {row} is {value}{hint}")
 
     if weights is not None:

@@ -13,6 +13,7 @@ LARGE_MEAN = 64.0
 
 
 def uniform(key: Array, like: Array) -> Array:
+    """Strictly between 0 and 1, in the shape and dtype of `like`."""
     return open_uniform(jax.random.bits(key, like.shape, jnp.uint32)).astype(like.dtype)
 
 
@@ -22,6 +23,7 @@ def open_uniform(bits: Array) -> Array:
 
 
 def normal(key: Array, like: Array) -> Array:
+    """Standard, in the shape and dtype of `like`."""
     return jax.random.normal(key, like.shape, jnp.float32).astype(like.dtype)
 
 
@@ -45,6 +47,7 @@ def gamma(key: Array, shape: Array) -> Array:
 
 
 def poisson(key: Array, mean: Array) -> Array:
+    """Counts, as floats."""
     return poisson_quantile(uniform(key, mean), lax.stop_gradient(mean))
 
 

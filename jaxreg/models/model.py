@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxreg.arrays import is_traced, pytree, static
@@ -57,6 +58,9 @@ class Model:
         ):
             if not isinstance(getattr(self, name), kind):
                 raise ValueError(f"Model: {name} must be like {example}, got {getattr(self, name)!r}")
+        for leaf in jax.tree.leaves((self.family, self.penalty)):
+            if isinstance(leaf, Family | Penalty):
+                raise ValueError(f"Model: the class {type(leaf).__name__} needs the decorator @jaxreg.extend.pytree")
         if self.bounds is not None:
             object.__setattr__(self, "bounds", _read_bounds(self.bounds))
         if reason := self._conflict():

@@ -11,6 +11,8 @@ from jaxreg.arrays import Array, is_traced
 
 
 class Rule(NamedTuple):
+    """What a number must be: in words, and as an elementwise test."""
+
     wanted: str
     holds: Callable[[Array], Array]
 

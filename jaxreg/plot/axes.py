@@ -46,6 +46,8 @@ def along(X: Any, schema: Schema | None, column: int | str | None) -> tuple[np.n
     rows = np.asarray(X if schema is None or schema.terms is not None else schema.read(X)).reshape(len(X), -1)
     names = columns or (["x"] if rows.shape[1] == 1 else [f"x{j}" for j in range(rows.shape[1])])
     place = int((rows != rows[:1]).any(0).argmax()) if column is None else place_of(column, names)
+    if len(rows) > 1 and (rows[:, place] == rows[0, place]).all():
+        raise ValueError(f"a curve needs a numeric column that varies, and {names[place]!r} does not")
     order = np.argsort(rows[:, place], kind="stable")
     return rows[order, place], order, names[place]
 

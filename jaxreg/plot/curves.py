@@ -55,18 +55,23 @@ def band(
 ) -> Axes:
     """The fitted curve at `X`, inside `boot.band(X, level, **options)`; or the same for a result of `infer`.
 
-    An infinite end reaches the edge.
+    For a curve, hold X's other columns constant; if they vary too, each row gets a point and an interval. An infinite
+    end reaches the edge.
     """
     x, order, name = along(X, boot.fit.schema, column)
     ends = np.asarray(boot.band(X, level, **options))
     fitted = boot.fit.predict(X, **{key: options[key] for key in ("offset", "exposure", "scale") if key in options})
     ax = prepared(ax, name, "Prediction")
-    lines = ax.plot(x, np.asarray(fitted)[order])
-    label = f"{100 * level:g}% {options.get('kind', 'confidence')} band"
+    fitted = np.asarray(fitted)[order]
+    jagged = _is_jagged(x, fitted.reshape(len(x), -1)[:, 0])
+    lines = ax.plot(x, fitted, "." if jagged else "-")
+    label = f"{100 * level:g}% {options.get('kind', 'confidence')} {'intervals' if jagged else 'band'}"
     for line, own in zip(lines, np.moveaxis(in_view(ax, ends[order]).reshape(len(x), -1, 2), 0, 2), strict=True):
-        ax.fill_between(
-            x, *own, color=line.get_color(), alpha=0.25, linewidth=0, label=label if line is lines[0] else None
-        )
+        style: dict[str, Any] = {"color": line.get_color(), "alpha": 0.25, "label": label if line is lines[0] else None}
+        if jagged:
+            ax.vlines(x, *own, **style)
+        else:
+            ax.fill_between(x, *own, linewidth=0, **style)
     ax.legend()
     return ax
 
@@ -87,3 +92,10 @@ def quantile_fan(fits: Fit, X: Any, *, column: int | str | None = None, ax: Axes
         ax.annotate(f"{tau:g}", (x[-1], curve[-1]), (3, 0), textcoords="offset points", va="center", size="small")
     ax.margins(x=0.08)
     return ax
+
+
+def _is_jagged(x: np.ndarray, values: np.ndarray) -> bool:
+    """Whether the values at these sorted places are no function of them, or turn too often to be a curve."""
+    rises = np.diff(values)
+    rises[abs(rises) <= 1e-5 * np.nanmax(abs(values), initial=0)] = 0
+    return bool((abs(rises[np.diff(x) == 0]) > 0).any() or (rises[1:] * rises[:-1] < 0).sum() > max(len(x) / 3, 4))

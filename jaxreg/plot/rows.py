@@ -41,7 +41,7 @@ def leverage(report: Diagnostics, *, ax: Axes | None = None) -> Axes:
     rank = np.nansum(hat)
     with np.errstate(divide="ignore", invalid="ignore"):
         values = np.sign(report.residuals.pearson) * np.sqrt(cooks * rank * (1 - hat) / hat)
-    ax = _scatter(prepared(ax, "Leverage", "Standardised residual"), hat, values, cooks)
+    ax = _scatter(prepared(ax, "Leverage", "Standardised Pearson residual"), hat, values, cooks)
     ax.set(xlim=(0, ax.get_xlim()[1]), ylim=ax.get_ylim())
     grid = np.linspace(0.001, 0.999, 500)
     curves = ax.plot(grid, np.outer(np.sqrt(0.5 * rank * (1 - grid) / grid), [-1, 1]), "C3--", linewidth=1)

@@ -46,14 +46,14 @@ def bias_variance(result: Sweep | BiasVariance, *, column: int | str | None = No
 
 
 def path(result: Path, *, ax: Axes | None = None) -> Axes:
-    """Each coefficient against alpha, in the data's units. Those that end up largest are named."""
+    """Each coefficient against alpha, in the data's units. The first to enter are named, or else the largest."""
     fits, alphas = result.fits, np.asarray(result.alphas)
     slopes = np.arange(len(fits.all_names)) % len(fits.names) >= fits.schema.intercept
     coef = np.reshape(fits.coef, (len(alphas), -1))
     names = np.array(fits.all_names)[slopes]
     ax = prepared(ax, "alpha", "Coefficient")
     sizes = np.nan_to_num(abs(coef)).max(0)
-    named = [j for j in np.argsort(-sizes)[:MAX_NAMED] if sizes[j] > 0]
+    named = [j for j in np.lexsort((-sizes, (abs(coef) > 0).argmax(0))) if sizes[j] > 0][:MAX_NAMED]
     ax.plot(
         alphas,
         np.delete(coef, np.append(named, np.flatnonzero(sizes == 0)).astype(int), 1),

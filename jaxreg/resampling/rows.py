@@ -33,7 +33,8 @@ class NewRows(NamedTuple):
             raise ValueError("X has no rows")
         if not route.traced:
             known = np.full((1, len(data.X)), fit.family.typical_mean) if data.y is None else data.y
-            check_values(fit.family, data._replace(X=data.X[None], y=known), fit.schema)
+            X = data.X if data.y is not None else np.where(data.X == data.X, data.X, 0)  # a gap only predicts NaN
+            check_values(fit.family, data._replace(X=X[None], y=known), fit.schema)
         weights, offset = effective_rows(fit.family, data, route)
         return cls._of(route, data.X, None if data.y is None else data.y[0], weights[0], offset[0]), route
 

@@ -1,6 +1,7 @@
 """One estimate for each member of a batch, with its test: a contrast's, or a candidate's in a scan."""
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -123,8 +124,15 @@ def read_contrasts(given: Any, names: Sequence[str], like: Array) -> Array:
             raise ValueError(f"no coefficient is called {unknown[0]!r}; they are {list(names)}")
         return to_array("contrasts", [contrast.get(name, 0) for name in names])
 
-    xp = namespace(like)
-    rows = [xp.atleast_2d(xp.asarray(row(each), like.dtype)) for each in (given if several else [given])]
+    def whole_term(contrast: Any) -> list[Any]:
+        """A category's dummies, or a spline's columns."""
+        if not isinstance(contrast, str) or contrast in names:
+            return [contrast]
+        pattern = rf"(C\()?{re.escape(contrast)}(?(1)(, .*)?\))\[[^\]]*\]+"
+        return [name for name in names if re.fullmatch(pattern, name)] or [contrast]
+
+    xp, asked = namespace(like), (own for each in (given if several else [given]) for own in whole_term(each))
+    rows = [xp.atleast_2d(xp.asarray(row(each), like.dtype)) for each in asked]
     if any(each.shape[1:] != (len(names),) for each in rows):
         raise ValueError(f"a contrast needs a multiplier for each of the {len(names)} coefficients, intercept first")
     return xp.concatenate(rows)

@@ -138,7 +138,7 @@ class Inference:
         """Test that some contrasts of the coefficients all equal `value`. NaN if the data do not determine them.
 
         A contrast is a coefficient's name, a dict from names to multipliers, or a multiplier for each coefficient.
-        Pass one, or a list of them.
+        Pass one, or a list of them. The name of a formula's category or spline stands for all its columns.
         """
         xp = namespace(self.root)
         matrix = read_contrasts(contrasts, self.fit.all_names, self.root)
@@ -218,6 +218,7 @@ class Inference:
         heading = f"{'Quasi-' * self.quasi}{family.label} on {self.n_rows:,.0f} rows, {self.df_resid:,.0f} residual df"
         heading += f"; {self.cov_type} standard errors{clusters}"
         sizes = {"deviance": self.deviance, "null deviance": self.null_deviance, "dispersion": self.dispersion}
+        sizes |= {name: own for name in family.rules if (own := getattr(family, name)) is not None}
         sizes |= {name: getattr(self.fit, name, np.nan) for name in ("theta", "scale")}
         merits = {"R^2": self.r2, "adjusted": self.adjusted_r2, "log-likelihood": self.loglik}
         merits |= {"AIC": self.aic, "BIC": self.bic}

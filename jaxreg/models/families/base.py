@@ -217,9 +217,9 @@ class GLM(Family):
         """Responses with these means, where the weight over the dispersion is `precision`."""
 
     @property
-    @abc.abstractmethod
     def natural(self) -> tuple[Function, Function]:
-        """From a mean to the natural parameter, in any units, and back."""
+        """From a mean to the natural parameter, in any units, and back. Only the split of a deviance needs it."""
+        raise ValueError(f"{type(self).__name__} does not say what its natural parameter is; define `natural`")
 
     def information(self, eta: Array) -> Array:
         """Fisher's, in a row of weight 1 at dispersion 1."""

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, fresh, is_traced, joined, namespace, pytree
+from jaxreg.arrays import Array, fresh, is_traced, joined, masked, namespace, pytree
 from jaxreg.fitting.members import tally
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.labels import is_classifier
@@ -142,7 +142,7 @@ class Bootstrap:
                     return values._replace(limits=route.xp.asarray(Noise.about(*fresh(arguments))))
 
                 blocks.append(self._interval(evaluate, level, method)[0])
-            return route.xp.concatenate(blocks)
+            return masked(~route.xp.isnan(rows.X).any(1), route.xp.concatenate(blocks))
 
     def predict(self, X: Any, *, offset: Any = None, exposure: Any = None) -> Array:
         """The bagged prediction (m,): the mean of the refits' means."""

@@ -19,7 +19,9 @@ from jaxreg.solvers.shortcuts.pivoting import Face, Kinks, pivot
 DAMPING = 1e-11  # of the Hessian, which makes duplicate columns harmless
 LEAST_GROWTH = 32  # so many columns may join the set at once, or half as many as are active
 RUNGS = 0.02 * 0.6 ** np.arange(30)  # of the strength that leaves nothing
+TIGHT = 1e-7  # a tolerance for which the Hessian's condition is estimated, which would slow a whole path
 MAX_STEPS = 60
+MAX_STALLS = 3  # steps that only rounding is left to steer
 EPS = np.finfo(float).eps
 
 
@@ -104,7 +106,7 @@ class _Walk:
         )
         candidates = (signs != 0) | (np.abs(self.gradient) > (2 * alpha - max(last, alpha)) * self.l1)
 
-        face, stride = None, np.inf
+        face, stride, stalls = None, np.inf, 0
         for n_steps in range(MAX_STEPS):
             pull = self.gradient + l2 * self.coef
             residual = np.where(self.coef == 0, np.abs(pull) - l1, np.abs(pull + l1 * np.sign(self.coef)))
@@ -114,6 +116,8 @@ class _Walk:
                 # A free column without curvature of its own is collinear, or separates the data.
                 pivots = np.square(face.factor.diagonal()[: free.sum()])
                 return n_steps if (pivots > 1e-7 * self.first_curvature).all() else None
+            if (stalls := stalls + (residual.max() <= rounding)) > MAX_STALLS:
+                return None
             candidates |= (self.coef != 0) | (residual > 0)
             (waiting,) = (candidates & self.present & ~free & (self.coef == 0)).nonzero()
             if (spare := len(waiting) - max(int(np.count_nonzero(self.coef)) // 2, LEAST_GROWTH)) > 0:
@@ -143,11 +147,11 @@ class _Walk:
         weakest, allowed = face.factor.diagonal().min() ** 2, self.tol * scale
         if residual > max(allowed * weakest, rounding):
             return False
+        if self.tol < TIGHT:  # the least pivot may be far above the least curvature
+            return residual + rounding / 64 <= allowed * lapack.dpocon(face.factor, 1, "L")[0] / 2
         if weakest < 100 * DAMPING * (self.rows.share @ self.curvature):
             return residual <= rounding and not ridged  # copies of a column; or a ridge term that is swamped
-        # The least pivot may be far above the least curvature, but a better estimate would slow a long path.
-        least = lapack.dpocon(face.factor, 1, "L")[0] / 2 if self.tol < 1e-7 else weakest / 100
-        return residual <= allowed * least or (residual <= rounding and stride <= allowed / 2)
+        return residual <= allowed * weakest / 100 or (residual <= rounding and stride <= allowed / 2)
 
     def _advance(self, alpha: float, chosen: np.ndarray, goal: np.ndarray) -> bool:
         start = self.coef
