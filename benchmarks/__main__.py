@@ -50,7 +50,7 @@ def guide() -> str:
         f"groups (boot-* is a bootstrap, many-* a batch, one-* a single fit):\n{listing(groups)}\n\n"
         f"variants (skipped if they do not apply, or pass {LARGEST_DATA / 1e9:.0f} GB):\n{listing(VARIANTS)}\n\n"
         "examples:\n"
-        "  python -m benchmarks families --repeats 3\n"
+        "  python -m benchmarks tables --repeats 3\n"
         "  python -m benchmarks boot-quantile one-small --variants standard real"
     )
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from benchmarks import data
 from benchmarks.jobs import Job, Kind
-from benchmarks.workloads import ALPHAS, LOGISTIC_CV_PEERS, PATH_PEERS, PEERS
+from benchmarks.workloads import ALPHAS, LOGISTIC_CV_PEERS, PATH_PEERS
 
 REFERENCE = Path(__file__).parents[2] / "shared" / "reference"
 GLM_PEERS = ("scikit-learn", "scikit-learn L-BFGS", "rustystats", "statsmodels")
-MODELS = PEERS | {
+MODELS = {  # with their peers
     "gaussian": ("scikit-learn", "statsmodels"),
     "binomial": GLM_PEERS,
     "poisson": GLM_PEERS,
@@ -18,6 +18,13 @@ MODELS = PEERS | {
     "elastic-net": ("scikit-learn",),
     "ridge-logistic": GLM_PEERS[:2],
     "lasso-logistic": ("skglm",),
+    "group-lasso": ("skglm",),
+    "nnls": ("SciPy", "scikit-learn"),
+    "firth": ("firthmodels",),
+    **dict.fromkeys(("gamma", "inverse-gaussian", "tweedie", "multinomial"), ("scikit-learn", "rustystats")),
+    "negative-binomial": ("rustystats", "statsmodels"),
+    "quantile": ("pyqreg", "statsmodels"),
+    "huber": ("scikit-learn",),
 }
 
 
@@ -94,11 +101,7 @@ SURVEY = {
         for kind, size in (("single", 1), ("bootstrap", 1000))
         for name, model in REAL.items()
     ]
-    + [
-        Case(kind, "lasso", size=100, trait=name)
-        for kind in ("path", "cv")
-        for name in ("hitters_lasso", "meats_lasso_wide")
-    ],
+    + [Case(kind, "lasso", size=100, trait="hitters_lasso") for kind in ("path", "cv")],
     "batches": [Case("bootstrap", model, 700, 7, 700) for model in MODELS]
     + [
         Case(kind, model, *shape)

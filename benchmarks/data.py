@@ -118,8 +118,4 @@ def _respond(model: str, eta: np.ndarray, rng: np.random.Generator) -> np.ndarra
 def _from_visits(model: str, visits: np.ndarray) -> np.ndarray:
     if model in BINARY:
         return 1.0 * (visits > 0)
-    if model == "multinomial":
-        return np.digitize(visits, [1, 4])
-    if model in ("gamma", "inverse-gaussian"):
-        return visits + 1
     return visits if model in LOG_LINK else np.log1p(visits)

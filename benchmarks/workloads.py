@@ -66,18 +66,6 @@ class Workload:
 
 
 GLM_PEERS = ("scikit-learn", "glmax", "rustystats")
-PEERS = {
-    "gamma": ("scikit-learn", "rustystats"),
-    "inverse-gaussian": ("scikit-learn", "rustystats"),
-    "tweedie": ("scikit-learn", "rustystats"),
-    "negative-binomial": ("rustystats", "statsmodels"),
-    "multinomial": ("scikit-learn", "rustystats"),
-    "firth": ("firthmodels",),
-    "nnls": ("SciPy", "scikit-learn"),
-    "group-lasso": ("skglm",),
-    "quantile": ("pyqreg", "statsmodels"),
-    "huber": ("scikit-learn",),
-}
 LARGE_PEERS = ("scikit-learn", "scikit-learn L-BFGS")
 SMALL_PEERS = ("rustystats", "rustystats API", "statsmodels", "scikit-learn")
 PATH_PEERS = ("lasso_path", *(["adelie"] if "ADELIE_PATH" in os.environ else []))
@@ -89,8 +77,8 @@ TARGETS = {
     "many-datasets": Workload("poisson", "datasets", 200, 8, 20_000, GLM_PEERS, target=4),
     "boot-ols": Workload("gaussian", "bootstrap", 2000, 10, 10_000, ("scikit-learn", "statsmodels"), target=40),
     "boot-lasso": Workload("lasso", "bootstrap", 1000, 100, 1000, ("scikit-learn",), target=6),
-    "boot-quantile": Workload("quantile", "bootstrap", 2000, 10, 500, PEERS["quantile"], target=5),
-    "boot-huber": Workload("huber", "bootstrap", 2000, 10, 2000, PEERS["huber"], target=30),
+    "boot-quantile": Workload("quantile", "bootstrap", 2000, 10, 500, ("pyqreg", "statsmodels"), target=5),
+    "boot-huber": Workload("huber", "bootstrap", 2000, 10, 2000, ("scikit-learn",), target=30),
     "bias-variance": Workload("gaussian", "sweep", 40, 1, 120_000, ("scikit-learn pipeline",), target=100),
     "wide-path": Workload("lasso", "path", 500, 5000, 100, PATH_PEERS, target=2),
     "cv-lasso": Workload("lasso", "cv", 5000, 100, 100, ("LassoCV", "LassoCV, 2 jobs"), target=5),
@@ -98,21 +86,6 @@ TARGETS = {
     "gradient": Workload("ridge-logistic", "gradient", 5000, 20, 512, ("jaxopt", "optimistix"), target=10),
     "one-large": Workload("binomial", "single", 1_000_000, 50, 1, LARGE_PEERS, target=2.5),
     "one-small": Workload("poisson", "single", 200, 8, 1, SMALL_PEERS, target=2),
-}
-FAMILIES = {
-    name: workload
-    for model, peers in PEERS.items()
-    for name, workload in (
-        (f"boot-{model}", Workload(model, "bootstrap", 2000, 10, 2000, peers)),
-        (f"one-{model}", Workload(model, "single", 10_000, 20, 1, peers)),
-    )
-    if name not in TARGETS
-}
-STATISTICS = {
-    f"{kind}-{model}-{size}": Workload(model, kind, rows, columns, 1, ("statsmodels results",), target=1)
-    for kind in ("infer", "diagnose")
-    for model in ("gaussian", "poisson")
-    for size, rows, columns in (("small", 200, 8), ("medium", 10_000, 20), ("large", 1_000_000, 20))
 }
 TABLES = {
     "groups-ols": Workload("gaussian", "groups", 100, 5, 10_000, ("statsmodels groupby",), target=20),
@@ -125,5 +98,5 @@ TABLES = {
     "scan-ols-numpy": Workload("gaussian", "scan", 5000, 10, 100_000, ("NumPy projection",), target=2),
     "scan-logistic": Workload("binomial", "scan", 5000, 10, 100_000, ("statsmodels loop",), target=30),
 }
-WORKLOADS = TARGETS | FAMILIES | STATISTICS | TABLES
-GROUPS = {"targets": TARGETS, "families": FAMILIES, "statistics": STATISTICS, "tables": TABLES}
+WORKLOADS = TARGETS | TABLES
+GROUPS = {"targets": TARGETS, "tables": TABLES}

@@ -32,8 +32,8 @@ def test_a_bootstraps_pictures():
     ax, _ = drawn(plot.intervals, boot)
     assert [label.get_text() for label in ax.get_yticklabels()] == NAMES
     np.testing.assert_allclose(np.array(ax.collections[0].get_segments())[..., 0], boot.interval()[1:])
-    ax, _ = drawn(plot.band, boot, FRAME)
-    assert set(ax.collections[0].get_paths()[0].vertices[:, 1]) == set(boot.band(FRAME).ravel())
+    ax, _ = drawn(plot.band, boot, line := FRAME.assign(**dict.fromkeys(NAMES[1:], 0)))
+    assert set(ax.collections[0].get_paths()[0].vertices[:, 1]) == set(boot.band(line).ravel())
     np.testing.assert_allclose(drawn(plot.refits, boot, FRAME)[1]["Fit"], [X[order, 0], boot.fit.predict(X)[order]])
     with pytest.raises(ValueError, match="neither one of"):
         plot.distribution(boot, "absent")

@@ -48,8 +48,6 @@ def reference(job: Job) -> np.ndarray:
     if job.kind == "sweep":
         worlds = _first_worlds(job)
         return np.array([np.polynomial.Chebyshev.fit(x, y, degree)(TEST_ROWS) for degree in DEGREES for x, y in worlds])
-    if job.kind in ("infer", "diagnose"):
-        return statsmodels(job, None, 1e-12)()
     if job.kind == "cv":
         return (lasso_cv if job.model == "lasso" else logistic_cv)(job, None, 1e-13)()
     from scipy.interpolate import make_interp_spline

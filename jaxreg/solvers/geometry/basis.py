@@ -125,7 +125,8 @@ def standardise_exactly(rows: Array, share: Array, intercept: bool) -> Scaling:
     """`standardise` for `rows` (n, k) and `share` (n, 1), in which no square overflows and no constant varies."""
     xp = namespace(rows)
     anchor = rows[xp.argmax(share)][:, None]
-    moved = xp.where(share > 0, rows - anchor.T, 0)
+    moved = rows - anchor.T
+    moved = moved if xp is np and share.all() else xp.where(share > 0, moved, 0)
     reach = xp.maximum(moved.max(0), -moved.min(0))[:, None]
     moved /= xp.where(reach > 0, reach, 1).T
     mean = matmul(moved.T, share)
