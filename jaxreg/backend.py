@@ -5,6 +5,7 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -46,7 +47,9 @@ def on_all_cores(work: Callable[[range], T], items: range) -> list[T]:
     if (count := min(CORES, len(items) // 2)) < 2:
         return [work(items)]
     with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(work, (items[first::count] for first in range(count))))
+        # A thread does not inherit NumPy's error state.
+        shares = [pool.submit(copy_context().run, work, items[first::count]) for first in range(count)]
+        return [share.result() for share in shares]
 
 
 def cpu() -> Backend:

@@ -8,6 +8,8 @@ from jaxreg.backend import on_all_cores
 from jaxreg.solvers.shortcuts.lines import Standard
 
 BLOCK_CELLS = 2**17
+MIN_ROUGH = 100  # columns
+LEAST_ROUGH_CURVATURE = 1e-4  # of the greatest on the diagonal
 DRIFT_PER_COLUMN = 0.01  # in eta, up to 1. The more a Hessian costs, the longer it is kept
 
 
@@ -55,10 +57,24 @@ class KeptHessian:
         return self.matrix[self.slots[chosen]].take(self.slots[chosen], 1)
 
     def _gram(self, chosen: np.ndarray, roots: np.ndarray) -> np.ndarray:
+        """A large one is taken in float32, and again only if its least curvature is near that rounding."""
+        from scipy.linalg import lapack  # slow to import
+
+        if len(chosen) > MIN_ROUGH:
+            rough = self._summed(chosen, roots, np.float32)
+            factor, failed = lapack.dpotrf(rough, 1, clean=False)
+            if not failed and lapack.dpocon(factor, rough.diagonal().max(), "L")[0] > LEAST_ROUGH_CURVATURE:
+                return rough
+        return self._summed(chosen, roots, np.float64)
+
+    def _summed(self, chosen: np.ndarray, roots: np.ndarray, dtype: type) -> np.ndarray:
         step = max(BLOCK_CELLS // max(len(chosen), 1), 1024)
+        own = slice(None) if np.array_equal(chosen, np.arange(len(self.slots))) else chosen
 
-        def total(beginnings: range) -> np.ndarray:
-            blocks = (self.rows.columns[chosen, at : at + step] * roots[at : at + step] for at in beginnings)
-            return functools.reduce(np.add, (block @ block.T for block in blocks))
+        def block(begin: int) -> np.ndarray:
+            rows = slice(begin, begin + step)
+            weighted = np.multiply(self.rows.columns[own, rows], roots[rows], dtype=dtype)
+            return weighted @ weighted.T
 
-        return functools.reduce(np.add, on_all_cores(total, range(0, len(roots), step)))
+        shares = on_all_cores(lambda some: functools.reduce(np.add, map(block, some)), range(0, len(roots), step))
+        return functools.reduce(np.add, shares).astype(float)

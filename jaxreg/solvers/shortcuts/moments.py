@@ -118,9 +118,6 @@ class Moments:
             scaled, loads = X if (own == 1).all() else X * np.sqrt(own)[:, None], y * own
             return _Sums(own.sum(), own @ X, y @ own, scaled.T @ scaled, loads @ X, np.vecdot(loads, y))
 
-        def total(beginnings: range) -> _Sums:
-            with np.errstate(all="ignore"):
-                return functools.reduce(_Sums.plus, map(block, beginnings))
-
         beginnings = range(0, max(len(weights if rows is None else rows), 1), step)
-        return functools.reduce(_Sums.plus, on_all_cores(total, beginnings))
+        shares = on_all_cores(lambda some: functools.reduce(_Sums.plus, map(block, some)), beginnings)
+        return functools.reduce(_Sums.plus, shares)
