@@ -10,7 +10,7 @@ from jaxreg.solvers.shortcuts.lines import Standard
 BLOCK_CELLS = 2**17
 MIN_ROUGH = 100  # columns
 LEAST_ROUGH_CURVATURE = 1e-4  # of the greatest on the diagonal
-DRIFT_PER_COLUMN = 0.01  # in eta, up to 1. The more a Hessian costs, the longer it is kept
+DRIFT_PER_COLUMN, MAX_DRIFT = 0.01, 0.4  # in eta. The more a Hessian costs, the longer it is kept
 
 
 class KeptGram:
@@ -49,7 +49,7 @@ class KeptHessian:
         self.matrix, self.eta = np.empty((0, 0)), np.full(1, np.nan)
 
     def block(self, chosen: np.ndarray, eta: np.ndarray, curvature: np.ndarray) -> np.ndarray:
-        near = self.steady and np.abs(eta - self.eta).max() <= min(DRIFT_PER_COLUMN * len(chosen), 1)
+        near = self.steady and np.abs(eta - self.eta).max() <= min(DRIFT_PER_COLUMN * len(chosen), MAX_DRIFT)
         if not (near and (self.slots[chosen] >= 0).all()):
             self.matrix, self.eta = self._gram(chosen, np.sqrt(self.rows.share * curvature)), eta
             self.slots[:] = -1
