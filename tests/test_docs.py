@@ -55,6 +55,7 @@ def test_a_notebook_is_stored_with_its_pictures(notebook):
     assert not any(output["output_type"] == "error" or output.get("name") == "stderr" for output in outputs)
 
 
+@pytest.mark.filterwarnings("ignore:'C' was deprecated")
 def test_the_table_that_converts_alpha():
     (X, y), n, alpha = simulate("poisson"), 120, 0.1
 

@@ -112,6 +112,7 @@ def test_a_lasso_by_its_working_set(name, uncompiled):
         assert abs((y - fit.predict(X)).mean()) < 1e-9
 
 
+@pytest.mark.filterwarnings("ignore:'C' was deprecated")
 def test_a_large_glm_and_its_failures(uncompiled):
     X, y = simulate("binomial", n=9000, p=120)
     Z, model = (X - X.mean(0)) / X.std(0), Model(jaxreg.Binomial())
