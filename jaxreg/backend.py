@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 
 CORES = os.cpu_count() or 1
+CACHED_CELLS = 2**17  # of a block of rows that stays in a CPU's cache
 MIN_LARGE_CELLS = 2**20  # of a design that is too costly to copy
 HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 2**36
 T = TypeVar("T")
@@ -63,7 +64,7 @@ def cpu() -> Backend:
         most_tile_bytes=2**28,
         max_tile=1024,
         threads=2 * CORES,
-        block_cells=2**17,
+        block_cells=CACHED_CELLS,
         pair_bytes=2**23,
         compiler_options=(("xla_cpu_prefer_vector_width", 512),),  # where there are such vectors; XLA's default is 256
     )

@@ -4,10 +4,9 @@ import functools
 
 import numpy as np
 
-from jaxreg.backend import on_all_cores
+from jaxreg.backend import CACHED_CELLS, on_all_cores
 from jaxreg.solvers.shortcuts.lines import Standard
 
-BLOCK_CELLS = 2**17
 MIN_ROUGH = 100  # columns
 LEAST_ROUGH_CURVATURE = 1e-4  # of the greatest on the diagonal
 DRIFT_PER_COLUMN, MAX_DRIFT = 0.01, 0.4  # in eta. The more a Hessian costs, the longer it is kept
@@ -68,7 +67,7 @@ class KeptHessian:
         return self._summed(chosen, roots, np.float64)
 
     def _summed(self, chosen: np.ndarray, roots: np.ndarray, dtype: type) -> np.ndarray:
-        step = max(BLOCK_CELLS // max(len(chosen), 1), 1024)
+        step = max(CACHED_CELLS // max(len(chosen), 1), 1024)
         own = slice(None) if np.array_equal(chosen, np.arange(len(self.slots))) else chosen
 
         def block(begin: int) -> np.ndarray:

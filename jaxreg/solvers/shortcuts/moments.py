@@ -6,12 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.arrays import Array
-from jaxreg.backend import on_all_cores
+from jaxreg.backend import CACHED_CELLS, on_all_cores
 from jaxreg.solvers.geometry.basis import Scaling, scaling_of
 from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.solvers.shortcuts.lines import Lines
 
-BLOCK_CELLS = 2**17
 LEAST_VARIANCE = 1e-6  # of a column's mean square, below which it has lost too many digits
 
 
@@ -59,7 +58,7 @@ class Moments:
         # Measured from one of its own values, a column loses nothing to a large mean, and a constant one is all zeros.
         first = self.weights.argmax()
         self.anchor, self.level = (part.astype(float) * problem.intercept for part in (self.X[first], self.y[:, first]))
-        if self.X.size > BLOCK_CELLS // 8:  # 0 serves a column that lies about it, and may spare a pass
+        if self.X.size > CACHED_CELLS // 8:  # 0 serves a column that lies about it, and may spare a pass
             sample = self.X[:: len(self.X) // 64 + 1].astype(float)
             self.anchor[abs(sample.mean(0)) <= 2 * sample.std(0)] = 0
         self.y -= self.level[:, None]
@@ -109,7 +108,7 @@ class Moments:
     def _over(self, weights: np.ndarray) -> _Sums:
         """In blocks that stay in cache, so that X is never copied whole."""
         rows = None if weights.all() else np.flatnonzero(weights)
-        step = max(BLOCK_CELLS // max(len(self.anchor), 1), 1024)
+        step = max(CACHED_CELLS // max(len(self.anchor), 1), 1024)
 
         def block(begin: int) -> _Sums:
             some = slice(begin, begin + step) if rows is None else rows[begin : begin + step]
