@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array, members_from
+from jaxreg.backend import CACHED_CELLS
 from jaxreg.linalg.conjugate import solve_symmetric
 from jaxreg.linalg.products import matmul
 from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.solvers.shortcuts.lines import Lines, Standard
 
-BLOCK_CELLS = 2**17
 MAX_STEPS = 100
 
 
@@ -83,7 +83,7 @@ class Spectrum(NamedTuple):
         # Taking a row from centred sums removes more than its share, since the centre moves away from it.
         removed = share / (1 - share * problem.intercept)
         kept = 1 + 0 * share if problem.standardize or not rescale else 1 - share
-        width = min(max(BLOCK_CELLS // max(len(self.places), 1), 8), len(share))
+        width = min(max(CACHED_CELLS // max(len(self.places), 1), 8), len(share))
         residuals = np.empty((len(share), *self.lines.alphas.shape[::2]))
         for begin in range(0, len(share), width):
             block = members_from(begin, width, len(share))
