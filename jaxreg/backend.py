@@ -9,6 +9,7 @@ from contextvars import copy_context
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 
 CORES = os.cpu_count() or 1
 CACHED_CELLS = 2**17  # of a block of rows that stays in a CPU's cache
@@ -41,6 +42,11 @@ def on_the_host() -> contextlib.AbstractContextManager[Any]:
     """For small steps on NumPy data, which an accelerator would only slow; unless JAX was told to leave the CPU out."""
     allowed = current().accelerated and "cpu" in (jax.config.jax_platforms or "cpu")  # type: ignore[attr-defined]
     return jax.default_device(jax.local_devices(backend="cpu")[0]) if allowed else contextlib.nullcontext()
+
+
+def fetched(tree: T) -> T:
+    """In NumPy. A CPU's arrays are read where they lie, which takes a tenth as long as to ask for a transfer."""
+    return jax.device_get(tree) if current().accelerated else jax.tree.map(np.asarray, tree)
 
 
 def on_all_cores(work: Callable[[range], T], items: range) -> list[T]:

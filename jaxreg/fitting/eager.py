@@ -109,7 +109,7 @@ class Batch:
 
     def _solve(self, tile: Problem, count: int) -> Solution:
         """The host waits once, unless some member needs the careful path."""
-        if self.singly and (solution := short_cut(jax.device_get(tile))):
+        if self.singly and (solution := short_cut(backend.fetched(tile))):
             return solution
         solution = self._fetch(attempted := self._attempt(tile))
         if not len(pending := np.flatnonzero(np.asarray(solution.status)[:count])):
@@ -119,7 +119,7 @@ class Batch:
         return self._fetch(self.spread.call(tiles.settle, tile, attempted, np.arange(len(solution.status)) < count))
 
     def _fetch(self, solution: Solution) -> Solution:
-        return jax.device_get(solution) if self.on_host else solution
+        return backend.fetched(solution) if self.on_host else solution
 
     def _tile(self, begin: int) -> Problem:
         members = members_from(begin, self.width, self.size)

@@ -56,7 +56,7 @@ class Stack:
         width = width or power_of_two(room // cells, self.size)
         if self.route.traced:
             return staged.map_members(each, self.size, width)
-        fetch = jax.device_get if self.route.on_host else lambda results: results
+        fetch = backend.fetched if self.route.on_host else lambda results: results
         done = threads.walk(lambda at: fetch(each(members_from(at, width, self.size))), self.size, width, 16 * cells)
         return joined(done, self.size)
 

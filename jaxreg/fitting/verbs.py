@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxreg.arrays import Array, beside
-from jaxreg.backend import MIN_LARGE_CELLS, current
+from jaxreg.backend import MIN_LARGE_CELLS, current, fetched
 from jaxreg.fitting import implicit, single
 from jaxreg.fitting.devices import takes_a_mesh
 from jaxreg.fitting.errors import raise_if_failed
@@ -61,7 +61,7 @@ def fit(
     route = Route.of(data, (model, start))
     # Each small step around the solver would cost JAX more than the solver does, and NumPy can read a CPU's arrays.
     borrowed = not (route.on_host or route.traced or current().accelerated) and data.X.size < MIN_LARGE_CELLS
-    own, route = (jax.device_get(data), route._replace(on_host=True)) if borrowed else (data, route)
+    own, route = (fetched(data), route._replace(on_host=True)) if borrowed else (data, route)
     with route.entered():
         result = fit_one(build_problem(model, own, schema, start, route, batch=False), own, schema, route)
         return beside(data, jax.device_put(result)) if borrowed else result
