@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreg.linalg.products import apply
+from jaxreg.linalg.products import apply, total
 from jaxreg.solvers.geometry.basis import shift_intercept
 from jaxreg.solvers.methods.newton import SMALL_STEP, Point, Proposal, Verdict
 from jaxreg.solvers.objective.penalised import Objective
@@ -61,7 +61,7 @@ class NewtonStepper(NamedTuple):
         step = -apply(model.matrix, gradient)
         if self.reach is not None:
             step *= jnp.minimum(self.reach / jnp.linalg.norm(step, axis=0, keepdims=True), 1)
-        bend = -(gradient * step).sum(0)
+        bend = -total(gradient * step, 0)  # a plain sum would work the step out again, one number at a time
         if self.reuse is None:
             return Proposal(step, bend, model)
 
