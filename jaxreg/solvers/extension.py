@@ -27,6 +27,7 @@ from jaxreg.solvers.problem import Problem, Status
 MAX_STEPS = 25
 MAX_FIRTH_STEPS = 200
 MAX_SHIFT = 0.01  # in the linear predictor, relative to the working residuals
+MAX_FIRST_STEP = 1.0  # in the linear predictor. It is taken without a line search
 MAX_ROUGH_CONDITION = 4
 RIGID = 1e14  # a ridge term that holds a coefficient at 0
 
@@ -37,6 +38,9 @@ class Base(NamedTuple):
     problem: Problem  # whose offset is the fit's linear predictor, and whose start has room for the candidate
     design: SharedDesign  # orthonormal under `share`
     rough: SharedDesign | None  # in float32
+    weighted: Array  # (k + 1, n): its columns and the residuals, times `share`
+    longest: Array  # of its rows' squared lengths
+    dropped: Array  # (k, 1): its columns of zeros
     share: Array  # (n, 1): the working weights, over their total
     residuals: Array  # (n, 1): the working ones
     counts: Array  # (n, 1): how many observations each row stands for
@@ -60,9 +64,7 @@ def project(base: Base, candidates: Array) -> Added:
     """Least squares of the working residuals: the exact fit for that family, and the score test for any other."""
     n, width = candidates.shape
     k = base.design.n_columns
-    dtype = base.share.dtype
-    weighted = (jnp.hstack([base.design.rows, base.residuals]) * base.share).T
-
+    dtype, weighted = base.share.dtype, base.weighted
     anchor = _anchor(base, candidates)
 
     def whole() -> tuple[Array, ...]:
@@ -107,30 +109,38 @@ def project(base: Base, candidates: Array) -> Added:
 
 def refit(base: Base, candidates: Array, test: str) -> Added:
     """By Newton's method: the fit with the candidate; for "score", that without it on its rows; for "lr", both."""
-    problem, dtype, width = base.problem, base.share.dtype, candidates.shape[1]
+    problem, dtype = base.problem, base.share.dtype
     own, seen = _observed(candidates, _anchor(base, candidates), base.counts)
     rows = load_rows(problem, base.design)
-    size = matmul(base.share.T, own * own)[0]
+
+    # Made orthonormal to the other columns, the candidate leaves the Hessian near a multiple of the identity.
+    products = matmul(base.weighted, own)
+    own -= base.design.times(products[:-1])
+    left = matmul(base.share.T, own * own)[0]
+    size = left + jnp.square(products[:-1]).sum(0)
 
     way, kept = jnp.zeros_like(size), seen
     if not (problem.firth or test == "score") and (pull := problem.family.along(0).outward(rows.y)) is not None:
-        way, kept = _separation(candidates.astype(dtype), seen, pull, size)
+        way, rest = _separation(candidates.astype(dtype), seen, pull, size)
+        kept = rest if test == "lr" else seen  # only that test needs the limit, and shared weights are faster
 
-    # Made orthonormal to the other columns, the candidate leaves the first Hessian a multiple of the identity.
-    own -= base.design.times(matmul(base.design.columns * base.share.T, own))
-    left = matmul(base.share.T, own * own)[0]
     idle = left <= float(jnp.finfo(dtype).eps) ** 1.7 * size  # the other columns explain it, but for rounding
     absent = idle | (way != 0)
-    own *= jnp.where(absent, 0, lax.rsqrt(left))[None]
+    unit = jnp.where(absent, 0, lax.rsqrt(left))
+    own *= unit[None]
     rows = rows.replace(design=ExtendedDesign(base.design, own))
-    lengths = jnp.sqrt(jnp.square(base.design.rows).sum(1).max() + jnp.square(own.astype(jnp.float32)).max(0))
+    reach = jnp.abs(own.astype(jnp.float32)).max(0).astype(dtype)
+    lengths = jnp.sqrt(base.longest + reach * reach)
     last = jnp.arange(problem.n_coef)[:, None] == problem.n_coef - 1
-    pinned = last & absent[None] | jnp.pad(~base.design.rows.any(0)[:, None], ((0, 1), (0, 0)))
+    pinned = last & absent[None] | jnp.pad(base.dropped, ((0, 1), (0, 0)))
+    first_step = jnp.clip(products[-1] * unit, -MAX_FIRST_STEP / reach, MAX_FIRST_STEP / reach)
 
     def fit(restricted: Array) -> Outcome:
         data = rows.replace(weights=rows.weights * (seen if kept is seen else jnp.where(restricted, seen, kept)))
         ridge = jnp.where(last & restricted, RIGID, 0).astype(dtype) if test != "wald" else None
-        return _minimise(base, Objective(problem, data, None, ridge, pinned=pinned), lengths.astype(dtype), width)
+        objective = Objective(problem, data, None, ridge, pinned=pinned)
+        start = jnp.where(last & ~restricted, first_step[None], 0)
+        return _minimise(base, objective, start, lengths, valued=test == "lr")
 
     if test == "lr":  # as two turns of a loop, the two fits compile once
         both = lax.map(fit, jnp.array([True, False]))
@@ -192,22 +202,21 @@ def _measure(base: Base, rows: Rows, weights: Array, outcome: Outcome, left: Arr
     return coef, precision, squares - coef * coef * precision
 
 
-def _minimise(base: Base, objective: Objective, lengths: Array, width: int) -> Outcome:
+def _minimise(base: Base, objective: Objective, start: Array, lengths: Array, *, valued: bool) -> Outcome:
     problem = base.problem
     rows = objective.rows
-    zeros = jnp.zeros(width, base.share.dtype)
+    zeros = jnp.zeros_like(lengths)
     assert isinstance(rows.design, ExtendedDesign)
     rough = base.rough and rows.in_float32(ExtendedDesign(base.rough, rows.design.own.astype(jnp.float32)))
     if problem.family.steady and not problem.firth:
-        guess = None if objective.l2 is not None else zeros + base.information / problem.weights.sum()
-        stepper = NewtonStepper(objective, rough or rows, Reuse(lengths, guess, zeros))
+        stepper = NewtonStepper(objective, rough or rows, Reuse(lengths, None, zeros))
     else:
         stepper = NewtonStepper(objective, rough or rows, thrifty=True)
     spread = zeros + jnp.sqrt((base.share * jnp.square(base.residuals)).sum())
     max_steps = jnp.minimum(problem.max_steps[0], MAX_FIRTH_STEPS if problem.firth else MAX_STEPS)
     limits = Limits(problem.tol, max_steps, float(jnp.finfo((rough or rows).y.dtype).eps) ** -0.65)
-    start = jnp.zeros((problem.n_coef, width), zeros.dtype)
-    return minimise(objective, stepper, start, Response.plain(zeros, zeros, spread, spread), limits, rough)
+    response = Response.plain(zeros, zeros, spread, spread)
+    return minimise(objective, stepper, start, response, limits, rough, valued=valued)
 
 
 def _anchor(base: Base, candidates: Array) -> Array:

@@ -175,7 +175,7 @@ class _Scan:
         working = self._rows(near.working)
         residuals = self._rows(near.terms.residuals)
         information, counts = working.sum(), self._rows(near.sample.counts)
-        rows = self._rows(near.design) * xp.sqrt(information)
+        rows, share = self._rows(near.design) * xp.sqrt(information), working / information
         family = self.problem.family
         problem = tiles.with_tolerance(self.problem, batch=True).replace(
             X=xp.zeros((1, len(rows), 0), rows.dtype),
@@ -193,7 +193,10 @@ class _Scan:
             problem=problem,
             design=SharedDesign.for_many(rows, pairs=refitted),
             rough=SharedDesign.for_many(rows.astype(np.float32), pairs=True) if refitted and family.tame else None,
-            share=(working / information)[:, None],
+            weighted=xp.vstack([rows.T, residuals[None]]) * share[None],
+            longest=xp.square(rows).sum(1).max(),
+            dropped=~rows.any(0)[:, None],
+            share=share[:, None],
             residuals=residuals[:, None],
             counts=counts[:, None],
             information=information,

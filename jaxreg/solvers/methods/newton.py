@@ -108,11 +108,13 @@ def minimise(
     response: Response,
     limits: Limits,
     rough: Rows | None = None,
+    *,
+    valued: bool = True,
 ) -> Outcome:
     """Minimise from `start` (k, B).
 
     `rough` is the float32 data of a `tame` family. Passes over those find slopes alone, and if they are the
-    objective's own rows there are no others.
+    objective's own rows there are no others. Unless the outcome must be `valued`, the others do the same.
     """
     rows, dtype = objective.rows, start.dtype
     eps = float(jnp.finfo(dtype).eps)
@@ -127,7 +129,7 @@ def minimise(
 
         if rough is None or not staged:
             return on(rows, valued=rough is None)
-        return lax.cond(precise, lambda: on(rows, valued=True), lambda: on(rough, valued=False))
+        return lax.cond(precise, lambda: on(rows, valued=valued), lambda: on(rough, valued=False))
 
     def advance(state: _State) -> _State:
         last = _Progress(*state.progress)
