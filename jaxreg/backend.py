@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import Any, NamedTuple, TypeVar
@@ -13,6 +14,7 @@ import numpy as np
 
 CORES = os.cpu_count() or 1
 CACHED_CELLS = 2**17  # of a block of rows that stays in a CPU's cache
+MIN_HOST_BLOCK = 1024  # rows, with fewer of which BLAS is slow
 MIN_LARGE_CELLS = 2**20  # of a design that is too costly to copy
 HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 2**36
 T = TypeVar("T")
@@ -49,13 +51,29 @@ def fetched(tree: T) -> T:
     return jax.device_get(tree) if current().accelerated else jax.tree.map(np.asarray, tree)
 
 
-def on_all_cores(work: Callable[[range], T], items: range) -> list[T]:
-    """NumPy's `work` on a share of the items for each core, if there are several to share."""
-    if (count := min(CORES, len(items) // 2)) < 2:
-        return [work(items)]
+def over_rows(work: Callable[[slice], T], n: int, width: int) -> list[T]:
+    """NumPy's `work` on each block of n rows of this width, in order. The blocks stay in cache, and share the cores."""
+    return [result for share in _on_all_cores(lambda blocks: list(map(work, blocks)), n, width) for result in share]
+
+
+def sum_over_rows(term: Callable[[slice], T], n: int, width: int) -> T:
+    """The same, with the results added up. They may be pytrees."""
+
+    def total(terms: Iterable[T]) -> T:
+        return functools.reduce(lambda first, second: jax.tree.map(np.add, first, second), terms)
+
+    return total(_on_all_cores(lambda blocks: total(map(term, blocks)), n, width))
+
+
+def _on_all_cores(work: Callable[[list[slice]], T], n: int, width: int) -> list[T]:
+    step = max(CACHED_CELLS // max(width, 1), MIN_HOST_BLOCK)
+    blocks = [slice(begin, begin + step) for begin in range(0, max(n, 1), step)]
+    if (count := min(CORES, len(blocks) // 2)) < 2:
+        return [work(blocks)]
+    ends = [len(blocks) * core // count for core in range(count + 1)]
     with ThreadPoolExecutor(count) as pool:
         # A thread does not inherit NumPy's error state.
-        shares = [pool.submit(copy_context().run, work, items[first::count]) for first in range(count)]
+        shares = [pool.submit(copy_context().run, work, blocks[slice(*span)]) for span in itertools.pairwise(ends)]
         return [share.result() for share in shares]
 
 

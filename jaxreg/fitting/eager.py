@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +58,8 @@ class Batch:
         self.typical = None
         if tiles.shares_design(self.first):
             self.typical = self.problem if draw else self.problem.select(slice(self.width))
-        self.frame = self._prepare()
+        with self._lone_blas():
+            self.frame = self._prepare()
 
     def others(self, size: int, draw: Draw, tol: Array | None) -> "Batch":
         """Other members on the same design, which is not prepared again."""
@@ -70,22 +72,30 @@ class Batch:
     def solve_like_a_member(self, problem: Problem) -> Solution:
         """Solve a problem on the batch's own X by the program that is compiled for its tiles anyway."""
         tol = self._place(tiles.with_tolerance(problem, batch=False).tol)
-        return self._gather([self._solve(self._uniform_tile(problem.weights).replace(tol=tol), 1)], 1)
+        with self._lone_blas():
+            return self._gather([self._solve(self._uniform_tile(problem.weights).replace(tol=tol), 1)], 1)
 
     def solve(self, start: Array | None = None) -> Solution:
         """Solve every member; from `start` (1, k) if that is given."""
-        if start is None and self.frame and tiles.wants_pilot(self.first, self.size):
-            pilot = self._gather([self._fetch(self._attempt(self._uniform_tile(self.frame.share.T)))], 1)
-            start = None if pilot.status[0] else pilot.coef
-        changes = {} if start is None else {"start": self._place(start)}
-        if changes and self.frame and self.frame.rotation and self.frame.rotation.curvature is not None:
-            self.frame = self._prepare(start=start)
+        with self._lone_blas():
+            start = self._pilot() if start is None else start
+            changes = {} if start is None else {"start": self._place(start)}
+            if changes and self.frame and self.frame.rotation and self.frame.rotation.curvature is not None:
+                self.frame = self._prepare(start=start)
 
-        def work(begin: int) -> Solution:
-            return self._solve((self._tile(begin) if begin else self.first).replace(**changes), self.size - begin)
+            def work(begin: int) -> Solution:
+                return self._solve((self._tile(begin) if begin else self.first).replace(**changes), self.size - begin)
 
-        with threads.lone_blas(MIN_LARGE_CELLS * self.singly):
             return self._gather(threads.walk(work, self.size, self.width, self.member_bytes), self.size)
+
+    def _lone_blas(self) -> AbstractContextManager[None]:
+        return threads.lone_blas() if self.singly else threads.lone_lapack(self.problem.n_coef)
+
+    def _pilot(self) -> Array | None:
+        if not (self.frame and tiles.wants_pilot(self.first, self.size)):
+            return None
+        pilot = self._gather([self._fetch(self._attempt(self._uniform_tile(self.frame.share.T)))], 1)
+        return None if pilot.status[0] else pilot.coef
 
     def _prepare(self, **changes: Array) -> Frame | None:
         if self.typical is None:

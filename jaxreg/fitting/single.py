@@ -10,7 +10,7 @@ from jaxreg.arrays import Array, aligned_like, as_floats
 from jaxreg.backend import MIN_LARGE_CELLS
 from jaxreg.fitting import tiles
 from jaxreg.fitting.programs import limited_jit, run
-from jaxreg.fitting.threads import lone_blas
+from jaxreg.fitting.threads import lone_blas, lone_lapack
 from jaxreg.solvers.careful import solve_carefully
 from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.solvers.shortcuts.alone import has_short_cut, solve_alone
@@ -32,10 +32,11 @@ def solve_one(problem: Problem, check: Callable[[], None]) -> Solution:
     elif on_host:
         problem = _pad_rows(problem)
     problem = as_floats(problem) if on_host else problem
-    solution = run(tiles.attempt, problem, None) if tiles.has_quick_path(problem) else None
-    if solution is None or np.asarray(solution.status).any():
-        check()
-        solution = run(_solve_carefully, problem)
+    with lone_lapack(problem.n_coef):
+        solution = run(tiles.attempt, problem, None) if tiles.has_quick_path(problem) else None
+        if solution is None or np.asarray(solution.status).any():
+            check()
+            solution = jax.block_until_ready(run(_solve_carefully, problem))
     solution = jax.device_get(solution) if on_host and backend.current().accelerated else solution
     return Solution(*(part if part is None or not on_host else np.array(part) for part in solution))
 
@@ -51,13 +52,7 @@ def short_cut(problem: Problem) -> Solution | None:
 def _aligned(X: np.ndarray) -> Array:
     """X (1, n, p) on the device, copied by all the cores."""
     aligned = aligned_like(X, jax.dtypes.canonicalize_dtype(float))
-    step = -(-X.shape[1] // (2 * backend.CORES))
-
-    def copy(beginnings: range) -> None:
-        for begin in beginnings:
-            aligned[:, begin : begin + step] = X[:, begin : begin + step]
-
-    backend.on_all_cores(copy, range(0, X.shape[1], step))
+    backend.over_rows(lambda rows: np.copyto(aligned[:, rows], X[:, rows]), *X.shape[1:])
     return jax.device_put(aligned)
 
 

@@ -13,6 +13,7 @@ import jax
 from jaxreg import backend
 from jaxreg.arrays import T, x64_enabled
 from jaxreg.fitting import devices
+from jaxreg.linalg.inverse import MAX_SWEEP_SIZE
 from jaxreg.progress import progress
 
 MAX_WORKING_BYTES = 2**29
@@ -68,6 +69,11 @@ def lone_blas(cells: int = MIN_LIMITED_CELLS) -> Iterator[None]:
             yield
     finally:
         _limiting.release()
+
+
+def lone_lapack(n_coef: int) -> contextlib.AbstractContextManager[None]:
+    """The same for a compiled solver, which hands LAPACK its Hessians if they are large."""
+    return lone_blas(8 * n_coef**2 * (n_coef > MAX_SWEEP_SIZE))
 
 
 @functools.cache

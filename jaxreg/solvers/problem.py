@@ -68,6 +68,7 @@ class Problem:
     interior: bool = static()  # whether the quick path uses the interior-point method too
     descent: Descent | None = static()
     automatic: bool = static()  # whether the model leaves the choice of solver open
+    incidental: bool = static(default=False)  # whether this is too small a part of a job to repay a compilation
 
     @property
     def size(self) -> int:

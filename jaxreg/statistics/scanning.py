@@ -82,7 +82,7 @@ def scan(
     with route.entered(), threads.lone_blas(), np.errstate(all="ignore"):
         problem = build_problem(model, data, schema, None, route, batch=False)
         check_room(source.size, 16, on_host=route.on_host)
-        near = Linearised.of(problem, data, schema, route, repeats=method.repeats)
+        near = Linearised.of(problem.replace(incidental=True), data, schema, route, repeats=method.repeats)
         if method.estimated and not route.traced and near.rounding((near.pearson() ** 2).sum()):
             raise ValueError("y is constant, or the covariates fit it exactly, so no candidate can explain more of it")
         effects = _Scan(near, problem, source, method, route, test).run()

@@ -166,7 +166,8 @@ class Rows:
         """Add up `function(rows, eta)` over the rows, on long data in blocks."""
         axis, n = self.design.row_axis, self.y.shape[self.design.row_axis]
         width = max(width, coef.size if axis else max(len(coef), coef.shape[1] * self.family.n_predictors))
-        if (n_blocks := count_blocks(n, width)) <= 2:
+        # To add up Hessians of fewer rows would take as long as to make them.
+        if (n_blocks := min(count_blocks(n, width), n // (2 * len(coef)))) <= 2:
             return function(self, self.eta(coef))
 
         def term(block: Block) -> T:

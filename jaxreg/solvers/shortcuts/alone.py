@@ -5,7 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxreg.backend import MIN_LARGE_CELLS
+from jaxreg.models.families.robust import Quantile
 from jaxreg.solvers.problem import Problem, Solution
+from jaxreg.solvers.shortcuts.band import solve_in_a_band
 from jaxreg.solvers.shortcuts.gram_paths import EPS, MARGIN, exactly
 from jaxreg.solvers.shortcuts.lines import Lines, is_open
 from jaxreg.solvers.shortcuts.moments import Moments
@@ -18,7 +20,8 @@ LEAST_OBJECTIVE = 1e-5  # of the response's mean square. Below it, the sums have
 
 
 def has_short_cut(problem: Problem) -> bool:
-    return (problem.family.quadratic or _by_rows(problem) or _by_working_set(problem)) and is_open(problem)
+    suited = problem.family.quadratic or _by_rows(problem) or _by_working_set(problem)
+    return (suited or _by_band(problem)) and is_open(problem)
 
 
 def solve_alone(problem: Problem, otherwise: Callable[[Problem], Solution]) -> Solution | None:
@@ -34,6 +37,8 @@ def solve_alone(problem: Problem, otherwise: Callable[[Problem], Solution]) -> S
             solution = _in_the_row_space(lines, otherwise)
         elif _by_moments(problem):
             solution = _from_moments(lines)
+        elif _by_band(problem):
+            solution = solve_in_a_band(lines, otherwise)
         if (solution is None or solution.status[0]) and _by_working_set(problem):
             solution = follow(lines)
     return None if solution is None or solution.status[0] else solution
@@ -47,6 +52,11 @@ def _by_rows(problem: Problem) -> bool:
     return _is_wide(problem) and is_uniform(problem) and problem.bounds is None
 
 
+def _by_band(problem: Problem) -> bool:
+    free = problem.l1 is None and problem.l2 is None and problem.bounds is None
+    return isinstance(problem.family, Quantile) and free and problem.X.size >= MIN_LARGE_CELLS
+
+
 def _by_moments(problem: Problem) -> bool:
     regular = not _is_wide(problem) if problem.l2 is not None else problem.n_columns <= problem.n_rows
     return (
@@ -58,8 +68,9 @@ def _by_moments(problem: Problem) -> bool:
 
 def _by_working_set(problem: Problem) -> bool:
     large = MIN_BLAS_COLUMNS < problem.n_columns < problem.n_rows and problem.X.size >= MIN_LARGE_CELLS
-    large = large and not (problem.family.quadratic or problem.firth)
-    return (problem.l1 is not None or large) and problem.bounds is None and problem.family.regular
+    once = problem.incidental and problem.n_columns < problem.n_rows
+    smooth = (large or once) and not (problem.family.quadratic or problem.firth)
+    return (problem.l1 is not None or smooth) and problem.bounds is None and problem.family.regular
 
 
 def _from_moments(lines: Lines) -> Solution | None:

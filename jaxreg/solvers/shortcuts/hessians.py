@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from jaxreg.backend import CACHED_CELLS, on_all_cores
+from jaxreg.backend import sum_over_rows
 from jaxreg.solvers.shortcuts.lines import Standard
 
 MIN_ROUGH = 100  # columns
@@ -67,13 +67,10 @@ class KeptHessian:
         return self._summed(chosen, roots, np.float64)
 
     def _summed(self, chosen: np.ndarray, roots: np.ndarray, dtype: type) -> np.ndarray:
-        step = max(CACHED_CELLS // max(len(chosen), 1), 1024)
         own = slice(None) if np.array_equal(chosen, np.arange(len(self.slots))) else chosen
 
-        def block(begin: int) -> np.ndarray:
-            rows = slice(begin, begin + step)
+        def block(rows: slice) -> np.ndarray:
             weighted = np.multiply(self.rows.columns[own, rows], roots[rows], dtype=dtype)
             return weighted @ weighted.T
 
-        shares = on_all_cores(lambda some: functools.reduce(np.add, map(block, some)), range(0, len(roots), step))
-        return functools.reduce(np.add, shares).astype(float)
+        return sum_over_rows(block, len(roots), len(chosen)).astype(float)

@@ -1,12 +1,11 @@
 """A least-squares problem as its Gram matrix, after which its rows are not needed."""
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxreg.arrays import Array
-from jaxreg.backend import CACHED_CELLS, on_all_cores
+from jaxreg.backend import CACHED_CELLS, sum_over_rows
 from jaxreg.solvers.geometry.basis import Scaling, scaling_of
 from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.solvers.shortcuts.lines import Lines
@@ -42,9 +41,6 @@ class _Sums(NamedTuple):
     xx: Array
     xy: Array  # (B, p)
     yy: Array
-
-    def plus(self, other: "_Sums") -> "_Sums":
-        return _Sums(*map(np.add, self, other))
 
 
 class Moments:
@@ -108,15 +104,12 @@ class Moments:
     def _over(self, weights: np.ndarray) -> _Sums:
         """In blocks that stay in cache, so that X is never copied whole."""
         rows = None if weights.all() else np.flatnonzero(weights)
-        step = max(CACHED_CELLS // max(len(self.anchor), 1), 1024)
 
-        def block(begin: int) -> _Sums:
-            some = slice(begin, begin + step) if rows is None else rows[begin : begin + step]
+        def block(places: slice) -> _Sums:
+            some = places if rows is None else rows[places]
             X, y, own = self.X[some], self.y[:, some], weights[some]
             X = X - self.anchor if self.anchor.any() or X.dtype != float else X
             scaled, loads = X if (own == 1).all() else X * np.sqrt(own)[:, None], y * own
             return _Sums(own.sum(), own @ X, y @ own, scaled.T @ scaled, loads @ X, np.vecdot(loads, y))
 
-        beginnings = range(0, max(len(weights if rows is None else rows), 1), step)
-        shares = on_all_cores(lambda some: functools.reduce(_Sums.plus, map(block, some)), beginnings)
-        return functools.reduce(_Sums.plus, shares)
+        return sum_over_rows(block, len(weights if rows is None else rows), len(self.anchor))
