@@ -1,5 +1,6 @@
 """Solving one concrete problem."""
 
+import gc
 from collections.abc import Callable
 
 import jax
@@ -26,19 +27,12 @@ def solve_one(problem: Problem, check: Callable[[], None]) -> Solution:
     problem = tiles.with_tolerance(problem, batch=False)
     if on_host and (found := short_cut(problem)):
         return found
-    if on_host and problem.X.size >= MIN_LARGE_CELLS:
-        X = problem.X
-        problem = problem.replace(X=jax.device_put(as_floats(X)) if backend.current().accelerated else _aligned(X))
-    elif on_host:
-        problem = _pad_rows(problem)
-    problem = as_floats(problem) if on_host else problem
-    with lone_lapack(problem.n_coef):
-        solution = run(tiles.attempt, problem, None) if tiles.has_quick_path(problem) else None
-        if solution is None or np.asarray(solution.status).any():
-            check()
-            solution = jax.block_until_ready(run(_solve_carefully, problem))
-    solution = jax.device_get(solution) if on_host and backend.current().accelerated else solution
-    return Solution(*(part if part is None or not on_host else np.array(part) for part in solution))
+    if not on_host:
+        return _solve(problem, check)
+    problem = _pad_rows(problem) if problem.X.size < MIN_LARGE_CELLS else problem.replace(X=_placed(problem.X))
+    solution = _solve(as_floats(problem), check)
+    solution = jax.device_get(solution) if backend.current().accelerated else solution
+    return Solution(*(part if part is None else np.array(part) for part in solution))
 
 
 def short_cut(problem: Problem) -> Solution | None:
@@ -49,8 +43,20 @@ def short_cut(problem: Problem) -> Solution | None:
         return solve_alone(tiles.with_tolerance(problem, batch=False), lambda smaller: solve_one(smaller, lambda: None))
 
 
-def _aligned(X: np.ndarray) -> Array:
-    """X (1, n, p) on the device, copied by all the cores."""
+def _solve(problem: Problem, check: Callable[[], None]) -> Solution:
+    with lone_lapack(problem.n_coef):
+        solution = run(tiles.attempt, problem, None) if tiles.has_quick_path(problem) else None
+        if solution is not None and not np.asarray(solution.status)[0]:
+            return solution
+        check()
+        return jax.block_until_ready(run(_solve_carefully, problem))
+
+
+def _placed(X: np.ndarray) -> Array:
+    """A large X (1, n, p) on the device. For a CPU, all the cores copy it."""
+    if backend.current().accelerated:
+        return jax.device_put(as_floats(X))
+    gc.collect(0)  # until which JAX keeps the last fit's copy
     aligned = aligned_like(X, jax.dtypes.canonicalize_dtype(float))
     backend.over_rows(lambda rows: np.copyto(aligned[:, rows], X[:, rows]), *X.shape[1:])
     return jax.device_put(aligned)

@@ -114,7 +114,7 @@ def bias_variance(
         truth.check(family)
         check_values(reader.family, data._replace(y=data.y + reader.family.typical_mean), schema)
 
-    with route.entered(), lone_blas(max(truth.X_test.size, size)), progress(0 if route.traced else size * len(cases)):
+    with route.entered(), lone_blas(), progress(0 if route.traced else size * len(cases)):
         judge = truth.judge(reader.family, family, route)
         X, shape = judge.rows.X, judge.rows.y.shape
         if is_model:

@@ -35,9 +35,14 @@ class Traceable:
 
         rows, sound = self._rows(problem, nuisance)
         axis, eta = rows.design.row_axis, rows.eta(self.scaling.from_user(coef))
-        finite = jnp.isfinite(rows.each("slope", eta)).reshape(-1, *eta.shape[-2:]).all(0)
-        finite &= jnp.isfinite(rows.each("loss", eta)) & jnp.moveaxis(self.finite, 1, axis)
-        self.usable = sound & finite & jnp.expand_dims(ok, axis)
+        probe = rows.each("loss", eta) + (0 * rows.each("slope", eta)).reshape(-1, *eta.shape[-2:]).sum(0)
+        sound &= jnp.moveaxis(self.finite, 1, axis)
+        # Outside a conditional, XLA would work the mask out again inside every kernel that reads it.
+        self.usable = lax.cond(
+            ok.any(),
+            lambda: jnp.isfinite(probe) & sound & jnp.expand_dims(ok, axis),
+            lambda: jnp.zeros(probe.shape, bool),
+        )
 
     def rows(self, problem: Problem, nuisance: Array | None) -> Rows:
         return self._rows(self._tamed(problem), nuisance)[0]
