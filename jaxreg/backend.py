@@ -71,10 +71,11 @@ def _on_all_cores(work: Callable[[list[slice]], T], n: int, width: int) -> list[
     if (count := min(CORES, len(blocks) // 2)) < 2:
         return [work(blocks)]
     ends = [len(blocks) * core // count for core in range(count + 1)]
-    with ThreadPoolExecutor(count) as pool:
+    first, *others = (blocks[slice(*span)] for span in itertools.pairwise(ends))
+    with ThreadPoolExecutor(count - 1) as pool:
         # A thread does not inherit NumPy's error state.
-        shares = [pool.submit(copy_context().run, work, blocks[slice(*span)]) for span in itertools.pairwise(ends)]
-        return [share.result() for share in shares]
+        shares = [pool.submit(copy_context().run, work, own) for own in others]
+        return [work(first), *(share.result() for share in shares)]
 
 
 def cpu() -> Backend:

@@ -15,7 +15,9 @@ MAX_DENSIFIED = 2**28
 
 
 def is_frame(value: object) -> bool:
-    return not isinstance(value, np.ndarray | jax.Array | None) and nw.dependencies.is_into_dataframe(value)
+    if isinstance(value, np.ndarray | jax.Array | float | None) or nw.dependencies.is_pandas_series(value):
+        return False  # which narwhals takes far longer to tell
+    return nw.dependencies.is_into_dataframe(value)
 
 
 def column_names(value: Any) -> tuple[str, ...] | None:
@@ -68,8 +70,13 @@ def check_same_index(arguments: Mapping[str, Any]) -> None:
 
 
 def _to_numpy(name: str, value: Any) -> np.ndarray:
+    """Plain numbers are far quicker to convert whole than a column at a time."""
     if nw.dependencies.is_pandas_dataframe(value) and all(_is_plain(dtype) for dtype in set(value.dtypes)):
-        return np.ascontiguousarray(value.to_numpy(float))  # far quicker than a column at a time
+        return np.ascontiguousarray(value.to_numpy(float))
+    if nw.dependencies.is_pandas_series(value) and _is_plain(value.dtype):
+        return value.to_numpy(float)
+    if nw.dependencies.is_polars_dataframe(value) and all(own.is_float() or own.is_integer() for own in value.dtypes):
+        return value.cast(nw.dependencies.get_polars().Float64).to_numpy(order="c").reshape(value.shape)
     if is_frame(value):
         frame = nw.from_native(value, eager_only=True)
         columns = [_numbers(f"{name} column {column.name!r}", column) for column in frame.iter_columns()]

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, masked, namespace, replaced
+from jaxreg.backend import sum_over_rows
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import effective_rows, read_new
 from jaxreg.inputs.route import Route
@@ -15,6 +16,7 @@ from jaxreg.inputs.values import check_values
 from jaxreg.solvers.problem import Problem
 
 MAX_CELLS = 2**20  # of predictions at a time
+MAX_CANCELLATION = 1e5
 
 
 class NewRows(NamedTuple):
@@ -69,6 +71,8 @@ class NewRows(NamedTuple):
 
     def score(self, fit: Fit) -> Array:
         if fit.family.quadratic and namespace(fit.coef, self.X) is np:  # far quicker than a round trip through JAX
+            if (scores := self._by_moments(fit)) is not None:
+                return scores
             residuals = self.predict(fit)
             residuals -= np.where(self.weights > 0, self.y, 0)
             return np.square(residuals, out=residuals) @ self.weights / (2 * self.weights.sum())
@@ -79,6 +83,30 @@ class NewRows(NamedTuple):
         if not is_traced(fits) and not fits.null_vector.any():
             return namespace(fits.status).ones((*fits.status.shape, 1), bool)
         return replaced(_plain(fits), status=0 * fits.status).estimable(self.X)
+
+    def _by_moments(self, fits: Fit) -> np.ndarray | None:
+        """Squared errors from one Gram matrix, about the last fit; if that is the quicker, and keeps their digits."""
+        (n, p), y = self.X.shape, self.y.reshape(-1, len(self.X))
+        plain = fits.schema.features is None and fits.status.ndim == len(y) == 1
+        if not (plain and 2 * p <= len(fits) <= n // 4):
+            return None
+        anchor, last = self.X[self.weights.argmax()], fits.coef[-1]
+        levels = fits.intercept + fits.coef @ anchor
+        y = np.where(self.weights > 0, y[0] - (0 if self.offset is None else self.offset) - levels[-1], 0)
+
+        def gram(rows: slice) -> np.ndarray:
+            columns = np.ones((p + 2, len(y[rows])))
+            np.subtract(self.X[rows].T, anchor[:, None], out=columns[2:])
+            columns[1] = last @ columns[2:] - y[rows]
+            columns *= np.sqrt(self.weights[rows])
+            return columns @ columns.T
+
+        matrix = sum_over_rows(gram, n, p) / (2 * self.weights.sum())
+        ways = np.column_stack([levels - levels[-1], np.ones(len(levels)), fits.coef - last])
+        scores = np.vecdot(ways @ matrix, ways)
+        return (
+            scores if (np.square(abs(ways) @ np.sqrt(matrix.diagonal())) <= MAX_CANCELLATION * scores).all() else None
+        )
 
 
 def _plain(fit: Fit) -> Fit:

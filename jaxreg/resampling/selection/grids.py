@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array, fresh
-from jaxreg.backend import check_room
+from jaxreg.backend import check_room, sum_over_rows
 from jaxreg.fitting import eager, implicit, tiles
 from jaxreg.fitting.prediction import linear
 from jaxreg.fitting.tiles import result_numbers
@@ -58,9 +59,19 @@ def _ends(problem: Problem, route: Route) -> tuple[Array, Array]:
     share = route.cast(problem.weights) / problem.weights.sum()
     X = route.cast(problem.X[0])
     X = X if not route.traced and share.all() else xp.where(share.T > 0, X, 0)
-    moved = X - X[xp.argmax(share)][None]
-    mean = _times(share, moved)
-    variance = xp.maximum(xp.einsum("n,nk,nk->k", share[0], moved, moved)[None] - mean * mean, 0)
+    anchor = X[xp.argmax(share)][None]
+
+    def summed(term: Callable[[Array, slice], Array]) -> Array:
+        """Of the rows, measured from one of them; so a column loses nothing to a large mean."""
+        whole = slice(None)
+        return (
+            sum_over_rows(lambda rows: term(X[rows] - anchor, rows), *X.shape) if xp is np else term(X - anchor, whole)
+        )
+
+    mean, square = summed(
+        lambda moved, rows: xp.stack([_times(share[:, rows], each) for each in (moved, moved * moved)])
+    )
+    variance = xp.maximum(square - mean * mean, 0)
     unit = xp.sqrt(variance) if problem.standardize else xp.ones_like(variance)
     l1, l2 = (
         0 * unit if term is None else term[:, first:k] * unit**power
@@ -72,8 +83,9 @@ def _ends(problem: Problem, route: Route) -> tuple[Array, Array]:
     if first:  # their mean is 0 but for rounding, which must not pass for a signal
         slopes = slopes - slopes[..., xp.argmax(share), None]
         slopes = slopes - (slopes * share[None]).sum(2, keepdims=True)
-    gradient = _times(slopes * share[None], moved if first else X)  # (B, classes, p)
-    pull = abs(gradient)
+    loads = slopes * share[None]
+    gradient = summed(lambda moved, rows: _times(loads[..., rows], moved)) if first else _times(loads, X)
+    pull = abs(gradient)  # (B, classes, p)
     if problem.bounds is not None:
         low, high = (bound[None, :, first:k] for bound in problem.bounds)
         pull = xp.where(xp.where(gradient > 0, low < 0, high > 0), pull, 0)

@@ -24,7 +24,7 @@ MAX_ROUNDS = 3
 def solve_in_a_band(lines: Lines, solve: Callable[[Problem], Solution]) -> Solution | None:
     problem = lines.problem
     assert isinstance(problem.family, Quantile)
-    tau, n = problem.family.tau[0], np.count_nonzero(problem.weights)
+    tau, n = problem.family.tau[0], int(np.count_nonzero(problem.weights))
     if not 0 < tau < 1 or LEAST_SAVING * (size := _size(n, problem.n_coef, tau)) > n:
         return None
     rows = lines.standardised()
@@ -69,7 +69,7 @@ def solve_in_a_band(lines: Lines, solve: Callable[[Problem], Solution]) -> Solut
     return None
 
 
-def _size(n: float, k: int, tau: float) -> int:
+def _size(n: int, k: int, tau: float) -> int:
     """The rows of each fit: a power of two, so that few programs serve every n.
 
     A sample of m rows leaves `n * sqrt(k * tau * (1 - tau) / m)` within one standard error on each side.
