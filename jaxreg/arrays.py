@@ -109,6 +109,15 @@ def members_from(begin: int, width: int, size: int) -> np.ndarray:
     return np.minimum(np.arange(begin, begin + width, dtype=np.int32), size - 1)
 
 
+def rows_at(values: Array, rows: Any) -> Array:
+    """`values[rows]`, for indices or a slice. NumPy's `take` is the faster, but first copies all of an array that is not contiguous."""
+    if not (isinstance(values, np.ndarray) and isinstance(rows, np.ndarray)):
+        return values[rows]
+    if not values.strides[0] and len(values):  # as default weights are
+        return np.broadcast_to(values[0], rows.shape + values.shape[1:])
+    return values.take(rows, axis=0) if values.flags.c_contiguous else values[rows]
+
+
 def put(tree: T, members: np.ndarray, new: T) -> None:
     """Overwrite these members of a pytree of NumPy arrays, in place."""
     for part, own in zip(jax.tree.leaves(tree), jax.tree.leaves(new), strict=True):

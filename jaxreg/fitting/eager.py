@@ -124,9 +124,11 @@ class Batch:
         solution = self._fetch(attempted := self._attempt(tile))
         if not len(pending := np.flatnonzero(np.asarray(solution.status)[:count])):
             return solution
-        if self.on_host and backend.current().accelerated and tile.n_rows * tile.n_coef < MIN_LARGE_CELLS:
-            return _settle_on_the_host(tile, solution, pending)
-        return self._fetch(self.spread.call(tiles.settle, tile, attempted, np.arange(len(solution.status)) < count))
+        with threads.lone_lapack(tile.n_coef, careful=True):
+            if self.on_host and backend.current().accelerated and tile.n_rows * tile.n_coef < MIN_LARGE_CELLS:
+                return _settle_on_the_host(tile, solution, pending)
+            settled = self.spread.call(tiles.settle, tile, attempted, np.arange(len(solution.status)) < count)
+            return self._fetch(jax.block_until_ready(settled))
 
     def _fetch(self, solution: Solution) -> Solution:
         return backend.fetched(solution) if self.on_host else solution

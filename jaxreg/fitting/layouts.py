@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxreg import backend
-from jaxreg.arrays import Array, T, joined, members_from
+from jaxreg.arrays import Array, T, joined, members_from, rows_at
 from jaxreg.fitting import implicit, staged, threads
 from jaxreg.fitting.devices import over_the_mesh
 from jaxreg.fitting.eager import Batch
@@ -122,7 +122,7 @@ class Partition:
     def take(self, problem: Problem, members: np.ndarray, length: int) -> Problem:
         """These groups, each padded to this length with rows of weight 0."""
         rows, xp = self._rows(members, length), self.route.xp
-        own = {name: _at(getattr(problem, name)[0], rows) for name in ROW_FIELDS}
+        own = {name: rows_at(getattr(problem, name)[0], rows) for name in ROW_FIELDS}
         own["weights"] = xp.where(np.arange(length) < self.sizes[members, None], own["weights"], False)
         return problem.select(members).replace(**own)
 
@@ -188,13 +188,6 @@ class Partition:
 
 
 Layout = Stack | Partition
-
-
-def _at(values: Array, rows: np.ndarray) -> Array:
-    """`take` is the faster, but first copies all of an array that is not contiguous."""
-    if isinstance(values, np.ndarray) and not values.strides[0]:  # as default weights are
-        return np.broadcast_to(values[0], rows.shape + values.shape[1:])
-    return values.take(rows, axis=0) if isinstance(values, np.ndarray) and values.flags.c_contiguous else values[rows]
 
 
 def _rounded_up(sizes: np.ndarray) -> np.ndarray:

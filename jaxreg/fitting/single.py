@@ -44,11 +44,13 @@ def short_cut(problem: Problem) -> Solution | None:
 
 
 def _solve(problem: Problem, check: Callable[[], None]) -> Solution:
-    with lone_lapack(problem.n_coef):
-        solution = run(tiles.attempt, problem, None) if tiles.has_quick_path(problem) else None
-        if solution is not None and not np.asarray(solution.status)[0]:
-            return solution
-        check()
+    if tiles.has_quick_path(problem):
+        with lone_lapack(problem.n_coef):
+            solution = run(tiles.attempt, problem, None)
+            if not np.asarray(solution.status)[0]:
+                return solution
+    check()
+    with lone_lapack(problem.n_coef, careful=True):
         return jax.block_until_ready(run(_solve_carefully, problem))
 
 

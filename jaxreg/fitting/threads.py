@@ -21,6 +21,7 @@ MIN_THREADED_CELLS = 2**23
 MIN_LIMITED_CELLS = 2**12  # with fewer it takes one anyway
 
 _limiting = threading.Lock()
+_limits: list[Any] = []  # the same, once for each caller that wants it
 
 
 def walk(work: Callable[[int], T], size: int, width: int, member_bytes: int, counts: int = 1) -> list[T]:
@@ -60,20 +61,24 @@ def walk(work: Callable[[int], T], size: int, width: int, member_bytes: int, cou
 @contextlib.contextmanager
 def lone_blas(cells: int = MIN_LIMITED_CELLS) -> Iterator[None]:
     """Keep BLAS to one thread, unless its matrices are large. Its idle threads spin, and halve the others' speed."""
-    # The limit is the whole process's, so only one caller may set it and put it back.
-    if not MIN_LIMITED_CELLS <= cells < MIN_THREADED_CELLS or not _limiting.acquire(blocking=False):
+    if not MIN_LIMITED_CELLS <= cells < MIN_THREADED_CELLS:
         yield
         return
+    # The limit is the whole process's, so the first caller sets it and the last puts it back.
+    with _limiting:
+        _limits.append(_limits[0] if _limits else _thread_pools().limit(limits=1, user_api="blas"))
     try:
-        with _thread_pools().limit(limits=1, user_api="blas"):
-            yield
+        yield
     finally:
-        _limiting.release()
+        with _limiting:
+            limit = _limits.pop()
+            if not _limits:
+                limit.restore_original_limits()
 
 
-def lone_lapack(n_coef: int) -> contextlib.AbstractContextManager[None]:
-    """The same for a compiled solver, which hands LAPACK its Hessians if they are large."""
-    return lone_blas(8 * n_coef**2 * (n_coef > MAX_SWEEP_SIZE))
+def lone_lapack(n_coef: int, *, careful: bool = False) -> contextlib.AbstractContextManager[None]:
+    """The same for a compiled solver. The quick path calls LAPACK only for large Hessians."""
+    return lone_blas(max(8 * n_coef**2, MIN_LIMITED_CELLS) if careful or n_coef > MAX_SWEEP_SIZE else 0)
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, masked, namespace, replaced
+from jaxreg.arrays import Array, is_traced, masked, namespace, replaced, rows_at
 from jaxreg.backend import sum_over_rows
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import effective_rows, read_new
@@ -55,7 +55,7 @@ class NewRows(NamedTuple):
     def take(self, rows: Any) -> "NewRows":
         y, offset = self.y, self.offset
         return NewRows(
-            self.X[rows],
+            rows_at(self.X, rows),
             y if y is None else y[..., rows],
             self.weights[rows],
             offset if offset is None else offset[rows],

@@ -48,7 +48,7 @@ def _by_fold(search: Search, folds: Folds, rows: NewRows, scoring: Metric | None
         for i, test in enumerate(tests):
             fits = search.fits(jax.tree.map(lambda part, i=i: part[i * size : (i + 1) * size], solution))
             held = rows._replace(weights=test * rows.weights)
-            scores.append(_score(fits, held if is_traced(test) else held.take(np.flatnonzero(test)), scoring))
+            scores.append(_score(fits, held if is_traced(test) else held.take(np.flatnonzero(test != 0)), scoring))
     return search.paths.route.xp.stack(scores, axis=1)
 
 

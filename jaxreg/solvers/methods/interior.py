@@ -14,6 +14,7 @@ from jaxreg.solvers.objective.response import Response
 
 REACH = 0.9995  # of the way to the boundary
 GAP = 1e-3  # relative to the objective, as a multiple of the tolerance
+MAX_STRAY = 100  # from the start, in units of the response's spread
 LIGHT = 0.25  # of the mean weight. A lighter row has as much of the barrier as this, or it would block every step
 
 
@@ -94,6 +95,8 @@ def solve_by_interior_point(
         balanced = system.imbalance <= balance * (1 if exact else lax.rsqrt(jnp.maximum(condition, 1)))
         converged = state.running & balanced & (closed | exhausted) & ~system.clouded
         sound = jnp.isfinite(after + size)
+        if pull is not None:  # the rows that are left may be too few to hold the fit
+            sound &= jnp.abs(new.coef - start).max(0) < MAX_STRAY * response.spread
 
         moving = state.running & sound
         rows_moving = jnp.expand_dims(moving, axis)

@@ -56,7 +56,10 @@ def solve_by_shortlist(
     smoothed = _smooth(objective, rough, start, response, limits)
 
     residual = rows.y - rows.eta(smoothed.coef)
-    distance = jnp.where(rows.weights > 0, jnp.abs(residual).astype(jnp.float32) / rough.design.row_lengths(), jnp.inf)
+    # In a direction that m rows hold, their lengths go as m**-0.5, and the smoothed fit's error as m**-0.75.
+    lengths = rough.design.row_lengths()
+    doubt = lengths * jnp.sqrt(lengths)
+    distance = jnp.where(rows.weights > 0, jnp.abs(residual).astype(jnp.float32) / doubt, jnp.inf)
     nearness, near = lax.top_k(-jnp.moveaxis(distance, axis, 1), size)
 
     def shortlisted(values: Array) -> Array:

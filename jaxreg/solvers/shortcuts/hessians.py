@@ -47,9 +47,12 @@ class KeptHessian:
         self.slots = np.full(len(rows.columns), -1)
         self.matrix, self.eta = np.empty((0, 0)), np.full(1, np.nan)
 
-    def block(self, chosen: np.ndarray, eta: np.ndarray, curvature: np.ndarray) -> np.ndarray:
+    def serves(self, chosen: np.ndarray, eta: np.ndarray) -> bool:
         near = self.steady and np.abs(eta - self.eta).max() <= min(DRIFT_PER_COLUMN * len(chosen), MAX_DRIFT)
-        if not (near and (self.slots[chosen] >= 0).all()):
+        return bool(near and (self.slots[chosen] >= 0).all())
+
+    def block(self, chosen: np.ndarray, eta: np.ndarray, curvature: np.ndarray) -> np.ndarray:
+        if not self.serves(chosen, eta):
             self.matrix, self.eta = self._gram(chosen, np.sqrt(self.rows.share * curvature)), eta
             self.slots[:] = -1
             self.slots[chosen] = np.arange(len(chosen))

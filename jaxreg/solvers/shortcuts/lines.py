@@ -39,7 +39,7 @@ class Lines(NamedTuple):
     def standardised(self) -> "Standard":
         problem, kept = self.problem, self.problem.weights[0] > 0
         X, y, offset, weights = (
-            np.asarray(part if kept.all() else part[:, kept], float)
+            np.asarray(part if kept.all() else part.compress(kept, 1), float)
             for part in (problem.X, problem.y, problem.offset, problem.weights)
         )
         columns, scaling = standard_columns(X, share := weights / weights.sum(), problem.intercept)

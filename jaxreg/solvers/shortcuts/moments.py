@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, rows_at
 from jaxreg.backend import CACHED_CELLS, sum_over_rows
 from jaxreg.solvers.geometry.basis import Scaling, scaling_of
 from jaxreg.solvers.problem import Problem, Solution
@@ -47,7 +47,7 @@ class Moments:
     """Of a problem's rows, and so cheaply of any weights that lack only a few of them."""
 
     def __init__(self, problem: Problem) -> None:
-        self.X = problem.X[0]
+        self.X, self.given = problem.X[0], problem.weights
         self.y = np.subtract(problem.y, problem.offset, dtype=float)
         self.heaviest = float(problem.weights.max())  # in units of which no sum overflows or underflows
         self.weights = np.divide(problem.weights[0], self.heaviest, dtype=float)
@@ -65,7 +65,7 @@ class Moments:
     def gram(self, lines: Lines) -> Gram | None:
         """For the weights of these lines; None if too many digits would be lost."""
         problem, first = lines.problem, int(lines.problem.intercept)
-        sums = self._reweighted(np.divide(problem.weights[0], self.heaviest, dtype=float))
+        sums = self.sums if problem.weights is self.given else self._reweighted(problem.weights[0])
         places = np.flatnonzero(self.varying)
         _, mean, level, matrix, moments, squares = (part / sums.total for part in sums)
         variance = matrix.diagonal() - mean * mean
@@ -95,6 +95,7 @@ class Moments:
         return bool((self.X[:, ~self.varying][self.weights != 0] == self.anchor[~self.varying]).all())
 
     def _reweighted(self, weights: np.ndarray) -> _Sums:
+        weights = np.divide(weights, self.heaviest, dtype=float)
         if not (lost := self.weights - weights).any():
             return self.sums
         if (lost < 0).any() or 2 * lost.sum() > self.sums.total:
@@ -103,11 +104,11 @@ class Moments:
 
     def _over(self, weights: np.ndarray) -> _Sums:
         """In blocks that stay in cache, so that X is never copied whole."""
-        rows = None if weights.all() else np.flatnonzero(weights)
+        rows = None if weights.all() else np.flatnonzero(weights != 0)
 
         def block(places: slice) -> _Sums:
             some = places if rows is None else rows[places]
-            X, y, own = self.X[some], self.y[:, some], weights[some]
+            X, y, own = rows_at(self.X, some), rows_at(self.y.T, some).T, weights[some]
             X = X - self.anchor if self.anchor.any() or X.dtype != float else X
             scaled, loads = X if (own == 1).all() else X * np.sqrt(own)[:, None], y * own
             return _Sums(own.sum(), own @ X, y @ own, scaled.T @ scaled, loads @ X, np.vecdot(loads, y))

@@ -31,12 +31,20 @@ class Face(NamedTuple):
 
 
 def pivot(
-    hessian: np.ndarray, linear: np.ndarray, kinks: Kinks, start: np.ndarray, signs: np.ndarray, room: int, slack: float
+    hessian: np.ndarray,
+    linear: np.ndarray,
+    kinks: Kinks,
+    start: np.ndarray,
+    signs: np.ndarray,
+    room: int,
+    slack: float,
+    last: Face | None = None,
 ) -> Face | None:
     """Minimise `coef @ (linear + hessian @ coef / 2)` and the kinks, with at most `room` coefficients other than 0.
 
     This is block principal pivoting (Júdice and Pires, 1994) from a guess at the `signs`. It changes all wrong signs
     at once. If that stops helping, it begins again from `start` and changes one at a time, never going uphill.
+    The `last` face on this Hessian lends its factor.
     """
     from scipy.linalg import lapack  # slow to import
 
@@ -49,9 +57,11 @@ def pivot(
             signs[active[np.argsort(-np.where(free | (start != 0), np.inf, excess)[active])[room:]]] = 0
             (active,) = np.logical_or(signs, free).nonzero()
         coef, factor = np.zeros(len(start)), np.ones((0, 0))
-        if len(active):
+        forces = -(linear + kinks.slopes(signs))[active]
+        if len(active) and last and np.array_equal(active, last.active):
+            factor, coef[active] = last.factor, lapack.dpotrs(last.factor, forces, 1)[0]
+        elif len(active):
             face = hessian[active].take(active, 1).T
-            forces = -(linear + kinks.slopes(signs))[active]
             factor, coef[active], failed = lapack.dposv(face, forces, 1, overwrite_a=True)
             if failed:
                 return None

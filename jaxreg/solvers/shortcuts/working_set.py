@@ -106,7 +106,7 @@ class _Walk:
         )
         candidates = (signs != 0) | (np.abs(self.gradient) > (2 * alpha - max(last, alpha)) * self.l1)
 
-        face, stride, stalls = None, np.inf, 0
+        face, held, stride, stalls = None, np.empty(0), np.inf, 0
         for n_steps in range(MAX_STEPS):
             pull = self.gradient + l2 * self.coef
             residual = np.where(self.coef == 0, np.abs(pull) - l1, np.abs(pull + l1 * np.sign(self.coef)))
@@ -125,17 +125,19 @@ class _Walk:
             chosen = np.concatenate([np.flatnonzero(free), np.flatnonzero(candidates & self.present & ~free)])
             if n_steps:
                 signs = np.where(self.coef != 0, np.sign(self.coef), -np.sign(pull) * (residual > 0))
-            hessian = (
-                self.gram.block(chosen) if self.family.quadratic else self.kept.block(chosen, self.eta, self.curvature)
-            )
+            if not (face and np.array_equal(chosen, held) and self.kept.serves(chosen, self.eta)):
+                face, held, hessian = None, chosen, self._hessian(chosen)
+                hessian.flat[:: len(chosen) + 1] += l2[chosen] + DAMPING * level
             room = len(self.y) if not l2.any() else len(chosen)
-            hessian.flat[:: len(chosen) + 1] += l2[chosen] + DAMPING * level
             start, kinks = self.coef[chosen], Kinks(*[l1[chosen]] * 2)
-            face = pivot(hessian, pull[chosen] - hessian @ start, kinks, start, signs[chosen], room, rounding / 2)
+            face = pivot(hessian, pull[chosen] - hessian @ start, kinks, start, signs[chosen], room, rounding / 2, face)
             if face is None or not self._advance(alpha, chosen, face.coef):
                 return None
             stride = np.abs(face.coef - start).max(initial=0)
         return None
+
+    def _hessian(self, chosen: np.ndarray) -> np.ndarray:
+        return self.gram.block(chosen) if self.family.quadratic else self.kept.block(chosen, self.eta, self.curvature)
 
     def _is_near(self, face: Face, residual: float, rounding: float, stride: float, *, ridged: bool) -> bool:
         """Whether the optimum is within the tolerance, after a step of this `stride` on this face."""
