@@ -4,12 +4,13 @@ Each loss is `f(prediction, target, ...)`, with the prediction on the link scale
 must have the same shape. Values, slopes and curvatures in the prediction are right at zero and in the tails.
 """
 
+import importlib
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -31,7 +32,7 @@ __all__ = [
 
 def squared(prediction: ArrayLike, target: ArrayLike) -> Array:
     """Half the squared error, `(prediction - target)**2 / 2`."""
-    return optax.losses.l2_loss(*_pair(prediction, target))
+    return _optax().l2_loss(*_pair(prediction, target))
 
 
 def cross_entropy(prediction: ArrayLike, target: ArrayLike) -> Array:
@@ -49,7 +50,7 @@ def softmax_cross_entropy(prediction: ArrayLike, target: ArrayLike) -> Array:
     if jnp.issubdtype(target.dtype, jnp.integer) and target.shape == logits.shape[:-1]:
         known = (target >= 0) & (target < logits.shape[-1])
         target = jnp.where(known[..., None], jax.nn.one_hot(target, logits.shape[-1], dtype=logits.dtype), jnp.nan)
-    return optax.losses.safe_softmax_cross_entropy(*_pair(logits, target))
+    return _optax().safe_softmax_cross_entropy(*_pair(logits, target))
 
 
 def poisson_deviance(prediction: ArrayLike, target: ArrayLike) -> Array:
@@ -96,7 +97,7 @@ def pinball(prediction: ArrayLike, target: ArrayLike, tau: ArrayLike = 0.5) -> A
 def huber(prediction: ArrayLike, target: ArrayLike, delta: ArrayLike = 1.0) -> Array:
     """`r**2 / 2` for residuals up to `delta`, and `delta * (|r| - delta / 2)` beyond."""
     prediction, target = _pair(prediction, target)
-    return optax.losses.huber_loss(prediction, target, delta=_parameter("delta", delta, prediction, 0))
+    return _optax().huber_loss(prediction, target, delta=_parameter("delta", delta, prediction, 0))
 
 
 def l1(coef: ArrayLike) -> Array:
@@ -107,7 +108,7 @@ def l1(coef: ArrayLike) -> Array:
 
 def l2(coef: ArrayLike) -> Array:
     """`coef**2 / 2`."""
-    return optax.losses.l2_loss(_floating(coef))
+    return _optax().l2_loss(_floating(coef))
 
 
 @jax.custom_jvp
@@ -157,3 +158,8 @@ def _parameter(name: str, value: ArrayLike, prediction: Array, low: float, high:
     if jnp.broadcast_shapes(value.shape, prediction.shape) != prediction.shape:
         raise ValueError(f"{name} has shape {value.shape}, which does not broadcast to {prediction.shape}")
     return jnp.broadcast_to(value, prediction.shape)
+
+
+def _optax() -> Any:
+    """Its losses, which are slow to import."""
+    return importlib.import_module("optax.losses")

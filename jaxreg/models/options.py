@@ -3,11 +3,13 @@
 import dataclasses
 import math
 from numbers import Integral
-
-import optax
+from typing import TYPE_CHECKING
 
 from jaxreg.arrays import Array, pytree, static
 from jaxreg.models.numbers import Rule, check_number
+
+if TYPE_CHECKING:
+    import optax
 
 _TOLERANCE = Rule("a positive number", lambda tol: (tol > 0) & (tol < math.inf) & (tol.ndim == 0))
 _COUNT = Rule("a positive integer", lambda n: n.ndim == 0 and 1 <= n < math.inf and n % 1 == 0)
@@ -58,12 +60,14 @@ class Optax(Solver):
             taken once an epoch (SVRG), so that its noise dies away without a schedule.
     """
 
-    optimizer: optax.GradientTransformation = static()
+    optimizer: "optax.GradientTransformation" = static()
     _: dataclasses.KW_ONLY
     batch_size: int | None = static(default=None)
     max_steps: Array = 10_000
 
     def __post_init__(self) -> None:
+        import optax  # slow to import
+
         Solver.__post_init__(self)
         if not isinstance(self.optimizer, optax.GradientTransformation):
             raise ValueError(f"Optax: optimizer must be like optax.adam(0.01), got {self.optimizer!r}")

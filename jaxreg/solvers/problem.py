@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from jaxreg.arrays import Array, namespace, pytree, replaced, static
 from jaxreg.linalg.products import MAX_UNROLLED
@@ -34,7 +33,7 @@ class Status(enum.IntEnum):
 
 
 class Descent(NamedTuple):
-    optimizer: optax.GradientTransformation
+    optimizer: Any  # one of optax's
     batch_size: int | None
 
 

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import lax
 
 from jaxreg.arrays import Array
@@ -32,6 +31,8 @@ class _State(NamedTuple):
 
 
 def descend(objective: Objective, descent: Descent, start: Array, response: Response, limits: Limits) -> Outcome:
+    import optax  # slow to import
+
     term = objective.term
     optimizer = optax.with_extra_args_support(descent.optimizer)
     n = len(objective.rows.y)
