@@ -110,7 +110,7 @@ def members_from(begin: int, width: int, size: int) -> np.ndarray:
 
 
 def rows_at(values: Array, rows: Any) -> Array:
-    """`values[rows]`, for indices or a slice. NumPy's `take` is the faster, but first copies all of an array that is not contiguous."""
+    """At indices or a slice. NumPy's `take` is the faster, but first copies all of an array that is not contiguous."""
     if not (isinstance(values, np.ndarray) and isinstance(rows, np.ndarray)):
         return values[rows]
     if not values.strides[0] and len(values):  # as default weights are

@@ -66,6 +66,23 @@ def test_scores_equal_a_loop_of_fit(name, p, penalty, options):
     assert len(cv.to_frame()) == cv.scores.size
 
 
+@pytest.mark.parametrize("noise", [1, 1e-7])
+def test_many_least_squares_fits_are_scored_as_each_is(noise):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(600, 3)) + np.array([0, 1e6, -5])
+    rows = {"weights": rng.integers(0, 4, 600), "offset": rng.normal(size=600)}
+    y = (X - X.mean(0)) @ [1, -2, 0] + rows["offset"] + noise * rng.normal(size=600)
+    X[rows["weights"] == 0] = y[rows["weights"] == 0, None] = np.nan
+    cv = cross_validate(LASSO, X, y, folds=3, alphas=np.geomspace(1, 1e-3, 8), **rows)
+    np.testing.assert_allclose(cv.fold_scores, by_loop(cv, LASSO, X, y, **rows), rtol=1e-6)
+
+
+def test_the_grid_of_long_data_begins_where_the_first_column_enters():
+    X, y = simulate("gaussian", n=150_000)
+    top = abs((y - y.mean()) @ (X - X.mean(0)) / X.std(0)).max() / len(y)
+    np.testing.assert_allclose(jaxreg.path(LASSO, X + 1e4, y, n_alphas=2).alphas[0], top, rtol=1e-7)
+
+
 def test_the_one_standard_error_rule():
     cv = cross_validate(LASSO, X, Y, folds=10)
     np.testing.assert_allclose(cv.se, cv.fold_scores.std(1, ddof=1) / 10**0.5)

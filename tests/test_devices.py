@@ -12,10 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import threadpoolctl
 from programs.verbs import COUNTS, POISSON, VERBS, X, world
 
 import jaxreg
 from jaxreg import Model, Status, backend
+from jaxreg.fitting import threads
 
 PROGRAM = Path(__file__).parent / "programs" / "on_devices.py"
 
@@ -155,6 +157,19 @@ def test_what_cannot_fit_is_refused(call, message, monkeypatch):
     monkeypatch.setattr(backend, "HOST_MEMORY", 2**36)
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_blas_keeps_to_one_thread_until_its_last_caller_ends():
+    def counts():
+        return {pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"}
+
+    first, second = threads.lone_blas(), threads.lone_blas()
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        first.__enter__()
+        with second:
+            first.__exit__(None, None, None)
+            assert counts() == {1}
+        assert counts() == {2}
 
 
 def test_calls_from_several_threads():

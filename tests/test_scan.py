@@ -7,7 +7,7 @@ import pytest
 import statsmodels.api as sm
 from oracle import CASES
 from scipy import optimize, sparse, special, stats
-from support import null_rate, simulate
+from support import compilations, null_rate, simulate
 
 import jaxreg
 from jaxreg import Model, Status, compare, infer, scan
@@ -46,6 +46,17 @@ def test_wald_and_score_tests_are_statsmodels():
         close([wald.coef[j], wald.se[j], wald.pvalues[j]], [peer.params[-1], peer.bse[-1], peer.pvalues[-1]])
         close(score.pvalues[j], null.score_test(exog_extra=doses[:, None].astype(float))[1].item())
     close(wald.qvalues, stats.false_discovery_control(wald.pvalues))
+
+
+def test_a_strong_and_an_outlying_candidate_compile_one_program():
+    X, y = simulate("poisson")
+    candidates = np.column_stack([np.log(y + 0.5) + 0.3 * OFFSET, np.where(y == y.max(), 300, DOSES[:, 0].astype(int))])
+    with compilations() as names:
+        hits = scan(Model(jaxreg.Poisson()), X, y, candidates)
+    assert not any("attempt" in name for name in names)
+    for j, own in enumerate(candidates.T):
+        peer = sm.GLM(y, sm.add_constant(np.column_stack([X, own])), sm.families.Poisson()).fit(tol=1e-13)
+        close([hits.coef[j], hits.se[j]], [peer.params[-1], peer.bse[-1]])
 
 
 def test_firths_penalised_likelihood_ratio():

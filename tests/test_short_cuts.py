@@ -12,6 +12,7 @@ from support import assert_same_fit, compilations, failure, simulate
 import jaxreg
 from jaxreg import L1, L2, ElasticNet, Model, Status
 from jaxreg.fitting import eager, single
+from jaxreg.solvers.shortcuts import alone, band
 
 
 @pytest.fixture
@@ -163,6 +164,67 @@ def test_rare_dummies_keep_a_long_quantile_fit_on_the_quick_path(quick_path_only
     X = np.column_stack([rng.normal(size=(4000, 3)), np.arange(4000)[:, None] // 23 == np.arange(4)])
     fits = jaxreg.fit_many(Model(jaxreg.Quantile([0.5, 0.9, 0.97])), X, X.sum(1) + rng.standard_t(3, 4000))
     assert fits.ok.all()
+
+
+@pytest.fixture
+def bands(monkeypatch):
+    """Whether each quantile fit was settled in a band, as even fairly short data now try to be."""
+    settled = []
+
+    def spy(lines, solve):
+        solution = band.solve_in_a_band(lines, solve)
+        if lines.problem.intercept:  # and so not one of the two fits within
+            settled.append(solution is not None)
+        return solution
+
+    monkeypatch.setattr(alone, "MIN_LARGE_CELLS", 1000)
+    monkeypatch.setattr(alone, "solve_in_a_band", spy)
+    return settled
+
+
+def assert_is_a_quantile_fit(fit, X, y, weights, tau):
+    """It passes through as many rows as it has coefficients, and those can balance all the others."""
+    design, residuals = np.column_stack([np.ones(len(X)), X - X.mean(0)]), y - fit.predict(X)
+    on = np.argsort(np.where(weights > 0, abs(residuals), np.inf))[: design.shape[1]]
+    assert abs(residuals[on]).max() < 1e-7
+    loads = weights * (tau - (residuals < 0))
+    np.testing.assert_allclose(fit.objective, loads @ residuals / weights.sum(), rtol=1e-9)
+    loads[on] = 0
+    duals = np.linalg.solve(design[on].T, -loads @ design) / weights[on]
+    assert ((duals > tau - 1) & (duals < tau)).all()
+
+
+@pytest.mark.parametrize("tau", [0.4, 0.7])
+def test_a_long_quantile_fit_in_a_band(tau, bands):
+    rng = np.random.default_rng(0)
+    X = np.column_stack([np.sort(rng.normal(size=40_000)) + 1e4, rng.lognormal(size=40_000)])
+    y = X @ [2, -1] + (1 + X[:, 1] / 4) * rng.standard_t(2, len(X))
+    weights, offset = rng.exponential(size=len(X)) * (rng.random(len(X)) < 0.9), rng.normal(size=len(X))
+    spoilt = np.where(weights[:, None] == 0, np.nan, X)
+    fit = jaxreg.fit(Model(jaxreg.Quantile(tau)), spoilt, y + offset, weights=weights, offset=offset)
+    assert bands == [True]
+    assert_is_a_quantile_fit(
+        dataclasses.replace(fit, schema=dataclasses.replace(fit.schema, has_offset=False)), X, y, weights, tau
+    )
+
+
+def test_a_band_that_is_too_narrow_is_never_believed(bands, monkeypatch):
+    rng = np.random.default_rng(0)
+    X, model = rng.normal(size=(40_000, 2)), Model(jaxreg.Quantile(0.4))
+    monkeypatch.setattr(band, "_size", lambda *_: 1024)
+    for _ in range(12):
+        y = X.sum(1) + rng.normal(size=len(X))
+        assert_is_a_quantile_fit(jaxreg.fit(model, X, y), X, y, np.ones(len(X)), 0.4)
+    assert set(bands) == {False, True}
+    with pytest.raises(ValueError, match="y must be finite"):
+        jaxreg.fit(model, X, np.where(np.arange(len(X)) == 7, np.inf, y))
+
+
+def test_rare_dummies_stay_in_a_resamples_shortlist(quick_path_only):
+    rng = np.random.default_rng(0)
+    X = np.column_stack([rng.normal(size=(4000, 3)), rng.random((4000, 4)) < 0.008])
+    weights = rng.poisson(1, (64, 4000))
+    assert jaxreg.fit_many(Model(jaxreg.Quantile(0.5)), X, X.sum(1) + rng.standard_t(3, 4000), weights=weights).ok.all()
 
 
 def test_small_jax_arrays_of_a_new_length_compile_nothing():

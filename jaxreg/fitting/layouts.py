@@ -79,7 +79,7 @@ class Partition:
     starts: np.ndarray  # of each group in that order
     sizes: np.ndarray
     route: Route
-    fresh: bool = True  # whether direct least squares is yet to be tried
+    tried: bool = False  # whether direct least squares has left these groups
 
     @classmethod
     def of(cls, codes: np.ndarray, count: int, route: Route) -> Self:
@@ -94,7 +94,7 @@ class Partition:
 
     def solve(self, problem: Problem) -> Solution:
         pending, parts = np.arange(self.size), []
-        if self.fresh and is_direct(problem) and problem.n_columns <= self.sizes.max():
+        if not self.tried and is_direct(problem) and problem.n_columns <= self.sizes.max():
             with np.errstate(all="ignore"):
                 sample_of = self.sampler(problem)
                 solution = self.map(lambda tile, _: least_squares(sample_of(tile, False))[0], problem)
@@ -131,7 +131,7 @@ class Partition:
         return values[0][self._rows(members, length)]
 
     def only(self, members: np.ndarray) -> "Partition":
-        return Partition(self.order, self.starts[members], self.sizes[members], self.route, fresh=False)
+        return Partition(self.order, self.starts[members], self.sizes[members], self.route, tried=True)
 
     def sampler(self, problem: Problem) -> Callable[[Problem, bool], Sample]:
         tidy = self.route.on_host and bool(problem.weights.all())  # then only the padding has weight 0

@@ -8,8 +8,8 @@ from jaxreg.backend import MIN_LARGE_CELLS
 from jaxreg.models.families.robust import Quantile
 from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.solvers.shortcuts.band import solve_in_a_band
-from jaxreg.solvers.shortcuts.gram_paths import EPS, MARGIN, exactly
-from jaxreg.solvers.shortcuts.lines import Lines, is_open
+from jaxreg.solvers.shortcuts.gram_paths import MARGIN, exactly
+from jaxreg.solvers.shortcuts.lines import EPS, Lines, is_open, penalty
 from jaxreg.solvers.shortcuts.moments import Moments
 from jaxreg.solvers.shortcuts.ridge import is_uniform
 from jaxreg.solvers.shortcuts.working_set import follow
@@ -82,8 +82,8 @@ def _from_moments(lines: Lines) -> Solution | None:
     rows, standard = lines.standardised(), gram.scaling.from_user(solution.coef.T)
     l1, l2 = lines.strengths(gram.scaling)
     residuals = rows.y - rows.offset - standard.T @ rows.columns
-    penalty = (l1 * abs(standard) + l2 * standard * standard / 2).sum()
-    return solution._replace(objective=np.square(residuals) @ rows.share / 2 + penalty)
+    loss = np.square(residuals) @ rows.share / 2
+    return solution._replace(objective=loss + penalty(standard.T, l1[:, 0], l2[:, 0]))
 
 
 def _in_the_row_space(lines: Lines, solve: Callable[[Problem], Solution]) -> Solution | None:

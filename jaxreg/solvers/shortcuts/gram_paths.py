@@ -12,10 +12,10 @@ from jaxreg.linalg.products import matmul
 from jaxreg.solvers.methods.proximal import accelerate
 from jaxreg.solvers.objective.separable import Separable
 from jaxreg.solvers.problem import Solution
+from jaxreg.solvers.shortcuts.lines import EPS, penalty
 from jaxreg.solvers.shortcuts.moments import Gram
 from jaxreg.solvers.shortcuts.pivoting import Kinks, pivot
 
-EPS = np.finfo(float).eps
 MARGIN = 100  # of the tolerance over the rounding error that the Gram matrix's condition allows
 FEW_FACES = 12  # which are solved for sooner than FISTA is set going
 MAX_FISTA_CONDITION = 1e3
@@ -97,7 +97,7 @@ def _walk(gram: Gram, response: int, l1: Array, l2: Array, walls: Kinks, alphas:
         passed = reach < alpha - alphas[min(place, len(alphas) - 1)]
         signs = np.where(passed[1] != passed[2], 1.0 * passed[1] - passed[2], signs * ~passed[0])
     loss = gram.squares[response] + np.vecdot(path, path @ gram.matrix + 2 * linear)
-    return path, np.maximum(loss, 0) / 2 + alphas * (abs(path) @ l1 + np.square(path) @ l2 / 2)
+    return path, np.maximum(loss, 0) / 2 + alphas * penalty(path, l1, l2)
 
 
 def _together(gram: Gram, least: float, greatest: float) -> Callable[[], Solution]:

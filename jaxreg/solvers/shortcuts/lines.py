@@ -10,6 +10,13 @@ from jaxreg.solvers.objective.penalised import standard_penalties
 from jaxreg.solvers.problem import Problem, Solution, Status
 from jaxreg.solvers.sample import standard_columns
 
+EPS = np.finfo(float).eps
+
+
+def penalty(coef: np.ndarray, l1: np.ndarray, l2: np.ndarray) -> np.ndarray:
+    """Of standard coefficients (..., k)."""
+    return abs(coef) @ l1 + np.square(coef) @ l2 / 2
+
 
 def is_open(problem: Problem) -> bool:
     """Whether short cuts may be tried. Of bounds, they take only those on a sign."""
@@ -21,9 +28,7 @@ def is_open(problem: Problem) -> bool:
 class Lines(NamedTuple):
     """Fits with the same weights: of each response, under each mix of the penalty's terms, at each strength."""
 
-    problem: (
-        Problem  # with plain columns for features, weights (1, n), y (B, n), and strengths (R, k) for an alpha of 1
-    )
+    problem: Problem  # with plain columns, weights (1, n), y (B, n), and strengths (R, k) for an alpha of 1
     alphas: np.ndarray  # (B, R, L), descending
 
     @property

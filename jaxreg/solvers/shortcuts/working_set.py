@@ -13,7 +13,7 @@ from jaxreg.linalg.chunks import in_chunks
 from jaxreg.models.families.base import Family
 from jaxreg.solvers.problem import Solution
 from jaxreg.solvers.shortcuts.hessians import KeptGram, KeptHessian
-from jaxreg.solvers.shortcuts.lines import Lines, Standard
+from jaxreg.solvers.shortcuts.lines import EPS, Lines, Standard, penalty
 from jaxreg.solvers.shortcuts.pivoting import Face, Kinks, pivot
 
 DAMPING = 1e-11  # of the Hessian, which makes duplicate columns harmless
@@ -22,7 +22,6 @@ RUNGS = 0.02 * 0.6 ** np.arange(30)  # of the strength that leaves nothing
 TIGHT = 1e-7  # a tolerance for which the Hessian's condition is estimated, which would slow a whole path
 MAX_STEPS = 60
 MAX_STALLS = 3  # steps that only rounding is left to steer
-EPS = np.finfo(float).eps
 
 
 def follow(lines: Lines) -> Solution:
@@ -106,7 +105,7 @@ class _Walk:
         )
         candidates = (signs != 0) | (np.abs(self.gradient) > (2 * alpha - max(last, alpha)) * self.l1)
 
-        face, held, stride, stalls = None, np.empty(0), np.inf, 0
+        face, held, stride, stalls = None, np.empty(0, int), np.inf, 0
         for n_steps in range(MAX_STEPS):
             pull = self.gradient + l2 * self.coef
             residual = np.where(self.coef == 0, np.abs(pull) - l1, np.abs(pull + l1 * np.sign(self.coef)))
@@ -191,7 +190,7 @@ class _Walk:
         self.gradient[near] = columns[near] @ loads
 
     def _objective(self, alpha: float) -> float:
-        return self.loss + alpha * (self.l1 @ np.abs(self.coef) + self.l2 @ np.square(self.coef) / 2)
+        return self.loss + alpha * penalty(self.coef, self.l1, self.l2)
 
 
 @jax.jit
