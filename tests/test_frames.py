@@ -113,6 +113,18 @@ def test_every_verb_takes_a_formula():
     assert split.average.variance == pytest.approx(3 / N, rel=0.1)
 
 
+@pytest.mark.parametrize("keys", [[], ["day"], ["day", "site"]], ids=str)
+def test_diagnostics_join_the_rows_that_they_are_of(keys):
+    rng = np.random.default_rng(0)
+    days, sites = pd.date_range("2020-01-01", periods=60, tz="UTC"), rng.choice(["a", "b"], 60)
+    data = pd.DataFrame({"x": rng.normal(size=60), "y": rng.normal(size=60), "day": days, "site": sites})
+    data = (data.set_index(keys) if keys else data)[["x", "y"]].sample(40, random_state=0)
+    checks = jaxreg.diagnose(Model(), data, "y")
+    both = data.join(checks.to_frame())
+    np.testing.assert_allclose(both.fitted + both.response, data.y)
+    assert checks.to_frame("polars").shape == (40, 8)
+
+
 def test_a_formula_reads_large_integers_and_nullable_text():
     held = DATA.assign(wage=(1e5 * DATA.income).astype(int), region=DATA.region.astype("string"), code=np.arange(N) % 2)
     model = Model(features=Formula("visits ~ I(wage**4) + region + C(code)"))

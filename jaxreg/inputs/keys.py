@@ -15,15 +15,23 @@ from jaxreg.inputs.frames import is_missing, is_present
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Labels:
-    """What the members of a batch are called: one column of labels or several, each with a title."""
+    """What some members or rows are called: one column of labels or several, each with a title."""
 
-    titles: tuple[str, ...]
+    titles: tuple[Any, ...]
     columns: tuple[np.ndarray, ...]
 
     @classmethod
     def of_columns(cls, title: str, frame: Any) -> "Labels | None":
         """None unless this is a dataframe."""
         return cls((title,), (np.fromiter(nw.from_native(frame).columns, object),)) if is_frame(frame) else None
+
+    @classmethod
+    def of_rows(cls, given: Any) -> "Labels | None":
+        """The index of a pandas object; None for anything else."""
+        if not (nw.dependencies.is_pandas_dataframe(given) or nw.dependencies.is_pandas_series(given)):
+            return None
+        levels = (given.index.get_level_values(level).to_numpy() for level in range(given.index.nlevels))
+        return cls(tuple(given.index.names), tuple(levels))
 
     @property
     def values(self) -> np.ndarray:

@@ -2,10 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace, pytree
+from jaxreg.arrays import Array, is_traced, namespace, pytree, static
 from jaxreg.fitting.result import Fit
+from jaxreg.inputs.keys import Labels
 from jaxreg.models.families.base import GLM
 from jaxreg.statistics.checks import Check, run_checks
 from jaxreg.statistics.linearised import Linearised
@@ -51,9 +53,10 @@ class Diagnostics:
     condition_number: Array
     standardized_coef: Array
     checks: dict[str, Check]
+    _index: Labels | None = static()
 
     @classmethod
-    def of(cls, near: Linearised, n_rows: int) -> "Diagnostics":
+    def of(cls, near: Linearised, n_rows: int, index: Labels | None) -> "Diagnostics":
         fit, family = near.fit, near.family
         assert isinstance(family, GLM)
         xp = namespace(near.design)
@@ -87,12 +90,17 @@ class Diagnostics:
             xp.where(fit.ok, sample.spread_over(each, n_rows), np.nan) for each in by_row
         )
         checks = run_checks(near, family, xp.where(fit.ok, pearson, np.nan), intercept=bool(first))
-        return cls(fit, fitted, Residuals(*kinds), leverage, cooks, vif, condition, _standardized(fit, near), checks)
+        return cls(
+            fit, fitted, Residuals(*kinds), leverage, cooks, vif, condition, _standardized(fit, near), checks, index
+        )
 
     def to_frame(self, backend: Any = "pandas") -> Any:
-        """A "pandas" or "polars" dataframe, with a row for each row of the data."""
+        """A "pandas" or "polars" dataframe, with a row for each row of the data. It keeps a pandas X's index."""
         rest = {"leverage": self.leverage, "cooks_distance": self.cooks_distance}
-        return frame({"fitted": self.fitted, **self.residuals._asdict(), **rest}, backend)
+        rows = frame({"fitted": self.fitted, **self.residuals._asdict(), **rest}, backend)
+        if self._index is None or not nw.dependencies.is_pandas_dataframe(rows):
+            return rows
+        return rows.set_index(list(self._index.columns)).rename_axis(list(self._index.titles))
 
     def __repr__(self) -> str:
         if is_traced(self) or np.ndim(self.fit.status):

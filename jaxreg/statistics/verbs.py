@@ -9,6 +9,7 @@ from jaxreg.fitting.threads import lone_blas
 from jaxreg.inputs.assembly import build_problem
 from jaxreg.inputs.data import Missing, WeightKind, read_data
 from jaxreg.inputs.frames import column
+from jaxreg.inputs.keys import Labels
 from jaxreg.inputs.route import Route, in_numpy_on_a_cpu
 from jaxreg.inputs.values import is_weighted
 from jaxreg.models.families.base import GLM
@@ -82,4 +83,4 @@ def diagnose(
     with route.entered(), lone_blas(data.X.size):
         problem = build_problem(model, data, schema, None, route, batch=False)
         with np.errstate(all="ignore"):
-            return Diagnostics.of(Linearised.of(problem, data, schema, route), problem.n_rows)
+            return Diagnostics.of(Linearised.of(problem, data, schema, route), problem.n_rows, Labels.of_rows(X))
