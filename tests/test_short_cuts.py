@@ -172,9 +172,7 @@ def bands(monkeypatch):
     settled = []
 
     def spy(lines, solve):
-        solution = band.solve_in_a_band(lines, solve)
-        if lines.problem.intercept:  # and so not one of the two fits within
-            settled.append(solution is not None)
+        settled.append((solution := band.solve_in_a_band(lines, solve)) is not None)
         return solution
 
     monkeypatch.setattr(alone, "MIN_LARGE_CELLS", 1000)
@@ -218,6 +216,16 @@ def test_a_band_that_is_too_narrow_is_never_believed(bands, monkeypatch):
     assert set(bands) == {False, True}
     with pytest.raises(ValueError, match="y must be finite"):
         jaxreg.fit(model, X, np.where(np.arange(len(X)) == 7, np.inf, y))
+
+
+def test_an_outlier_hides_no_row_that_has_crossed_the_fit(bands):
+    rng = np.random.default_rng(0)
+    X, model = rng.normal(size=(40_000, 2)), Model(jaxreg.Quantile(0.5))
+    for _ in range(20):
+        y = X.sum(1) + rng.normal(size=len(X)) * np.exp(3 * rng.normal(size=len(X)))
+        modest, gross = (jaxreg.fit(model, X, np.append(outlier, y[1:])) for outlier in (100, 1e15))
+        np.testing.assert_allclose(gross.params, modest.params, rtol=0, atol=1e-8)
+    assert any(bands)
 
 
 def test_rare_dummies_stay_in_a_resamples_shortlist(quick_path_only):

@@ -18,6 +18,7 @@ from jaxreg.progress import progress
 
 MAX_WORKING_BYTES = 2**29
 MIN_THREADED_CELLS = 2**23
+MIN_THREADED_SIDE = 1024  # of a Hessian
 MIN_LIMITED_CELLS = 2**12  # with fewer it takes one anyway
 
 _limiting = threading.Lock()
@@ -78,7 +79,8 @@ def lone_blas(cells: int = MIN_LIMITED_CELLS) -> Iterator[None]:
 
 def lone_lapack(n_coef: int, *, careful: bool = False) -> contextlib.AbstractContextManager[None]:
     """The same for a compiled solver. The quick path calls LAPACK only for large Hessians."""
-    return lone_blas(max(8 * n_coef**2, MIN_LIMITED_CELLS) if careful or n_coef > MAX_SWEEP_SIZE else 0)
+    wanted = (careful or n_coef > MAX_SWEEP_SIZE) and n_coef < MIN_THREADED_SIDE
+    return lone_blas() if wanted else contextlib.nullcontext()
 
 
 @functools.cache

@@ -86,13 +86,13 @@ class NewRows(NamedTuple):
 
     def _by_moments(self, fits: Fit) -> np.ndarray | None:
         """Squared errors from one Gram matrix, about the last fit; if that is the quicker, and keeps their digits."""
-        (n, p), y = self.X.shape, self.y.reshape(-1, len(self.X))
-        plain = fits.schema.features is None and fits.status.ndim == len(y) == 1
-        if not (plain and 2 * p <= len(fits) <= n // 4):
+        n, p = self.X.shape
+        plain = fits.schema.features is None and fits.status.ndim == 1 and self.y.size == n
+        if not (plain and 2 * p <= len(fits) <= n // 4):  # else to predict is as quick
             return None
         anchor, last = self.X[self.weights.argmax()], fits.coef[-1]
         levels = fits.intercept + fits.coef @ anchor
-        y = np.where(self.weights > 0, y[0] - (0 if self.offset is None else self.offset) - levels[-1], 0)
+        y = np.where(self.weights > 0, self.y.ravel() - (0 if self.offset is None else self.offset) - levels[-1], 0)
 
         def gram(rows: slice) -> np.ndarray:
             columns = np.ones((p + 2, len(y[rows])))

@@ -77,10 +77,13 @@ def solve_by_shortlist(
     loss = rows.each("loss", eta)
     far = distance >= jnp.expand_dims(-nearness.min(1), axis)
     value = (rows.weights * loss).sum(axis) + objective.penalty(objective.standard(outcome.coef))
-    unforeseen = jnp.where(far, rows.weights * (loss - dual * (rows.y - eta)), 0).sum(axis)
+    crossed = far & (dual * (rows.y - eta) < 0)
+    unforeseen = jnp.where(crossed, rows.weights * jnp.abs(rows.y - eta), 0).sum(axis)
+    # An outlier's loss must not hide a row that has crossed.
+    typical = (rows.weights * jnp.minimum(loss, jnp.expand_dims(response.spread, axis))).sum(axis)
     return outcome._replace(
         objective=value,
-        converged=outcome.converged & (unforeseen <= 16 * jnp.finfo(value.dtype).eps * value),
+        converged=outcome.converged & (unforeseen <= 16 * jnp.finfo(value.dtype).eps * typical),
         n_steps=smoothed.n_steps + outcome.n_steps,
     )
 

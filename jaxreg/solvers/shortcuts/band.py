@@ -19,6 +19,7 @@ STANDARD_ERRORS = 2.5  # of the first fit, on each side of it
 TAIL_ROWS = 20  # of the sample, for each coefficient
 LEAST_SAVING = 5
 MAX_ROUNDS = 3
+FAR = 1e3  # times the band's width
 
 
 def solve_in_a_band(lines: Lines, solve: Callable[[Problem], Solution]) -> Solution | None:
@@ -35,34 +36,45 @@ def solve_in_a_band(lines: Lines, solve: Callable[[Problem], Solution]) -> Solut
     if not (sound and kept.all() and np.isfinite(y.sum())):
         return None
 
-    def fit(columns: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Standard coefficients, which are NaN if it fails; and the steps."""
-        own = {"X": (columns.T @ basis)[None], "y": y[None], "weights": weights[None], "offset": np.zeros((1, size))}
-        found = solve(problem.replace(**own, start=np.full_like(problem.start, np.nan), intercept=False))
-        return basis @ np.where(found.status | found.null_vector.any(), np.nan, found.coef[0]), found.n_steps
+    def fit(design: np.ndarray, response: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """Standard coefficients, and the steps."""
+        few = problem.replace(
+            X=(design.T @ basis)[None],
+            y=response[None],
+            weights=shares[None],
+            offset=np.zeros((1, size)),
+            start=np.full_like(problem.start, np.nan),
+            intercept=False,
+            automatic=False,  # which rules out a band within the band
+        )
+        found = solve(few)
+        return None if found.status[0] or found.null_vector.any() else (basis @ found.coef[0], found.n_steps)
 
     level = np.quantile(y[sample], tau) * problem.intercept
-    first, n_steps = fit(columns[:, sample], y[sample] - level, weights[sample])
+    if not (found := fit(columns[:, sample], y[sample] - level, weights[sample])):
+        return None
+    first, n_steps = found
     first[0] += level
     residuals = y - first @ columns
     lengths = over_rows(lambda some: _lengths(basis.T @ columns[:, some]), len(y), len(columns))
     distance = abs(residuals) / np.concatenate(lengths)
+
     for _ in range(MAX_ROUNDS):
-        near = np.argpartition(distance, size - 1)[:size]
-        if not distance[near[-1]] > 0:  # so many rows lie on the fit that some would be left out
+        order = np.argpartition(distance, size - 1)
+        near, next_nearest = order[: size - 1], order[size - 1]
+        if not distance[next_nearest] > 0:  # so many rows lie on the fit that some would be left out
             return None
-        duals = np.where(residuals > 0, tau, tau - 1)
-        loads = weights * duals
-        loads[near := near[:-1]] = 0
-        # One row far above the fit, whose loss is that of all the rows left out.
-        stand_in, height = columns @ loads / tau, loads @ residuals / tau
-        step, more = fit(
-            np.column_stack([columns[:, near], stand_in]),
-            np.append(residuals[near], height),
-            np.append(weights[near], 1),
-        )
-        left, n_steps = residuals - step @ columns, n_steps + more
-        if not (crossed := ~(left * loads >= 0)).any():
+        loads = weights * np.where(residuals > 0, tau, tau - 1)
+        loads[near] = 0
+        # The last row pulls as all those left out do. It need only stay above the fit, so no outlier sets its height.
+        stand_in, reach = columns @ loads / tau, FAR * abs(residuals[near]).max()
+        height = loads @ np.clip(residuals, -reach, reach) / tau
+        design = np.column_stack([columns[:, near], stand_in])
+        if not (found := fit(design, np.append(residuals[near], height), np.append(weights[near], 1))):
+            return None
+        step, n_steps = found[0], n_steps + found[1]
+        left = residuals - step @ columns
+        if not (crossed := left * loads < 0).any() and step @ stand_in < height / 2:
             objective = rows.share @ np.maximum(tau * left, (tau - 1) * left)
             return lines.solution(rows.scaling, (first + step)[:, None], objective[None], n_steps)
         distance[crossed] = 0
