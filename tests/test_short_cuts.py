@@ -12,6 +12,7 @@ from support import assert_same_fit, compilations, failure, simulate
 import jaxreg
 from jaxreg import L1, L2, ElasticNet, Model, Status
 from jaxreg.fitting import eager, single
+from jaxreg.solvers import choice
 from jaxreg.solvers.shortcuts import alone, band
 
 
@@ -218,14 +219,14 @@ def test_a_band_that_is_too_narrow_is_never_believed(bands, monkeypatch):
         jaxreg.fit(model, X, np.where(np.arange(len(X)) == 7, np.inf, y))
 
 
-def test_an_outlier_hides_no_row_that_has_crossed_the_fit(bands):
+def test_an_outlier_hides_no_row_that_has_crossed_a_shortlists_fit(monkeypatch):
+    monkeypatch.setattr(choice, "shortlist_size", lambda _: 12)  # too few, as chance sometimes makes it
     rng = np.random.default_rng(0)
-    X, model = rng.normal(size=(40_000, 2)), Model(jaxreg.Quantile(0.5))
-    for _ in range(20):
-        y = X.sum(1) + rng.normal(size=len(X)) * np.exp(3 * rng.normal(size=len(X)))
+    X, model = rng.normal(size=(17_001, 2)), Model(jaxreg.Quantile(0.5))
+    for _ in range(12):
+        y = X.sum(1) + rng.normal(size=len(X))
         modest, gross = (jaxreg.fit(model, X, np.append(outlier, y[1:])) for outlier in (100, 1e15))
         np.testing.assert_allclose(gross.params, modest.params, rtol=0, atol=1e-8)
-    assert any(bands)
 
 
 def test_rare_dummies_stay_in_a_resamples_shortlist(quick_path_only):
