@@ -2,11 +2,7 @@
 
 import contextlib
 import functools
-import itertools
 import os
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -14,7 +10,6 @@ import numpy as np
 
 CORES = os.cpu_count() or 1
 CACHED_CELLS = 2**17  # of a block of rows that stays in a CPU's cache
-MIN_HOST_BLOCK = 1024  # rows, with fewer of which BLAS is slow
 MIN_LARGE_CELLS = 2**20  # of a design that is too costly to copy
 HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 2**36
 T = TypeVar("T")
@@ -47,35 +42,8 @@ def on_the_host() -> contextlib.AbstractContextManager[Any]:
 
 
 def fetched(tree: T) -> T:
-    """In NumPy. A CPU's arrays are read where they lie, which takes a tenth as long as to ask for a transfer."""
+    """In NumPy. A CPU's arrays are read where they lie, which is quicker than to ask for a transfer."""
     return jax.device_get(tree) if current().accelerated else jax.tree.map(np.asarray, tree)
-
-
-def over_rows(work: Callable[[slice], T], n: int, width: int) -> list[T]:
-    """NumPy's `work` on each block of n rows of this width, in order. The blocks stay in cache, and share the cores."""
-    return [result for share in _on_all_cores(lambda blocks: list(map(work, blocks)), n, width) for result in share]
-
-
-def sum_over_rows(term: Callable[[slice], T], n: int, width: int) -> T:
-    """The same, with the results added up. They may be pytrees."""
-
-    def total(terms: Iterable[T]) -> T:
-        return functools.reduce(lambda first, second: jax.tree.map(np.add, first, second), terms)
-
-    return total(_on_all_cores(lambda blocks: total(map(term, blocks)), n, width))
-
-
-def _on_all_cores(work: Callable[[list[slice]], T], n: int, width: int) -> list[T]:
-    step = max(CACHED_CELLS // max(width, 1), MIN_HOST_BLOCK)
-    blocks = [slice(begin, begin + step) for begin in range(0, max(n, 1), step)]
-    if (count := min(CORES, len(blocks) // 2)) < 2:
-        return [work(blocks)]
-    ends = [len(blocks) * core // count for core in range(count + 1)]
-    first, *others = (blocks[slice(*span)] for span in itertools.pairwise(ends))
-    with ThreadPoolExecutor(count - 1) as pool:
-        # A thread does not inherit NumPy's error state.
-        shares = [pool.submit(copy_context().run, work, own) for own in others]
-        return [work(first), *(share.result() for share in shares)]
 
 
 def cpu() -> Backend:

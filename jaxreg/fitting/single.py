@@ -12,6 +12,7 @@ from jaxreg.backend import MIN_LARGE_CELLS
 from jaxreg.fitting import tiles
 from jaxreg.fitting.programs import limited_jit, run
 from jaxreg.fitting.threads import lone_blas, lone_lapack
+from jaxreg.linalg.cores import over_rows
 from jaxreg.solvers.careful import solve_carefully
 from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.solvers.shortcuts.alone import has_short_cut, solve_alone
@@ -60,7 +61,7 @@ def _placed(X: np.ndarray) -> Array:
         return jax.device_put(as_floats(X))
     gc.collect(0)  # until which JAX keeps the last fit's copy
     aligned = aligned_like(X, jax.dtypes.canonicalize_dtype(float))
-    backend.over_rows(lambda rows: np.copyto(aligned[:, rows], X[:, rows]), *X.shape[1:])
+    over_rows(lambda rows: np.copyto(aligned[:, rows], X[:, rows]), *X.shape[1:])
     return jax.device_put(aligned)
 
 

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, masked, namespace, replaced, rows_at
-from jaxreg.backend import sum_over_rows
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import effective_rows, read_new
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.values import check_values
+from jaxreg.linalg.cores import sum_over_rows
 from jaxreg.solvers.problem import Problem
 
 MAX_CELLS = 2**20  # of predictions at a time

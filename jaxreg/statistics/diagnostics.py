@@ -53,7 +53,7 @@ class Diagnostics:
     condition_number: Array
     standardized_coef: Array
     checks: dict[str, Check]
-    _index: Labels | None = static()
+    _index: Labels | None = static(default=None)
 
     @classmethod
     def of(cls, near: Linearised, n_rows: int, index: Labels | None) -> "Diagnostics":
