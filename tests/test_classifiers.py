@@ -78,15 +78,26 @@ def test_two_classes_are_a_logistic_regression():
     np.testing.assert_allclose(np.diff(fit(SOFTMAX, X, y).params, axis=0)[0], fit(LOGISTIC, X, y).params, rtol=1e-7)
 
 
-def test_multinomial_separation_agrees_with_a_linear_program():
-    rng = np.random.default_rng(0)
+def small_multinomials(seed):
+    """Datasets, and whether a linear program finds each separated."""
+    rng = np.random.default_rng(seed)
     X = np.dstack([rng.normal(size=(200, 20, 1)), rng.random((200, 20, 1)) < 0.5])
     Y = (X[..., :1] * [1.5, 0, -1.5] + rng.gumbel(size=(200, 20, 3))).argmax(2)
     margins = np.einsum("bncd,bnj->bncdj", np.eye(3)[Y][:, :, None] - np.eye(3), np.dstack([np.ones((200, 20, 1)), X]))
     programs = (optimize.linprog(-A.sum(0), -A, np.zeros(60), bounds=(-1, 1)) for A in margins.reshape(200, 60, 9))
-    separated = np.array([program.fun < -1e-7 for program in programs])
+    return X, Y, np.array([program.fun < -1e-7 for program in programs])
+
+
+def test_multinomial_separation_agrees_with_a_linear_program():
+    X, Y, separated = small_multinomials(0)
     assert 30 < separated.sum() < 170
     np.testing.assert_array_equal(fit_many(SOFTMAX, X, Y).status, np.where(separated, Status.SEPARATED, Status.OK))
+
+
+@pytest.mark.parametrize("seed", [23, 37])
+def test_a_barely_separated_multinomial_is_no_estimate(seed):
+    X, Y, separated = small_multinomials(seed)
+    np.testing.assert_array_equal(fit_many(SOFTMAX, X, Y).ok, ~separated)
 
 
 def test_hard_multinomial_cases():

@@ -86,8 +86,8 @@ class NewRows(NamedTuple):
 
     def _by_moments(self, fits: Fit) -> np.ndarray | None:
         """Squared errors from one Gram matrix, about the last fit; if that is the quicker, and keeps their digits."""
-        n, p = self.X.shape
-        plain = fits.schema.features is None and fits.status.ndim == 1 and self.y.size == n
+        n, p = self.X.shape[-2:]
+        plain = fits.schema.features is None and fits.status.ndim == 1 and self.X.ndim == 2 and self.y.size == n
         if not (plain and 2 * p <= len(fits) <= n // 4):  # else to predict is as quick
             return None
         anchor, last = self.X[self.weights.argmax()], fits.coef[-1]

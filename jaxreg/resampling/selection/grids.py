@@ -64,14 +64,11 @@ def _ends(problem: Problem, route: Route) -> tuple[Array, Array]:
 
     def summed(term: Callable[[Array, slice], Array]) -> Array:
         """Of the rows, measured from one of them; so a column loses nothing to a large mean."""
-        whole = slice(None)
-        return (
-            sum_over_rows(lambda rows: term(X[rows] - anchor, rows), *X.shape) if xp is np else term(X - anchor, whole)
-        )
+        if xp is not np:
+            return term(X - anchor, slice(None))
+        return sum_over_rows(lambda rows: term(X[rows] - anchor, rows), *X.shape)
 
-    mean, square = summed(
-        lambda moved, rows: xp.stack([_times(share[:, rows], each) for each in (moved, moved * moved)])
-    )
+    mean, square = summed(lambda moved, rows: xp.stack([_times(share[:, rows], each) for each in (moved, moved**2)]))
     variance = xp.maximum(square - mean * mean, 0)
     unit = xp.sqrt(variance) if problem.standardize else xp.ones_like(variance)
     l1, l2 = (

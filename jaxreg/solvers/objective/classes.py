@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxreg.arrays import Array
 from jaxreg.linalg.designs import SharedDesign
-from jaxreg.linalg.inverse import diagonal
+from jaxreg.linalg.inverse import diagonal, identity_like
 from jaxreg.linalg.products import einsum, fold, matmul
 from jaxreg.models.families.multinomial import indicators
 from jaxreg.solvers.geometry.basis import repeat_for_classes, standardise_exactly
@@ -114,7 +114,9 @@ class ClassRows(Rows):
         centred = self.centred if len(level) > 1 else self.centred.all(1, keepdims=True)  # a tile may pool its Hessian
         anchor = jnp.where(centred, level[None] / n_classes, 0)
         blocks += (jnp.eye(k, dtype=blocks.dtype)[..., None] * anchor[None])[None, None]
-        return blocks.transpose(0, 2, 1, 3, 4).reshape(n_classes * k, n_classes * k, -1)
+        matrix = blocks.transpose(0, 2, 1, 3, 4).reshape(n_classes * k, n_classes * k, -1)
+        # Where some margins have run off, rounding could leave no step by which to prove separation.
+        return matrix + identity_like(matrix) * (8 * jnp.finfo(level.dtype).eps * level)[None, None]
 
     def _anchor(self, curvatures: Array) -> Array:
         return self.per_row(curvatures).sum(self.design.row_axis) / len(curvatures)
