@@ -31,8 +31,7 @@ def solve_one(problem: Problem, check: Callable[[], None]) -> Solution:
     if not on_host:
         return _solve(problem, check)
     problem = _pad_rows(problem) if problem.X.size < MIN_LARGE_CELLS else problem.replace(X=_placed(problem.X))
-    solution = _solve(as_floats(problem), check)
-    solution = jax.device_get(solution) if backend.current().accelerated else solution
+    solution = backend.fetched(_solve(as_floats(problem), check))
     return Solution(*(part if part is None else np.array(part) for part in solution))
 
 

@@ -22,7 +22,7 @@ MIN_THREADED_SIDE = 1024  # of a Hessian
 MIN_LIMITED_CELLS = 2**12  # with fewer it takes one anyway
 
 _limiting = threading.Lock()
-_limits: list[Any] = []  # the same, once for each caller that wants it
+_limits: list[Any] = []  # the one limit on BLAS, listed once for each caller that holds it
 
 
 def walk(work: Callable[[int], T], size: int, width: int, member_bytes: int, counts: int = 1) -> list[T]:

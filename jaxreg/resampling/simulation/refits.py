@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxreg import backend
 from jaxreg.arrays import Array, fresh, joined, members_from, namespace
-from jaxreg.backend import fetched
 from jaxreg.fitting import threads, tiles
 from jaxreg.fitting.devices import Spread
 from jaxreg.fitting.drawn import complete, solve_drawn
@@ -107,7 +106,7 @@ def _solve_nested(problem: Problem, size: int, draw: Draw, n_cases: int) -> Solu
 
     def work(begin: int) -> tuple[Array, Array, Array]:
         tile = placed.replace(**draw(members_from(begin, width, size)))
-        return fetched(spread.call(_attempt, tile))
+        return backend.fetched(spread.call(_attempt, tile))
 
     draw(members_from(0, width, size))  # compiled once, before the threads want it
     done = threads.walk(work, size, width, 4 * each, counts=n_cases)

@@ -35,6 +35,7 @@ class Traceable:
 
         rows, sound = self._rows(problem, nuisance)
         axis, eta = rows.design.row_axis, rows.eta(self.scaling.from_user(coef))
+        # Finite only where the loss and every slope are.
         probe = rows.each("loss", eta) + (0 * rows.each("slope", eta)).reshape(-1, *eta.shape[-2:]).sum(0)
         sound &= jnp.moveaxis(self.finite, 1, axis)
         # Outside a conditional, XLA would work the mask out again inside every kernel that reads it.
