@@ -138,7 +138,7 @@ def read_beside(
     exposure = read_rows("exposure", exposure, n, batch=batch)
     if y is not None and is_classifier(family):
         labels = _by_row("y", to_labels(y), n, batch=batch, frame=is_frame(y))
-        classes = classes or find_classes(family, labels, weights)
+        classes = classes or find_classes(family, labels, weights, given=y)
         y = encode(labels, classes)
     else:
         y = read_rows("y", y, n, batch=batch)

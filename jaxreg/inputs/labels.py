@@ -27,7 +27,7 @@ def to_labels(y: Any) -> Array:
     return np.asarray(y, object)
 
 
-def find_classes(family: Family, y: Array, weights: Array | None) -> Classes:
+def find_classes(family: Family, y: Array, weights: Array | None, given: Any = None) -> Classes:
     """The sorted labels of y (B, n), on the rows that count. A binomial's success is the second."""
     count = family.n_classes if isinstance(family, Multinomial) else 2
     numbered, numeric = tuple(range(count or 0)), y.dtype != object

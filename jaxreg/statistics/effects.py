@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, pytree, replaced, static
 from jaxreg.fitting.members import by_member, check_member, labels_of, place_of, tally
+from jaxreg.fitting.result import Fit
 from jaxreg.inputs.convert import to_array
 from jaxreg.inputs.keys import Labels
 from jaxreg.solvers.problem import Status
@@ -112,8 +113,9 @@ class Effects:
         return {"coef": self.coef, "se": self.se, statistic: self.statistics, pvalue: self.pvalues}
 
 
-def read_contrasts(given: Any, names: Sequence[str], like: Array) -> Array:
+def read_contrasts(given: Any, fit: Fit, like: Array) -> Array:
     """As a matrix (contrasts, coefficients), in the namespace and the dtype of `like`."""
+    names = fit.all_names
     several = isinstance(given, list | tuple) and len(given) and not np.issubdtype(type(given[0]), np.number)
 
     def row(contrast: Any) -> Array:

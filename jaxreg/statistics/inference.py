@@ -141,7 +141,7 @@ class Inference:
         Pass one, or a list of them. The name of a formula's category or spline stands for all its columns.
         """
         xp = namespace(self.root)
-        matrix = read_contrasts(contrasts, self.fit.all_names, self.root)
+        matrix = read_contrasts(contrasts, self.fit, self.root)
         estimates, root, known = self._combined(matrix)
         se, eps = xp.linalg.norm(root, axis=-1), float(np.finfo(self.root.dtype).eps)
         se = xp.where(se > 0, se, 1)
@@ -157,7 +157,7 @@ class Inference:
 
     def contrast(self, contrast: Any) -> Effects:
         """One contrast, as in `wald`, with its error and its test: for a batch, a table with a row for each member."""
-        matrix = read_contrasts(contrast, self.fit.all_names, self.root)
+        matrix = read_contrasts(contrast, self.fit, self.root)
         if len(matrix) != 1:
             raise ValueError(f"contrast takes one contrast, not {len(matrix)}; wald tests several at once")
         estimate, root, known = self._combined(matrix)
