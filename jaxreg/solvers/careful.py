@@ -25,7 +25,7 @@ def solve_carefully(problem: Problem) -> Solution:
     rows = load_rows(problem.replace(weights=weights), SharedDesign(design))
     y = jnp.where(counted, rows.y, problem.family.typical_mean)
     offset = jnp.where(lax.broadcast_to_rank(counted, rows.offset.ndim), rows.offset, 0)
-    rows = rows.replace(y=y, offset=offset)
+    rows = rows.replace(y=y, offset=offset, floored=not problem.firth)
 
     valid = jnp.isfinite(rows.weights).all() & jnp.isfinite(design).all() & jnp.all(problem.family.has_valid_numbers())
     for strength in (problem.l1, problem.l2):

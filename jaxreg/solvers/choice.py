@@ -76,7 +76,7 @@ def _after_a_preview(objective: Objective, frame: Frame, start: Array, response:
 
     def fit(whole: Array, start: Array) -> Outcome:
         rows = objective.rows.replace(stride=jnp.where(whole, 1, stride).astype(jnp.int32))
-        own = dataclasses.replace(objective, rows=rows)
+        own = dataclasses.replace(objective, rows=rows, row_length=jnp.where(whole, frame.row_length, 0))
         tol = jnp.where(whole, limits.tol, 1e-2)
         max_steps = jnp.where(whole, limits.max_steps, PREVIEW_STEPS)
         stepper = _stepper(own, frame, rows, response)

@@ -138,7 +138,7 @@ def refit(base: Base, candidates: Array, test: str) -> Added:
     def fit(restricted: Array) -> Outcome:
         data = rows.replace(weights=rows.weights * (seen if kept is seen else jnp.where(restricted, seen, kept)))
         ridge = jnp.where(last & restricted, RIGID, 0).astype(dtype) if test != "wald" else None
-        objective = Objective(problem, data, None, ridge, pinned=pinned)
+        objective = Objective(problem, data, None, ridge, pinned=pinned, row_length=lengths)
         start = jnp.where(last & ~restricted, first_step[None], 0)
         return _minimise(base, objective, start, lengths, valued=test == "lr")
 

@@ -94,9 +94,8 @@ def _own_columns(problem: Problem, frame: Frame, rows: Rows) -> _Columns:
 
 def _objective(problem: Problem, frame: Frame, rows: Rows, l1: Array | None, l2: Array | None) -> Objective:
     pinned = frame.scaling.constant if frame.aliases is None else frame.scaling.constant | frame.aliases.dropped
-    objective = Objective(
-        problem, rows, l1, l2, standard_bounds(problem, frame.scaling), pinned=problem.per_class(pinned)
-    )
+    bounds = standard_bounds(problem, frame.scaling)
+    objective = Objective(problem, rows, l1, l2, bounds, pinned=problem.per_class(pinned), row_length=frame.row_length)
     if frame.rotation is None:
         return objective
     return dataclasses.replace(

@@ -128,16 +128,15 @@ class Rounds(NamedTuple):
             lost = (basis.kept.sum() < first_basis.kept.sum()) & (not self.problem.wide)
         coef = jnp.where(lost, last.coef, scaling.to_user(objective.standard(outcome.coef)))
         step = scaling.to_user(objective.standard(outcome.step))
-        converged = outcome.converged[0]
+        converged, condition = outcome.converged[0], outcome.condition[0]
+        if last.first_basis is not None and not self._one_round and self.problem.family.n_predictors == 1:
+            converged &= condition <= jnp.finfo(coef.dtype).eps ** -0.25
 
         unsound = ~(outcome.condition[0] <= limits.max_condition)
         at_once = ~first & ~converged & (outcome.n_steps[0] == 1) & (limits.max_steps > 1)
         stuck = lost | (unsound if self._one_round else at_once)
         resolved = ~stuck & is_resolved(objective.amplification, jnp.where(converged, outcome.condition[0], 1))
 
-        # A later basis hardly sees rows that have run off into a tail. The step must be small for them too.
-        size, scale = (jnp.abs(each * self.problem.per_class(self.scaling.spread)).max() for each in (step, coef))
-        converged &= first | (size <= 1e-3 * scale + 1e-6 * self.response.spread[0])
         direction = last.direction
         if not self.problem.firth and (pull := self.rows.family.along(0).outward(self.rows.y)) is not None:
             direction = lax.cond(converged & first, lambda: last.direction, lambda: self._separation(coef, step, pull))
@@ -146,10 +145,22 @@ class Rounds(NamedTuple):
             coef, outcome.objective[0], converged, resolved, stuck, n_steps, direction, outcome.nuisance, first_basis
         )
 
+    def _reweighted(self, last: Round) -> tuple[Scaling, Array, Array]:
+        """The scaling for a round, the rows' shares in it, and the mean curvature. The first goes by the weights."""
+        rows = self.rows.given(last.nuisance)
+        if self._one_round:
+            level = 1 / self.response.spread[0] if rows.family.box else jnp.ones((), self.design.dtype)
+            return self.scaling, rows.weights, level
+        working = rows.per_row(rows.curvatures(last.coef))
+        level = jnp.where(jnp.isfinite(working.sum()) & (working.sum() > 0), working.sum(), 1)
+        share = working / level + jnp.finfo(level.dtype).eps ** 2 * rows.weights
+        share = jnp.where(last.n_steps == 0, rows.weights, share)
+        return standardise_exactly(self.design, share, self.problem.intercept), share, level
+
     def _proximal_steps(self, last: Round, limits: Limits) -> tuple[Scaling, Objective, Outcome]:
         """An L1 term must stay separable, so these columns are only standardised."""
-        problem, scaling = self.problem, self.scaling
-        l1, l2 = standard_penalties(problem, scaling, scaling.spread)
+        problem, (scaling, _, _) = self.problem, self._reweighted(last)
+        l1, l2 = standard_penalties(problem, scaling, self.scaling.spread)
         bounds = standard_bounds(problem, scaling)
         constant = problem.per_class(scaling.constant)
         if bounds is None:  # a penalty keeps a constant column inactive
@@ -164,23 +175,17 @@ class Rounds(NamedTuple):
             return scaling, objective, solve_by_interior_point(objective, start, self.response, limits, exact=True)
         stepper = ProximalStepper(objective, rows, problem.matrix_free, exact=True)
         start = self._sharpened(objective, start, last.n_steps == 0)
-        return scaling, objective, minimise(objective, stepper, start, self.response, limits)
+        return (
+            scaling,
+            objective,
+            minimise(objective, stepper, start, self.response, limits, searching=not problem.family.quadratic),
+        )
 
     def _newton_steps(self, last: Round, limits: Limits) -> tuple[Scaling, Objective, Outcome, Whitening]:
         problem = self.problem
         first = last.n_steps == 0
         rows = self.rows.given(last.nuisance)
-        scaling = self.scaling
-        share = rows.weights
-        level = jnp.ones((), self.design.dtype)
-        if not self._one_round:
-            working = rows.per_row(rows.curvatures(last.coef))
-            level = jnp.where(jnp.isfinite(working.sum()) & (working.sum() > 0), working.sum(), 1)
-            share = jnp.where(first, share, working / level + jnp.finfo(level.dtype).eps ** 2 * share)
-            scaling = standardise_exactly(self.design, share, problem.intercept)
-        elif problem.family.box:
-            level = 1 / self.response.spread[0]
-
+        scaling, share, level = self._reweighted(last)
         columns = self._columns(scaling)
         _, l2 = standard_penalties(problem, scaling, self.scaling.spread)
         basis = self._whiten(columns, share, scaling, None if l2 is None else l2[: problem.n_columns] / level)
@@ -206,10 +211,17 @@ class Rounds(NamedTuple):
             other = rows.design.transposed_times(
                 share * ((self.response.eta[None] if guess is None else guess) - rows.offset)
             )
-            start = jnp.where(first, objective.better(start, other) if guess is None else other, start)
+            preferred = (
+                objective.better(start, other)
+                if guess is None
+                else jnp.where(jnp.isfinite(rows.value(other))[None], other, start)
+            )
+            start = jnp.where(first, preferred, start)
         # Under a log link, a long step can lower the loss and yet land where it has no curvature left to steer by.
-        stepper = NewtonStepper(objective, rows, reach=MAX_LOG_STEP if problem.family.link == "log" else None)
-        outcome = minimise(objective, stepper, self._sharpened(objective, start, first), self.response, limits)
+        reach = MAX_LOG_STEP if problem.family.link == "log" and problem.family.indefinite else None
+        stepper = NewtonStepper(objective, rows, reach=reach, joint=problem.family.estimates)
+        start = self._sharpened(objective, start, first)
+        outcome = minimise(objective, stepper, start, self.response, limits, searching=True)
         return scaling, objective, outcome, basis
 
     def _sharpened(self, objective: Objective, start: Array, first: Array) -> Array:
@@ -255,8 +267,9 @@ class Rounds(NamedTuple):
     def _limits(self, last: Round) -> Limits:
         problem, left = self.problem, self._steps_left(last)
         max_condition = float(jnp.finfo(self.design.dtype).eps) ** -0.5
-        if problem.family.n_predictors > 1:  # no weighting of the rows can whiten every pair of classes at once
-            max_condition **= 1.5
+        if problem.family.n_predictors > 1 or problem.family.box:
+            # No weighting of the rows can whiten every pair of classes at once, or an interior point's every step.
+            max_condition = math.inf
         if problem.proximal:  # only float64 can tell collinear columns, which are allowed, from nearly collinear ones
             max_condition = math.inf if self.design.dtype == jnp.float64 else max_condition / 4
         return Limits(problem.tol, left if self._one_round else jnp.minimum(left, STEPS_PER_ROUND), max_condition)

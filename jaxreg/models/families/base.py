@@ -16,6 +16,7 @@ from jaxreg.models.numbers import Rule, check_number
 
 ANY = (-math.inf, math.inf)
 POSITIVE = (0, math.inf)
+LINEAR_CURVATURE = 1e-6  # This share of the secant curvature stands in where a loss has next to none of its own.
 
 
 class Box(NamedTuple):
@@ -83,7 +84,7 @@ class Family(abc.ABC):
         if self.eta_range == ANY or self.indefinite:
             return curvature
         # The loss is linear on rows whose response lies on the edge, and these alone may hold up a column.
-        return jnp.maximum(curvature, 1e-6 * self.secant_curvature(eta, y))
+        return jnp.maximum(curvature, LINEAR_CURVATURE * self.secant_curvature(eta, y))
 
     def second_derivative(self, eta: Array, y: Array) -> Array:
         return derivative(lambda eta: self.slope(eta, y), eta)
@@ -191,6 +192,11 @@ class Family(abc.ABC):
     @property
     def eta_range(self) -> tuple[float, float]:
         return self.links[self.link]
+
+    @property
+    def edges(self) -> tuple[float, ...]:
+        """The values of eta near which the curvature may grow without limit: the ends of its range, or a pole."""
+        return (0.0,) if self.link == "inverse" else tuple(filter(math.isfinite, self.eta_range))
 
     @property
     def label(self) -> str:

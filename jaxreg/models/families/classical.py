@@ -162,7 +162,10 @@ class _PowerVariance(GLM):
 
     def slope(self, eta: Array, y: Array) -> Array:
         log_mean = self.functions.log_mean(eta)
-        in_log_mean = jnp.exp((2 - self.power) * log_mean) - y * jnp.exp((1 - self.power) * log_mean)
+        # A zero far down the tail would overflow its second term, which is 0.
+        in_log_mean = jnp.exp((2 - self.power) * log_mean) - y * jnp.exp(
+            jnp.where(y == 0, jnp.minimum((1 - self.power) * log_mean, 30), (1 - self.power) * log_mean)
+        )
         return in_log_mean * derivative(self.functions.log_mean, eta)
 
     def unit_variance(self, mean: Array) -> Array:

@@ -103,6 +103,7 @@ class NegativeBinomial(GLM):
     def estimate(self, eta: Array, y: Array, average: Function) -> Array:
         """By the secant method, kept inside a bracket."""
         unit = 1 / average(y)  # the dispersion that doubles a typical variance
+        finest = 1 / (unit * average(y * y))  # and that of the rows that hold the counts, which may be few or light
         eps = float(jnp.finfo(eta.dtype).eps)
 
         def advance(last: _Search) -> _Search:
@@ -113,14 +114,25 @@ class NegativeBinomial(GLM):
             curvature = jnp.where(first, 0.5 / jnp.square(unit), secant)
             low = jnp.where(slope < 0, last.point, last.low)
             high = jnp.where(slope < 0, last.high, last.point)
-            aimed = jnp.maximum(last.point - slope / curvature, 0)
+            # The first curvature is a guess, so the first step is long enough to measure it, whatever the guess.
+            least = jnp.where(first, eps**0.5 * (last.point + finest), 0)
+            aimed = jnp.maximum(last.point - jnp.sign(slope) * jnp.maximum(jnp.abs(slope / curvature), least), 0)
             between = jnp.where(low > 0, jnp.sqrt(low * high), high / 8)
             trusted = (curvature > 0) & (aimed >= low) & (aimed <= high)
             new = jnp.where(trusted, aimed, jnp.where(high < jnp.inf, between, 8 * last.point + unit))
             new = jnp.where(last.moving, new, last.point)
-            precision = jnp.where(trusted & ~first, eps**0.45, jnp.full_like(new, eps**0.8))
+            local = ~first & (
+                jnp.abs(last.point - last.before) <= new / 8
+            )  # a long secant says little of the slope here
+            precision = jnp.where(trusted & local, eps**0.45, jnp.full_like(new, eps**0.8))
             return _Search(
-                new, last.point, slope, low, high, jnp.abs(new - last.point) > precision * (new + unit), last.count + 1
+                new,
+                last.point,
+                slope,
+                low,
+                high,
+                jnp.abs(new - last.point) > precision * (new + finest),
+                last.count + 1,
             )
 
         start = self._dispersion

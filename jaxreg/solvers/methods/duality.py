@@ -67,12 +67,18 @@ class System:
         matrix = design.gram(weights * self.stiffness)
         eps = float(jnp.finfo(weights.dtype).eps)
         level, matrix = diagonal(matrix).max(0), objective.completed(matrix)
-        # A ridge term holds the fit itself, and may need every digit that QR can give.
-        damping = (DAMPING if objective.l2 is None else DAMPING**1.5) if exact else max(DAMPING, 8 * eps)
+        # A penalty holds the fit itself, and may need every digit that QR can give.
+        damping = (
+            (DAMPING if objective.l2 is None and objective.l1 is None else DAMPING**1.5)
+            if exact
+            else max(DAMPING, 8 * eps)
+        )
         # Where no row is yet on the fit, the stiffness that one would have at this gap sets the scale.
         scale = level if program.soft is not None else jnp.maximum(level, 1e-2 / gap / weights.shape[design.row_axis])
         held = damping * scale[None]
         if exact:
+            # A row on the fit is as stiff as the square of its weight, and the lightest must not be swamped.
+            held *= jnp.maximum(jnp.square(evenness(objective)), DAMPING)[None]
             self.factor = _factor_by_qr(
                 objective, design, weights * self.stiffness, jnp.broadcast_to(held, (len(matrix), 1))
             )
@@ -128,6 +134,12 @@ def _factor_by_qr(objective: Objective, design: Design, weights: Array, damping:
     if objective.l2 is not None:
         blocks.append(jnp.sqrt(objective.l2) * objective.standard(identity))
     return solve_triangular(jnp.linalg.qr(jnp.concatenate(blocks), mode="r").T, identity, lower=True)[..., None]
+
+
+def evenness(objective: Objective) -> Array:
+    """The least weight that counts over the greatest, (B,)."""
+    weights, axis = objective.rows.weights, objective.rows.design.row_axis
+    return jnp.where(weights > 0, weights, jnp.inf).min(axis) / weights.max(axis)
 
 
 def program_of(objective: Objective) -> Program:

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreg.arrays import Array
-from jaxreg.solvers.methods.duality import Iterate, Program, System, program_of
+from jaxreg.solvers.methods.duality import Iterate, Program, System, evenness, program_of
 from jaxreg.solvers.methods.newton import Limits, Outcome
 from jaxreg.solvers.objective.penalised import Objective
 from jaxreg.solvers.objective.response import Response
+from jaxreg.solvers.precision import ROW_SLACK
 
 REACH = 0.9995  # of the way to the boundary
 GAP = 1e-3  # relative to the objective, as a multiple of the tolerance
@@ -53,6 +54,8 @@ def solve_by_interior_point(
     unit = spread * force
     # Ties under a ridge term are resolved only as the gap's square root, and rounding then unbalances the duals.
     balance = limits_of.eps ** (0.45 if exact and objective.l2 is not None else 0.55) * force.squeeze(axis)
+    # In standard columns, a light row's force is as the root of its weight.
+    balance *= jnp.maximum(jnp.sqrt(evenness(objective)), limits_of.eps**0.3)
 
     def gap(point: Iterate) -> Array:
         products = program.total(point.over * point.headroom + point.under * point.legroom)
@@ -87,6 +90,7 @@ def solve_by_interior_point(
         after = after.squeeze(axis)
         value = program.total(new.dual * new.residual).squeeze(axis)
         size, _ = objective.measure(new.coef, step.coef, response)
+        size = jnp.maximum(size, objective.shift(point.coef, step.coef, response) / ROW_SLACK)
         stalled = after > before.squeeze(axis) / 2  # as rounding makes it, where the optimum is not unique
         exhausted = after <= limits_of.eps * unit.squeeze(axis) * jnp.where(stalled, 4, jnp.full_like(after, 1 / 16))
         closed = (after <= GAP * limits.tol * value) & (size <= limits.tol)

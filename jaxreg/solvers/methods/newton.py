@@ -4,6 +4,23 @@ Each turn makes one pass over the data. A `Stepper` supplies the model, whose He
 while it serves. Given a float32 copy of the data, the loop runs on that until every member is nearly there;
 only a pass at full precision can declare a member converged. A number that the family estimates is put at its best
 for each point tried, so the loop minimises the profile of the objective.
+
+What convergence guarantees
+---------------------------
+A short Newton step proves nothing alone. One far-out or heavy row can supply nearly all the curvature and lose it
+within the step, and it also inflates the standard coefficients, against which steps are measured. So a step must
+pass two tests, and both look at its `shift`: the most that it moves any one row's eta, however light that row is.
+
+1. The shift lies within the stepper's `trust`, over which no row's curvature changes much. The quadratic model then
+   holds for every row. For a logistic or Poisson loss this proves that an optimum exists: the slopes that the model
+   predicts balance exactly, and each keeps a value that the loss's slope can take, so they are a feasible dual point.
+   Its duality gap is about the decrease that the step promises. On separated data the shift never falls below 1.
+2. The error left after the step is within the tolerance, both in the standard coefficients and, to `ROW_SLACK` times
+   that, in each row's eta; or else the step is no larger than rounding. That error is the step times `r / (1 - r)`,
+   where `r` is the stepper's cautious estimate of the rate of convergence.
+
+Neither test depends on the columns' units or on the weights. Rounding could still fake a balance in a direction that
+has next to no curvature, so the Hessian's condition is limited here, and the basis's by `precision.is_resolved`.
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -14,13 +31,17 @@ from jax import lax
 
 from jaxreg.arrays import Array
 from jaxreg.models.families.base import ANY
+from jaxreg.solvers.methods.line_search import search
 from jaxreg.solvers.objective.penalised import Objective
 from jaxreg.solvers.objective.response import Response
 from jaxreg.solvers.objective.rows import Rows
+from jaxreg.solvers.precision import ROW_SLACK
 
 RUNNING, CONVERGED, STOPPED = 0.0, 1.0, 2.0
 MARGIN = 4  # a float32 pass too many costs far less than a second one at full precision
 SMALL_STEP = 1e-3  # relative to the coefficients; such a step hardly changes the Hessian
+MAX_STRETCH = 4.0  # of a searched step. On separated data there is no minimum along it.
+TRUST = 0.01  # Far down a tail, Newton steps shift a row by 1 for a logit, and by no less than this for a cloglog link.
 
 
 class Point(NamedTuple):
@@ -47,6 +68,8 @@ class Verdict(NamedTuple):
     outlook: Array  # what that is likely to be after the next
     stale: Array  # whether the next step needs a new Hessian
     condition: Array  # an estimate of the Hessian's condition number
+    trust: Array | float = TRUST  # the greatest shift over which the model holds
+    amplification: Array | float = 1.0  # of rounding errors, beyond that by the basis
 
 
 class Stepper(Protocol):
@@ -110,16 +133,31 @@ def minimise(
     rough: Rows | None = None,
     *,
     valued: bool = True,
+    searching: bool = False,
 ) -> Outcome:
     """Minimise from `start` (k, B).
 
     `rough` is the float32 data of a `tame` family. Passes over those find slopes alone, and if they are the
-    objective's own rows there are no others. Unless the outcome must be `valued`, the others do the same.
+    objective's own rows there are no others. Unless the outcome must be `valued`, the others do the same. A tile of
+    one may be `searching`: each step that is beyond the model's trust then goes to the minimum along its line.
     """
     rows, dtype = objective.rows, start.dtype
     eps = float(jnp.finfo(dtype).eps)
     rough_eps = float(jnp.finfo(jnp.float32).eps)
     staged = rough is not None and rough is not rows
+    convex = not (rows.family.indefinite or objective.problem.firth)
+    by_value = rough is None and not (searching and convex)
+
+    def searched(coef: Array, step: Array, gradient: Array, nuisance: Array | None, wanted: Array) -> Array:
+        def slope(length: Array) -> Array:
+            moved = coef + length * step
+            data = rows.given(nuisance).profiled(moved)
+            value, gradient = data.value_and_gradient(moved) if rows.family.edges else (0, data.gradient(moved))
+            return ((gradient * step).sum(0) + objective.penalty_slope(moved, step) + 0 * value)[0]
+
+        first = (gradient * step).sum(0) + objective.penalty_slope(coef, step)
+        longest = MAX_STRETCH if convex and not objective.problem.proximal else 1.0
+        return step * search(slope, jnp.where(wanted, first, 0)[0], longest)
 
     def evaluate(coef: Array, nuisance: Array | None, precise: Array) -> tuple[Array, Array, Array | None]:
         def on(data: Rows, *, valued: bool) -> tuple[Array, Array, Array | None]:
@@ -145,7 +183,7 @@ def minimise(
         change = gradient - state.gradient
         bend = (change * state.step).sum(0) + objective.ridge_bend(state.step)
         better = (bend <= 1.9 * last.decrease) | (last.ready > 0)
-        if rough is None:
+        if by_value:
             # Losses can be compared only under one nuisance.
             rise = value - last.value + (0 if nuisance is None else rows.given(state.nuisance).value(coef) - loss)
             better &= (rise <= eps**0.5 * jnp.abs(last.value)) | (last.size < SMALL_STEP)
@@ -154,19 +192,24 @@ def minimise(
         point = Point(coef, standard, gradient, state.step, change, accepted, first, nuisance)
         model = lax.cond(jnp.any(accepted & (last.stale > 0)), stepper.build, lambda same, _: same, state.model, point)
         step, predicted_bend, model = stepper.propose(model, point)
-        decrease = -(gradient * step).sum(0) - objective.penalty_change(standard, objective.standard(step))
-        decrease += objective.ridge_bend(step) / 2
-        size, rounding = objective.measure(coef + step, step, response)
+        stride, rounding = objective.measure(coef + step, step, response)
+        shift = objective.shift(coef, step, response)
+        size = jnp.maximum(stride, shift / ROW_SLACK)
 
         rate = jnp.where(first, 1, jnp.fmin(size / last.size, 1))
         verdict = stepper.judge(model, size, rate, limits.tol)
-        at_floor = (size <= 4 * eps * objective.amplification * rounding) & (verdict.error <= 20 * size)
-        converged = precise & ((verdict.error <= limits.tol / 2) | at_floor)
+        amplification = objective.amplification * verdict.amplification
+        at_floor = (stride <= 4 * eps * amplification * rounding) & (verdict.error <= 20 * size)
+        converged = precise & (shift <= verdict.trust) & ((verdict.error <= limits.tol / 2) | at_floor)
         sound = jnp.isfinite(size) & (verdict.condition <= limits.max_condition)
+        if searching:
+            step = searched(coef, step, gradient, nuisance, accepted & (shift > verdict.trust))
+        decrease = -(gradient * step).sum(0) - objective.penalty_change(standard, objective.standard(step))
+        decrease += objective.ridge_bend(step) / 2
         if not staged:
             ready = size <= 10 * limits.tol
         else:
-            stalled = (size * rate <= 4 * rough_eps * rounding) | ((rate > 0.7) & (size < SMALL_STEP / 10))
+            stalled = (stride * rate <= 4 * rough_eps * rounding) | ((rate > 0.7) & (size < SMALL_STEP / 10))
             ready = (last.ready > 0) | (verdict.outlook <= limits.tol / MARGIN) | stalled
         moved = _Progress(
             phase=jnp.where(sound, converged.astype(dtype) * CONVERGED, STOPPED),
@@ -182,7 +225,7 @@ def minimise(
         )
 
         # A refused step shrinks to where the slope would vanish if it changed linearly.
-        shrink = last.decrease / (bend if rough is not None else jnp.maximum(bend, 2 * (rise + last.decrease)))
+        shrink = last.decrease / (jnp.maximum(bend, 2 * (rise + last.decrease)) if by_value else bend)
         blind = 0.1 if rows.family.eta_range == ANY else 0.4  # past an edge, a step is seldom far too long
         shrink = jnp.where(jnp.isfinite(bend + value), jnp.fmin(jnp.maximum(shrink, 0.1), 0.5), blind)
         refused = last._replace(

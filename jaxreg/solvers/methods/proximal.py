@@ -86,7 +86,7 @@ class ProximalStepper(NamedTuple):
         lipschitz = model.stiffness * model.norm.astype(before.dtype)
         rounding = 4 * eps * (lipschitz[None] * jnp.abs(point.coef) + jnp.abs(point.gradient)).max(0)
         # Among collinear columns the optimum is not unique, and to chase rounding errors would be to drift.
-        noisy = (model.condition > eps**-0.5) | (self.objective.problem.groups is not None)
+        noisy = (model.condition == jnp.inf) | (self.objective.problem.groups is not None)
         wanted = point.wanted & (before > jnp.where(noisy, rounding, 0))
 
         step = self._descend(model, point, jnp.where(wanted, before, 0), lipschitz)
@@ -113,7 +113,8 @@ class ProximalStepper(NamedTuple):
         error = size * model.doubt
         if not (family.quadratic or family.steady):  # the model's Hessian may be only a stand-in
             error *= jnp.maximum(rate / (1 - jnp.minimum(rate, 0.9)), 1)
-        return Verdict(error, error * rate, stale, model.condition)
+        amplification = jnp.sqrt(jnp.where(model.condition < jnp.inf, model.condition, 1))
+        return Verdict(error, error * rate, stale, model.condition, amplification=amplification)
 
     def _residual(self, coef: Array, gradient: Array) -> Array:
         return self.objective.term.residual(coef, gradient).max(0)

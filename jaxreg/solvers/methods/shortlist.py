@@ -158,4 +158,5 @@ def _smooth(objective: Objective, rough: Rows, start: Array, response: Response,
     rows = rough.replace(family=_Smoothed(box.high, share, width))
     stepper = _UntilNear(NewtonStepper(objective, rows), share.astype(start.dtype))
     limits = Limits(limits.tol, jnp.minimum(limits.max_steps, MAX_SMOOTHING_STEPS), math.inf)
-    return minimise(dataclasses.replace(objective, rows=rows), stepper, start, response, limits, rows)
+    # This fit is only a start, so no row's shift need be small.
+    return minimise(dataclasses.replace(objective, rows=rows, row_length=0.0), stepper, start, response, limits, rows)

@@ -6,6 +6,7 @@ is safe because moving eta by `d` then changes a row's curvature by a factor of 
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -18,6 +19,7 @@ from jaxreg.solvers.objective.rows import Rows
 MAX_DRIFT = 5.0  # in eta. Without it, a long step into the flat tail of separated data would pass for convergence
 RATE_PER_COLUMN = 0.005  # a new Hessian pays if the kept one converges more slowly than this, times k
 SAFETY = 3.0
+MAX_OPTIMISM = 50  # The rate of convergence that was seen is never believed to beat the proven one by more than this.
 
 
 class Inverse(NamedTuple):
@@ -42,6 +44,7 @@ class NewtonStepper(NamedTuple):
     reuse: Reuse | None = None
     thrifty: bool = False  # without `reuse`: whether to keep a Hessian over small steps that are shrinking fast
     reach: float | None = None  # the longest step
+    joint: bool = False  # whether steps allow for how a number that the family estimates will follow them
 
     def first_model(self, start: Array) -> tuple[Inverse, bool]:
         ones = jnp.ones_like(start[0])
@@ -59,6 +62,8 @@ class NewtonStepper(NamedTuple):
         objective = self.objective
         gradient = point.gradient + objective.ridge_gradient(point.standard)
         step = -apply(model.matrix, gradient)
+        if self.joint:
+            step = self._on_the_profile(model.matrix, point, step)
         if self.reach is not None:
             step *= jnp.minimum(self.reach / jnp.linalg.norm(step, axis=0, keepdims=True), 1)
         bend = -total(gradient * step, 0)  # a plain sum would work the step out again, one number at a time
@@ -73,16 +78,31 @@ class NewtonStepper(NamedTuple):
         sensitivity = jnp.where(model.sensitivity < jnp.inf, jnp.fmax(seen, model.sensitivity / 2), seen)
         return Proposal(step, bend, Inverse(*model[:2], model.drift + length, model.drift + length / 2, sensitivity))
 
+    def _on_the_profile(self, inverse: Array, point: Point, step: Array) -> Array:
+        """The profile's Hessian is this one less a term of rank one, which Sherman and Morrison's formula takes in."""
+
+        def gradients(nuisance: Array) -> tuple[Array, Array]:
+            rows = self.rows.given(nuisance)
+            return rows.gradient(point.coef), rows.nuisance_gradient(point.coef)
+
+        coupling, curvature = jax.jvp(gradients, (point.nuisance,), (jnp.ones_like(point.nuisance),))[1]
+        carried = apply(inverse, coupling)
+        pivot = jnp.maximum(curvature - (coupling * carried).sum(0), curvature / MAX_OPTIMISM**2)
+        correction = carried * ((coupling * step).sum(0) / pivot)[None]
+        return step + jnp.where(((point.nuisance > 0) & (pivot > 0))[None] & jnp.isfinite(correction), correction, 0)
+
     def judge(self, model: Inverse, size: Array, rate: Array, tol: Array) -> Verdict:
         if self.reuse is None:
-            error = size * jnp.maximum(2 * rate / (1 - jnp.minimum(rate, 0.9)), 0.1)
+            # Firth's Hessian is only a stand-in, so a slow direction may hide behind a fast one.
+            least = SAFETY if self.objective.problem.firth else 0.1
+            error = size * jnp.maximum(2 * rate / (1 - jnp.minimum(rate, 0.9)), least)
             stale = (size > SMALL_STEP) | (rate > 0.3) | (not self.thrifty)
             return Verdict(error, size * rate * jnp.maximum(2 * rate, 0.1), stale, model.condition)
 
         bound = self.reuse.row_length
         rounding = 16 * float(jnp.finfo(self.rows.y.dtype).eps) * model.condition
         likely = jnp.fmin(model.sensitivity, bound / SAFETY**2)
-        safe = jnp.fmin(SAFETY * model.sensitivity, bound)
+        safe = jnp.fmin(jnp.maximum(SAFETY * model.sensitivity, bound / MAX_OPTIMISM), bound)
         holds = bound * model.drift <= MAX_DRIFT
         contraction = jnp.minimum(safe * model.lag + rounding, 0.9)
         error = jnp.where(holds, size * contraction / (1 - contraction), jnp.inf)
@@ -92,4 +112,5 @@ class NewtonStepper(NamedTuple):
             jnp.maximum(kept_rate, jnp.where(model.lag > model.drift / 1.5, rate, 0))
             > min(RATE_PER_COLUMN * len(model.matrix), 0.4)
         ) & (outlook * kept_rate > tol)
-        return Verdict(error, outlook, ~holds | slow, model.condition)
+        # The kept Hessian may overstate a row's curvature, and so understate its shift, by the drift's exponential.
+        return Verdict(error, outlook, ~holds | slow, model.condition, jnp.exp(-bound * model.drift) / 2)

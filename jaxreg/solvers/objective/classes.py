@@ -14,6 +14,7 @@ from jaxreg.arrays import Array
 from jaxreg.linalg.designs import SharedDesign
 from jaxreg.linalg.inverse import diagonal, identity_like
 from jaxreg.linalg.products import einsum, fold, matmul
+from jaxreg.models.families.base import LINEAR_CURVATURE
 from jaxreg.models.families.multinomial import indicators
 from jaxreg.solvers.geometry.basis import repeat_for_classes, standardise_exactly
 from jaxreg.solvers.geometry.rank import SETTLED, NullSpace
@@ -96,8 +97,16 @@ class ClassRows(Rows):
         by_step, by_coef = lax.map(proof, jnp.stack([step, coef]))
         return jnp.where(by_step.any(), by_step, by_coef)
 
+    def _contrasts(self, eta: Array, move: Array) -> tuple[Array, Array]:
+        likeliest = eta.argmax(0)[None]
+        return eta - jnp.take_along_axis(eta, likeliest, 0), move - jnp.take_along_axis(move, likeliest, 0)
+
     def _curvatures(self, eta: Array, clipped: Array | None) -> Array:
-        return self._weighted(self.family.mean(eta))
+        chances = self.family.mean(eta)
+        if self.floored:
+            floor = LINEAR_CURVATURE / (1 + self.each("loss", eta))
+            chances = jnp.where(indicators(self.y, len(eta)), jnp.fmax(chances, floor[None]), chances)
+        return self._weighted(chances)
 
     def _gram(self, curvatures: Array) -> Array:
         pairs, incidence = self._pairs

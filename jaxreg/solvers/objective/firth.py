@@ -22,8 +22,10 @@ class FirthRows(Rows):
     def value(self, coef: Array) -> Array:
         # Measured from the greatest information that the design can have, the penalty does not depend on units.
         quarter = jnp.full((1, 1), 0.25, self.y.dtype)
-        greatest = with_unit_diagonal(self._sum(coef, lambda rows, _: rows.gram(rows._weighted(quarter))))
-        penalty = (log_determinant(greatest) - log_determinant(self._information(coef))) / 2
+        greatest = self._sum(coef, lambda rows, _: rows.gram(rows._weighted(quarter)))
+        # A column whose information has underflowed must not pass for one that was dropped.
+        dropped = with_unit_diagonal(greatest) - greatest
+        penalty = (log_determinant(greatest + dropped) - log_determinant(Rows.hessian(self, coef) + dropped)) / 2
         return Rows.value(self, coef) + self.strength.astype(penalty.dtype) * penalty
 
     def value_and_gradient(self, coef: Array) -> tuple[Array, Array]:

@@ -31,6 +31,11 @@ class Grouped(NamedTuple):
         both = self._norm(self.l1 * coef) + self._norm(self.l1 * (coef + move))
         return jnp.where(both == 0, 0, self.l1 * move * self.l1 * (2 * coef + move) / both)
 
+    def slope(self, coef: Array, move: Array) -> Array:
+        """The penalty's slope along a `move`, in shares (k, B)."""
+        outward = self.l1 * jnp.where(self._norm(self.l1 * coef) > 0, coef, move)
+        return jnp.where(outward == 0, 0, outward / self._norm(outward) * self.l1 * move)
+
     def residual(self, coef: Array, gradient: Array) -> Array:
         """A subgradient that is zero exactly at the minimum."""
         norm, scaled = self._norm(self.l1 * coef), self._over_l1(gradient)

@@ -27,6 +27,7 @@ class Objective:
     rotation: SharedDesign | None = None  # from the solver's coefficients to standard ones
     amplification: Array | float = 1.0  # of rounding errors, by that rotation
     pinned: Array | None = None  # (k, B): coordinates that are absent from the design, and stay at 0
+    row_length: Array | float | None = None  # (B,): a bound on the norms of the design's rows, if one is known
 
     @property
     def term(self) -> Separable | Grouped:
@@ -49,6 +50,13 @@ class Objective:
 
     def penalty(self, standard: Array) -> Array:
         return self.penalty_change(jnp.zeros_like(standard), standard)
+
+    def penalty_slope(self, coef: Array, step: Array) -> Array:
+        """The penalty's slope along `step` at `coef`."""
+        standard, move = self.standard(coef), self.standard(step)
+        if self.l1 is None:
+            return (self.ridge_gradient(standard) * step).sum(0)
+        return self.term.slope(standard, move).sum(0)
 
     def better(self, coef: Array, other: Array) -> Array:
         """Whichever has the lower objective, for a tile of one."""
@@ -111,6 +119,20 @@ class Objective:
         if self.rotation is not None:  # the huge coefficients of near-collinear columns must not hide a step
             size = jnp.maximum(size, _largest(step) / reach)
         return size, reach / scale
+
+    def shift(self, coef: Array, step: Array, response: Response) -> Array:
+        """The most that a `step` from `coef` moves any row's eta, in units over which a curvature can change much.
+
+        Where the rows' lengths are bounded, so is the shift, and that saves a pass over them.
+        """
+        family = self.rows.family
+        if family.quadratic:
+            return jnp.zeros_like(step[0])
+        unit = response.magnitude if family.robust else jnp.minimum(response.magnitude, 1)
+        unit = jnp.where(unit > 0, unit, 1)
+        if self.row_length is None or family.edges:
+            return self.rows.shift(coef, step, unit)
+        return self.row_length * jnp.sqrt(jnp.square(step).sum(0)) / unit
 
 
 def intercepts(problem: Problem) -> Array:

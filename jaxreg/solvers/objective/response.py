@@ -1,5 +1,6 @@
 """What the response says on its own: where to start, and on what scale to judge a step."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jaxreg.models.families.multinomial import indicators
 from jaxreg.solvers.objective.rows import Rows
 
 SAMPLE_SIZE = 31
+MAX_LINK_SPREAD = 100.0  # Under a link without units, a wider spread comes from a heavy row or a wild response.
 
 
 class Response(NamedTuple):
@@ -83,8 +85,8 @@ def _linked(rows: Rows) -> Response:
         shift = jnp.log(shift) + top.squeeze(axis)
     eta = family.functions.eta(mean)
     stretch = jnp.abs(derivative(family.functions.eta, mean))
-    spread = stretch * _root(square - mean * mean)
-    magnitude = stretch * _root(square)
+    widest = MAX_LINK_SPREAD if math.isfinite(family.functions.asymptotes[0]) else math.inf
+    spread, magnitude = (jnp.minimum(stretch * _root(each), widest) for each in (square - mean * mean, square))
     curvature, rise = jax.jvp(lambda eta: family.curvature(eta, family.mean(eta)), (eta,), (jnp.ones_like(eta),))
     return Response(jnp.zeros_like(mean), eta, eta - shift, curvature, rise / curvature / curvature, spread, magnitude)
 

@@ -1,6 +1,7 @@
 """Sums over the rows of a tile: its loss, gradient and Hessian."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -12,9 +13,10 @@ from jaxreg.arrays import Array, T
 from jaxreg.linalg.blocks import Block, count_blocks, sum_blocks
 from jaxreg.linalg.designs import Design, SharedDesign
 from jaxreg.linalg.products import inner, matmul
-from jaxreg.models.families.base import Family
+from jaxreg.models.families.base import LINEAR_CURVATURE, Family
 
 LEAST_CURVATURE = 0.02  # of its mean over y, where a row's curvature is clipped
+TAIL_LEEWAY = 0.01  # A row far down a tail may move by this share of its distance, and stay as far down.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Rows:
     stride: Array | None = dataclasses.field(default=None, kw_only=True)  # sums take one block of rows in so many
     usable: Array | None = dataclasses.field(default=None, kw_only=True)
     """Given this mask, the rows outside it count for nothing instead, and a weight of 0 has its true derivative."""
+    floored: bool = dataclasses.field(default=False, kw_only=True)
+    """Whether a row on a straight stretch of its loss has some curvature all the same, so that a step exists."""
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -113,6 +117,20 @@ class Rows:
             return list(matmul(jnp.hstack(values).T, self.weights))
         return [inner(self.weights, each, axis) for each in values]
 
+    def shift(self, coef: Array, step: Array, unit: Array) -> Array:
+        """The most (B,) that a `step` from `coef` moves a row that counts, over a `unit` or the room that it has."""
+        axis, (eta, move) = (
+            self.design.row_axis,
+            self._contrasts(self.eta(coef), self._times(step.astype(self.y.dtype))),
+        )
+        if edges := self.family.edges:
+            room = functools.reduce(jnp.minimum, (jnp.abs(eta - edge) for edge in edges))
+        else:
+            distance = jnp.abs(eta - self.y if self.family.robust else eta)
+            room = lax.broadcast_to_rank(jnp.expand_dims(unit, axis), eta.ndim) + TAIL_LEEWAY * distance
+        shifts = jnp.where(lax.broadcast_to_rank(self.weights, eta.ndim) == 0, 0, jnp.abs(move) / room)
+        return shifts.reshape(-1, *shifts.shape[-2:]).max((0, 1 + axis)).astype(coef.dtype)
+
     def reaches_edge(self, coef: Array) -> Array:
         """Whether any row's mean is on or beyond the edge of its range. An infinite loss there keeps a row off it."""
         low, high = self.family.eta_range
@@ -132,6 +150,10 @@ class Rows:
         function = getattr(jax.tree.map(lambda leaf: leaf[0], family), method)
         return jax.vmap(function, (1 - axis, None), 1 - axis)(eta, self.y.squeeze(1 - axis))
 
+    def _contrasts(self, eta: Array, move: Array) -> tuple[Array, Array]:
+        """The parts of eta, and of a change in it, that the loss depends on."""
+        return eta, move
+
     def _times(self, coef: Array) -> Array:
         return self.design.times(coef)
 
@@ -146,6 +168,8 @@ class Rows:
 
     def _curvatures(self, eta: Array, clipped: Array | None) -> Array:
         curvatures = self.each("curvature", eta)
+        if self.floored and not self.family.indefinite:
+            curvatures = jnp.fmax(curvatures, LINEAR_CURVATURE * self.each("secant_curvature", eta))
         if clipped is not None:
             least = LEAST_CURVATURE * self.replace(y=self.family.mean(eta)).each("curvature", eta)
             curvatures = jnp.maximum(

@@ -37,6 +37,10 @@ class Separable(NamedTuple):
         up, down = self._slopes(coef, gradient + self.l2 * coef)
         return jnp.minimum(up, 0) - jnp.minimum(down, 0)
 
+    def slope(self, coef: Array, move: Array) -> Array:
+        """The penalty's slope along a `move`, in shares (k, B)."""
+        return (self.l1 * jnp.sign(jnp.where(coef == 0, move, coef)) + self.l2 * coef) * move
+
     def confined(self, coef: Array, slope: Array, goal: Array) -> Array:
         """As near to `goal` as `coef` gets without passing a kink or a bound, or leaving one against its `slope`."""
         goal = jnp.where(self.stopped(coef) & ((goal - coef) * slope >= 0), coef, goal)
@@ -76,7 +80,7 @@ class Separable(NamedTuple):
         """The exact minimum of a quadratic with `gradient` at `coef` (k, 1), whose Hessian is `block(columns)`.
 
         It has no more active columns than rows. So on wide data only that many, and a margin, take part.
-        Also returns an estimate of the active columns' condition number.
+        Also returns an estimate of the active columns' condition number, which is infinite if they are collinear.
         """
         gradient += self.l2 * coef
         excess = -jnp.minimum(*self._slopes(coef, gradient))
@@ -90,9 +94,10 @@ class Separable(NamedTuple):
             chosen(self.l1), chosen(self.l2), self.bounds and (chosen(self.bounds[0]), chosen(self.bounds[1]))
         )
         hessian = block(columns)
-        damping = jnp.finfo(coef.dtype).eps ** (2 / 3) * jnp.diagonal(hessian).max()
+        top = jnp.diagonal(hessian).max(keepdims=True)
+        damping = (64 + 4 * len(columns)) * jnp.finfo(coef.dtype).eps * top
         best, pivot = own._walk(hessian + jnp.diag(own.l2 + damping), chosen(coef), chosen(gradient))
-        return coef.at[columns, 0].set(best), jnp.diagonal(hessian).max(keepdims=True) / pivot
+        return coef.at[columns, 0].set(best), jnp.where(pivot < 8 * damping, jnp.inf, top / pivot)
 
     def _slopes(self, coef: Array, gradient: Array) -> tuple[Array, Array]:
         """Of the objective, as each coefficient moves up and as it moves down."""

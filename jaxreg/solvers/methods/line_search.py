@@ -1,0 +1,55 @@
+"""A line search that ends near the minimum along a step, for one problem.
+
+Backtracking is not enough on hostile data. A far-out row is a wall, whose curvature shows only very close to it, so
+shortened steps jam in front of it; and down the tail of a loss, whole steps creep.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+FLAT = 0.05  # The search ends where the slope is this share of the first: Wolfe's strong condition.
+TO_EDGE = 0.99  # It goes this far towards an edge of the domain, since right beside one rounding could cross it.
+MAX_TRIALS = 80
+
+
+class _Bracket(NamedTuple):
+    length: Array  # to be tried next
+    low: Array  # the longest known to lead downhill all the way
+    high: Array  # the shortest known to overshoot
+    undefined: Array  # whether the objective is so there
+    done: Array
+    count: Array
+
+
+def search(slope: Callable[[Array], Array], first_slope: Array, longest: float) -> Array:
+    """The multiple of a step, up to `longest`, at which the objective's `slope` along it has nearly vanished.
+
+    The slope is NaN where the objective is undefined. Only slopes are compared, since values differ by less than
+    their rounding when light rows are all that is left to fit.
+    """
+
+    def advance(last: _Bracket) -> _Bracket:
+        found = slope(last.length)
+        low, high = jnp.where(found < 0, last.length, last.low), jnp.where(found < 0, last.high, last.length)
+        flat = (jnp.abs(found) <= -FLAT * first_slope) | (low >= longest)
+        # A step may be too long by any number of orders of magnitude, so those are found first.
+        between = jnp.where(high > 4 * low, jnp.sqrt(low) * jnp.sqrt(high), (low + high) / 2)
+        length = jnp.where(low == 0, high * jnp.minimum(high, 0.5), between)
+        length = jnp.where(high == jnp.inf, jnp.minimum(2 * low, longest), length)
+        undefined = jnp.where(found < 0, last.undefined, jnp.isnan(found))
+        spent = (last.count >= MAX_TRIALS) | (length <= low) | (length >= high) | (undefined & (low > TO_EDGE * high))
+        return _Bracket(
+            jnp.where(flat, last.length, jnp.where(spent, low, length)),
+            low,
+            high,
+            undefined,
+            flat | spent,
+            last.count + 1,
+        )
+
+    one = jnp.ones_like(first_slope)
+    start = _Bracket(one, 0 * one, jnp.inf * one, jnp.asarray(False), ~(first_slope < 0), jnp.int32(0))
+    return lax.while_loop(lambda last: ~last.done, advance, start).length
