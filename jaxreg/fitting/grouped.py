@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxreg.arrays import Array, masked, namespace, pytree, replaced
+from jaxreg.arrays import Array, is_traced, masked, namespace, pytree, replaced, with_rank
 from jaxreg.fitting import evaluation
 from jaxreg.fitting.layouts import Partition
 from jaxreg.fitting.result import Fit
@@ -44,6 +44,7 @@ class GroupFits(Fit):
 
     Given `groups=`, a label for each row, a method sends each row to its own group's fit. That is the default for a
     dataframe that has the columns by which the fit was grouped. Otherwise every group sees every row, as in any batch.
+    A prediction that a group's own rows do not determine, such as one at a level that the group lacks, is NaN.
     """
 
     __repr__ = Fit.__repr__
@@ -63,10 +64,12 @@ class GroupFits(Fit):
         scale: Literal["mean", "link"] = "mean",
     ) -> Array:
         if (groups := self._groups(X, groups)) is None:
-            return super().predict(X, offset=offset, exposure=exposure, scale=scale)
+            data = evaluation.read(self, X, None, None, offset, exposure)
+            return _where_determined(self, data.X, evaluation.predict(self, data, scale))
         data = evaluation.read(self, X, None, None, offset, exposure, batch=False)
         places = self._places(groups, np.zeros(data.X.shape[0], bool))
-        return evaluation.predict(self._of_rows(places), _one_each(data), scale)[:, 0]
+        own, data = self._of_rows(places), _one_each(data)
+        return _where_determined(own, data.X, evaluation.predict(own, data, scale))[:, 0]
 
     def predict_labels(
         self, X: Any, *, groups: Any = None, threshold: Any = None, costs: Any = None, offset: Any = None
@@ -84,15 +87,16 @@ class GroupFits(Fit):
         exposure: Any = None,
         missing: Missing = "raise",
     ) -> Array:
-        """Each group's weighted mean loss on its own rows; NaN if it has none."""
+        """Each group's weighted mean loss on its own rows; NaN if it has none, or cannot predict one of them."""
         if (groups := self._groups(X, groups)) is None:
-            return super().score(X, y, weights=weights, offset=offset, exposure=exposure, missing=missing)
+            data = evaluation.read_scored(self, X, y, weights, offset, exposure, missing)
+            return _determined_score(self, data)
         data = evaluation.read_scored(self, X, y, weights, offset, exposure, missing, batch=False)
         route = evaluation.route_of(self, data)
         with route.entered(), np.errstate(invalid="ignore"):
             shares = route.cast(effective_rows(self.family, data, route)[0][0])
             places = self._places(groups, shares != 0)
-            losses = masked(shares != 0, evaluation.score(self._of_rows(places), _one_each(data)), 0)
+            losses = masked(shares != 0, _determined_score(self._of_rows(places), _one_each(data)), 0)
             return sum_by(places, shares * losses, len(self)) / sum_by(places, shares, len(self))
 
     def estimable(self, X: Any, *, groups: Any = None) -> Array:
@@ -120,9 +124,37 @@ class GroupFits(Fit):
 
     def _of_rows(self, places: np.ndarray) -> Fit:
         """A member for each row, with no more than predicting needs."""
-        lean = replaced(self, last=None, direction=None, null_vector=None, schema=replaced(self.schema, members=None))
+        null_vector = None if _has_full_rank(self) else self.null_vector
+        schema = replaced(self.schema, members=None)
+        lean = replaced(self, last=None, direction=None, null_vector=null_vector, schema=schema)
         own = lean[namespace(self.coef).asarray(places)]
         return replaced(own, status=masked(places >= 0, own.status, Status.INVALID_INPUT.value))
+
+
+def _has_full_rank(fits: Fit) -> bool:
+    """Whether every member is known to determine all its coefficients, and so all its predictions."""
+    return fits.null_vector is None or not (is_traced(fits.null_vector) or np.asarray(fits.null_vector).any())
+
+
+def _undetermined(fits: Fit, X: Array) -> Array:
+    """Which rows a member that did not fail cannot predict."""
+    with np.errstate(invalid="ignore"):
+        return masked(fits.ok, ~evaluation.estimable(fits, X), False)
+
+
+def _where_determined(fits: Fit, X: Array, predictions: Array) -> Array:
+    return predictions if _has_full_rank(fits) else masked(~_undetermined(fits, X), predictions)
+
+
+def _determined_score(fits: Fit, data: Data) -> Array:
+    scores = evaluation.score(fits, data)
+    if _has_full_rank(fits):
+        return scores
+    lacking, route = _undetermined(fits, data.X), evaluation.route_of(fits, data)
+    with route.entered(), np.errstate(invalid="ignore"):
+        counted = effective_rows(fits.family, data, route)[0] != 0
+    counted = with_rank(counted, lacking.ndim) if fits.status.ndim else counted[0]
+    return masked(~(lacking & counted).any(-1), scores)[()]
 
 
 def _one_each(data: Data) -> Data:

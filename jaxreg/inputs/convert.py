@@ -1,5 +1,6 @@
 """From data as people hold them to numeric arrays."""
 
+import collections
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,7 +22,15 @@ def is_frame(value: object) -> bool:
 
 
 def column_names(value: Any) -> tuple[str, ...] | None:
-    return tuple(map(str, nw.from_native(value).columns)) if is_frame(value) else None
+    """A dataframe's names as text. Two that are the same as text are refused, since one would be read for both."""
+    if not is_frame(value):
+        return None
+    given = value.columns.tolist() if nw.dependencies.is_pandas_dataframe(value) else nw.from_native(value).columns
+    names = tuple(map(str, given))
+    if len(set(names)) < len(names):
+        repeated = next(name for name, count in collections.Counter(names).items() if count > 1)
+        raise ValueError(f"a dataframe has several columns called {repeated!r}; give each a name of its own")
+    return names
 
 
 def select_columns(X: Any, names: Sequence[str]) -> Any:
@@ -42,18 +51,29 @@ def to_array(name: str, value: Any) -> Array | None:
         raise ValueError(f"{name} is a dict; make it a pandas or polars dataframe first")
     if isinstance(value, list | tuple) and is_traced(value):
         value = jnp.asarray(value)
-    elif isinstance(value, np.ma.MaskedArray):
-        value = np.ma.filled(value.astype(float), np.nan)
-    elif not isinstance(value, np.ndarray | jax.Array):
+    elif not isinstance(value := unmasked(value), np.ndarray | jax.Array):
         value = _to_numpy(name, value)
     if value.dtype == object and not any(isinstance(item, str | bytes) for item in value.flat):
         try:
-            value = value.astype(float)
+            value = _objects_as_floats(value)
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{name} must hold numbers: {error}") from None
+            raise ValueError(f"{name} must hold numbers, so convert it first: {error}") from None
     if not (value.dtype.kind in "fiub" or jnp.issubdtype(value.dtype, jnp.floating)):
         raise ValueError(f"{name} must hold real numbers, but has dtype {value.dtype}")
     return np.asarray(value) if isinstance(value, np.matrix) else value
+
+
+def unmasked(value: Any) -> Any:
+    """A masked array, or a list of them, with NaN or None for its hidden values. Anything else is left as it is."""
+    rows = isinstance(value, list | tuple) and value and isinstance(value[0], np.ndarray) and value[0].ndim
+    if rows and any(isinstance(row, np.ma.MaskedArray) for row in value):
+        value = np.ma.stack(value)
+    if not isinstance(value, np.ma.MaskedArray):
+        return value
+    hidden, shown = np.ma.getmaskarray(value), np.asarray(value.data)
+    if shown.dtype.kind in "fiub":
+        return np.where(hidden, np.nan, shown.astype(float))
+    return np.where(hidden, np.array(None), shown.astype(object))
 
 
 def check_same_index(arguments: Mapping[str, Any]) -> None:
@@ -95,6 +115,12 @@ def _to_numpy(name: str, value: Any) -> np.ndarray:
         raise ValueError(f"{name} must be rectangular: {error}") from None
 
 
+def _objects_as_floats(objects: np.ndarray) -> np.ndarray:
+    """NumPy takes None for NaN, but not pandas' NA."""
+    missing = getattr(nw.dependencies.get_pandas(), "NA", None)
+    return np.array([None if item is missing else item for item in objects.flat], float).reshape(objects.shape)
+
+
 def _is_plain(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in "fiub"
 
@@ -103,7 +129,8 @@ def _numbers(name: str, column: Any) -> np.ndarray:
     if (dtype := column.dtype) == nw.Object:
         return np.asarray(to_array(name, column.to_numpy()))
     if not (dtype.is_numeric() or dtype == nw.Boolean):
+        remedy = "convert it to a unit such as days" if dtype.is_temporal() else "encode it"
         raise ValueError(
-            f"{name} must hold numbers, but has type {dtype}; encode it, or use Model(features=Formula(...))"
+            f"{name} must hold numbers, but has type {dtype}; {remedy}, or use Model(features=Formula(...))"
         )
     return (column if dtype == nw.Float64 and not column.null_count() else column.cast(nw.Float64)).to_numpy()

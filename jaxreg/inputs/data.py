@@ -11,7 +11,9 @@ from jaxreg.inputs.keys import Labels
 from jaxreg.inputs.labels import Classes, encode, find_classes, is_classifier, to_labels
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.schema import Schema, log_exposure
+from jaxreg.inputs.trials import Trials
 from jaxreg.models.families.base import Family
+from jaxreg.models.families.classical import Binomial
 from jaxreg.models.families.multinomial import Multinomial
 from jaxreg.models.model import Model
 
@@ -52,7 +54,8 @@ def read_data(
     frame = X
     given = {name: column(frame, value) for name, value in arguments.items()}
     check_same_index({"X": frame, **given})
-    X, columns, terms, response = read_features(frame, model.features, arguments, intercept=model.intercept, drop=drop)
+    options = {"intercept": model.intercept, "binomial": isinstance(model.family, Binomial), "batch": batch}
+    X, columns, terms, response = read_features(frame, model.features, arguments, drop=drop, **options)
     y, weights, offset, exposure, *others = given.values()
     y = y if response is None else response_of(frame, response)
     if X is None or y is None:
@@ -62,6 +65,7 @@ def read_data(
     X = X[None, :, None] if X.ndim == 1 else X[None] if X.ndim == 2 else X
     if X.shape[1] == 0:
         raise ValueError("X has no rows")
+    y, weights = _weighted_by_trials(y, weights, batch=batch)
     if drop:
         weights = _without(weights, [X], others, X.shape[1], batch=batch)
     data, classes = read_beside(X, model.family, None, y, weights, offset, exposure, batch=batch)
@@ -90,9 +94,24 @@ def without_gaps(data: Data) -> Data:
 
 
 def with_responses(schema: Schema, X: Any, y: Any, size: int) -> Schema:
-    """With the names of a batch's members, if they are the columns of a dataframe y."""
-    names = Labels.of_columns("response", column(X, y))
+    """With the names of a batch's members, if they are the columns of a dataframe y or a formula's responses."""
+    response: Any = dict(schema.sources).get("y")
+    if isinstance(response, str | None):
+        names = Labels.of_columns("response", column(X, y))
+    else:
+        several = len(response.names) > 1 and not response.is_trials
+        names = Labels(("response",), (np.array(response.names, object),)) if several else None
     return replaced(schema, members=names) if names and len(names.values) == size else schema
+
+
+def _weighted_by_trials(y: Any, weights: Any, *, batch: bool) -> tuple[Any, Any]:
+    """Successes and failures become proportions, whose weights count their trials."""
+    if not isinstance(y, Trials):
+        return y, weights
+    if (given := read_rows("weights", weights, len(y.trials), batch=batch)) is None:
+        return y.proportions, y.trials
+    weights = given * y.trials[None]
+    return y.proportions, weights if batch else weights[0]
 
 
 def _without(weights: Any, parts: list[Array | None], labels: list[Any], n: int, *, batch: bool) -> Array:
@@ -123,6 +142,7 @@ def read_new(
             "pass exposure=1.0 or offset=0.0 for rates"
         )
     check_same_index({"X": X, "y": y, "weights": weights, "offset": offset, "exposure": exposure})
+    y, weights = _weighted_by_trials(y, weights, batch=bool(batch))
     X = schema.read(X)
     if X.ndim > 2 and X.shape[:-2] != batch:
         raise ValueError(f"X has shape {X.shape}, but the fit has batch shape {batch}")

@@ -7,8 +7,9 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced
-from jaxreg.inputs.convert import column_names, select_columns, to_array
+from jaxreg.inputs.convert import column_names, is_frame, select_columns, to_array, unmasked
 from jaxreg.models.features import Formula
+from jaxreg.models.quoting import split_sides
 
 
 def named(X: Any, value: Any) -> tuple[str, ...]:
@@ -34,47 +35,47 @@ def column(X: Any, value: Any) -> Any:
 class Features(NamedTuple):
     X: Array
     columns: tuple[str, ...] | None
-    terms: Any = None  # of a formula
-    response: Any = None  # the name of a formula's, or the terms that make it
+    terms: Any = None  # A formula's `Terms`.
+    response: Any = None  # A formula's `Response`, or the name of the column that is its response.
 
 
-def read_features(X: Any, features: Any, arguments: Mapping[str, Any], *, intercept: bool, drop: bool) -> Features:
-    """X without the columns that the other `arguments` name, or a formula's columns."""
+def read_features(
+    X: Any, features: Any, arguments: Mapping[str, Any], *, intercept: bool, drop: bool, **response: bool
+) -> Features:
+    """X without the columns that the other `arguments` name, or a formula's columns.
+
+    The options `binomial` and `batch` decide what a formula's `a + b ~` means.
+    """
     taken = {name for value in arguments.values() for name in named(X, value)}
-    columns = column_names(X)
     if not isinstance(features, Formula):
+        columns = column_names(X)
         if taken and columns is not None:
             columns = tuple(name for name in columns if name not in taken)
             X = select_columns(X, columns) if columns else np.empty((len(X), 0))
         return Features(to_array("X", X), columns)
 
-    from jaxreg.inputs.formulas import Terms, as_frame, sides  # which needs the formula extra
+    from jaxreg.inputs.formulas.reading import read_formula  # This needs the formula extra.
+    from jaxreg.inputs.formulas.variables import Table
 
-    if is_traced(X):
-        raise ValueError("a Formula is evaluated on the host, so X cannot be traced")
-    X = as_frame(X)
-    columns, counted = column_names(X) or (), _counted(X, arguments, drop=drop)
-    response: Any
-    response, text = sides(features.text, [name for name in columns if name not in taken])
-    if response is not None and arguments.get("y") is not None:
+    sides = split_sides(features.text)
+    if sides.response and arguments.get("y") is not None:
         raise ValueError("the formula names the response, so y must not be given too")
-    if response is not None and response.strip("`") in columns:
-        response = response.strip("`")
-        counted &= _counted(X, {"y": response}, drop=drop)
-    elif response is not None:
-        response = Terms.learn(f"I({response}) - 1", X, counted, drop=drop)
-    terms = Terms.learn(text if intercept else f"{text} - 1", X, counted, drop=drop)
-    return Features(terms.expand(X, counted), terms.names, terms, response)
+    table = Table(X)
+    counted = _counted(X, table.n_rows, arguments, drop=drop)
+    design, terms, y = read_formula(
+        sides, features.context, table, counted, taken, intercept=intercept, drop=drop, **response
+    )
+    return Features(design, terms.names, terms, y)
 
 
 def response_of(X: Any, response: Any) -> Any:
     """What a fit's response was, by name or by formula, in these rows."""
-    return column(X, response) if isinstance(response, str | None) else response.expand(X)[:, 0]
+    return column(X, response) if isinstance(response, str | None) else response.read(X)
 
 
 def is_missing(values: Any) -> np.ndarray:
     """For labels or numbers of any kind."""
-    values = np.asarray(values)
+    values = np.asarray(unmasked(values))
     if values.dtype != object:
         return values != values
     return np.reshape([not is_present(value) for value in values.flat], values.shape).astype(bool)
@@ -85,11 +86,20 @@ def is_present(label: Any) -> bool:
     return label is not None and isinstance(same := label == label, bool | np.bool_) and bool(same)
 
 
-def _counted(X: Any, arguments: Mapping[str, Any], *, drop: bool) -> np.ndarray:
-    """The rows that a formula learns from. An argument of the wrong shape is left for later to refuse."""
-    counted = np.ones(len(X), bool)
+def _counted(X: Any, n: int, arguments: Mapping[str, Any], *, drop: bool) -> np.ndarray:
+    """The rows that count for some member, which a formula learns from. A wrong shape is left for later to refuse."""
+    counted = np.ones(n, bool)
     for name, given in arguments.items():
-        if given is not None and not is_traced(given) and np.shape(values := column(X, given)) == counted.shape:
-            counted &= ~is_missing(values) if drop else True
-            counted &= np.asarray(to_array(name, values)) != 0 if name == "weights" else True
+        if given is None or is_traced(given) or not (drop or name == "weights"):
+            continue
+        values = column(X, given)
+        if name == "weights":
+            weights = np.asarray(to_array(name, values))
+            counts = (weights != 0) & ~(drop & (weights != weights))
+        else:
+            counts = ~is_missing(values)
+        counts = counts.T if is_frame(values) or counts.shape == (n, 1) else counts
+        if counts.ndim in (1, 2) and counts.shape[-1] == n:
+            by_member = counts.reshape(-1, n)
+            counted &= by_member.all(0) if name == "groups" else by_member.any(0)  # Several labels make one group.
     return counted

@@ -33,6 +33,12 @@ class Schema:
         """Of all coefficients, the intercept first."""
         return ("intercept",) * self.intercept + self.feature_names
 
+    def places_of(self, term: str) -> list[int]:
+        """Among `names`, the columns of a formula's term or the column that has this name."""
+        if term in self.names:
+            return [place for place, name in enumerate(self.names) if name == term]
+        return [] if self.terms is None else [self.intercept + place for place in self.terms.places_of(term)]
+
     def read(self, X: Any) -> Array:
         """New rows as an array (..., m, columns). A dataframe's columns are matched by name."""
         if self.terms is not None:

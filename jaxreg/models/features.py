@@ -1,15 +1,19 @@
 """Features computed from the columns of X."""
 
 import collections
+import copy
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 
 from jaxreg.arrays import Array, namespace
+from jaxreg.models.fingerprints import fingerprint
+from jaxreg.models.quoting import split_sides
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,15 +84,35 @@ class Polynomial:
         return [term for d in degrees for term in itertools.combinations_with_replacement(range(n_columns), d)]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Formula:
     """Terms in formulaic's language, such as `"visits ~ log(income) + C(region) * age"`. The response is optional.
 
     It needs the `formula` extra. A formula is Python code, so use none that you would not run.
+
+    Attributes:
+        context: Your own functions and constants, by the names that the text uses for them, as in
+            `Formula("y ~ ihs(x)", context={"ihs": np.arcsinh})`.
     """
 
     text: str
+    context: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.text, str) or self.text.count("~") > 1 or not self.text.rpartition("~")[2].strip():
+        if not isinstance(self.text, str):
             raise ValueError(f"Formula: text must be like 'y ~ age + C(region)', got {self.text!r}")
+        split_sides(self.text)
+        context = {} if self.context is None else self.context
+        if not isinstance(context, Mapping) or not all(isinstance(name, str) for name in context):
+            raise ValueError(f"Formula: context must be a dict from names to functions and constants, got {context!r}")
+        # Constants are copied, so that a later change to the caller's list cannot change a fit's predictions.
+        mutable = list | dict | set | np.ndarray
+        used = {name: context[name] for name in sorted(context) if name in self.text}
+        used = {name: copy.copy(value) if isinstance(value, mutable) else value for name, value in used.items()}
+        object.__setattr__(self, "context", used)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Formula) and fingerprint(self) == fingerprint(other)
+
+    def __hash__(self) -> int:
+        return hash(self.text)

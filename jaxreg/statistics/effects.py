@@ -1,17 +1,17 @@
 """One estimate for each member of a batch, with its test: a contrast's, or a candidate's in a scan."""
 
 import functools
-import re
 from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
+import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, pytree, replaced, static
 from jaxreg.fitting.members import by_member, check_member, labels_of, place_of, tally
 from jaxreg.fitting.result import Fit
-from jaxreg.inputs.convert import to_array
+from jaxreg.inputs.convert import column_names, to_array
 from jaxreg.inputs.keys import Labels
 from jaxreg.solvers.problem import Status
 from jaxreg.tails import critical, discoveries, false_discovery_rates, log_tail, tail
@@ -118,23 +118,52 @@ def read_contrasts(given: Any, fit: Fit, like: Array) -> Array:
     names = fit.all_names
     several = isinstance(given, list | tuple) and len(given) and not np.issubdtype(type(given[0]), np.number)
 
-    def row(contrast: Any) -> Array:
-        contrast = {contrast: 1} if isinstance(contrast, str) else contrast
-        if not isinstance(contrast, Mapping):
+    def rows_of(contrast: Any) -> Array:
+        if isinstance(contrast, str):
+            if contrast not in names and len(term := _term_contrasts(contrast, fit)):
+                return term
+            contrast = {contrast: 1}
+        if (labelled := _by_label(contrast, names)) is None:
             return to_array("contrasts", contrast)
-        if unknown := [name for name in contrast if name not in names]:
+        if unknown := [name for name in labelled if name not in names]:
             raise ValueError(f"no coefficient is called {unknown[0]!r}; they are {list(names)}")
-        return to_array("contrasts", [contrast.get(name, 0) for name in names])
+        if repeated := [name for name in labelled if names.count(name) > 1]:
+            raise ValueError(f"several coefficients are called {repeated[0]!r}; rename a column of X")
+        zero = np.zeros(np.shape(next(iter(labelled.values()), 0)))
+        matrix: Array = to_array("contrasts", [labelled.get(name, zero) for name in names])
+        return matrix.T
 
-    def whole_term(contrast: Any) -> list[Any]:
-        """A category's dummies, or a spline's columns."""
-        if not isinstance(contrast, str) or contrast in names:
-            return [contrast]
-        pattern = rf"(C\()?{re.escape(contrast)}(?(1)(, .*)?\))\[[^\]]*\]+"
-        return [name for name in names if re.fullmatch(pattern, name)] or [contrast]
-
-    xp, asked = namespace(like), (own for each in (given if several else [given]) for own in whole_term(each))
-    rows = [xp.atleast_2d(xp.asarray(row(each), like.dtype)) for each in asked]
+    xp = namespace(like)
+    rows = [xp.atleast_2d(xp.asarray(rows_of(each), like.dtype)) for each in (given if several else [given])]
     if any(each.shape[1:] != (len(names),) for each in rows):
         raise ValueError(f"a contrast needs a multiplier for each of the {len(names)} coefficients, intercept first")
     return xp.concatenate(rows)
+
+
+def _by_label(contrast: Any, names: tuple[str, ...]) -> dict[str, Any] | None:
+    """The multipliers of a dict, a series or a dataframe's columns, by name. pandas' default labels are no names."""
+    if (labels := column_names(contrast)) is not None:
+        values = list(np.asarray(to_array("contrasts", contrast)).T)
+    elif isinstance(contrast, Mapping) or nw.dependencies.is_pandas_series(contrast):
+        labels, values = tuple(str(label) for label, _ in contrast.items()), [own for _, own in contrast.items()]
+    else:
+        return None
+    if len(set(labels)) < len(labels):
+        raise ValueError(f"a contrast must name each coefficient once, but it names {list(labels)}")
+    numbered = not isinstance(contrast, Mapping) and labels == tuple(map(str, range(len(names))))
+    return None if numbered and set(labels) != set(names) else dict(zip(labels, values, strict=True))
+
+
+def _term_contrasts(term: str, fit: Fit) -> np.ndarray:
+    """A contrast for each column of a term; none if there is no such term.
+
+    A multinomial's term has no effect if its coefficients are the same in every class, so those are compared with the
+    first. With a class's label, as in `setosa: region`, the term stands for that class's coefficients.
+    """
+    classes, places = np.ones((1, 1)), fit.schema.places_of(term)
+    if (count := fit.family.n_predictors) > 1:
+        classes = np.eye(count)[1:] - np.eye(count)[:1]
+        for place, label in enumerate(fit.schema.classes or ()):
+            if not places and term.startswith(f"{label}: "):
+                classes, places = np.eye(count)[[place]], fit.schema.places_of(term.removeprefix(f"{label}: "))
+    return np.kron(classes, np.equal.outer(places, np.arange(len(fit.names))))

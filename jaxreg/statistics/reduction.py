@@ -8,13 +8,14 @@ import numpy as np
 
 from jaxreg.arrays import Array, is_traced, replaced
 from jaxreg.fitting.layouts import Layout
-from jaxreg.inputs.convert import check_same_index, is_frame, to_array
+from jaxreg.inputs.convert import check_same_index, column_names, is_frame, to_array
 from jaxreg.inputs.data import Data, Missing
-from jaxreg.inputs.frames import column, read_features
+from jaxreg.inputs.frames import column, named
 from jaxreg.inputs.schema import Schema
 from jaxreg.models.families.base import GLM
 from jaxreg.models.features import Formula
 from jaxreg.models.model import Model
+from jaxreg.models.quoting import split_sides
 from jaxreg.solvers.direct import orthonormal
 from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.solvers.sample import Sample
@@ -53,12 +54,9 @@ class Reduced(NamedTuple):
             )
         intercept = schema.intercept
         members, n, _ = data.X.shape
-        if isinstance(given, Formula) or (isinstance(given, str) and "~" in given):
-            terms = Formula((given if isinstance(given, str) else given.text).rpartition("~")[2])
-            others = {**arguments, **{name: source for name, source in schema.sources if isinstance(source, str)}}
-            found = read_features(X, terms, others, intercept=model.intercept, drop=missing == "drop")
-            design = found.X
-            intercept = found.terms.intercept
+        known = (*(schema.columns or ()), *(column_names(X) or ()))
+        if isinstance(given, Formula) or (isinstance(given, str) and "~" in given and given not in known):
+            design, intercept = _read_formula(given, model, data, schema, X, arguments, missing)
             model = dataclasses.replace(model, features=None)
         elif (places := _places(given, replaced(schema, features=None).feature_names, X)) is not None:
             design = data.X[..., places]
@@ -106,6 +104,31 @@ def check_nested(own: Problem, problem: Problem) -> None:
     outside = np.sqrt(np.square(small.columns - basis @ (basis.T @ small.columns)).mean(0))
     if (outside > 1e-3).any():
         raise ValueError("the reduced model must be the full one with some terms removed, but it has a term of its own")
+
+
+def _read_formula(
+    given: Formula | str,
+    model: Model,
+    data: Data,
+    schema: Schema,
+    X: Any,
+    arguments: Mapping[str, Any],
+    missing: Missing,
+) -> tuple[np.ndarray, bool]:
+    """The design, and whether it has an intercept. It learns from the full model's rows, to have the same knots."""
+    from jaxreg.inputs.formulas.reading import read_formula  # This needs the formula extra.
+    from jaxreg.inputs.formulas.variables import Table
+
+    given = Formula(given) if isinstance(given, str) else given
+    context = {**(getattr(model.features, "context", None) or {}), **(given.context or {})}
+    response: Any = dict(schema.sources).get("y")
+    taken = [name for value in arguments.values() for name in named(X, value)]
+    taken += named(X, response) if isinstance(response, str | None) else [own.name for own in response.recorded]
+    known = data.weights is not None and not is_traced(data.weights)
+    counted = (np.asarray(data.weights) != 0).any(0) if known else np.ones(data.X.shape[1], bool)
+    sides, drop = split_sides(given.text)._replace(response=""), missing == "drop"
+    design, terms, _ = read_formula(sides, context, Table(X), counted, taken, intercept=model.intercept, drop=drop)
+    return design, terms.intercept
 
 
 def _places(given: Any, names: tuple[str, ...], X: Any) -> Array | None:
