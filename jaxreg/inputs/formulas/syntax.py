@@ -137,10 +137,17 @@ def _formula(text: str, dot: tuple[str, ...]) -> formulaic.SimpleFormula:
 
 
 def _tokens(text: str) -> list[Token]:
+    """formulaic's tokens, except that a method stays with the call before it, as in `log(x).clip(0, 1)`."""
+    tokens: list[Token] = []
     try:
-        return list(tokenize(text))
+        for token in tokenize(text):
+            if tokens and tokens[-1].kind is Token.Kind.PYTHON and token.token.startswith("."):
+                tokens[-1].token += token.token
+            else:
+                tokens.append(token)
     except formulaic.errors.FormulaicError as error:
         raise ValueError("the formula cannot be evaluated: a bracket or a % in it is not closed") from error
+    return tokens
 
 
 def _malformed(code: str, quoted: Mapping[str, str], reason: str) -> ValueError:
