@@ -4,6 +4,7 @@ import concurrent.futures
 import datetime
 import decimal
 import functools
+import io
 import pickle
 import tracemalloc
 
@@ -118,6 +119,13 @@ def test_a_category_keeps_its_kind(fitted, new):
     result = fit("y ~ g", pd.DataFrame({"g": fitted, "y": [9, 11, 19, 21, 14, 16]}))
     for frame in (pd.DataFrame({"g": new}), pl.DataFrame({"g": list(new)})):
         np.testing.assert_allclose(result.predict(frame), [10, 20, 15])
+
+
+def test_many_levels_that_a_file_made_numbers():
+    frame = pd.DataFrame({"zip": [f"{code:05}" for code in range(1000)], "rate": np.arange(1000) / 7e3, "y": 0.0})
+    for term in ("zip", "C(rate)"):
+        _, schema = read(f"y ~ {term}", frame)
+        np.testing.assert_array_equal(schema.read(pd.read_csv(io.StringIO(frame.to_csv()))), np.eye(1000)[:, 1:])
 
 
 def test_numbers_and_booleans_keep_their_kind():
@@ -241,7 +249,14 @@ def test_a_summary_is_remembered(term):
     [
         *("x.rank()", "np.cumsum(x)", "x.cummax()", "x.rolling(3, min_periods=1).mean()", "np.arange(len(x))"),
         *("demean(x)", "winsorise(x)", "x.groupby(g).transform('mean')", "x.groupby(g).shift()", "C(pd.qcut(x, 3))"),
-        *("g.astype('category').cat.codes", "x.duplicated()", "np.gradient(x)", "center(x.rank())", "I(x * noise)"),
+        *(
+            "g.astype('category').cat.codes",
+            "x.duplicated()",
+            "np.gradient(x)",
+            "center(x.rank())",
+            "x.where(a).ffill()",
+            "I(x * noise)",
+        ),
     ],
 )
 def test_a_term_that_reads_other_rows_is_refused(term):
@@ -295,7 +310,8 @@ def test_integers_are_exact(library):
 
 
 def test_methods_and_booleans_are_formulaic_s():
-    terms = "C(t.dt.month) + x.clip(0, 6) + I(a & b) + I(~b) + I(a | (x > 0)) + g.str.upper() + 2:z + I(g == '~')"
+    terms = "z %in% g + z.map(lambda z: z * 2) + C(t.dt.month) + x.clip(0, 6) + I(a & b) + I(~b)"
+    terms += " + I(a | (x > 0)) + g.str.upper() + 2:z + I(g == '~')"
     data, schema = read(f"y ~ {terms}")
     expected = formulaic.model_matrix(terms, DATA)
     np.testing.assert_allclose(data.X[0], expected.to_numpy(float)[:, 1:])

@@ -114,7 +114,7 @@ def _read_formula(
     X: Any,
     arguments: Mapping[str, Any],
     missing: Missing,
-) -> tuple[np.ndarray, bool]:
+) -> tuple[Array, bool]:
     """The design, and whether it has an intercept. It learns from the full model's rows, to have the same knots."""
     from jaxreg.inputs.formulas.reading import read_formula  # This needs the formula extra.
     from jaxreg.inputs.formulas.variables import Table

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jaxreg.inputs.formulas.integers import OPERATORS, exactly, method
-from jaxreg.inputs.formulas.transforms import FUNCTIONS, slack
+from jaxreg.inputs.formulas.transforms import FUNCTIONS, Categories, slack
 from jaxreg.inputs.formulas.values import NUMBERS, Values, read_result
 from jaxreg.inputs.formulas.variables import Table
 
@@ -56,6 +56,25 @@ class Lag:
     def evaluate(self, table: Table, rows: np.ndarray) -> Values:
         earlier, inside = lagged_rows(table, rows, self.periods)
         return self.source.evaluate(table, earlier).spread(inside)
+
+
+@dataclasses.dataclass(frozen=True)
+class Category:
+    """`C(source, ...)` with constant options. Running it as `Code` would find each row's label a second time."""
+
+    source: "Expression"
+    metadata: Categories
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        return self.source.variables
+
+    @property
+    def has_learned(self) -> bool:
+        return self.source.has_learned
+
+    def evaluate(self, table: Table, rows: np.ndarray) -> Values:
+        return dataclasses.replace(self.source.evaluate(table, rows), metadata=self.metadata)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,11 +151,15 @@ class Code:
     def _check_elementwise(self, inputs: Mapping[str, Values], result: Values) -> None:
         """Refuse code that gives a row another value alone, or in other company.
 
-        The extreme rows are those that a cap or a threshold learned from the others would move.
+        It tries the extreme rows, which a cap or a threshold from the others would move, and the first gap.
         """
         n = len(result.present)
-        numbers = [values.data for values in (*inputs.values(), result) if values.kind in NUMBERS]
-        extremes = {0, n - 1, *(int(find(data)) for data in numbers for find in (np.argmin, np.argmax))}
+        extremes = {n - 1}
+        for values in (*inputs.values(), result):
+            extremes.add(int(values.present.argmin()))
+            if values.kind in NUMBERS and values.present.any():
+                places, data = np.flatnonzero(values.present), values.take(values.present).data
+                extremes |= {int(places[data.argmin()]), int(places[data.argmax()])}
         mixed = np.linspace(n - 1, 0, N_PROBED).astype(int).repeat(2)
         for rows in (mixed, *np.array(sorted(extremes))[:, None]):
             try:
@@ -152,13 +175,15 @@ class Code:
                 )
 
 
-Expression = Column | Lag | Code
+Expression = Column | Lag | Category | Code
 
 
 def describe(expression: Expression) -> str:
     """For an error, such as `X column 'age'`."""
     if isinstance(expression, Column):
         return f"X column {expression.name!r}"
+    if isinstance(expression, Category):
+        return describe(expression.source)
     if isinstance(expression, Lag):
         return f"the lag of {describe(expression.source)}"
     return f"{expression.label}, from the columns {list(expression.variables)},"

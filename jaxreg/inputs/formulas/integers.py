@@ -34,7 +34,7 @@ def exactly(function: Callable[..., Any], /, *arguments: Any, **options: Any) ->
 
     def call(dtype: Any) -> Any:
         cast = (
-            own.astype(dtype) if is_whole and (dtype is float or own.dtype != np.uint64) else own
+            own.astype(dtype) if is_whole and (dtype is float or own.dtype not in (np.uint64, object)) else own
             for own, is_whole in zip(arguments, whole, strict=True)
         )
         return function(*cast, **options)
@@ -45,7 +45,7 @@ def exactly(function: Callable[..., Any], /, *arguments: Any, **options: Any) ->
         return call(np.int64)
     try:
         exact = call(np.int64)
-    except (OverflowError, ValueError):  # NumPy refuses a negative power of an integer.
+    except (ArithmeticError, TypeError, ValueError):  # NumPy refuses a negative power of an integer, for one.
         return rounded
     if _kind(rounded) not in "fb" or _kind(exact) not in "iufb":
         return exact
@@ -62,4 +62,6 @@ def method(name: str) -> Callable[..., Any]:
 
 def _kind(value: Any) -> str:
     is_array = isinstance(value, pd.Series | np.ndarray) and isinstance(value.dtype, np.dtype)
+    if is_array and value.dtype == object and value.ndim == 1:  # Integers beyond 64 bits are held as Python's.
+        return "i" if pd.api.types.infer_dtype(value, skipna=False) == "integer" else "O"
     return value.dtype.kind if is_array else "O"

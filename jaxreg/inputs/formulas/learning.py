@@ -12,6 +12,7 @@ import pandas as pd
 
 from jaxreg.inputs.formulas.expressions import (
     SUMMARY,
+    Category,
     Code,
     Column,
     Expression,
@@ -22,14 +23,14 @@ from jaxreg.inputs.formulas.expressions import (
     run,
 )
 from jaxreg.inputs.formulas.integers import OPERATORS
-from jaxreg.inputs.formulas.syntax import column_of, columns_in, label_of
-from jaxreg.inputs.formulas.transforms import FUNCTIONS
+from jaxreg.inputs.formulas.syntax import SCOPES, column_of, columns_in, label_of
+from jaxreg.inputs.formulas.transforms import FUNCTIONS, Categories
 from jaxreg.inputs.formulas.values import TIMES, Values
 from jaxreg.inputs.formulas.variables import Table
 
 # Code that calls one of these deals with missing values itself.
 _GAP_AWARE = {"fillna", "isna", "isnull", "notna", "notnull", "isnan", "isfinite", "nan_to_num", "combine_first"}
-_SCOPES = ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
+_GAP_AWARE |= {"ffill", "bfill", "interpolate"}
 _MARKERS = [FUNCTIONS[name] for name in ("C", "I", "hashed")]
 _SUMMARIES = list | tuple | dict | set | np.ndarray | pd.Series | pd.Index | pd.api.extensions.ExtensionArray
 
@@ -47,7 +48,12 @@ class Learner:
             earlier, inside = lagged_rows(self.table, rows, lag[1])
             source, values = self.learn(lag[0], earlier)
             return Lag(source, lag[1]), values.spread(inside)
+        if isinstance(node, ast.Call) and (metadata := self._category_options(node)) is not None:
+            source, values = self.learn(node.args[0], rows)
+            return Category(source, metadata), dataclasses.replace(values, metadata=metadata)
+        return self._learn_code(node, rows)
 
+    def _learn_code(self, node: ast.expr, rows: np.ndarray) -> tuple[Code, Values]:
         split = _Splitter(self, rows)
         tree, stateful = split.top(copy.deepcopy(node)), self.is_stateful(node)
         gappy = frozenset(name for part in ast.walk(tree) if _called(part) in _GAP_AWARE for name in split.names(part))
@@ -55,7 +61,7 @@ class Learner:
         if not self._is_elementwise(tree, split):
             usable = complete(split.values, gappy, len(rows))
             given = {name: values.take(usable).for_code(gaps=name in gappy) for name, values in split.values.items()}
-            tree = _Summariser(self, split, given, int(usable.sum()), constants).generic_visit(tree)  # type: ignore[assignment]
+            tree = _Summariser(self, split, given, int(usable.sum()), constants).generic_visit(tree)
         inputs = {name: source for name, source in split.inputs.items() if name in _names(tree)}
         if not inputs:
             raise ValueError(f"the term {label_of(node)} reads no column of X; make it one first")
@@ -64,8 +70,8 @@ class Learner:
             first = next(iter(inputs))
             _check_learnable(label_of(node), inputs[first], split.values[first], rows, self.function_of(node))
             tree.keywords.append(ast.keyword("_state", ast.Name("__state")))
-        source = ast.unparse(_Exact(self, split).visit(tree))
-        code = Code(label_of(node), source, inputs, gappy, constants, {} if stateful else None, elementwise)
+        text = ast.unparse(_Exact(self, split).visit(tree))
+        code = Code(label_of(node), text, inputs, gappy, constants, {} if stateful else None, elementwise)
         return code, code.apply({name: split.values[name] for name in inputs}, rows, learn=True)
 
     def function_of(self, node: ast.AST) -> Any:
@@ -95,6 +101,16 @@ class Learner:
         if not isinstance(periods, int | np.integer):
             raise ValueError(f"the term {label_of(node)} must lag by a whole number of rows")
         return arguments[0], int(periods)
+
+    def _category_options(self, node: ast.Call) -> Categories | None:
+        """What a call of `C` says, if only its first argument reads X."""
+        options = ast.Call(node.func, [ast.Constant(None), *node.args[1:]], node.keywords)
+        if self.function_of(node) is not FUNCTIONS["C"] or not node.args or columns_in(options):
+            return None
+        try:
+            return run(ast.unparse(options), self.context).__formulaic_metadata__
+        except Exception as error:
+            raise ValueError(f"the term {label_of(node)} cannot be evaluated: {error}") from error
 
     def _lookup(self, node: ast.expr) -> Any:
         if isinstance(node, ast.Attribute):
@@ -148,7 +164,7 @@ class _Splitter(ast.NodeTransformer):
         return _names(node) & self.inputs.keys()
 
     def visit(self, node: Any) -> Any:
-        if isinstance(node, _SCOPES):  # What is inside may use the scope's own variables.
+        if isinstance(node, SCOPES):  # What is inside may use the scope's own variables.
             outer, self._local = self._local, True
             node, self._local = self.generic_visit(node), outer
             return node
@@ -180,7 +196,7 @@ class _Summariser(ast.NodeTransformer):
     constants: dict[str, Any]
 
     def visit(self, node: Any) -> Any:
-        if isinstance(node, _SCOPES) or not self.split.names(node):
+        if isinstance(node, SCOPES) or not self.split.names(node):
             return node
         if isinstance(node, ast.Call | ast.Attribute | ast.Subscript):
             source = ast.unparse(_Exact(self.learner, self.split).visit(copy.deepcopy(node)))

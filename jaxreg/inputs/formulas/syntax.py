@@ -4,7 +4,6 @@ import ast
 import builtins
 import functools
 import inspect
-import itertools
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from jaxreg.inputs.formulas.transforms import FUNCTIONS
 from jaxreg.models.quoting import Sides, split_sides
 
 BAR = "a formula takes no |; write a category as a term, as in 'y ~ x + C(g)', and a logical or as I(a | b)"
+SCOPES = ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
 
 
 class Parsed(NamedTuple):
@@ -88,7 +88,7 @@ def parse_terms(
         if token.kind in (Token.Kind.NAME, Token.Kind.PYTHON):
             words.append(stand_in(_resolve(token.token, sides.quoted, columns, context)))
         else:
-            words.append(token.token)
+            words.append("%in%" if token.token == "in" else token.token)
     dot = tuple(stand_in(column_node(name)) for name in others) if "." in words else ()
     text = " ".join(words) + " - 1" * (not intercept)
     try:
@@ -151,7 +151,7 @@ def _tokens(text: str) -> list[Token]:
 
 
 def _malformed(code: str, quoted: Mapping[str, str], reason: str) -> ValueError:
-    for name in reversed(quoted):
+    for name in reversed(list(quoted)):
         code = code.replace(name, quoted[name])
     return ValueError(f"the formula cannot be evaluated: in {code!r}, {reason}")
 
@@ -175,22 +175,27 @@ def _tree(code: str, quoted: Mapping[str, str]) -> ast.expr:
 def _resolve(code: str, quoted: Mapping[str, str], columns: Collection[str], context: Mapping[str, Any]) -> ast.expr:
     if code in columns and code not in quoted and all(own.isalnum() or own in "._" for own in code):
         return column_node(code)  # It need not be valid Python, as `class` and `2nd` are not.
-    tree = _tree(code, quoted)
-    names = itertools.chain.from_iterable(map(_bound_by, ast.walk(tree)))
-    return _Resolver(columns, {**vars(builtins), **FUNCTIONS, **context}, set(names)).visit(tree)
+    return _Resolver(columns, {**vars(builtins), **FUNCTIONS, **context}).visit(_tree(code, quoted))
 
 
-def _bound_by(node: ast.AST) -> list[str]:
-    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-        return [node.id]
-    return [node.arg] if isinstance(node, ast.arg) else []
+def _bound_in(scope: ast.AST) -> set[str]:
+    """The variables of a lambda or a comprehension."""
+    stored = {own.id for own in ast.walk(scope) if isinstance(own, ast.Name) and isinstance(own.ctx, ast.Store)}
+    return stored | {own.arg for own in ast.walk(scope) if isinstance(own, ast.arg)}
 
 
 class _Resolver(ast.NodeTransformer):
     """Marks the names that are columns. A name that is called is a function, so `log(log)` reads a column "log"."""
 
-    def __init__(self, columns: Collection[str], known: Mapping[str, Any], local: set[str]) -> None:
-        self.columns, self.known, self.local = columns, known, local
+    def __init__(self, columns: Collection[str], known: Mapping[str, Any]) -> None:
+        self.columns, self.known = columns, known
+        self.local: set[str] = set()
+
+    def visit(self, node: ast.AST) -> Any:
+        outer = self.local
+        self.local = outer | _bound_in(node) if isinstance(node, SCOPES) else outer
+        node, self.local = super().visit(node), outer
+        return node
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         name = column_of(node)
@@ -203,8 +208,7 @@ class _Resolver(ast.NodeTransformer):
         return column_node(name, node.id)
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        owner = self._known(node.value)
-        if (inspect.ismodule(owner) or inspect.isclass(owner)) and hasattr(owner, node.attr):
+        if self._is_member(node):
             return node
         if (dotted := ast.unparse(node)) in self.columns and all(map(str.isidentifier, dotted.split("."))):
             return column_node(dotted, dotted)
@@ -215,8 +219,7 @@ class _Resolver(ast.NodeTransformer):
         if self._known(function) is FUNCTIONS["Q"] and node.args and isinstance(node.args[0], ast.Constant):
             return self.visit_Name(column_node(str(node.args[0].value), ast.unparse(node)))
         if isinstance(function, ast.Attribute):
-            owner = self._known(function.value)
-            if not ((inspect.ismodule(owner) or inspect.isclass(owner)) and hasattr(owner, function.attr)):
+            if not self._is_member(function):
                 function.value = self.visit(function.value)
         elif not isinstance(function, ast.Name):
             node.func = self.visit(function)
@@ -234,6 +237,11 @@ class _Resolver(ast.NodeTransformer):
         ]
         node.keywords = [self.visit(keyword) for keyword in node.keywords]
         return node
+
+    def _is_member(self, node: ast.Attribute) -> bool:
+        """Whether it belongs to a module or a class, as `np.sqrt` does even if X has a column "np"."""
+        owner = self._known(node.value)
+        return (inspect.ismodule(owner) or inspect.isclass(owner)) and hasattr(owner, node.attr)
 
     def _known(self, node: ast.expr) -> Any:
         return self.known.get(node.id) if isinstance(node, ast.Name) and column_of(node) is None else None

@@ -80,7 +80,7 @@ def read_result(result: Any) -> Values:
         result, metadata = result.__wrapped__, result.__formulaic_metadata__
     if isinstance(result, dict | pd.DataFrame):
         names, columns = zip(*result.items(), strict=True)
-        matrix = np.stack([np.asarray(column, float) for column in columns], axis=1)
+        matrix = np.stack([np.asarray(column, float) for column in columns]).T
         return Values("dict", matrix, ~np.isnan(matrix).any(1), metadata.replace(column_names=names))
     if np.ndim(result) == 2:
         matrix = np.asarray(result, float)
@@ -93,20 +93,25 @@ def read_result(result: Any) -> Values:
     return dataclasses.replace(read_array(result), metadata=metadata)
 
 
-def from_narwhals(column: nw.Series) -> Any:
-    """A column of polars or Arrow as a pandas array. Their own `to_pandas` would need pyarrow."""
-    dtype = column.dtype
-    if isinstance(dtype, nw.Enum):
-        return pd.Categorical(column.to_numpy(), dtype.categories, ordered=True)
+def read_series(column: nw.Series) -> Values:
+    """Read a column of polars or Arrow. Their own `to_pandas` would need pyarrow."""
+    dtype, present = column.dtype, ~column.is_null().to_numpy()
+    if not present.any():
+        return Values.absent(len(present))
+    if dtype in (nw.String, nw.Categorical, nw.Enum):
+        text, ordered = column.drop_nulls().cast(nw.String), isinstance(dtype, nw.Enum)
+        levels = dtype.categories if isinstance(dtype, nw.Enum) else sorted(text.unique().to_list())
+        codes = np.full(len(present), -1)
+        codes[present] = text.replace_strict(levels, range(len(levels)), return_dtype=nw.Int32).to_numpy()
+        return Values("category" if ordered else "text", categorical(codes, levels, ordered=ordered), present)
     if dtype in (nw.Decimal, nw.Int128, nw.UInt128) or dtype.is_nested():
-        return np.fromiter(column.to_list(), object)
-    if (dtype.is_integer() or dtype == nw.Boolean) and column.null_count():
-        masked = pd.arrays.BooleanArray if dtype == nw.Boolean else pd.arrays.IntegerArray
-        return masked(column.fill_null(False if dtype == nw.Boolean else 0).to_numpy(), column.is_null().to_numpy())
+        return read_array(np.fromiter(column.to_list(), object))
+    if dtype.is_integer() or dtype == nw.Boolean:
+        return read_array((column if present.all() else column.drop_nulls()).to_numpy()).spread(present)
     if isinstance(dtype, nw.Datetime) and dtype.time_zone:
         instants = column.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy()
-        return pd.DatetimeIndex(instants, tz="UTC").tz_convert(dtype.time_zone).array
-    return column.to_numpy()
+        return read_array(pd.DatetimeIndex(instants, tz="UTC").tz_convert(dtype.time_zone).array)
+    return read_array(column.to_numpy())
 
 
 def read_array(array: Any) -> Values:
@@ -137,16 +142,17 @@ def read_array(array: Any) -> Values:
 
 def categorical(codes: np.ndarray, levels: Any, *, ordered: bool = False) -> pd.Categorical:
     """From each row's place among the levels, which may be objects of any type."""
-    return pd.Categorical.from_codes(codes, pd.Index(levels, tupleize_cols=False), ordered, validate=False)
+    is_text = len(levels) and isinstance(levels[0], str)  # pandas takes far longer over its own dtype for text.
+    index = pd.Index(levels, dtype=object if is_text else None, tupleize_cols=False)
+    return pd.Categorical.from_codes(codes, index, ordered, validate=False)
 
 
 def _read_objects(array: Any) -> Values:
     """Objects are told apart by their types: numbers, dates and durations are not labels."""
     try:
         codes, found = pd.factorize(array.to_numpy(object) if isinstance(array.dtype, pd.ArrowDtype) else array)
-        order = pd.factorize(found, sort=True)[0]
     except TypeError as error:
-        raise ValueError(f"it must hold numbers, or labels of one kind ({error})") from None
+        raise ValueError(f"it must hold numbers or labels ({error})") from None
     distinct, present = list(found), codes >= 0
     types = set(map(type, distinct))
 
@@ -168,5 +174,9 @@ def _read_objects(array: Any) -> Values:
         return Values("duration", pd.to_timedelta(list(map(str, distinct))).array[codes], present)
     if all_are(datetime.timedelta | np.timedelta64):
         return Values("duration", pd.to_timedelta(distinct).array[codes], present)
+    try:
+        order = pd.factorize(found, sort=True)[0]
+    except TypeError:  # Some objects, such as the members of an enum, have no order.
+        order = np.argsort(np.argsort(list(map(str, distinct)), kind="stable"))
     levels = [distinct[place] for place in np.argsort(order)]
     return Values("text", categorical(np.where(present, order[codes], -1), levels), present)

@@ -1,5 +1,6 @@
 """The columns that a formula reads. Each keeps the kind, levels and order that it was fitted with."""
 
+import collections
 import contextlib
 import dataclasses
 import datetime
@@ -22,8 +23,8 @@ from jaxreg.inputs.formulas.values import (
     Kind,
     Values,
     categorical,
-    from_narwhals,
     read_array,
+    read_series,
 )
 
 # pandas reads a float back from a CSV file to about this relative accuracy.
@@ -41,14 +42,12 @@ class Variable:
     dtype: Any = None  # Of dates and durations, with their unit and zone; and of numbers that were float32.
 
     @classmethod
-    def of(cls, name: str, values: Values, held_as: Any) -> "Variable":
+    def of(cls, name: str, values: Values, *, single: bool) -> "Variable":
         if values.kind in LABELS:
             return cls(name, values.kind, tuple(values.data.categories.tolist()), bool(values.data.ordered))
         if values.kind in TIMES:
             return cls(name, values.kind, dtype=values.data.dtype)
-        return cls(
-            name, values.kind, dtype="float32" if getattr(held_as, "numpy_dtype", held_as) == "float32" else None
-        )
+        return cls(name, values.kind, dtype="float32" if single else None)
 
     def impose(self, values: Values) -> Values:
         """New values as this kind, whatever a file or another library has made of them."""
@@ -115,20 +114,22 @@ class Table:
 
     def __getitem__(self, name: str) -> Values:
         if name not in self._read:
-            array = self._array(self.places[name])
             try:
-                values = read_array(array)
+                values, single = self._column(name)
                 if self.learning:
-                    self.variables[name] = Variable.of(name, values, array.dtype)
+                    self.variables[name] = Variable.of(name, values, single=single)
                 self._read[name] = values if self.learning else self.variables[name].impose(values)
             except ValueError as error:
                 raise ValueError(f"X column {name!r} cannot be read: {error}") from None
         return self._read[name]
 
-    def _array(self, place: int) -> Any:
+    def _column(self, name: str) -> tuple[Values, bool]:
+        """Its values, and whether they were held in single precision."""
         if isinstance(self.frame, pd.DataFrame):
-            return self.frame.iloc[:, place]
-        return from_narwhals(nw.from_native(self.frame, eager_only=True)[:, place])
+            series = self.frame.iloc[:, self.places[name]]
+            return read_array(series), getattr(series.dtype, "numpy_dtype", series.dtype) == np.float32
+        column = nw.from_native(self.frame, eager_only=True)[:, self.places[name]]
+        return read_series(column), column.dtype == nw.Float32
 
 
 def as_frame(X: Any) -> Any:
@@ -149,35 +150,42 @@ def find_levels(labels: Sequence[Any], levels: Sequence[Any]) -> np.ndarray:
     A label may have changed its type in a file, as "01" becomes 1 and a date becomes text. It then takes the one level
     that it could have been.
     """
+    coarse = [label for label in labels if isinstance(label, float) and MAX_EXACT < abs(label) < math.inf]
+    if coarse and any(isinstance(level, int) for level in levels):
+        raise ValueError(f"{coarse[0]!r} is a float, too coarse to tell such large integers apart; read it as integers")
     places = {level: place for place, level in enumerate(levels)}
     found = np.array([places.get(label, -1) for label in labels], int)
-    for index, label in enumerate(labels):
-        rounded = isinstance(label, float) and MAX_EXACT < abs(label) < math.inf
-        if rounded and any(isinstance(level, int) for level in levels):
-            raise ValueError(f"{label!r} is a float, too coarse to tell such large integers apart; read it as integers")
-        if found[index] < 0:
-            candidates = [place for place, level in enumerate(levels) if _could_be(label, level)]
-            if len(candidates) > 1:
-                raise ValueError(f"{label!r} could be any of {[levels[place] for place in candidates]}")
-            if not candidates and len(labels) * len(levels) > 10**5:  # So many labels are new ones, not retyped ones.
-                break
-            found[index] = candidates[0] if candidates else -1
+    if (found >= 0).all():
+        return found
+
+    dates = any(isinstance(own, datetime.date) for own in (*labels, *levels))
+    by_meaning = collections.defaultdict(list)
+    for place, level in enumerate(levels):
+        by_meaning[_meaning(level, dates=dates)].append(place)
+    floats = np.array([level if isinstance(level, float) else np.nan for level in levels])
+    for index in np.flatnonzero(found < 0):
+        label = labels[index]
+        candidates = by_meaning[_meaning(label, dates=dates)]
+        if isinstance(label, str):  # Two different texts are always two levels.
+            candidates = [place for place in candidates if not isinstance(levels[place], str)]
+        elif isinstance(label, float) and math.isfinite(label) and not candidates:
+            candidates = np.flatnonzero(abs(floats - label) <= ROUNDING * abs(label)).tolist()
+        if len(candidates) > 1:
+            raise ValueError(f"{label!r} could be any of {[levels[place] for place in candidates]}")
+        found[index] = candidates[0] if candidates else -1
     return found
 
 
-def _could_be(label: Any, level: Any) -> bool:
-    if isinstance(label, float) and isinstance(level, float):
-        return math.isclose(label, level, rel_tol=ROUNDING)
-    text, other = (label, level) if isinstance(label, str) else (level, label)
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
-        if isinstance(other, datetime.date) and isinstance(text, str | datetime.date):
-            return pd.Timestamp(text) == pd.Timestamp(other)
-        if not isinstance(text, str) or isinstance(other, str):
-            return False
-        if isinstance(other, bool):
-            return text.lower() == str(other).lower()
-        return text == str(other) or (isinstance(other, int | float) and pd.to_numeric(text) == other)
-    return False
+def _meaning(label: Any, *, dates: bool) -> Any:
+    """What a label would be after it was written to a file and read back."""
+    if isinstance(label, bool) or str(label).lower() in ("true", "false"):
+        return str(label).lower()
+    if isinstance(label, int | float):
+        return label
+    for parse in (int, float, pd.Timestamp) if dates else (int, float):
+        with contextlib.suppress(ValueError, OverflowError):
+            return parse(str(label))
+    return str(label)
 
 
 def _parse_dates(texts: list[Any], zone: Any) -> pd.DatetimeIndex:
