@@ -2,16 +2,16 @@
 
 import contextlib
 import functools
-import os
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-CORES = os.cpu_count() or 1
+from jaxreg import machine
+
 CACHED_CELLS = 2**17  # of a block of rows that stays in a CPU's cache
 MIN_LARGE_CELLS = 2**20  # of a design that is too costly to copy
-HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 2**36
+HOST_MEMORY = machine.memory()
 T = TypeVar("T")
 
 
@@ -54,9 +54,9 @@ def cpu() -> Backend:
         memory=HOST_MEMORY,
         tile_bytes=14 * 2**20,
         least_tile_bytes=0,
-        most_tile_bytes=2**28,
+        most_tile_bytes=min(2**28, HOST_MEMORY // 8),
         max_tile=1024,
-        threads=2 * CORES,
+        threads=2 * machine.cores(),
         block_cells=CACHED_CELLS,
         pair_bytes=2**23,
         compiler_options=(("xla_cpu_prefer_vector_width", 512),),  # where there are such vectors; XLA's default is 256

@@ -2,16 +2,18 @@
 
 `y_true` is (n,). `y_pred` is (n,), or (B, n) for a batch's predictions, which gives B scores. A row of weight 0 counts
 for nothing, whatever it holds; any other NaN gives NaN. NumPy arrays, lists and series are scored in float64.
+Labels are ordered as a fit orders them: by the levels of a categorical or an enum, and otherwise sorted.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxreg.arrays import Array, fresh, is_traced, namespace
 from jaxreg.inputs.convert import check_same_index, is_frame, to_array
-from jaxreg.inputs.labels import encode, find_classes, to_labels
-from jaxreg.inputs.route import Route
+from jaxreg.inputs.labels import Classes, encode, find_classes, to_labels
+from jaxreg.inputs.route import Route, entry_point
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.classical import Binomial, Gaussian
 from jaxreg.models.families.multinomial import Multinomial
@@ -29,29 +31,34 @@ __all__ = [
 ]
 
 
+@entry_point
 def mse(y_true: Any, y_pred: Any, *, weights: Any = None) -> Array:
     """The mean squared error."""
     rows = _Rows.read(y_true, y_pred, weights)
     return rows.mean((rows.y - rows.predicted) ** 2)
 
 
+@entry_point
 def rmse(y_true: Any, y_pred: Any, *, weights: Any = None) -> Array:
     """The root of the mean squared error."""
     return mse(y_true, y_pred, weights=weights) ** 0.5
 
 
+@entry_point
 def mae(y_true: Any, y_pred: Any, *, weights: Any = None) -> Array:
     """The mean absolute error."""
     rows = _Rows.read(y_true, y_pred, weights)
     return rows.mean(abs(rows.y - rows.predicted))
 
 
+@entry_point
 def r2(y_true: Any, y_pred: Any, *, weights: Any = None) -> Array:
     """The share of y's variance that is explained. NaN if y is constant."""
     rows = _Rows.read(y_true, y_pred, weights)
     return rows.explained((rows.y - rows.predicted) ** 2, (rows.y - rows.mean(rows.y)[..., None]) ** 2)
 
 
+@entry_point
 def adjusted_r2(y_true: Any, y_pred: Any, n_features: int, *, weights: Any = None) -> Array:
     """`r2`, less what an intercept and `n_features` columns explain by chance. NaN if they leave no freedom."""
     rows = _Rows.read(y_true, y_pred, weights)
@@ -59,6 +66,7 @@ def adjusted_r2(y_true: Any, y_pred: Any, n_features: int, *, weights: Any = Non
     return 1 - (1 - r2(y_true, y_pred, weights=weights)) * _ratio(n - 1, n - 1 - n_features)
 
 
+@entry_point
 def deviance_explained(y_true: Any, y_pred: Any, family: Family | None = None, *, weights: Any = None) -> Array:
     """The share of the deviance about y's mean that the predicted means explain. The default family is Gaussian."""
     family = Gaussian() if family is None else family
@@ -79,15 +87,18 @@ def deviance_explained(y_true: Any, y_pred: Any, family: Family | None = None, *
     return rows.explained(xp.where(family.in_support(rows.y), own, np.nan), null)
 
 
+@entry_point
 def log_loss(y_true: Any, y_pred: Any, *, weights: Any = None, classes: Any = None) -> Array:
-    """The mean cross-entropy of probabilities: (n,) of the second of two sorted labels, or (n, classes).
+    """The mean cross-entropy of probabilities: (n,) of the second of two classes, or (n, classes).
 
-    `classes` lists the columns' labels, which it must if `y_true` lacks some.
+    `classes` lists the labels in order, as `fit.classes` does. It is needed if `y_true` lacks some, or has lost the
+    order that the fit's response had.
     """
     rows, chances = _chances(y_true, y_pred, weights, classes)
     return rows.mean(_surprise(rows.y, chances, namespace(chances)))
 
 
+@entry_point
 def roc_auc(y_true: Any, y_pred: Any, *, weights: Any = None) -> Array:
     """The chance that a positive row has a higher score than a negative one; ties count half. NaN without both."""
     rows = _Rows.read(y_true, y_pred, weights, binary=True)
@@ -104,6 +115,7 @@ def roc_auc(y_true: Any, y_pred: Any, *, weights: Any = None) -> Array:
     return xp.where(xp.isnan(scores).any(-1), np.nan, area)[()]
 
 
+@entry_point
 def precision_recall(y_true: Any, y_pred: Any, *, threshold: Any = 0.5, weights: Any = None) -> tuple[Array, Array]:
     """Of calling a row positive if its `y_pred` is above the threshold. Precision is NaN if no row is.
 
@@ -138,7 +150,16 @@ class _Rows(NamedTuple):
     weights: Array
 
     @classmethod
-    def read(cls, y_true: Any, y_pred: Any, weights: Any, *, binary: bool = False, filler: float = 0.0) -> "_Rows":
+    def read(
+        cls,
+        y_true: Any,
+        y_pred: Any,
+        weights: Any,
+        *,
+        binary: bool = False,
+        classes: Classes | None = None,
+        filler: float = 0.0,
+    ) -> "_Rows":
         check_same_index({"y_true": y_true, "y_pred": y_pred, "weights": weights})
         y = to_labels(y_true) if binary else to_array("y_true", y_true)
         given: dict[str, Array] = {
@@ -160,10 +181,10 @@ class _Rows(NamedTuple):
         y = given["y_true"]
         predicted = given["y_pred"]
         weights = given.get("weights", np.ones(shape[-1]))
-        if not is_traced(weights) and not ((weights >= 0).all() and np.isfinite(weights).all() and weights.any()):
+        if _anywhere(lambda own: ~((own >= 0) & np.isfinite(own) & own.any()), weights):
             raise ValueError("weights must be finite and non-negative, and not all zero")
         if binary:
-            y = _outcomes(y, weights)
+            y = _outcomes(y, weights, y_true, classes)
         route = Route.of([predicted, y, given.get("weights")])
         y, predicted, weights = (route.xp.broadcast_to(route.cast(part), shape) for part in (y, predicted, weights))
         y, predicted = (route.xp.where(weights == 0, filler, part) for part in (y, predicted))
@@ -179,11 +200,13 @@ class _Rows(NamedTuple):
         return 1 - _ratio(self.mean(loss), xp.where(varies, self.mean(null_loss), 0))
 
 
-def _outcomes(y: Array, weights: Array) -> Array:
+def _outcomes(y: Array, weights: Array, given: Any, classes: Classes | None) -> Array:
     """From two labels, or proportions, to the share of the second."""
+    if classes is not None and len(classes) != 2:
+        raise ValueError(f"y_pred holds the chances of one of two classes, but classes lists {len(classes)}")
     rows = y.reshape(-1, y.shape[-1])
-    y = encode(y, find_classes(Binomial(), rows, weights.reshape(-1, y.shape[-1])))
-    if not is_traced((y, weights)) and (((y < 0) | (y > 1)) & (weights != 0)).any():
+    y = encode(y, classes or find_classes(Binomial(), rows, weights.reshape(-1, y.shape[-1]), given))
+    if _anywhere(lambda y, weights: ((y < 0) | (y > 1)) & (weights != 0), y, weights):
         raise ValueError("y_true must hold two labels, or proportions between 0 and 1")
     return y
 
@@ -191,28 +214,34 @@ def _outcomes(y: Array, weights: Array) -> Array:
 def _chances(y_true: Any, y_pred: Any, weights: Any, classes: Any = None) -> tuple[_Rows, Array]:
     """The rows, whose y is each class's share, and the predicted chances; both with the classes on a last axis."""
     chances, labels = to_array("y_pred", y_pred), to_labels(y_true)
+    classes = None if classes is None else tuple(np.asarray(classes, object).tolist())
     if chances is not None and chances.ndim > 1 and chances.shape[-1] > 1 and chances.shape[-2] == labels.size:
         xp, n_classes = namespace(chances, labels), chances.shape[-1]
         if classes is None:
             counted = None if weights is None else xp.reshape(to_array("weights", weights), (1, -1))
             classes = find_classes(
-                Multinomial(n_classes if is_traced(labels) else None), labels.reshape(1, -1), counted
+                Multinomial(n_classes if is_traced(labels) else None), labels.reshape(1, -1), counted, y_true
             )
-        if len(classes := tuple(np.asarray(classes).tolist())) != n_classes:
+        if len(classes) != n_classes:
             raise ValueError(f"y_pred has {n_classes} columns, but there are {len(classes)} labels; pass classes=")
-        if not is_traced(chances) and (abs(chances.sum(-1) - 1) > 1e-3).any():
+        if _anywhere(lambda own: abs(own.sum(-1) - 1) > 1e-3, chances):
             raise ValueError("each row of y_pred must hold probabilities that sum to 1")
         rows = _Rows.read(encode(labels, classes), chances[..., 0], weights)
         y = rows.y[..., None] == xp.arange(n_classes, dtype=rows.y.dtype).reshape(*(1,) * rows.y.ndim, -1)
         y = xp.where(y.any(-1, keepdims=True), y.astype(rows.y.dtype), np.nan)
     else:
-        rows = _Rows.read(y_true, y_pred, weights, binary=True)
+        rows = _Rows.read(y_true, y_pred, weights, binary=True, classes=classes)
         xp = namespace(rows.y)
         y, chances = (xp.stack([1 - each, each], axis=-1) for each in (rows.y, rows.predicted))
     chances = xp.where(rows.weights[..., None] == 0, 0.5, xp.asarray(chances, y.dtype))
-    if not is_traced(chances) and ((chances < 0) | (chances > 1)).any():
+    if _anywhere(lambda own: (own < 0) | (own > 1), chances):
         raise ValueError("y_pred must hold probabilities between 0 and 1")
     return rows._replace(y=y), chances
+
+
+def _anywhere(fault: Callable[..., Array], *arrays: Array) -> bool:
+    """Look for a fault in concrete arrays. Under a caller's `jit`, only NumPy can do so without tracing them."""
+    return not is_traced(arrays) and bool(fault(*map(np.asarray, arrays)).any())
 
 
 def _surprise(shares: Array, chances: Array, xp: Any) -> Array:

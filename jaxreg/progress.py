@@ -13,7 +13,7 @@ _advance: ContextVar[Callable[[int], object] | None] = ContextVar("advance", def
 @contextlib.contextmanager
 def progress(total: int) -> Iterator[Callable[[int], object]]:
     """Yields a function to call with each number of fits done. Inside another bar, that one advances."""
-    watched = "ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())
+    watched = "ipykernel" in sys.modules or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
     if (outer := _advance.get()) or not watched:
         yield outer or (lambda count: None)
         return

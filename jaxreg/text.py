@@ -25,6 +25,11 @@ def table(labels: Sequence[str], columns: Mapping[str, Any]) -> str:
     return "\n".join(line.rstrip() for line in lines)
 
 
+def listed(values: Sequence[Any], most: int = 5) -> str:
+    """Show the first few values, for a heading or a message."""
+    return ", ".join(map(repr, values[:most])) + ", ..." * (len(values) > most)
+
+
 def frame(columns: Mapping[str, Any], backend: Any) -> Any:
     """A dataframe of the library `backend`. The columns are broadcast together, and then flattened."""
     arrays = np.broadcast_arrays(*map(np.asarray, columns.values()))

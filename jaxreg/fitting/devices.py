@@ -15,7 +15,8 @@ from jaxreg import backend
 from jaxreg.arrays import T, beside, is_traced, members_from
 from jaxreg.fitting.processes import check_same_call, share_out
 from jaxreg.fitting.programs import limited_jit, run
-from jaxreg.inputs.route import P
+from jaxreg.guards import P, refuse_if_forked
+from jaxreg.inputs.route import entry_point
 
 MAX_BRIEF = 128  # members, which make only a few tiles
 MIN_PLACED = 2**14  # numbers
@@ -26,8 +27,10 @@ _given: ContextVar[Mesh | None] = ContextVar("devices", default=None)
 def takes_a_mesh(verb: Callable[P, T]) -> Callable[P, T]:
     """Run a verb on the devices of its `mesh=`."""
 
+    @entry_point
     @functools.wraps(verb)
     def call(*arguments: P.args, **options: P.kwargs) -> T:
+        refuse_if_forked()
         if any(isinstance(given, jax.Array) for given in (*arguments, *options.values())):
             arguments = tuple(map(_freely_sharded, arguments))  # type: ignore[assignment]
             options.update({name: _freely_sharded(given) for name, given in options.items()})

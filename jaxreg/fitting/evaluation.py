@@ -12,7 +12,8 @@ from jaxreg.inputs.frames import response_of
 from jaxreg.inputs.labels import decode
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.values import check_values
-from jaxreg.models.families.base import Family
+from jaxreg.models.families.base import ANY, POSITIVE, Family
+from jaxreg.models.families.custom import Custom
 
 if TYPE_CHECKING:
     from jaxreg.fitting.result import Fit
@@ -32,9 +33,10 @@ def read_scored(
         raise ValueError("score needs y, and at least one row")
     data = without_gaps(data) if drops(missing) else data
     shared = data.X.ndim == 2 and all(part is None or len(part) == 1 for part in data[1:])
-    if shared and not route_of(fit, data).traced:
-        family = jax.tree.map(lambda leaf: leaf.min(), fit.family)
-        check_values(family, data._replace(X=data.X[None]), fit.schema)
+    if shared and not (route := route_of(fit, data)).traced:
+        with route.entered():
+            family = jax.tree.map(lambda leaf: leaf.min(), fit.family)
+            check_values(family, data._replace(X=data.X[None]), fit.schema)
     return data
 
 
@@ -46,11 +48,11 @@ def predict(fit: "Fit", data: Data, scale: str) -> Array:
     if scale not in ("mean", "link"):
         raise ValueError(f"scale must be 'mean' or 'link', got {scale!r}")
     route = route_of(fit, data)
-    with route.entered(), np.errstate(divide="ignore"):  # where a failed member's zeros meet the inverse link
+    with route.entered(numpy_only=not isinstance(fit.family, Custom)):
         eta, _ = _eta(fit, data, route)
         result = eta if scale == "link" else route.xp.asarray(_family(fit, route).mean(eta))
         result = route.xp.moveaxis(result, 0, -1) if fit.family.class_shape else result
-        return result if route.on_host and fit.ok.all() and result.flags.writeable else masked(fit.ok, result)
+        return result if route.on_host and fit.ok.all() and result.flags.writeable else _blanked(fit, result)
 
 
 def labels(fit: "Fit", chances: Array, threshold: Any, costs: Any) -> Array:
@@ -70,7 +72,7 @@ def score(fit: "Fit", data: Data) -> Array:
         eta, weights = _eta(fit, data if clean else data._replace(X=xp.where(finite, data.X, 0)), route)
         eta = eta if clean else xp.where(with_rank(finite.all(-1), eta.ndim), eta, xp.nan)
         rows = (_per_member(fit, route.cast(part)) for part in (data.y, weights))
-        return masked(fit.ok, xp.asarray(mean_loss(_family(fit, route), eta, *rows)))[()]
+        return _blanked(fit, xp.asarray(mean_loss(_family(fit, route), eta, *rows)))[()]
 
 
 def estimable(fit: "Fit", X: Array) -> Array:
@@ -90,13 +92,27 @@ def classes_first(fit: "Fit", params: Array) -> Array:
 def _eta(fit: "Fit", data: Data, route: Route) -> tuple[Array, Array]:
     """The linear predictor, and the rows' weights."""
     weights, offset = effective_rows(fit.family, data, route)
-    filled = fit.filled(0.0)
+    filled = fit if fit.is_filled else fit.filled(0.0)
     params = classes_first(fit, route.cast((filled.centred or filled).params))
     eta = linear(params, _features(fit, data.X, route), fit.schema.intercept)
-    if data.offset is None and data.exposure is None:
-        return eta, weights
-    offset = _per_member(fit, route.cast(offset))
-    return eta + (route.xp.moveaxis(offset, -1, 0) if fit.family.class_shape else offset), weights
+    if data.offset is not None or data.exposure is not None:
+        offset = _per_member(fit, route.cast(offset))
+        eta = eta + (route.xp.moveaxis(offset, -1, 0) if fit.family.class_shape else offset)
+    return _within_range(fit, eta), weights
+
+
+def _within_range(fit: "Fit", eta: Array) -> Array:
+    """Move a failed member's linear predictor into the link's domain, so that its values and gradients are finite."""
+    low, high = POSITIVE if fit.family.link == "inverse" else fit.family.eta_range
+    if (low, high) == ANY:
+        return eta
+    outside = masked(~fit.ok, (eta <= low) | (eta >= high), False)
+    return namespace(eta).where(outside, (max(low, -2) + min(high, 2)) / 2, eta)
+
+
+def _blanked(fit: "Fit", values: Array) -> Array:
+    """Give each failed member NaN, unless the fit was filled."""
+    return masked(fit.ok | fit.is_filled, values)
 
 
 def _features(fit: "Fit", X: Array, route: Route) -> Array:
@@ -104,8 +120,8 @@ def _features(fit: "Fit", X: Array, route: Route) -> Array:
 
 
 def _family(fit: "Fit", route: Route) -> Family:
-    """Ready for values of eta that have the rows on their last axis."""
-    return jax.tree.map(route.cast, fit.filled(0.0).family).along(fit.status.ndim)
+    """Ready the family for values of eta that have the rows on their last axis. A failed member's scale is 1."""
+    return jax.tree.map(route.cast, fit.filled(1.0).family).along(fit.status.ndim)
 
 
 def _per_member(fit: "Fit", rows: Array) -> Array:

@@ -4,17 +4,21 @@ import dataclasses
 from typing import Any, Literal, NamedTuple, Self
 
 import jax
+import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, masked, namespace, pytree, replaced, static
 from jaxreg.fitting import evaluation
 from jaxreg.fitting.members import by_member, check_member, labels_of, place_of, tally
-from jaxreg.inputs.convert import to_array
+from jaxreg.guards import unguarded_methods
+from jaxreg.inputs.convert import is_frame, to_array
 from jaxreg.inputs.data import Missing
+from jaxreg.inputs.labels import as_array, describe
 from jaxreg.inputs.schema import Schema
 from jaxreg.models.families.base import Family
 from jaxreg.models.families.negative_binomial import NegativeBinomial
 from jaxreg.models.families.robust import Huber
+from jaxreg.models.named import Named, as_named
 from jaxreg.solvers.problem import Problem, Solution, Status
 from jaxreg.text import frame, table
 
@@ -28,6 +32,7 @@ class Centred(NamedTuple):
     direction: Array
 
 
+@unguarded_methods
 @pytree
 class Fit:
     """A fitted model. For a batch every array has a leading axis, and `fits[i]` is one member.
@@ -57,6 +62,7 @@ class Fit:
     family: Family
     centred: Centred | None
     schema: Schema = static()
+    is_filled: bool = static(default=False)
 
     @classmethod
     def from_solution(
@@ -139,8 +145,16 @@ class Fit:
 
     @property
     def classes(self) -> np.ndarray | None:
-        """A classifier's labels, sorted. A binomial's probabilities are those of the second."""
-        return None if self.schema.classes is None else np.array(self.schema.classes)
+        """A classifier's labels: in the order of a categorical or an enum, and otherwise sorted.
+
+        A binomial's probabilities are those of the second.
+        """
+        return None if self.schema.classes is None else as_array(self.schema.classes)
+
+    @property
+    def label(self) -> str:
+        """The family and, for a classifier, the class that is modelled, as printed results show them."""
+        return describe(self.family, self.schema.classes)
 
     @property
     def members(self) -> np.ndarray | None:
@@ -170,7 +184,11 @@ class Fit:
         return self.family.nuisance[()]
 
     def filled(self, value: float) -> Self:
-        """This fit with `value` in place of a failed member's NaN, for arithmetic that must keep a finite gradient."""
+        """This fit with `value` in place of a failed member's NaN, for arithmetic that must keep a finite gradient.
+
+        Such a member keeps its status, but predicts and scores as a fit with these coefficients would. Where they
+        give a mean that the family cannot have, as 0 does under an inverse link, a valid mean stands in.
+        """
         ok, centred, nuisance = self.ok, self.centred, self.family.nuisance
         return dataclasses.replace(
             self,
@@ -179,6 +197,7 @@ class Fit:
             objective=masked(ok, self.objective, value),
             family=self.family.given(None if nuisance is None else masked(ok, nuisance, value)),
             centred=centred and centred._replace(params=masked(ok, centred.params, value)),
+            is_filled=True,
         )
 
     def predict(
@@ -249,7 +268,7 @@ class Fit:
         if is_traced(self) or not hasattr(self.status, "shape"):
             return f"Fit({self.family}, coef={self.coef})"
         if self.status.ndim:
-            sizes = f"{self.status.size:,} fits of {self.family.label}, {len(self.all_names)} coefficients each"
+            sizes = f"{self.status.size:,} fits of {self.label}, {len(self.all_names)} coefficients each"
             return f"{sizes}: {tally(self.status)}"
         headings = ["coef"] if self.family.n_predictors == 1 else [str(label) for label in self.schema.classes or ()]
         columns = dict(zip(headings, np.atleast_2d(self.params), strict=True))
@@ -258,9 +277,20 @@ class Fit:
         numbers = {"objective": self.objective, **{name: getattr(self.family, name) for name in self.family.rules}}
         numbers |= {name: getattr(self, name, None) for name in ("theta", "scale")}
         listed = ", ".join(f"{name} {value:.6g}" for name, value in numbers.items() if value is not None)
-        heading = f"Fit of {self.family.label}: {Status(int(self.status)).name}, {listed}"
+        heading = f"Fit of {self.label}: {Status(int(self.status)).name}, {listed}"
         return f"{heading}\n{table(self.names, columns)}"
 
 
-def read_start(start: Any) -> Array | None:
-    return start.params if isinstance(start, Fit) else to_array("start", start)
+def read_start(start: Any, schema: Schema, option: str = "start") -> Array | None:
+    """Return coefficients as an array. A dict, a pandas series and a dataframe's columns are matched by name."""
+    if isinstance(start, Fit):
+        reordered = start.names != schema.names and sorted(start.names) == sorted(set(schema.names))
+        return Named(start.params, start.names).arranged(option, schema.names) if reordered else start.params
+    if is_frame(start):
+        named = Named(to_array(option, start), tuple(nw.from_native(start).columns))
+    elif isinstance(named := as_named(start), Named):
+        values = to_array(option, named.values)
+        named = Named(namespace(values).moveaxis(values, 0, -1), named.names)
+    else:
+        return to_array(option, start)
+    return named.arranged(option, schema.names if "intercept" in named.names else schema.feature_names)

@@ -17,7 +17,7 @@ from jaxreg.fitting.result import Fit, read_start
 from jaxreg.inputs.assembly import build_problem
 from jaxreg.inputs.data import Data, Missing, read_data, with_responses
 from jaxreg.inputs.frames import column
-from jaxreg.inputs.route import Route
+from jaxreg.inputs.route import Route, entry_point
 from jaxreg.inputs.schema import Schema
 from jaxreg.inputs.values import check_values
 from jaxreg.models.model import Model
@@ -25,6 +25,7 @@ from jaxreg.solvers.objective.traceable import value_at_start
 from jaxreg.solvers.problem import Problem
 
 
+@entry_point
 def fit(
     model: Model,
     X: Any,
@@ -50,14 +51,15 @@ def fit(
         offset: (n,), added to the linear predictor; (n, classes) for a multinomial.
         exposure: (n,), an offset of its logarithm, for a log link.
         missing: "drop" gives weight 0 to each row that lacks a value.
-        start: A `Fit`, or coefficients with the intercept first. It changes the time taken and not the answer.
+        start: A `Fit`, or coefficients: with the intercept first, or by name in a dict or a pandas series. It changes
+            the time taken and not the answer.
 
     Raises:
         ValueError: If shapes, options or values are wrong.
         FitError: If no estimate exists, or none was reached.
     """
     data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing)
-    start = read_start(start)
+    start = read_start(start, schema)
     route = Route.of(data, (model, start))
     # Each small step around the solver would cost JAX more than the solver does, and NumPy can read a CPU's arrays.
     borrowed = not (route.on_host or route.traced or current().accelerated) and data.X.size < MIN_LARGE_CELLS
@@ -99,7 +101,7 @@ def fit_many(
     Like every verb that makes a batch, this uses all the devices of this process, or those of a `mesh`.
     """
     data, schema = read_data(model, X, y, weights, offset, exposure, batch=True, missing=missing)
-    start = read_start(start)
+    start = read_start(start, schema)
     route = Route.of(data, (model, start))
     with route.entered():
         problem = build_problem(model, data, schema, start, route, batch=True)
@@ -133,6 +135,7 @@ def fit_groups(
         return GroupFits.from_solution(partition.solve(problem), problem, schema)
 
 
+@entry_point
 def objective(
     model: Model, params: Any, X: Any, y: Any, *, weights: Any = None, offset: Any = None, exposure: Any = None
 ) -> Array:
@@ -142,7 +145,7 @@ def objective(
     not applied. A theta or a scale that the model estimates is at its best for these `params`. Bad data give NaN.
     """
     data, schema = read_data(model, X, y, weights, offset, exposure, batch=False)
-    params = read_start(params)
+    params = read_start(params, schema, "params")
     route = Route.of([*data, params], model)
     with route.entered():
         problem = build_problem(model, data, schema, None, route, batch=False)

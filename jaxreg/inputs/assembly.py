@@ -17,7 +17,8 @@ from jaxreg.models.families.base import Family
 from jaxreg.models.families.custom import Custom
 from jaxreg.models.families.multinomial import Multinomial
 from jaxreg.models.families.robust import Quantile
-from jaxreg.models.model import Model
+from jaxreg.models.model import Model, check_bounds
+from jaxreg.models.named import Named
 from jaxreg.models.options import InteriorPoint, Newton, Optax, ProximalGradient
 from jaxreg.models.penalties import Firth, GroupLasso, Penalty
 from jaxreg.solvers.problem import Descent, Problem
@@ -110,10 +111,12 @@ class _Layout:
 
     def strengths(self, penalty: Penalty) -> tuple[Array | None, Array | None, tuple[int, ...] | None]:
         """The L1 and L2 strengths (B, k), and the groups."""
-        factor = self._spread("factor", 1 if penalty.factor is None else penalty.factor, 0)
+        factor = self._spread("factor", 1 if penalty.factor is None else self._in_order("factor", penalty.factor), 0)
         groups = None
         if isinstance(penalty, GroupLasso):
-            codes = penalty.codes()
+            numbers: dict[Any, int] = {}
+            labels = self._in_order("groups", penalty.groups)
+            codes = np.array([numbers.setdefault(label, len(numbers)) for label in labels], int)
             factor = factor * self._spread("groups", np.sqrt(np.bincount(codes))[codes], 0)
             groups = ((0,) * self.intercept + tuple((codes + 1).tolist())) * self.n_classes
         l1, l2 = penalty.strengths()
@@ -124,6 +127,8 @@ class _Layout:
         return l1, l2, groups
 
     def bounds(self, lower: Any, upper: Any) -> tuple[Array, Array] | None:
+        lower, upper = self._in_order("a lower bound", lower), self._in_order("an upper bound", upper)
+        check_bounds(lower, upper)
         lower = self._spread("a lower bound", lower, -np.inf)
         upper = self._spread("an upper bound", upper, np.inf)
         return (lower, upper) if self.route.traced or np.isfinite([lower, upper]).any() else None
@@ -146,6 +151,9 @@ class _Layout:
             )
         missing = [(0, 0)] * (start.ndim - 1) + [(self.n_columns - start.shape[-1], 0)]
         return xp.pad(self.route.cast(start), missing, constant_values=np.nan).reshape(-1, self.n_coef)
+
+    def _in_order(self, name: str, option: Any) -> Any:
+        return option.arranged(name, self.schema.feature_names) if isinstance(option, Named) else option
 
     def _spread(self, name: str, values: Any, for_intercept: float) -> Array:
         """From a number, or one for each feature, to (1, k)."""

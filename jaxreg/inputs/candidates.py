@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import narwhals.stable.v2 as nw
 import numpy as np
 
@@ -46,7 +47,7 @@ class Candidates(NamedTuple):
     def take(self, members: Array) -> Array:
         """(n, len(members)), for ascending `members`. Integers stay so, unless some are missing."""
         if isinstance(self.source, jax.Array) or isinstance(members, jax.Array):
-            return self._blanked(namespace(self.source, members).asarray(self.source)[:, members])
+            return self._blanked(jnp.asarray(to_array("candidates", self.source))[:, members])
         distinct, places = np.unique(members, return_inverse=True)  # a tile may repeat its last
         scattered = distinct[-1] - distinct[0] >= len(distinct)
         own: Array = to_array(

@@ -97,8 +97,19 @@ def check_labelled(name: str, codes: np.ndarray, counted: Array) -> None:
         raise ValueError(f"{name} must have a label for each row, but row {missing.argmax()} has none")
 
 
+def declared_levels(dtype: Any) -> tuple[Any, ...]:
+    """The levels of a pandas categorical or a polars enum, in their order. Any other dtype declares none."""
+    pandas, polars = nw.dependencies.get_pandas(), nw.dependencies.get_polars()
+    declares = (pandas and isinstance(dtype, pandas.CategoricalDtype)) or (polars and isinstance(dtype, polars.Enum))
+    return tuple(dtype.categories.to_list()) if declares else ()
+
+
 def _factorise(name: str, labels: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
     """Each row's place among the distinct labels, or -1 if it has none; and those, in order."""
+    if isinstance(labels, np.ma.MaskedArray):
+        present, codes = ~_one_each(name, np.ma.getmaskarray(labels), n), np.full(n, -1, np.int32)
+        codes[present], distinct = _factorise(name, labels.compressed(), int(present.sum()))
+        return codes, distinct
     held = getattr(labels, "array", labels)
     if getattr(held, "ordered", False):  # pandas' categories have an order of their own, and so do polars' enums
         codes, used = _factorise(name, np.where(held.codes < 0, np.nan, held.codes), n)
@@ -107,7 +118,7 @@ def _factorise(name: str, labels: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
         series = nw.from_native(labels, series_only=True)
         if series.dtype == nw.Enum and held is labels:
             codes, used = _factorise(name, labels.to_physical(), n)
-            return codes, np.array(labels.dtype.categories, object)[used.astype(int)]
+            return codes, np.array(declared_levels(labels.dtype), object)[used.astype(int)]
         if series.dtype.is_integer() and series.null_count():  # as floats, long ids would merge
             labels = series.to_list()
     listed = isinstance(labels, list | tuple) and not any(isinstance(label, list) for label in labels[:1])

@@ -4,14 +4,17 @@ import contextlib
 from numbers import Real
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace
-from jaxreg.inputs.convert import to_array
+from jaxreg.inputs.convert import is_frame, to_array
 from jaxreg.inputs.frames import is_present
+from jaxreg.inputs.keys import declared_levels
 from jaxreg.models.families.base import Family
 from jaxreg.models.families.classical import Binomial
 from jaxreg.models.families.multinomial import MAX_CLASSES, Multinomial
+from jaxreg.text import listed
 
 Classes = tuple[Any, ...]
 
@@ -21,21 +24,29 @@ def is_classifier(family: Family) -> bool:
 
 
 def to_labels(y: Any) -> Array:
-    """Numbers if y holds numbers, and otherwise an array of its objects."""
+    """Return numbers if y holds numbers, and otherwise an array of its objects. A masked label is missing."""
+    if isinstance(y, np.ma.MaskedArray) and y.dtype.kind not in "biuf":
+        y = np.where(np.ma.getmaskarray(y), np.array(None), y.data.astype(object))
     with contextlib.suppress(ValueError):
         return to_array("y", y)
     return np.asarray(y, object)
 
 
 def find_classes(family: Family, y: Array, weights: Array | None, given: Any = None) -> Classes:
-    """The sorted labels of y (B, n), on the rows that count. A binomial's success is the second."""
+    """Find the labels of y (B, n) on the rows that count. A binomial's success is the second.
+
+    They are sorted, unless y was `given` as a categorical or an enum, which has an order of its own.
+    """
     count = family.n_classes if isinstance(family, Multinomial) else 2
-    numbered, numeric = tuple(range(count or 0)), y.dtype != object
-    if is_traced(y) and count is None:
-        raise ValueError("the classes of a traced or simulated y cannot be counted; use Multinomial(n_classes)")
-    if is_traced(y) or (numeric and count and isinstance(family, Multinomial)):
+    numbered, orders = tuple(range(count or 0)), _declared_orders(given)
+    if is_traced(y):
+        if count is None:
+            raise ValueError("the classes of a traced or simulated y cannot be counted; use Multinomial(n_classes)")
         return numbered
-    if y.dtype == bool:
+    numeric = y.dtype != object and not orders
+    if numeric and count and isinstance(family, Multinomial):
+        return numbered
+    if numeric and y.dtype == bool:
         return False, True
     if numeric and count and y.min() >= 0 and y.max() <= 1:
         return numbered
@@ -44,13 +55,12 @@ def find_classes(family: Family, y: Array, weights: Array | None, given: Any = N
     if weights is not None and not is_traced(weights):
         counted = np.asarray(weights) != 0
         seen = seen[np.broadcast_to(counted if len(counted) == len(y) else counted.any(0), y.shape)]
-    labels = _distinct(seen)
+    labels = _in_declared_order(seen, orders, count) if orders else _distinct(seen)
     if numeric and isinstance(family, Binomial):
         return labels if len(labels) == 2 and not 0 <= labels[0] <= labels[1] <= 1 else numbered
     if not 2 <= len(labels) <= MAX_CLASSES or count not in (None, len(labels)):
         wanted = count or f"from 2 to {MAX_CLASSES}"
-        shown = ", ".join(map(repr, labels[:5])) + ", ..." * (len(labels) > 5)
-        raise ValueError(f"{type(family).__name__} needs {wanted} classes, but y has {len(labels):,}: {shown}")
+        raise ValueError(f"{type(family).__name__} needs {wanted} classes, but y has {len(labels):,}: {listed(labels)}")
     return labels
 
 
@@ -63,15 +73,15 @@ def encode(y: Array, classes: Classes) -> Array:
         return y
     if not all(isinstance(label, Real) for label in classes):
         raise ValueError(f"y holds numbers, but the classes are {list(classes)}")
-    xp = namespace(y)
-    labels = xp.asarray(classes)
-    place = xp.minimum(xp.searchsorted(labels, y), len(labels) - 1)
-    return xp.where(labels[place] == y, place.astype(np.float32), np.nan)
+    xp, order = namespace(y), np.argsort(classes)
+    labels = xp.asarray(np.take(classes, order))
+    rank = xp.minimum(xp.searchsorted(labels, y), len(labels) - 1)
+    return xp.where(labels[rank] == y, xp.asarray(order, np.float32)[rank], np.nan)
 
 
 def decode(places: Array, classes: Classes, known: Array) -> Array:
     """The labels at these places; NaN, or None for text, where they are not `known`."""
-    labels, xp = np.array(classes), namespace(places)
+    labels, xp = as_array(classes), namespace(places)
     if labels.dtype.kind not in "biuf":
         if is_traced(places):
             raise ValueError("labels that are not numbers cannot be traced; use predict, and choose from its result")
@@ -81,6 +91,41 @@ def decode(places: Array, classes: Classes, known: Array) -> Array:
         return np.where(known, labels[places], np.array(None))
     chosen = xp.asarray(labels)[places]
     return chosen if not is_traced(known) and known.all() else xp.where(known, chosen.astype(float), np.nan)
+
+
+def as_array(classes: Classes) -> np.ndarray:
+    """A categorical may mix numbers with text, or hold tuples, and those must stay as they are."""
+    alike = any(all(isinstance(label, kind) for label in classes) for kind in (Real, str))
+    return np.array(classes) if alike else np.fromiter(classes, object)
+
+
+def describe(family: Family, classes: Classes | None) -> str:
+    """Name the family and, for a classifier, what it models: `Binomial (logit link) for P(y = 'case')`."""
+    if not classes:
+        return family.label
+    if isinstance(family, Multinomial):
+        return f"{family.label} over the classes {listed(classes)}"
+    return f"{family.label} for P(y = {classes[1]!r})"
+
+
+def _declared_orders(given: Any) -> list[Classes]:
+    """The distinct orders of levels that a response, or the columns of a dataframe of responses, declare."""
+    if isinstance(given, np.ndarray | jax.Array):
+        return []
+    dtypes = getattr(given, "dtypes", ()) if is_frame(given) else [getattr(given, "dtype", None)]
+    return list(dict.fromkeys(levels for dtype in dtypes if (levels := declared_levels(dtype))))
+
+
+def _in_declared_order(values: np.ndarray, orders: list[Classes], count: int | None) -> Classes:
+    """Drop the levels that no row uses, unless the family needs exactly those that are declared."""
+    used = set(filter(is_present, set(values.flat)))
+    if len(orders[0]) == count and used <= set(orders[0]):
+        used = set(orders[0])
+    kept = [tuple(level for level in order if level in used) for order in orders]
+    labels = max(kept, key=len)
+    if not used <= set(labels) or any(own != tuple(label for label in labels if label in own) for own in kept):
+        raise ValueError(f"the columns of y must share their levels and their order, but they have {orders}")
+    return labels
 
 
 def _distinct(values: np.ndarray) -> Classes:

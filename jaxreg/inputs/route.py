@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,10 @@ import numpy as np
 
 from jaxreg import backend
 from jaxreg.arrays import Array, T, beside, is_traced
+from jaxreg.guards import P, refuse_if_forked, unguarded
 
-P = ParamSpec("P")
 _DATA = ("X", "y", "weights", "offset", "exposure", "candidates")
+_ROWS = ("y", "y_true", "weights", "exposure")  # whose values say which classes there are, and which rows count
 
 
 class Route(NamedTuple):
@@ -48,8 +49,13 @@ class Route(NamedTuple):
         return data if self.on_host else self.cast(data)
 
     @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
-        """Concrete data are fitted at once, even inside a caller's `jax.jit`, and NumPy data in float64."""
+    def entered(self, *, numpy_only: bool = False) -> Iterator[None]:
+        """Concrete data are fitted at once, even inside a caller's `jax.jit`, and NumPy data in float64.
+
+        A forked process may enter only for work that is `numpy_only` on the host.
+        """
+        if not (numpy_only and self.on_host):
+            refuse_if_forked()
         with contextlib.ExitStack() as stack:
             if not self.traced:
                 stack.enter_context(jax.core.eval_context())
@@ -60,10 +66,35 @@ class Route(NamedTuple):
             yield
 
 
+def entry_point(function: Callable[P, T]) -> Callable[P, T]:
+    """Prepare a call of a verb or a metric: suspend JAX's guards, and keep concrete data readable under `jit`.
+
+    There, any JAX operation on an array that the caller closes over gives a tracer, from which no labels can be found.
+    So such arrays are read in NumPy, and the design or the predictions carry the dtype that they would have chosen.
+    """
+
+    @unguarded
+    @functools.wraps(function)
+    def call(*arguments: P.args, **options: P.kwargs) -> T:
+        if not (any(map(_is_concrete, (*arguments, *options.values()))) and _is_staging()):
+            return function(*arguments, **options)
+        given = inspect.signature(function).bind(*arguments, **options).arguments
+        main = "y_pred" if "y_pred" in given else "X"
+        rows = {name: given[name] for name in _ROWS if _is_concrete(given.get(name))}
+        if rows and isinstance(given.get(main), jax.Array):
+            dtype = Route.of([given[main], *rows.values()]).dtype
+            given[main] = given[main] if Route.of([given[main]]).dtype == dtype else given[main].astype(dtype)
+        readable: Callable[..., T] = function
+        return readable(**given | jax.device_get(rows))
+
+    return call
+
+
 def in_numpy_on_a_cpu(verb: Callable[P, T]) -> Callable[P, T]:
     """For a verb of many small steps, each of which JAX would compile. NumPy can read a CPU's arrays where they lie."""
     signature = inspect.signature(verb)
 
+    @entry_point
     @functools.wraps(verb)
     def call(*arguments: P.args, **options: P.kwargs) -> T:
         if not any(isinstance(given, jax.Array) for given in (*arguments, *options.values())):
@@ -81,3 +112,12 @@ def in_numpy_on_a_cpu(verb: Callable[P, T]) -> Callable[P, T]:
         )
 
     return call
+
+
+def _is_concrete(value: object) -> bool:
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+
+
+def _is_staging() -> bool:
+    """Tell whether operations on concrete arrays are traced, as they are under `jit` but not under `grad` or `vmap`."""
+    return is_traced(jax.lax.stop_gradient(0.0))

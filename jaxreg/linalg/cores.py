@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import T
-from jaxreg.backend import CACHED_CELLS, CORES
+from jaxreg.backend import CACHED_CELLS
+from jaxreg.machine import cores
 
 MIN_BLOCK = 1024  # rows, with fewer of which BLAS is slow
 
@@ -32,7 +33,7 @@ def sum_over_rows(term: Callable[[slice], T], n: int, width: int) -> T:
 def _on_all_cores(work: Callable[[list[slice]], T], n: int, width: int) -> list[T]:
     step = max(CACHED_CELLS // max(width, 1), MIN_BLOCK)
     blocks = [slice(begin, begin + step) for begin in range(0, max(n, 1), step)]
-    if (count := min(CORES, len(blocks) // 2)) < 2:
+    if len(blocks) < 4 or (count := min(cores(), len(blocks) // 2)) < 2:
         return [work(blocks)]
     ends = [len(blocks) * core // count for core in range(count + 1)]
     first, *others = (blocks[slice(*span)] for span in itertools.pairwise(ends))

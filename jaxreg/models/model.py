@@ -12,6 +12,7 @@ from jaxreg.models.families.base import Family
 from jaxreg.models.families.classical import Binomial, Gaussian
 from jaxreg.models.families.robust import Huber, Quantile
 from jaxreg.models.features import Formula, Polynomial
+from jaxreg.models.named import Named, as_named
 from jaxreg.models.numbers import Rule, checked
 from jaxreg.models.options import InteriorPoint, Optax, ProximalGradient, Solver
 from jaxreg.models.penalties import Firth, GroupLasso, Penalty
@@ -33,8 +34,8 @@ class Model:
         intercept: Whether to fit an intercept.
         standardize: Whether the penalty sees each coefficient times its column's weighted standard deviation.
             Coefficients are reported in the data's own units either way.
-        bounds: `(lower, upper)` on `coef`, each None, a number or one for each column. `(0, None)` makes them
-            non-negative.
+        bounds: `(lower, upper)` on `coef`, each None, a number, or one for each column: in order, or by name in a
+            dict or a pandas series. `(0, None)` makes them non-negative.
         solver: `Newton`, `ProximalGradient`, `InteriorPoint`, `Optax`, or None to let the model and data choose.
     """
 
@@ -99,15 +100,23 @@ def _read_bounds(bounds: Any) -> tuple[Any, Any]:
         raise ValueError(f"Model: bounds must be a pair (lower, upper), such as (0, None), got {bounds!r}")
 
     def read(name: str, bound: Any, absent: float, rule: Rule) -> Any:
+        if isinstance(bound := as_named(bound), Named):
+            return Named(read(name, bound.values, absent, rule), bound.names)
         if isinstance(bound, list | tuple):
             bound = [absent if entry is None else entry for entry in bound]
         return checked(f"Model: the {name} bound", absent if bound is None else bound, rule)
 
     lower = read("lower", bounds[0], -math.inf, _LOWER)
     upper = read("upper", bounds[1], math.inf, _UPPER)
+    if not isinstance(lower, Named) and not isinstance(upper, Named):  # Names are matched once there are data.
+        check_bounds(lower, upper)
+    return lower, upper
+
+
+def check_bounds(lower: Any, upper: Any) -> None:
+    """Refuse concrete bounds that cross."""
     comparable = not is_traced((lower, upper)) and (
         np.size(lower) == np.size(upper) or np.ndim(lower) != np.ndim(upper)
     )
     if comparable and np.any(np.asarray(lower) > np.asarray(upper)):
-        raise ValueError(f"Model: a lower bound is above its upper bound in {bounds!r}")
-    return lower, upper
+        raise ValueError(f"Model: a lower bound is above its upper bound in {(lower, upper)!r}")

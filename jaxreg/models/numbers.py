@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced
+from jaxreg.models.named import Named
 
 
 class Rule(NamedTuple):
@@ -27,9 +28,11 @@ def check_number(owner: object, name: str, rule: Rule) -> None:
 
 
 def checked(label: str, value: Array, rule: Rule) -> Array:
+    if isinstance(value, Named):
+        return Named(checked(label, value.values, rule), value.names)
     if is_traced(value):
         return jnp.asarray(value) if isinstance(value, list | tuple) else value
     numbers = np.asarray(value)
-    if numbers.dtype.kind in "OSUcMm" or not np.all(rule.holds(numbers)):
+    if numbers.dtype.kind in "OSUcMm" or np.ma.is_masked(value) or not np.all(rule.holds(numbers)):
         raise ValueError(f"{label} must be {rule.wanted}, got {value!r}")
     return numbers if isinstance(value, list | tuple | range) or hasattr(value, "to_numpy") else value

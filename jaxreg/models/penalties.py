@@ -2,12 +2,12 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxreg.arrays import Array, pytree, static
+from jaxreg.models.named import Named, as_named
 from jaxreg.models.numbers import NON_NEGATIVE_NUMBER, Rule, check_number
 
 
@@ -16,11 +16,12 @@ class Penalty(abc.ABC):
 
     alpha: Array
     factor: Array | None
-    """One multiplier for each column; 0 leaves a column unpenalised."""
+    """One multiplier for each column, in order or by name in a dict or a pandas series. 0 leaves it unpenalised."""
 
     def __post_init__(self) -> None:
         check_number(self, "alpha", NON_NEGATIVE_NUMBER)
         if self.factor is not None:
+            object.__setattr__(self, "factor", as_named(self.factor))
             check_number(self, "factor", NON_NEGATIVE_NUMBER)
 
     @abc.abstractmethod
@@ -71,27 +72,24 @@ class GroupLasso(Penalty):
     """`alpha * sum(sqrt(size) * |b|_2)` over groups of columns, which enter or leave the model together.
 
     Attributes:
-        groups: A label for each column, such as `[0, 0, 1, 1, 1]`.
+        groups: A label for each column, such as `[0, 0, 1, 1, 1]`; or by name, in a dict or a pandas series.
     """
 
     alpha: Array
-    groups: Sequence[Any] = static()
+    groups: Any = static()
     factor: Array | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         Penalty.__post_init__(self)
-        labels = np.asarray(self.groups, object)
-        if labels.ndim != 1 or any(np.ndim(label) for label in labels):
+        given = as_named(self.groups)
+        labels = np.asarray(given.values if isinstance(given, Named) else given, object)
+        if labels.ndim != 1 or np.ma.is_masked(given) or any(np.ndim(label) for label in labels):
             raise ValueError(f"GroupLasso: groups must hold one label for each column, got {self.groups!r}")
-        object.__setattr__(self, "groups", tuple(labels.tolist()))
+        groups = tuple(labels.tolist())
+        object.__setattr__(self, "groups", Named(groups, given.names) if isinstance(given, Named) else groups)
 
     def strengths(self) -> tuple[Array, None]:
         return self.alpha, None
-
-    def codes(self) -> np.ndarray:
-        """The groups, numbered from 0."""
-        numbers: dict[Any, int] = {}
-        return np.array([numbers.setdefault(label, len(numbers)) for label in self.groups], int)
 
 
 @pytree

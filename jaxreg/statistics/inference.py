@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from typing import Any, Literal, Self
 
 import jax
@@ -11,6 +10,7 @@ import numpy as np
 from jaxreg.arrays import Array, is_traced, masked, namespace, pytree, replaced, static, with_rank
 from jaxreg.fitting.members import by_member, place_of
 from jaxreg.fitting.result import Fit
+from jaxreg.guards import unguarded_methods
 from jaxreg.linalg.products import dot
 from jaxreg.statistics.bands import band
 from jaxreg.statistics.effects import Effects, read_contrasts
@@ -18,6 +18,7 @@ from jaxreg.tails import Test, critical, false_discovery_rates, log_tail, tail
 from jaxreg.text import frame, table
 
 
+@unguarded_methods
 @pytree
 class Inference:
     """A fit and its uncertainty. Statistics list the intercept first, and are NaN for an unidentified coefficient.
@@ -117,7 +118,7 @@ class Inference:
     @property
     def adjusted_r2(self) -> Array:
         """`r2`, less what so many coefficients explain by chance."""
-        df_null = self.n_rows - self.fit.schema.intercept * max(self.fit.family.n_predictors - 1, 1)
+        df_null = (self.n_rows - self.fit.schema.intercept) * max(self.fit.family.n_predictors - 1, 1)
         return 1 - (1 - self.r2) * df_null / namespace(df_null).where(self.df_resid > 0, self.df_resid, np.nan)
 
     def interval(self, level: float = 0.95) -> Array:
@@ -215,7 +216,9 @@ class Inference:
         if family.link in ("log", "logit") and family.n_predictors == 1:
             columns["odds ratio" if family.link == "logit" else "rate ratio"] = self.ratios()[:, 0]
         clusters = "" if self.n_clusters is None else f" in {self.n_clusters:,.0f} clusters"
-        heading = f"{'Quasi-' * self.quasi}{family.label} on {self.n_rows:,.0f} rows, {self.df_resid:,.0f} residual df"
+        heading = (
+            f"{'Quasi-' * self.quasi}{self.fit.label} on {self.n_rows:,.0f} rows, {self.df_resid:,.0f} residual df"
+        )
         heading += f"; {self.cov_type} standard errors{clusters}"
         sizes = {"deviance": self.deviance, "null deviance": self.null_deviance, "dispersion": self.dispersion}
         sizes |= {name: own for name in family.rules if (own := getattr(family, name)) is not None}
@@ -231,10 +234,7 @@ class Inference:
         return "\n".join(filter(None, [heading, table(self.fit.all_names, columns), *footers]))
 
     def _overview(self) -> str:
-        with warnings.catch_warnings(action="ignore"):  # of a coefficient that no member has
-            columns: dict[str, Any] = {
-                f"median {name}": np.nanmedian(part, 0) for name, part in self._columns().items()
-            }
+        columns: dict[str, Any] = {f"median {name}": _medians(part) for name, part in self._columns().items()}
         for name, values in (("p", self.pvalues), ("q", self.qvalues)):
             columns[f"{name} < 0.05"] = [f"{count:,}" for count in (self._flat(values) < 0.05).sum(0).tolist()]
         lines = [f"{self.fit}; {self.cov_type} standard errors", table(self.fit.all_names, columns)]
@@ -262,6 +262,12 @@ class Inference:
         known = masked(self.fit.ok, abs(dot(null, matrix.T)) <= eps**0.5 * dot(abs(null), abs(matrix).T), False)
         root = dot(with_rank(matrix, self.root.ndim), self.root)
         return dot(self._flat(self.fit.filled(0.0).params), matrix.T), root, known
+
+
+def _medians(values: Array) -> np.ndarray:
+    """Take each column's median without its NaNs. `np.nanmedian` would warn of a column that holds nothing else."""
+    empty = np.isnan(values).all(0, keepdims=True)
+    return np.where(empty[0], np.nan, np.nanmedian(np.where(empty, 0, values), 0))
 
 
 def _lengths(root: Array) -> Array:

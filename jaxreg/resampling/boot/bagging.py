@@ -10,7 +10,7 @@ from jaxreg.models.families.multinomial import indicators
 from jaxreg.resampling.boot import statistics
 from jaxreg.resampling.boot.draws import Resampler
 from jaxreg.resampling.boot.schemes import NEW_RESPONSES
-from jaxreg.resampling.boot.tables import ObservedBiasVariance
+from jaxreg.resampling.boot.tables import ObservedBiasVariance, heading
 from jaxreg.resampling.decomposition import Tile, Tiles, decompose, mean_prediction, tiles_of
 from jaxreg.resampling.rows import NewRows
 from jaxreg.solvers.problem import Status
@@ -38,7 +38,9 @@ def split_error(fits: Fit, rows: NewRows, resampler: Resampler | None = None) ->
     parts, _, mean = decompose(_tiles(fits, rows, resampler), target)
     known = ~xp.isnan(parts.variance.reshape(len(target), -1)[:, 0])
     n_failed = (~fits.ok & (fits.status != Status.SEPARATED.value)).sum()
-    return ObservedBiasVariance(parts.bias2, parts.variance, mean, xp.where(known, rows.weights, 0), n_failed)
+    return ObservedBiasVariance(
+        parts.bias2, parts.variance, mean, xp.where(known, rows.weights, 0), n_failed, heading(fits)
+    )
 
 
 def _tiles(fits: Fit, rows: NewRows, resampler: Resampler | None, *, link: bool = False) -> Tiles:

@@ -7,11 +7,13 @@ import numpy as np
 from jaxreg.arrays import Array, is_traced, namespace, pytree
 from jaxreg.fitting.members import tally
 from jaxreg.fitting.result import Fit
+from jaxreg.guards import unguarded_methods
 from jaxreg.resampling.boot import statistics
 from jaxreg.tails import critical
 from jaxreg.text import frame, table
 
 
+@unguarded_methods
 @pytree
 class Jackknife:
     """A fit, and its refits without each row or cluster. Statistics list the intercept first.
@@ -50,7 +52,7 @@ class Jackknife:
     def __repr__(self) -> str:
         if is_traced(self) or np.ndim(self.fit.status):
             return f"Jackknife({self.fits!r})"
-        heading = f"Jackknife of {self.fit.family.label}: {tally(self.fits.status[self.counts > 0])}"
+        heading = f"Jackknife of {self.fit.label}: {tally(self.fits.status[self.counts > 0])}"
         return f"{heading}\n{table(self.fit.all_names, self._columns('2.5%', '97.5%'))}"
 
     def _moments(self) -> tuple[Array, Array]:

@@ -7,9 +7,10 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, fresh, is_traced, joined, masked, namespace, pytree
+from jaxreg.arrays import Array, fresh, is_traced, joined, masked, namespace, pytree, replaced
 from jaxreg.fitting.members import tally
 from jaxreg.fitting.result import Fit
+from jaxreg.guards import unguarded_methods
 from jaxreg.inputs.labels import is_classifier
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.values import FORGOTTEN_WEIGHTS, is_weighted
@@ -18,7 +19,7 @@ from jaxreg.resampling.boot.experiment import Experiment
 from jaxreg.resampling.boot.intervals import Method
 from jaxreg.resampling.boot.responses import Noise, check_scheme, is_additive
 from jaxreg.resampling.boot.statistics import Evaluate, Statistic, Values
-from jaxreg.resampling.boot.tables import ObservedBiasVariance, Summary, advice
+from jaxreg.resampling.boot.tables import ObservedBiasVariance, Summary, advice, heading
 from jaxreg.resampling.rows import NewRows
 from jaxreg.resampling.scoring import Metric, apply_metric
 from jaxreg.resampling.streams import check_count
@@ -26,6 +27,7 @@ from jaxreg.resampling.streams import check_count
 MAX_JACKKNIFE = 512  # with more units than this, BCa leaves them out in random groups
 
 
+@unguarded_methods
 @pytree
 class Bootstrap:
     """A fit and its refits. Statistics have one entry for each coefficient, the intercept first.
@@ -46,7 +48,7 @@ class Bootstrap:
         if not is_traced(self):
             unused = (~(refits.ok & refits.determined)).sum(0)[self.fit.identified]
             if text := advice(unused, len(refits.ok)):
-                warnings.warn(text, stacklevel=2)
+                warnings.warn(text, stacklevel=3)
         return namespace(refits.limits).where(self.fit.identified, intervals.moments(refits)[1], np.nan)
 
     @property
@@ -103,7 +105,7 @@ class Bootstrap:
         places = tuple(f"statistic{list(place) or ''}" for place in np.ndindex(estimate.shape))
         counts = ((~refits.ok).sum(0), (~refits.determined).sum(0))
         names = places if statistic else self.fit.all_names
-        return Summary(estimate, se, bias, ends, replicates, *counts, names, level, method)
+        return Summary(estimate, se, bias, ends, replicates, *counts, names, level, method, heading(self.fit))
 
     def band(
         self,
@@ -203,7 +205,8 @@ class Bootstrap:
         if is_traced(self) or np.ndim(self.fit.status):
             return f"Bootstrap({self.fits!r})"
         scheme = self.experiment.resampler.scheme.capitalize()
-        return f"{scheme} bootstrap of {self.fit.family.label}: {tally(self.fits.status)}\n{self.summary()}"
+        summary = replaced(self.summary(), heading="")
+        return f"{scheme} bootstrap of {self.fit.label}: {tally(self.fits.status)}\n{summary}"
 
     def _read(self, *arguments: Any) -> tuple[NewRows, Route]:
         self.experiment.route()  # which refuses a stack

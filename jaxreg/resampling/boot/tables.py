@@ -5,11 +5,14 @@ from typing import Any
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, pytree, static
+from jaxreg.fitting.result import Fit
+from jaxreg.guards import unguarded_methods
 from jaxreg.text import frame, table
 
 MAX_SHARE_UNUSED = 0.01
 
 
+@unguarded_methods
 @pytree
 class Summary:
     """A statistic and its uncertainty. Each array has the statistic's shape, unless it is said otherwise.
@@ -33,6 +36,7 @@ class Summary:
     names: tuple[str, ...] = static()
     level: float = static()
     method: str = static()
+    heading: str = static()
 
     def to_frame(self, backend: Any = "pandas") -> Any:
         """A "pandas" or "polars" dataframe, with a row for each element."""
@@ -44,13 +48,18 @@ class Summary:
         columns = self._columns(*(f"{50 + way * 50 * self.level:g}%" for way in (-1, 1)))
         shown = {name: column for name, column in columns.items() if not name.startswith("n_") or column.any()}
         unused = np.isnan(self.replicates).sum(0)[~np.isnan(self.interval[..., 0])]
-        return "\n".join(filter(None, [table(self.names, shown), advice(unused, len(self.replicates))]))
+        return "\n".join(filter(None, [self.heading, table(self.names, shown), advice(unused, len(self.replicates))]))
 
     def _columns(self, lower: str, upper: str) -> dict[str, np.ndarray]:
         columns = {"estimate": self.estimate, "se": self.se, "bias": self.bias}
         columns |= {lower: self.interval[..., 0], upper: self.interval[..., 1]}
         columns |= {"n_failed": self.n_failed, "n_left_out": self.n_left_out}
         return {name: np.ravel(column) for name, column in columns.items()}
+
+
+def heading(fit: Fit) -> str:
+    """A classifier's table needs a heading, to say which class its numbers are about."""
+    return f"Bootstrap of {fit.label}" if fit.schema.classes else ""
 
 
 def advice(unused: Array, size: int) -> str:
@@ -63,6 +72,7 @@ def advice(unused: Array, size: int) -> str:
     )
 
 
+@unguarded_methods
 @pytree
 class ObservedBiasVariance:
     """The refits' squared error on real rows, where bias cannot be told from noise. Arrays have a value for each row.
@@ -79,6 +89,7 @@ class ObservedBiasVariance:
     mean_prediction: Array
     weights: Array
     n_failed: Array
+    heading: str = static()
 
     @property
     def error(self) -> Array:
@@ -105,7 +116,8 @@ class ObservedBiasVariance:
             for name, mean in zip(("bias^2 + noise", "variance", "error"), self.average.values(), strict=True)
         }
         note = f"\n{self.n_failed:,} refits failed, and are left out." * bool(self.n_failed)
-        return table([f"mean of {(self.weights > 0).sum():,} rows"], means) + note
+        body = table([f"mean of {(self.weights > 0).sum():,} rows"], means) + note
+        return "\n".join(filter(None, [self.heading, body]))
 
     @property
     def _parts(self) -> dict[str, Array]:

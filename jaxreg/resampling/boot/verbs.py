@@ -70,7 +70,7 @@ def bootstrap(
     chosen = choose_scheme(scheme, **options)
     size = check_count("n_resamples", n_resamples)
     words = key_words(key)
-    start = read_start(start)
+    start = read_start(start, schema)
     route = Route.of(data, (model, key, start, [each for each in (clusters, strata) if hasattr(each, "shape")]))
     with route.entered():
         problem = _checked_problem(model, data, schema, start, route)

@@ -7,6 +7,7 @@ import numpy as np
 from jaxreg.arrays import Array, is_traced, pytree, static
 from jaxreg.fitting.members import tally
 from jaxreg.fitting.result import Fit
+from jaxreg.guards import unguarded_methods
 from jaxreg.resampling.selection.folds import Folds
 from jaxreg.solvers.problem import Status
 from jaxreg.text import frame, table
@@ -14,6 +15,7 @@ from jaxreg.text import frame, table
 SHOWN = 12
 
 
+@unguarded_methods
 @pytree
 class Path:
     """A batch of `fits`, one for each of the descending `alphas`."""
@@ -38,7 +40,7 @@ class Path:
         columns = {"alpha": self.alphas, "active": self.n_active, "objective": self.fits.objective}
         columns[""] = np.array([Status(status).name if status else "" for status in np.asarray(self.fits.status)])
         body = table([str(i) for i in shown], {name: column[shown] for name, column in columns.items()})
-        return f"Path of {self.fits.family.label}: {tally(self.fits.status)}\n{body}"
+        return f"Path of {self.fits.label}: {tally(self.fits.status)}\n{body}"
 
 
 @pytree
@@ -57,6 +59,7 @@ class Choice:
     fit: Fit
 
 
+@unguarded_methods
 @pytree
 class CrossValidation:
     """Scores have an axis for each of these that there is: responses, `degrees`, `l1_ratios` and alphas.
@@ -103,7 +106,7 @@ class CrossValidation:
         if is_traced(self):
             return f"CrossValidation({self.fit!r})"
         folds = f"{len(self.folds):,} {self.folds.kind} folds"
-        heading = f"Cross-validation of {self.fit.family.label} by {self.scoring}, in {folds}"
+        heading = f"Cross-validation of {self.fit.label} by {self.scoring}, in {folds}"
         heading += f"; {'higher' if self.higher_is_better else 'lower'} is better"
         if (
             self.alphas is not None

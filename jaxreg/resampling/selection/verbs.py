@@ -14,6 +14,7 @@ from jaxreg.fitting.threads import lone_blas
 from jaxreg.inputs.convert import check_same_index
 from jaxreg.inputs.data import Data, Missing, read_data, with_responses
 from jaxreg.inputs.frames import column
+from jaxreg.inputs.keys import read_codes
 from jaxreg.inputs.labels import is_classifier
 from jaxreg.inputs.route import Route, in_numpy_on_a_cpu
 from jaxreg.models.model import Model
@@ -135,7 +136,8 @@ def cross_validate(
     many = len(data.y) > 1
     metric = None if scoring is None else read_metric(scoring)
     if hasattr(folds, "get_n_splits"):
-        folds = folds.split(data.X[0], data.y[0], **({} if groups is None else {"groups": groups}))
+        codes = {} if groups is None else {"groups": read_codes("groups", groups, _counted(data))[0]}
+        folds = folds.split(data.X[0], data.y[0], **codes)
         groups = None
     if (
         is_classifier(model.family)
