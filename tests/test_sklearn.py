@@ -59,7 +59,10 @@ def test_changing_the_import_gives_the_same_model(name, data, options):
             assert np.shape(getattr(got, attribute)) == np.shape(expected)
             np.testing.assert_allclose(getattr(got, attribute), expected, atol=tol * np.abs(expected).max())
     assert pickle.loads(pickle.dumps(got)).score(X, y) == pytest.approx(peer.score(X, y), abs=tol)
-    assert set(peer.get_params()) <= set(got.get_params())
+    current = {
+        name for name, value in peer.get_params().items() if not (isinstance(value, str) and value == "deprecated")
+    }
+    assert current <= set(got.get_params())
 
 
 def test_least_norm_in_raw_units_and_many_targets():
@@ -67,7 +70,7 @@ def test_least_norm_in_raw_units_and_many_targets():
     X[:, 1] = 50 * X[:, 0]
     for name, options in (
         ("LinearRegression", {}),
-        ("Ridge", {"alpha": [1, 10, 100]}),
+        ("Ridge", {"alpha": np.array([1, 10, 100])}),
         ("RidgeCV", {"alpha_per_target": True}),
     ):
         got, peer = (getattr(module, name)(**options).fit(X, Y.T) for module in (ours, linear_model))
