@@ -8,6 +8,7 @@ from jaxreg.arrays import Array, masked, namespace, pytree, replaced
 from jaxreg.fitting import evaluation
 from jaxreg.fitting.layouts import Partition
 from jaxreg.fitting.result import Fit
+from jaxreg.guards import unguarded_methods
 from jaxreg.inputs.assembly import build_problem
 from jaxreg.inputs.convert import check_same_index, column_names
 from jaxreg.inputs.data import Data, Missing, effective_rows
@@ -38,6 +39,7 @@ def by_group(
     return partition.centred(problem), replaced(schema, members=labels), partition
 
 
+@unguarded_methods
 @pytree
 class GroupFits(Fit):
     """A batch with a member for each group.
@@ -122,6 +124,7 @@ class GroupFits(Fit):
         """A member for each row, with no more than predicting needs."""
         lean = replaced(self, last=None, direction=None, null_vector=None, schema=replaced(self.schema, members=None))
         own = lean[namespace(self.coef).asarray(places)]
+        own = replaced(own, coef=masked(places >= 0, own.coef)) if self.is_filled else own
         return replaced(own, status=masked(places >= 0, own.status, Status.INVALID_INPUT.value))
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, pytree, static
 from jaxreg.fitting.result import Fit
+from jaxreg.guards import unguarded_methods
 from jaxreg.inputs.keys import Labels
 from jaxreg.models.families.base import GLM
 from jaxreg.statistics.checks import Check, run_checks
@@ -32,6 +33,7 @@ class Residuals(NamedTuple):
     studentized: Array
 
 
+@unguarded_methods
 @pytree
 class Diagnostics:
     """How a fit sits with its data. Values for the rows are NaN where the weight is 0.
@@ -118,7 +120,7 @@ class Diagnostics:
         }
         return "\n".join(
             [
-                f"Diagnostics of {self.fit.family.label}: condition number {self.condition_number:.3g}",
+                f"Diagnostics of {self.fit.label}: condition number {self.condition_number:.3g}",
                 table(self.fit.feature_names, columns),
                 *checks,
                 table([f"row {row}" for row in worst], {name: values[worst] for name, values in rows.items()}),

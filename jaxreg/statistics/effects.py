@@ -11,6 +11,7 @@ import numpy as np
 from jaxreg.arrays import Array, is_traced, namespace, pytree, replaced, static
 from jaxreg.fitting.members import by_member, check_member, labels_of, place_of, tally
 from jaxreg.fitting.result import Fit
+from jaxreg.guards import unguarded_methods
 from jaxreg.inputs.convert import to_array
 from jaxreg.inputs.keys import Labels
 from jaxreg.solvers.problem import Status
@@ -20,6 +21,7 @@ from jaxreg.text import frame, table
 N_SHOWN = 10
 
 
+@unguarded_methods
 @pytree
 class Effects:
     """Each array is (B,). An effect is NaN if its fit failed, or if the data do not determine it.
@@ -38,6 +40,7 @@ class Effects:
     n_rows: Array
     status: Array
     labels: Labels | None = static()
+    classifier: str = static(default="")  # its `Fit.label`, which says which class is modelled
 
     @property
     def ok(self) -> Array:
@@ -102,12 +105,14 @@ class Effects:
         if is_traced(self) or np.ndim(self.status) > 1:
             return f"Effects({self.coef})"
         columns = self._columns("z" if self.df is None else "t", "p")
+        subject = self.classifier and f" in {self.classifier}"
         if not self.status.ndim:
-            return ", ".join(f"{name} {value:.5g}" for name, value in columns.items())
+            return ", ".join(f"{name} {value:.5g}" for name, value in columns.items()) + subject
         best = np.argsort(np.asarray(self.log_pvalues), kind="stable")[:N_SHOWN]
         names = [str(name) for name in (best if self.labels is None else self.labels[best].values)]
         shown = {name: np.asarray(values)[best] for name, values in (columns | {"q": self.qvalues}).items()}
-        return f"{len(self):,} effects: {tally(self.status)}; {discoveries(self.pvalues)}\n{table(names, shown)}"
+        heading = f"{len(self):,} effects{subject}: {tally(self.status)}; {discoveries(self.pvalues)}"
+        return f"{heading}\n{table(names, shown)}"
 
     def _columns(self, statistic: str, pvalue: str) -> dict[str, Array]:
         return {"coef": self.coef, "se": self.se, statistic: self.statistics, pvalue: self.pvalues}

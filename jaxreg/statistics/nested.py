@@ -6,11 +6,13 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import is_traced, namespace
+from jaxreg.guards import unguarded
 from jaxreg.models.families.base import GLM
 from jaxreg.statistics.inference import Inference
 from jaxreg.tails import Test
 
 
+@unguarded
 def compare(reduced: Inference, full: Inference, test: Literal["lr", "F"] | None = None) -> Test:
     """Test the terms that `full` has and `reduced` lacks, by the change in fit. Both come from `infer`.
 

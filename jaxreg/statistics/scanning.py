@@ -86,7 +86,7 @@ def scan(
         if method.estimated and not route.traced and near.rounding((near.pearson() ** 2).sum()):
             raise ValueError("y is constant, or the covariates fit it exactly, so no candidate can explain more of it")
         effects = _Scan(near, problem, source, method, route, test).run()
-        return dataclasses.replace(effects, labels=source.labels)
+        return dataclasses.replace(effects, labels=source.labels, classifier=near.fit.label if schema.classes else "")
 
 
 def _choose_test(model: Model, test: Kind | None) -> Kind:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxreg.arrays import Array, is_traced, namespace, pytree, static
 from jaxreg.fitting.members import tally
 from jaxreg.fitting.result import Fit
+from jaxreg.guards import unguarded_methods
 from jaxreg.text import frame, table
 
 HEADINGS = {"bias2": "bias^2", "variance": "variance", "noise": "noise", "error": "error"}
@@ -34,6 +35,7 @@ class Average(NamedTuple):
         }
 
 
+@unguarded_methods
 @pytree
 class BiasVariance:
     """The expected loss of a prediction, in three parts that sum to `error`. Arrays have a value for each test row.
@@ -84,6 +86,7 @@ class BiasVariance:
         return "\n".join([f"Bias and variance, in {self.loss},{subject}".rstrip(","), means, *_notes([self])])
 
 
+@unguarded_methods
 @pytree
 class Sweep:
     """A `BiasVariance` for each of some `values`, all from the same replicates. `sweep[i]` is one of them.

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import Array
+from jaxreg.cancellation import checkpoint
 from jaxreg.linalg.chunks import in_chunks
 from jaxreg.models.families.base import Family
 from jaxreg.solvers.problem import Solution
@@ -107,6 +108,7 @@ class _Walk:
 
         face, held, stride, stalls = None, np.empty(0, int), np.inf, 0
         for n_steps in range(MAX_STEPS):
+            checkpoint()
             pull = self.gradient + l2 * self.coef
             residual = np.where(self.coef == 0, np.abs(pull) - l1, np.abs(pull + l1 * np.sign(self.coef)))
             level = self.rows.share @ self.curvature
