@@ -45,7 +45,9 @@ def harmless_rows(problem: Problem, design: Design, counted: Array | None = None
 
 def _centred(problem: Problem) -> Array:
     """The columns (k, B) on which no lasso term or bound tells the classes' sum."""
-    k, free = problem.n_columns, jnp.full((1, problem.n_columns), True)
+    k = problem.n_columns
+    # Without a proximal term, one value stands for all columns, since a wide design is rotated into fewer of them.
+    free = jnp.full((1, k if problem.proximal else 1), True)
     if problem.l1 is not None:
         free &= problem.l1[:, :k] == 0
     for bound in problem.bounds or ():
