@@ -9,7 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxreg.arrays import namespace, special
+
 _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
+_STIRLING_SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188)
 
 
 @jax.custom_jvp
@@ -32,8 +35,12 @@ def log(x: Array) -> Array:
 log.defjvps(lambda tangent, _, x: tangent / x)
 
 
-def x_log_x(x: Array) -> Array:
-    return x * log(jnp.where(x == 0, 1, x))
+def stirling_remainder(x: Any) -> Any:
+    """`log(x!) - (x + 1 / 2) * log(x) + x - log(2 pi) / 2` for `x > 0`, in NumPy or JAX. Large terms never cancel."""
+    xp = namespace(x)
+    small, reciprocal = xp.where(x < 15, x, 1), 1 / xp.where(x < 15, 15, x)
+    exact = special(xp).gammaln(small + 1) - (small + 0.5) * xp.log(small) + small - math.log(2 * math.pi) / 2
+    return xp.where(x < 15, exact, reciprocal * polynomial(_STIRLING_SERIES, reciprocal * reciprocal))
 
 
 def polynomial(coefficients: Sequence[Any], x: Array) -> Array:

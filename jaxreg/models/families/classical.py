@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg import losses
-from jaxreg.arrays import Array, namespace, pytree, special, static
-from jaxreg.linalg import variates
-from jaxreg.linalg.elementary import logistic_slope, x_log_x
+from jaxreg.arrays import Array, namespace, pytree, static
+from jaxreg.linalg import deviances, variates
+from jaxreg.linalg.elementary import logistic_slope, stirling_remainder
 from jaxreg.models.families.base import ANY, GLM, POSITIVE, Family, derivative
 from jaxreg.models.links import LINKS, Function
 from jaxreg.models.numbers import Rule
@@ -28,7 +27,7 @@ class Gaussian(GLM):
     dispersed: ClassVar = True
 
     def loss(self, eta: Array, y: Array) -> Array:
-        return losses.squared(self.mean(eta), y)
+        return jnp.square(self.mean(eta) - y) / 2
 
     def slope(self, eta: Array, y: Array) -> Array:
         return eta - y if self.quadratic else Family.slope(self, eta, y)
@@ -72,14 +71,17 @@ class Binomial(GLM):
         return (y >= 0) & (y <= 1)
 
     def loss(self, eta: Array, y: Array) -> Array:
-        saturated = x_log_x(y) + x_log_x(1 - y)
         if self.link == "logit":
-            return losses.cross_entropy(eta, y) + saturated
-        successes = self._weighted(y, self.functions.log_mean, eta)
-        return saturated - successes - self._weighted(1 - y, self.functions.log_complement, eta)
+            return deviances.logistic(eta, y)
+        log_mean, log_complement = self._log_chances(eta, y)
+        entropy = -y * log_mean - (1 - y) * log_complement
+        return deviances.binomial(log_mean, log_complement, jnp.exp(log_mean) - y, y, entropy)
 
     def slope(self, eta: Array, y: Array) -> Array:
-        return logistic_slope(eta, y) if self.link == "logit" else Family.slope(self, eta, y)
+        if self.link == "logit":
+            return logistic_slope(eta, y)
+        success, failure = derivative(lambda eta: self._log_chances(eta, y), eta)
+        return -y * success - (1 - y) * failure
 
     def unit_variance(self, mean: Array) -> Array:
         return mean * (1 - mean)
@@ -107,6 +109,11 @@ class Binomial(GLM):
     def steady(self) -> bool:
         return self.link == "logit"
 
+    def _log_chances(self, eta: Array, y: Array) -> tuple[Array, Array]:
+        """The logarithms of the chances of a success and of a failure."""
+        functions = self.functions
+        return _if_needed(self, y, functions.log_mean, eta), _if_needed(self, 1 - y, functions.log_complement, eta)
+
 
 @pytree
 class Poisson(GLM):
@@ -121,11 +128,13 @@ class Poisson(GLM):
 
     def loss(self, eta: Array, y: Array) -> Array:
         if self.link == "log":
-            return losses.poisson_deviance(eta, y) / 2
-        return x_log_x(y) - self._weighted(y, self.functions.log_mean, eta) + self.mean(eta) - y
+            return deviances.poisson(eta, jnp.exp(eta), y)
+        return deviances.poisson(_if_needed(self, y, self.functions.log_mean, eta), self.mean(eta), y)
 
     def slope(self, eta: Array, y: Array) -> Array:
-        return jnp.exp(eta) - y if self.link == "log" else Family.slope(self, eta, y)
+        if self.link == "log":
+            return jnp.exp(eta) - y
+        return derivative(lambda eta: self.mean(eta) - y * _if_needed(self, y, self.functions.log_mean, eta), eta)
 
     def unit_variance(self, mean: Array) -> Array:
         return mean
@@ -158,7 +167,7 @@ class _PowerVariance(GLM):
 
     def loss(self, eta: Array, y: Array) -> Array:
         log_mean, y, power = jnp.broadcast_arrays(self.functions.log_mean(eta), y, self.power)
-        return losses.tweedie_deviance(log_mean, y, power) / 2
+        return deviances.tweedie(log_mean, y, power.astype(log_mean.dtype))
 
     def slope(self, eta: Array, y: Array) -> Array:
         log_mean = self.functions.log_mean(eta)
@@ -186,7 +195,7 @@ class Gamma(_PowerVariance):
     power = 2
 
     def loss(self, eta: Array, y: Array) -> Array:
-        return losses.gamma_deviance(self.functions.log_mean(eta), y) / 2
+        return deviances.gamma(self.functions.log_mean(eta), y)
 
     def slope(self, eta: Array, y: Array) -> Array:
         return 1 - y * jnp.exp(-eta) if self.link == "log" else _PowerVariance.slope(self, eta, y)
@@ -278,7 +287,14 @@ class Tweedie(_PowerVariance):
         return self.link == "log"  # for a power above 2
 
 
+def _if_needed(family: Family, factor: Array, function: Function, eta: Array) -> Array:
+    """`function(eta)`, or a finite stand-in where it is undefined and the `factor` that will multiply it is 0."""
+    absent = (factor == 0) & ~jnp.isfinite(function(lax.stop_gradient(eta)))
+    return function(jnp.where(absent, family.typical_eta(eta.dtype), eta))
+
+
 def _poisson(count: Array) -> Array:
     """The log of the chance of a count, at that mean."""
-    functions = special(namespace(count))
-    return functions.xlogy(count, count) - count - functions.gammaln(count + 1)
+    xp = namespace(count)
+    positive = xp.where(count == 0, 1, count)
+    return xp.where(count == 0, 0, -xp.log(2 * math.pi * positive) / 2 - stirling_remainder(positive))

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreg.arrays import Array, namespace, pytree, special, static
-from jaxreg.linalg import variates
-from jaxreg.linalg.elementary import log, polynomial, x_log_x
+from jaxreg.arrays import Array, namespace, pytree, static
+from jaxreg.linalg import deviances, variates
+from jaxreg.linalg.elementary import log, polynomial, stirling_remainder
 from jaxreg.models.families.base import ANY, GLM, POSITIVE
 from jaxreg.models.families.classical import Poisson
 from jaxreg.models.links import Function
@@ -39,10 +39,13 @@ class NegativeBinomial(GLM):
         return (y >= 0) & (y < math.inf)
 
     def loss(self, eta: Array, y: Array) -> Array:
-        mean = self.mean(eta)
-        ratio, log_over_excess, _ = _log_terms(self._dispersion, mean, y)
+        # This is the divergence of y and that of theta, each from its share of their sum. Neither is negative.
+        mean, dispersion = self.mean(eta), self._dispersion
+        gap = (mean - y) * (1 / (1 + dispersion * mean))
+        log_ratio, remainder = _log_terms(dispersion, mean, y)
         log_mean = self.functions.log_mean(jnp.where((y == 0) & (mean == 0), 1, eta))
-        return x_log_x(y) - y * log_mean - (y - mean) * ratio * log_over_excess
+        of_y = deviances.divergence(y, gap, deviances.log_or_zero(y) - log_mean - log_ratio)
+        return of_y - dispersion * gap * (gap * remainder)
 
     def score(self, eta: Array, y: Array) -> Array:
         # Any deviance shrinks with theta. This is the negative log-likelihood, less Poisson's at the mean y.
@@ -69,16 +72,10 @@ class NegativeBinomial(GLM):
         return variates.poisson(second, precision * mean * variates.gamma(first, shape) / shape) / precision
 
     def saturated(self, y: Array, precision: Array) -> Array:
-        xp, count = namespace(y), precision * y
-        functions, size = special(xp), precision / xp.maximum(self._dispersion, 1e-12)
-
-        def beyond_stirling(x: Array) -> Array:  # what is left of the log-gamma function has no terms that cancel
-            small, large = xp.minimum(x, 30), xp.maximum(x, 30)
-            exact = functions.gammaln(small) - (small - 0.5) * xp.log(small) + small - math.log(2 * math.pi) / 2
-            return xp.where(x < 30, exact, (1 / 12 - (1 / 360 - 1 / 1260 / large**2) / large**2) / large)
-
-        spread = beyond_stirling(count + size) - beyond_stirling(size) - xp.log1p(count / size) / 2
-        return Poisson().saturated(y, precision) + spread
+        xp = namespace(y)
+        size = precision / xp.maximum(self._dispersion, 1e-14)
+        remainders = stirling_remainder(precision * y + size) - stirling_remainder(size)
+        return Poisson().saturated(y, precision) + remainders - xp.log1p(y * self._dispersion) / 2
 
     @property
     def natural(self) -> tuple[Function, Function]:
@@ -98,7 +95,7 @@ class NegativeBinomial(GLM):
         residual = (y - mean) / (1 + dispersion * mean)
         shrink = 1 / (1 + dispersion * y)
         tails = _digamma_tail(dispersion) - shrink * shrink * _digamma_tail(dispersion * shrink)
-        return residual * residual * _log_terms(dispersion, mean, y)[2] + y * shrink / 2 + tails
+        return residual * residual * _log_terms(dispersion, mean, y)[1] + y * shrink / 2 + tails
 
     def estimate(self, eta: Array, y: Array, average: Function) -> Array:
         """By the secant method, kept inside a bracket."""
@@ -148,8 +145,8 @@ class _Search(NamedTuple):
     count: Array
 
 
-def _log_terms(dispersion: Array, mean: Array, y: Array) -> tuple[Array, Array, Array]:
-    """`1 + z`, which is `(y + theta) / (mean + theta)`; `log(1 + z) / z`; and `(log(1 + z) - z) / z**2`."""
+def _log_terms(dispersion: Array, mean: Array, y: Array) -> tuple[Array, Array]:
+    """`log(1 + z)` and `(log(1 + z) - z) / z**2`, where `1 + z` is `(y + theta) / (mean + theta)`."""
     shrink = 1 / (1 + dispersion * mean)
     z, ratio = dispersion * (y - mean) * shrink, (1 + dispersion * y) * shrink
     small = jnp.abs(z) < 0.25
@@ -157,8 +154,8 @@ def _log_terms(dispersion: Array, mean: Array, y: Array) -> tuple[Array, Array, 
     odd_terms = [2 / (2 * term + 3) for term in range(9 if z.dtype == jnp.float64 else 4)]
     series = z * half**3 * polynomial(odd_terms, jnp.square(z * half)) - half
     reciprocal = 1 / jnp.where(small, 1, z)
-    direct = log(ratio) * reciprocal
-    return ratio, jnp.where(small, 1 + z * series, direct), jnp.where(small, series, (direct - 1) * reciprocal)
+    log_ratio = log(ratio)
+    return log_ratio, jnp.where(small, series, (log_ratio * reciprocal - 1) * reciprocal)
 
 
 def _digamma_tail(reciprocal: Array) -> Array:
