@@ -8,9 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreg.arrays import Array, pytree
+from jaxreg.linalg.designs import OwnDesigns, SharedDesign
 from jaxreg.linalg.inverse import diagonal, identity_like, invert
 from jaxreg.linalg.products import apply
 from jaxreg.models.families.base import ANY, Family
+from jaxreg.solvers.least_norm import Point, null_move
+from jaxreg.solvers.objective.penalised import intercepts, unpenalised
 from jaxreg.solvers.objective.rows import Rows
 from jaxreg.solvers.objective.traceable import Strengths, Traceable
 from jaxreg.solvers.problem import Problem, Solution, Status
@@ -22,7 +25,9 @@ class Optimum:
     Its unknowns (k, B) are standard coefficients, followed by the nuisance if the family estimates one.
     """
 
-    def __init__(self, problem: Problem, solution: Solution) -> None:
+    def __init__(self, problem: Problem, solution: Solution, *, shortest: bool) -> None:
+        """With `shortest`, a fit that is not unique stays the one of least norm."""
+        self.problem, self.shortest = problem, shortest
         self.ok = ok = solution.status == Status.OK.value
         coef = jnp.where(ok[None], solution.coef.T, 0)
         nuisance = None if solution.nuisance is None else jnp.where(ok, solution.nuisance, 1)
@@ -46,6 +51,9 @@ class Optimum:
             self.unknowns = jnp.vstack([self.unknowns, nuisance[None]])
             self.moving = jnp.vstack([self.moving, (ok & (nuisance > 0))[None]])
         self.deficient = (solution.null_vector != 0).any(1)
+        free = unpenalised(problem, *(None if part is None else part.T for part in (problem.l1, problem.l2)))
+        free &= self.deficient[None] & self.moving[: self.k] & ~intercepts(problem)
+        self.free = free.reshape(-1, problem.n_columns, len(ok)).all(0).T
 
     def condition(self, problem: Problem, unknowns: Array) -> Array:
         """Zero at the optimum. Its Jacobian in the moving unknowns is symmetric."""
@@ -56,10 +64,16 @@ class Optimum:
         return jnp.where(self.moving, gradient, 0)
 
     def results(self, problem: Problem, unknowns: Array) -> tuple[Array, Array, Array | None]:
-        """The user's coefficients, the objective and the nuisance, as in a `Solution`; zero for a failed member."""
+        """The user's coefficients, the objective and the nuisance, as in a `Solution`, for their derivatives here.
+
+        Those are zero for a failed member.
+        """
         rows, standard, strengths = self._at(problem, unknowns)
-        coef = jnp.where(self.ok[None], rows.normalised(self.scaling.to_user(standard)), 0)
         value = jnp.where(self.ok, rows.value(standard) + strengths.penalty(standard), 0)
+        if self.shortest:
+            points = _point(self.objective.rows(self.problem, None), self.unknowns[: self.k]), _point(rows, standard)
+            standard += null_move(*points, self.free, self.scaling, standardize=problem.standardize).T
+        coef = jnp.where(self.ok[None], rows.normalised(self.scaling.to_user(standard)), 0)
         return coef.T, value, unknowns[self.k] if len(unknowns) > self.k else None
 
     def preconditioner(self, problem: Problem) -> tuple[Callable[[Array], Array], Callable[[Array], Array]]:
@@ -81,7 +95,9 @@ class Optimum:
             inverse = invert(jnp.where(moving[:, None] & moving[None], hessian, identity))
             flat = self.deficient | ~(level * jnp.where(moving, diagonal(inverse), 0).max(0) < eps**-0.85)
             inverse = jnp.where(jnp.isfinite(inverse).all((0, 1), keepdims=True), inverse, identity)
-        damping = jnp.where(flat, eps**0.6 * level, 0)
+        # An exact wide fit is pushed along its null space only by rounding, which `null_move` then takes out.
+        exact = self.shortest and problem.n_columns > problem.n_rows and problem.l1 is None and self.springs is None
+        damping = jnp.where(self.deficient & exact, eps / 4 * level, jnp.where(flat, eps**0.6 * level, 0))
         extra = jnp.ones_like(unknowns[k:])
         if len(extra):
             way = jnp.vstack([0 * ones, extra])
@@ -135,6 +151,13 @@ class _Sprung(Family):
 
     def nuisance_slope(self, eta: Array, y: Array) -> Array:
         return self.family.nuisance_slope(eta, y)
+
+
+def _point(rows: Rows, standard: Array) -> Point:
+    if isinstance(rows.design, OwnDesigns):
+        return Point(rows.design.columns, rows.weights, standard.T)
+    assert isinstance(rows.design, SharedDesign)
+    return Point(rows.design.rows.T[None], rows.weights.T, standard.T)
 
 
 def _springs(rows: Rows, standard: Array, ridge: Array | None) -> tuple[Array, Array, Array]:
