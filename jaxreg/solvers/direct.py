@@ -4,6 +4,7 @@ import numpy as np
 
 from jaxreg.arrays import Array, namespace
 from jaxreg.linalg.products import generic_vector
+from jaxreg.linalg.roots import held, kept_orthonormal
 from jaxreg.solvers.geometry.whitening import factorise
 from jaxreg.solvers.problem import Problem, Solution, Status
 from jaxreg.solvers.sample import Sample, root
@@ -12,16 +13,19 @@ MAX_PAIR_CELLS = 2**20
 MAX_ELIMINATED = 24
 
 
-def orthonormal(columns: Array, weights: Array, magnitude: Array) -> tuple[Array, Array]:
-    """The matrix that makes standard `columns` orthonormal under these weights, and which of its columns are not 0."""
-    if namespace(columns) is not np:
-        return _by_svd(columns, weights, magnitude)
+def orthonormal(columns: Array, weights: Array, magnitude: Array, max_rank: int | None = None) -> tuple[Array, Array]:
+    """The matrix (k, r) that makes standard `columns` orthonormal under these weights, and its columns that are not 0.
+
+    It is square, unless the rows are fewer than the columns. Tiles of unlike lengths agree on r by giving `max_rank`.
+    """
+    n, k = columns.shape[-2:]
+    width = min(k, max_rank or n)
+    if namespace(columns) is not np or min(n, width) < k:
+        return _by_svd(columns, weights, magnitude, width)
     basis, kept, sound = by_gram(columns, weights)
     if not sound.all():
-        parts = (
-            np.broadcast_to(part, sound.shape + part.shape[sound.ndim :]) for part in (columns, weights, magnitude)
-        )
-        basis[~sound], kept[~sound] = _by_svd(*(part[~sound] for part in parts))
+        parts = [np.broadcast_to(own, sound.shape + own.shape[sound.ndim :]) for own in (columns, weights, magnitude)]
+        basis[~sound], kept[~sound] = _by_svd(parts[0][~sound], parts[1][~sound], parts[2][~sound], width)
     return basis, kept
 
 
@@ -100,11 +104,14 @@ def _times(vectors: np.ndarray, matrices: np.ndarray) -> np.ndarray:
     return vectors @ matrices[0] if shared else (vectors[..., None, :] @ matrices)[..., 0, :]
 
 
-def _by_svd(columns: Array, weights: Array, magnitude: Array) -> tuple[Array, Array]:
-    total = weights.sum(-1, keepdims=True)
-    singular, directions, kept = factorise(columns * root(weights / total)[..., None], magnitude)
-    basis = (directions / singular).mT / total[..., None] ** 0.5
-    spare = columns.shape[-1] - kept.shape[-1]
-    # Fewer rows than columns give fewer directions.
-    basis, kept = (namespace(part).pad(part, [(0, 0)] * (part.ndim - 1) + [(0, spare)]) for part in (basis, kept))
-    return basis, kept
+def _by_svd(columns: Array, weights: Array, magnitude: Array, width: int) -> tuple[Array, Array]:
+    total = held(weights).sum(-1, keepdims=True)
+    singular, directions, kept = factorise(held(columns) * root(held(weights) / total)[..., None], held(magnitude))
+    basis = kept_orthonormal((directions / singular).mT / total[..., None] ** 0.5, columns, weights)
+
+    def resized(part: Array) -> Array:
+        """The directions that are not kept come last."""
+        spare = max(width - part.shape[-1], 0)
+        return namespace(part).pad(part, [(0, 0)] * (part.ndim - 1) + [(0, spare)])[..., :width]
+
+    return resized(basis), resized(kept)

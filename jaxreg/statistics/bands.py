@@ -14,6 +14,7 @@ from jaxreg.inputs.labels import is_classifier
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.values import FORGOTTEN_WEIGHTS
 from jaxreg.models.families.base import GLM
+from jaxreg.solvers.sample import root
 from jaxreg.tails import critical
 
 if TYPE_CHECKING:
@@ -40,8 +41,11 @@ def band(
     with route.entered():
         xp = route.xp
         features = features_from(fit.schema, route.cast(data.X), fit.centred and fit.centred.origin)
-        se = xp.linalg.norm(linear(table.centred_root.T, features, fit.schema.intercept), axis=0)
-        se = xp.where(fit.estimable(X), se, np.nan)
+        parts = linear(table.centred_root.T, features, fit.schema.intercept)
+        variance = xp.square(parts).sum(0)
+        # Masking both keeps a row without an answer from passing NaN to the others' gradients.
+        known = fit.estimable(X) & (variance == variance)
+        eta, se = (xp.where(known, part, np.nan) for part in (eta, root(variance)))
         if kind == "prediction":
             precision = (xp.ones_like(se) if weights is None else route.cast(data.weights)[0]) / table.dispersion
             return xp.asarray(_predictive(table, eta, se, precision, level, counted=weights is not None))
@@ -61,7 +65,7 @@ def _predictive(table: "Inference", eta: Array, se: Array, precision: Array, lev
     if table.weighted and not counted:
         raise ValueError(FORGOTTEN_WEIGHTS)
     if family.quadratic:
-        reach = critical(level, table.df) * xp.sqrt(se * se + 1 / precision)
+        reach = critical(level, table.df) * xp.sqrt(se * se + xp.where(se == se, 1 / precision, np.nan))
         return xp.stack([eta - reach, eta + reach], axis=1)
     if not is_traced((family, precision)):
         family.check_drawable(precision)

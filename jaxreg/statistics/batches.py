@@ -69,6 +69,11 @@ def infer_many(
             check_nested(own := build_problem(*smaller, None, route, batch=True), problem)
         pooled = None
         if moderate and isinstance(model.family, NegativeBinomial) and model.family.estimates:
+            if problem.n_coef > max(problem.n_rows, moderation.MAX_WIDE):
+                raise ValueError(
+                    f"{problem.n_coef:,} coefficients leave {problem.n_rows:,} rows nothing to estimate theta from; "
+                    "use fewer columns, or fix theta"
+                )
             pooled = moderation.moderate(problem, schema, layout)
             problem = moderation.at(problem, pooled.theta)
         full = tabulate(problem, schema, layout, method)

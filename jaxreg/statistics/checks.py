@@ -5,6 +5,7 @@ import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, pytree, static
 from jaxreg.linalg.products import dot
+from jaxreg.linalg.roots import held, kept_orthonormal
 from jaxreg.models.families.base import GLM
 from jaxreg.models.families.classical import Binomial, Gaussian, Poisson
 from jaxreg.solvers.direct import orthonormal
@@ -85,16 +86,17 @@ def _reset(near: Linearised, columns: Array, residuals: Array, *, intercept: boo
     xp, sample = namespace(residuals), near.sample
     eta = near.eta - sample.offset
     eta = eta - (near.working * eta).sum() / near.working.sum() * intercept
-    eta = eta / abs(eta).max()
+    eta = eta / abs(held(eta)).max()
     powers = xp.nan_to_num(xp.stack([eta * eta, eta * eta * eta], axis=1)) * root(near.working)[:, None]
-    length = xp.linalg.norm(powers)
+    length = xp.linalg.norm(held(powers))
     powers -= dot(columns, dot(columns.T, powers))
-    values, vectors = xp.linalg.eigh(dot(powers.T, powers))
+    values, vectors = xp.linalg.eigh(held(dot(powers.T, powers)))
     new = values > float(np.finfo(values.dtype).eps) ** 0.75 * length**2
-    gain = xp.where(new, xp.square(dot(dot(residuals, powers), vectors)) / xp.where(new, values, 1), 0).sum()
-    df = xp.where(new.any(), new.sum().astype(gain.dtype), np.nan)
+    basis = kept_orthonormal(vectors / xp.sqrt(xp.where(new, values, np.inf))[None], powers)
+    gain = xp.square(dot(dot(residuals, powers), basis)).sum()
+    df = xp.maximum(new.sum(), 1).astype(gain.dtype)
     df_resid = sample.size - near.rank - df
-    chi2 = gain * df_resid / (xp.square(residuals).sum() - gain)
+    chi2 = xp.where(new.any(), gain * df_resid / (xp.square(residuals).sum() - gain), np.nan)
     return chi2 / df, tail(chi2, df, df_resid)
 
 

@@ -9,6 +9,7 @@ from jaxreg.arrays import Array, is_traced, namespace, pytree, static
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.keys import Labels
 from jaxreg.models.families.base import GLM
+from jaxreg.solvers.sample import root
 from jaxreg.statistics.checks import Check, run_checks
 from jaxreg.statistics.linearised import Linearised
 from jaxreg.text import frame, table
@@ -64,27 +65,16 @@ class Diagnostics:
         first = int(fit.schema.intercept)
         pearson = near.pearson()
         leverage = near.leverage
-        response = sample.y - near.terms.mean
-        deviance = xp.sign(response) * xp.sqrt(xp.maximum(2 * sample.weights * near.terms.loss, 0))
-        room = xp.where(leverage < 1 - float(np.finfo(leverage.dtype).eps) ** 0.6, 1 - leverage, np.nan)
-        dispersion, without, freedom = 1, 1, sample.size - near.rank
-        if family.dispersed:
-            dispersion = xp.square(pearson).sum() / freedom
-            without = (xp.square(deviance).sum() - xp.square(deviance) / room) / (freedom - 1)
-        studentized = xp.sign(response) * xp.sqrt(
-            (xp.square(deviance) + leverage * xp.square(pearson) / room) / without
-        )
-        residuals = Residuals(response, pearson, deviance, deviance / xp.sqrt(dispersion * room), studentized)
-        cooks = xp.square(pearson / room) * leverage / (dispersion * near.rank)
+        residuals, cooks = _residuals(near, pearson, dispersed=family.dispersed)
 
         share = near.working / near.working.sum()
         centred = sample.columns[:, first:] - (share[:, None] * sample.columns[:, first:]).sum(0, keepdims=True) * first
         sizes = xp.einsum("n,nk,nk->k", near.working, centred, centred)
         vif = xp.where(fit.identified[first:], xp.square(near.basis[first:]).sum(1) * sizes, np.inf)
-        lengths = (
-            xp.linalg.svd(near.basis[first:] * xp.sqrt(sizes)[:, None], compute_uv=False) if len(sizes) else xp.ones(1)
-        )
-        condition = xp.where(fit.identified.all(), lengths[0] / lengths[-1], np.inf)[()]
+        scaled = near.basis[first:] * root(sizes)[:, None]
+        lengths = xp.linalg.svd(scaled, compute_uv=False) if len(sizes) else xp.ones(1)
+        regular = fit.identified.all()
+        condition = xp.where(regular, lengths[0] / xp.where(regular, lengths[-1], 1), np.inf)[()]
         by_row = (near.terms.mean, *residuals, leverage, cooks)
         fitted, *kinds, leverage, cooks = (
             xp.where(fit.ok, sample.spread_over(each, n_rows), np.nan) for each in by_row
@@ -124,6 +114,31 @@ class Diagnostics:
                 table([f"row {row}" for row in worst], {name: values[worst] for name, values in rows.items()}),
             ]
         )
+
+
+def _residuals(near: Linearised, pearson: Array, *, dispersed: bool) -> tuple[Residuals, Array]:
+    """With Cook's distances. No root is taken of 0, nor anything divided by it, so that gradients stay finite."""
+    xp, sample, leverage = namespace(pearson), near.sample, near.leverage
+    eps = float(np.finfo(leverage.dtype).eps)
+    response = sample.y - near.terms.mean
+    # Near 0 a deviance residual is Pearson's, which is smooth there.
+    squares = 2 * sample.weights * near.terms.loss
+    tiny = (abs(response) <= eps**0.5 * abs(near.terms.mean)) & (abs(response) <= eps**0.5 * abs(response).max())
+    tiny |= squares <= 0
+    deviance = xp.where(tiny, pearson, xp.sign(response) * root(squares))
+    ratio = xp.where(tiny, 1, xp.square(pearson) / xp.where(tiny, 1, squares))
+
+    free = leverage < 1 - eps**0.6
+    room, freedom = xp.where(free, 1 - leverage, 1), sample.size - near.rank
+    dispersion, without = 1, 1
+    if dispersed:
+        dispersion = xp.square(pearson).sum() / freedom
+        without = (xp.square(deviance).sum() - xp.square(deviance) / room) / (freedom - 1)
+    standardized = deviance / xp.sqrt(dispersion * room)
+    studentized = deviance * xp.sqrt((1 + leverage * ratio / room) / without)
+    cooks = xp.square(pearson / room) * leverage / (dispersion * near.rank)
+    standardized, studentized, cooks = (xp.where(free, each, np.nan) for each in (standardized, studentized, cooks))
+    return Residuals(response, pearson, deviance, standardized, studentized), cooks
 
 
 def _standardized(fit: Fit, near: Linearised) -> Array:

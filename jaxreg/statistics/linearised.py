@@ -56,8 +56,8 @@ class Linearised:
         return cls(fit, fit.family, sample, eta, terms, sample.weights, sample.columns, basis, rank)
 
     @classmethod
-    def at(cls, fit: Fit, sample: Sample) -> "Linearised":
-        """A separated fit is taken at its limit, and with the rank that its design has."""
+    def at(cls, fit: Fit, sample: Sample, max_rank: int | None = None) -> "Linearised":
+        """A separated fit is taken at its limit, and with the rank that its design has. See `orthonormal` too."""
         xp, columns, tile = namespace(sample.y), sample.columns, fit.status.ndim > 0
         separated, eta = fit.status == Status.SEPARATED.value, eta_of(fit, sample)
         family = fit.family.given(xp.nan_to_num(fit.family.nuisance)) if fit.family.estimates else fit.family
@@ -88,7 +88,7 @@ class Linearised:
             columns = xp.broadcast_to(columns, (*eta.shape, columns.shape[-1]))
             stacked = columns = xp.concatenate([columns, -terms.slope[..., None]], axis=-1)
             magnitude = xp.concatenate([magnitude, 0 * magnitude[..., :1, :]], axis=-2)
-        basis, kept = orthonormal(stacked, weights, magnitude)
+        basis, kept = orthonormal(stacked, weights, magnitude, max_rank)
         return cls(fit, family, sample, eta, terms, working, columns, basis, kept.sum(-1).astype(eta.dtype) - scaled)
 
     @property

@@ -37,6 +37,7 @@ TAIL_DF = 8  # of the prior, so that a response unlike the rest keeps its own di
 USUAL_LEVEL, LEVEL_SPREAD, KNOT_SPREAD = math.log(0.1), 3.0, 0.7
 USUAL_SPREAD, USUAL_COUNT = 1.5, 4
 MAX_TEACHERS = 4096  # responses that the prior is fitted to
+MAX_WIDE = 512  # coefficients, if they outnumber the rows, since each response takes their information matrix
 MAX_STEPS, MAX_DF = 60, 1e6
 
 

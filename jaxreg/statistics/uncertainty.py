@@ -9,9 +9,11 @@ from jaxreg.arrays import Array, masked, namespace
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import Data, WeightKind, are_repeats
 from jaxreg.linalg.products import dot
+from jaxreg.linalg.roots import square_root
 from jaxreg.models.families.base import GLM
 from jaxreg.models.model import Model
 from jaxreg.solvers.problem import Status
+from jaxreg.solvers.sample import root
 from jaxreg.statistics.covariance import Covariance, Kind
 from jaxreg.statistics.inference import Inference
 from jaxreg.statistics.likelihood import Likelihood
@@ -82,23 +84,24 @@ class Method(NamedTuple):
             squares = near.over_classes(xp.square(near.pearson())).sum(-1)
             # In an exact fit, a coefficient's rounding error must not pass for an effect.
             floor = near.rounding(squares) if family.n_predictors == 1 else floor
-            scale = xp.where(df_resid > 0, xp.maximum(squares / df_resid, floor), np.nan)
+            scale = xp.where(df_resid > 0, xp.maximum(squares / xp.where(df_resid > 0, df_resid, 1), floor), np.nan)
         else:
             scale = xp.full_like(df_resid, fixed)
-        root, df = near.basis * xp.sqrt(scale)[..., None, None], df_resid
-        if self.covariance.kind != "classical":
+        if self.covariance.kind == "classical":
+            known, df = scale == scale, df_resid
+            factor = masked(known, near.basis * root(scale)[..., None, None])
+        else:
             middle, df = self.covariance.middle(near, family, clusters)
             known = (df_resid > 0) & (df > 0) & xp.isfinite(middle).all((-2, -1))
-            values, vectors = xp.linalg.eigh(masked(known, middle, 0))
-            root = masked(known, dot(near.basis, vectors * xp.sqrt(xp.maximum(values, floor[..., None]))[..., None, :]))
-        zeros = xp.zeros(fit.status.shape, root.dtype)
-        root = sample.to_user(root + zeros[..., None, None])
+            factor = masked(known, dot(near.basis, square_root(masked(known, middle, 0), floor)))
+        zeros = xp.zeros(fit.status.shape, factor.dtype)
+        factor = sample.to_user(factor + zeros[..., None, None])
         reached = masked(fit.ok | (fit.status == Status.SEPARATED.value), zeros)  # NaN for the others
         deviance, null_deviance, loglik = (part + reached for part in Likelihood.of(near, intercepts))
         n_parameters = near.rank + (family.estimates or (isinstance(family, GLM) and family.dispersed))
         loglik = loglik * np.nan if self.quasi else loglik
         figures = (df, sample.size, df_resid, scale + reached, deviance, null_deviance, loglik, n_parameters)
-        return Figures(root, *((part + zeros)[()] for part in figures), (floor + zeros > 0)[()])  # type: ignore[call-arg]
+        return Figures(factor, *((part + zeros)[()] for part in figures), (floor + zeros > 0)[()])  # type: ignore[call-arg]
 
     def report(self, fit: Fit, figures: Figures, *, weighted: bool) -> Inference:
         return Inference(

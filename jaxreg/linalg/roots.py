@@ -1,0 +1,52 @@
+"""Square roots of positive semidefinite matrices, with derivatives that stay finite where eigenvalues tie or vanish.
+
+A root is fixed only up to a rotation, on which nothing that is computed from it depends. So the factorisation is held
+fixed, and a correction in its basis carries the derivatives. They are those along changes that keep the rank.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg.arrays import Array, T, is_traced, namespace
+from jaxreg.linalg.products import dot
+
+
+def held(values: T) -> T:
+    """`lax.stop_gradient`, which leaves NumPy arrays as they are."""
+    return lax.stop_gradient(values) if is_traced(values) else values
+
+
+def kept_orthonormal(basis: Array, matrix: Array, weights: Array | None = None) -> Array:
+    """A `basis` (..., k, r) that makes the columns of `matrix` (..., n, k) orthonormal, and goes on doing so.
+
+    The basis comes from a factorisation that was `held`. Its columns of zeros stay so.
+    """
+    if not is_traced((matrix, weights)):
+        return basis
+    columns = dot(matrix, basis)
+    return dot(basis, _correction(dot(columns.mT if weights is None else columns.mT * weights[..., None, :], columns)))
+
+
+def square_root(matrix: Array, floor: Array) -> Array:
+    """A matrix (..., r, r) whose product with its transpose is `matrix`, with no eigenvalue below `floor` (...)."""
+    xp = namespace(matrix)
+    fixed, floor = held((matrix, floor[..., None]))
+    values, vectors = xp.linalg.eigh(fixed)
+    root = vectors * xp.sqrt(xp.maximum(values, floor))[..., None, :]
+    if not is_traced(matrix):
+        return root
+    kept = values > xp.maximum(floor, values.shape[-1] * float(np.finfo(values.dtype).eps) * values[..., -1:])
+    basis = vectors * xp.where(kept, lax.rsqrt(xp.where(kept, values, 1)), 0)[..., None, :]
+    # The root is `matrix @ basis`, for any basis in which the matrix is the identity.
+    return dot(root + dot(matrix - fixed, basis), _correction(dot(basis.mT, dot(matrix, basis))))
+
+
+@jax.custom_jvp
+def _correction(gram: Array) -> Array:
+    """An inverse square root of `gram` (..., r, r), which is the identity here. Only its derivatives cost anything."""
+    return jnp.broadcast_to(jnp.eye(gram.shape[-1], dtype=gram.dtype), gram.shape)
+
+
+_correction.defjvps(lambda tangent, root, gram: -dot(root, dot(root.mT, dot(tangent, root))) / 2)
