@@ -52,14 +52,18 @@ def test_noise_is_not_counted_as_bias_on_a_random_design():
     np.testing.assert_allclose(split.fits[77].params, jaxreg.fit(Model(), own_X, own_y).params, atol=1e-5)
 
 
-def test_failed_replicates_are_counted_and_left_out():
+def test_replicates_without_an_answer_leave_the_variance_unknown():
     def sample(key):
         return jnp.arange(4.0), jax.random.poisson(key, 0.6, (4,))
 
     model, test = Model(jaxreg.Poisson()), (np.array([1.5]), np.array([0.3]))
     split = bias_variance(model, sample, *test, n_replicates=200, exposure=2.0, exposure_test=1.0)
     assert 0 < split.n_failed < 100
-    np.testing.assert_allclose(split.mean_prediction, np.nanmean(split.fits.predict(test[0], exposure=1.0)))
+    assert np.isnan([split.variance[0], split.bias2[0], split.average.error, split.average.variance_se]).all()
+    predictions = split.fits.predict(test[0], exposure=1.0)
+    np.testing.assert_allclose(split.survivors.variance, np.nanvar(predictions, ddof=1))
+    assert "survivors" in str(split)
+    np.testing.assert_allclose(split.mean_prediction, np.nanmean(predictions))
     with pytest.raises(ValueError, match="exposure_test"):
         bias_variance(model, sample, *test, exposure=2.0)
 

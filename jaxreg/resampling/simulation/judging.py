@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, fresh, is_traced
+from jaxreg.arrays import Array, fresh, is_traced, namespace
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.route import Route
 from jaxreg.models.families.base import GLM
@@ -60,17 +60,19 @@ class Judge(NamedTuple):
             )
         # The noise is given, or was simulated for each row apart.
         noises = (self.noise, self.noise_se), (self.noise.mean(), _length(self.noise_se.ravel()) / self.noise.size)
-        by_row, average = (
+        by_row, survivors = (
             Average(
                 *(parts.bias2[()], parts.variance[()], noise, parts.bias2 + parts.variance + noise),
                 *(parts.bias2_se[()], parts.variance_se[()], se, _length(xp.stack([parts.error_se, se]))),
             )
             for parts, (noise, se) in zip(both, noises, strict=True)
         )
+        # The replicates that fail are the wildest, so the others alone would flatter the method.
+        by_row, average = (_unless(n_failed > 0, parts) for parts in (by_row, survivors))
         curves = xp.array(first if self.family is None else means_of(self.family, fresh(first)))
         loss = "squared error" if self.family is None else "deviance"
         return BiasVariance(
-            *by_row, average, mean, curves, self.rows.X, self.rows.y, n_failed, undetermined, fits, loss
+            *by_row, average, survivors, mean, curves, self.rows.X, self.rows.y, n_failed, undetermined, fits, loss
         )
 
 
@@ -94,6 +96,12 @@ def simulate_noise(world: World, X_test: Any, family: GLM, sampler: Sampler, siz
             f"the world's responses must be {family.support.rstrip(',')} for the deviance of {family.label}"
         )
     return mean, jnp.sqrt(jnp.maximum(square - mean * mean, 0) / (count - 1))
+
+
+def _unless(failed: Array, parts: Average) -> Average:
+    """With NaN for all but the noise, if some replicates `failed`."""
+    unknown = Average(*(namespace(failed, part).where(failed, np.nan, part)[()] for part in parts))
+    return unknown._replace(noise=parts.noise, noise_se=parts.noise_se)
 
 
 def _length(values: Array) -> Array:

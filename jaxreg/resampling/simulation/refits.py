@@ -30,6 +30,10 @@ from jaxreg.solvers.problem import Problem, Solution, Status
 NESTED_BYTES = 2**20  # of a tile's columns, which are read twice for each of them
 
 
+class NeedsFloat64(Exception):
+    """Some replicates are beyond float32. They are the wildest, and so carry most of the variance."""
+
+
 def fit_replicates(
     cases: Sequence[tuple[Model, int | None]],
     data: Data,
@@ -64,10 +68,20 @@ def fit_replicates(
             first = first.by_coefficient(lambda part, k=problem.n_coef: part[:, :k])
             solution = complete(first, problem, draw, own_design=True)
         fits = Fit.from_solution(padding.trim(solution), padding.own, own)
+        if not route.traced and route.dtype == np.float32 and backend.current().has_float64 and _imprecise(fits):
+            raise NeedsFloat64
         if not route.traced and not fits.ok.any():
             case = f" for {model}" * (len(cases) > 1 and n_rows is None) + f" on {n_rows} rows" * bool(n_rows)
             raise FitError(f"every replicate failed{case}: {tally(fits.status)}", Status(int(fits.status[0])))
         yield fits
+
+
+def _imprecise(fits: Fit) -> bool:
+    """Whether rounding may have made a replicate fail, or hidden a direction that the others' data determine."""
+    status, identified = np.asarray(fits.status), np.asarray(fits.identified).reshape(len(fits), -1)
+    deficient = ~identified[status == Status.OK.value].all(1)
+    unsettled = np.isin(status, [Status.ILL_CONDITIONED.value, Status.NOT_CONVERGED.value])
+    return bool(unsettled.any() or (deficient.any() and (fits.schema.features is not None or not deficient.all())))
 
 
 def _draw(sampler: Sampler, padding: Padding, n_rows: int | None) -> Draw:

@@ -29,7 +29,7 @@ class Average(NamedTuple):
         """For a table."""
         pairs = {heading: (getattr(self, name), getattr(self, f"{name}_se")) for name, heading in HEADINGS.items()}
         return {
-            heading: [f"{mean:.5g}" + f" ± {se:.2g}" * bool(se) for mean, se in np.column_stack(pair)]
+            heading: [f"{mean:.5g}" + f" ± {se:.2g}" * bool(se > 0) for mean, se in np.column_stack(pair)]
             for heading, pair in pairs.items()
         }
 
@@ -38,6 +38,8 @@ class Average(NamedTuple):
 class BiasVariance:
     """The expected loss of a prediction, in three parts that sum to `error`. Arrays have a value for each test row.
 
+    If any replicate fails, the method has no bias, variance or error, and those are NaN.
+
     Attributes:
         bias2: The squared bias. The share that is due to averaging finitely many replicates has been removed,
             so where there is no bias it may be slightly negative.
@@ -45,9 +47,10 @@ class BiasVariance:
         noise: The loss of predicting a new response by its true mean.
         bias2_se, variance_se, noise_se, error_se: Monte Carlo standard errors.
         average: All of those, for the mean over the rows.
-        mean_prediction: Over the replicates.
+        survivors: `average` over the replicates that did not fail, which understates the error if some did.
+        mean_prediction: Over the replicates that did not fail.
         curves: The predictions of the first replicates, for a picture.
-        n_failed: The replicates that failed, and are left out.
+        n_failed: How many replicates failed.
         n_undetermined: How many replicates' data do not determine this prediction. Those count with the
             prediction of their minimum-norm fit.
         fits: The batch of replicates, if a `Model` was fitted.
@@ -62,6 +65,7 @@ class BiasVariance:
     noise_se: Array
     error_se: Array
     average: Average
+    survivors: Average
     mean_prediction: Array
     curves: Array
     X_test: Array
@@ -109,10 +113,22 @@ class Sweep:
         return self._stacked("average")
 
     @property
+    def survivors(self) -> Average:
+        """`average` over the replicates that did not fail."""
+        return self._stacked("survivors")
+
+    @property
     def best(self) -> Array:
-        """The value of least average error."""
-        xp = namespace(self.average.error)
-        return xp.asarray(self.values)[xp.nanargmin(self.average.error)]
+        """The value of least average error, among those at which no replicate failed.
+
+        If there is none it is NaN or, for traced integers, -1.
+        """
+        error = self.average.error
+        xp, known = namespace(error), error == error
+        best = xp.asarray(self.values)[xp.where(known, error, np.inf).argmin()]
+        if is_traced(known):  # whose dtype cannot depend on the outcome
+            return xp.where(known.any(), best, np.nan if best.dtype.kind == "f" else -1)
+        return best if known.any() else xp.asarray(np.nan)[()]
 
     def to_frame(self, backend: Any = "pandas") -> Any:
         """`average`, as a "pandas" or "polars" dataframe."""
@@ -140,7 +156,11 @@ class Sweep:
 
 def _notes(splits: Any) -> list[str]:
     failed, undetermined = (max(int(getattr(s, name).max()) for s in splits) for name in ("n_failed", "n_undetermined"))
-    notes = [f"Up to {failed:,} replicates failed. They are left out, so the error may be too small."] * (failed > 0)
+    notes = []
+    if failed:
+        notes.append(
+            f"Up to {failed:,} replicates failed, so the error is unknown. `survivors` has the others'."
+        )
     if undetermined:
         notes.append(f"Up to {undetermined:,} replicates do not determine a prediction; their minimum-norm fits count.")
     return notes

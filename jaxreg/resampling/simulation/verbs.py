@@ -4,10 +4,11 @@ import dataclasses
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, beside
 from jaxreg.backend import check_room
 from jaxreg.fitting.devices import takes_a_mesh
 from jaxreg.fitting.threads import lone_blas
@@ -25,8 +26,8 @@ from jaxreg.models.penalties import Penalty
 from jaxreg.progress import progress
 from jaxreg.resampling.degrees import of_degrees
 from jaxreg.resampling.simulation import learners
-from jaxreg.resampling.simulation.refits import fit_replicates
-from jaxreg.resampling.simulation.result import Sweep
+from jaxreg.resampling.simulation.refits import NeedsFloat64, fit_replicates
+from jaxreg.resampling.simulation.result import BiasVariance, Sweep
 from jaxreg.resampling.simulation.sampler import Sample, Sampler
 from jaxreg.resampling.simulation.truth import Truth
 from jaxreg.resampling.streams import check_count, key_words
@@ -60,7 +61,8 @@ def bias_variance(
         model: A `Model`; a JAX function `f(X, y, X_test)` that fits and predicts; or a scikit-learn estimator.
         sample: A `World`, which has defaults for the next three; or a JAX function from a key to one training set,
             `(X, y)`. Replicate `i` gets `jax.random.fold_in(key, i)`. An X that does not depend on the key is shared.
-        X_test: (m, p). As with `fit`, NumPy gives float64 and NumPy results.
+        X_test: (m, p). As with `fit`, NumPy gives float64 and NumPy results. A float32 study that is not traced is
+            solved in float64 if some replicates need that.
         mean_test: (m,), the true mean response at those rows; (m, classes) of probabilities for a multinomial.
         noise: The expected loss of that mean, as a number or (m,): for squared error, a response's variance.
         n_replicates: The number of training sets.
@@ -114,15 +116,24 @@ def bias_variance(
         truth.check(family)
         check_values(reader.family, data._replace(y=data.y + reader.family.typical_mean), schema)
 
-    with route.entered(), lone_blas(), progress(0 if route.traced else size * len(cases)):
-        judge = truth.judge(reader.family, family, route)
-        X, shape = judge.rows.X, judge.rows.y.shape
-        if is_model:
-            splits = [judge.of_fits(fits) for fits in fit_replicates(cases, data, schema, sampler, X, size, route)]
-        else:
+    def study(route: Route) -> list[BiasVariance]:
+        with route.entered(), lone_blas(), progress(0 if route.traced else size * len(cases)):
+            judge = truth.judge(reader.family, family, route)
+            X, shape = judge.rows.X, judge.rows.y.shape
+            if is_model:
+                return [judge.of_fits(fits) for fits in fit_replicates(cases, data, schema, sampler, X, size, route)]
             each = (learners.predict_replicates(model, sampler, X, shape, size, n_rows, route) for _, n_rows in cases)
-            splits = [judge.of_predictions(predictions) for predictions in each]
+            return [judge.of_predictions(predictions) for predictions in each]
+
+    try:
+        splits = study(route)
+    except NeedsFloat64:  # which NumPy's route has; the same training sets are drawn again
+        splits = beside(truth.X_test, jax.tree.map(_in_float32, study(Route.of([None]))))
     return splits[0] if over is None else Sweep(values, tuple(splits), over)
+
+
+def _in_float32(leaf: Array) -> Array:
+    return jnp.asarray(leaf, np.float32 if np.asarray(leaf).dtype.kind == "f" else None)
 
 
 def _with_formula(model: Model, sample: Sample) -> tuple[Sample, Features]:
