@@ -46,6 +46,8 @@ class Test(NamedTuple):
 def tail(chi2: Array, df: Array, df_resid: Array | None) -> Array:
     """The chance of a sum of `df` squares above `chi2`, if their scale is known or is estimated on `df_resid`."""
     xp = namespace(chi2, df, df_resid)
+    if is_traced(chi2):  # the slope at 0 can be infinite, and would spoil the gradients of other tests beside this one
+        chi2 = jnp.where(chi2 > 0, chi2, lax.stop_gradient(chi2))
     if df_resid is None and isinstance(df, int) and df == 1:  # which is far faster
         return special(xp).erfc(xp.sqrt(chi2 / 2))
     df = df + xp.zeros_like(chi2)

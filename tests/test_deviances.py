@@ -110,6 +110,7 @@ def test_the_deviance_and_the_likelihood_of_very_large_counts(family):
     means = [MEANS[family.link](mp.mpf(each)) for each in eta]
     rows = zip(means, map(mp.mpf, y), map(mp.mpf, weights), strict=True)
     assert table.deviance == pytest.approx(float(deviance), rel=1e-6, abs=0)
+    assert table.fit.objective == pytest.approx(float(deviance) / 2 / weights.sum(), rel=1e-6, abs=0)
     assert table.loglik == pytest.approx(float(sum(log_density(family, *row, deviance / 40) for row in rows)), abs=1e-4)
 
 

@@ -79,7 +79,7 @@ def _shortest(rounds: Rounds, end: Round) -> tuple[Array, Array]:
             coef = by_class(lambda own: space.shortest(own, problem.standardize), end.coef, problem.n_columns)
             if problem.bounds is not None:
                 coef = jnp.where(((coef >= problem.bounds[0].T) & (coef <= problem.bounds[1].T)).all(), coef, end.coef)
-            return coef, problem.per_class(space.generic_direction())
+            return coef, jnp.broadcast_to(problem.per_class(space.generic_direction()), coef.shape)
 
         return lax.cond(space.whitening.kept.sum() < space.free.sum(), shortest, unique)
 

@@ -12,6 +12,7 @@ from jaxreg.arrays import Array, is_traced, masked, namespace, pytree, replaced,
 from jaxreg.fitting.members import by_member, place_of
 from jaxreg.fitting.result import Fit
 from jaxreg.linalg.products import dot
+from jaxreg.linalg.roots import held, kept_orthonormal
 from jaxreg.statistics.bands import band
 from jaxreg.statistics.effects import Effects, read_contrasts
 from jaxreg.tails import Test, critical, false_discovery_rates, log_tail, tail
@@ -78,7 +79,7 @@ class Inference:
     def statistics(self) -> Array:
         """t or z."""
         with np.errstate(divide="ignore", invalid="ignore"):
-            return self.fit.params / self._se
+            return self._params / self._se
 
     @functools.cached_property
     def pvalues(self) -> Array:
@@ -123,7 +124,7 @@ class Inference:
     def interval(self, level: float = 0.95) -> Array:
         """Wald's intervals (k, 2)."""
         reach = critical(level, self._df) * self.se
-        params = self.fit.params
+        params = self._params
         return namespace(reach).stack([params - reach, params + reach], axis=-1)
 
     def ratios(self, level: float = 0.95) -> Array:
@@ -143,15 +144,17 @@ class Inference:
         xp = namespace(self.root)
         matrix = read_contrasts(contrasts, self.fit, self.root)
         estimates, root, known = self._combined(matrix)
-        se, eps = xp.linalg.norm(root, axis=-1), float(np.finfo(self.root.dtype).eps)
+        se, eps = xp.linalg.norm(held(root), axis=-1), float(np.finfo(self.root.dtype).eps)
         se = xp.where(se > 0, se, 1)
         gaps = (estimates - with_rank(xp.asarray(value, matrix.dtype), estimates.ndim)) / se
-        left, singular, _ = xp.linalg.svd(xp.nan_to_num(root / se[..., None]), full_matrices=False)
+        root = xp.nan_to_num(root / se[..., None])
+        left, singular, _ = xp.linalg.svd(held(root), full_matrices=False)
         kept = singular > eps**0.5 * singular[..., :1]  # a contrast may repeat others
-        chi2 = xp.square(xp.where(kept, (gaps[..., None] * left).sum(-2) / xp.where(kept, singular, 1), 0)).sum(-1)
+        basis = kept_orthonormal(left / xp.where(kept, singular, np.inf)[..., None, :], root.mT)
+        chi2 = xp.square((gaps[..., None] * basis).sum(-2)).sum(-1)
         # A covariance of too low a rank, as from few clusters, cannot judge all that was asked.
         scaled = with_rank(matrix, root.ndim) * xp.nan_to_num(self._flat(self._se), nan=1)[..., None, :] / se[..., None]
-        singular = xp.linalg.svd(xp.nan_to_num(scaled), compute_uv=False)
+        singular = xp.linalg.svd(held(xp.nan_to_num(scaled)), compute_uv=False)
         known = known.all(-1) & kept.any(-1) & ((singular > eps**0.5 * singular[..., :1]).sum(-1) <= kept.sum(-1))
         return Test.of(xp.where(known, chi2, np.nan)[()], xp.maximum(kept.sum(-1), 1).astype(se.dtype), self.df)
 
@@ -241,6 +244,11 @@ class Inference:
         return "\n".join(lines + [f"Against the reduced design, {self.lr}"] * bool(self.lr))
 
     @property
+    def _params(self) -> Array:
+        """NaN where there is no standard error, which keeps that NaN out of the other coefficients' gradients."""
+        return namespace(self.root).where(self._se == self._se, self.fit.params, np.nan)
+
+    @property
     def _df(self) -> Array | None:
         """For each coefficient."""
         if self.df is None or not self.fit.status.ndim:
@@ -267,5 +275,6 @@ class Inference:
 def _lengths(root: Array) -> Array:
     """Of its rows, in whose units no square overflows."""
     xp = namespace(root)
-    reach = abs(root).max(-1)
-    return reach * xp.sqrt(xp.square(root / xp.where(reach > 0, reach, 1)[..., None]).sum(-1))
+    reach = abs(held(root)).max(-1)
+    squares = xp.square(root / xp.where(reach > 0, reach, 1)[..., None]).sum(-1)
+    return reach * xp.sqrt(xp.where(reach > 0, squares, 1))

@@ -2,12 +2,10 @@
 
 import abc
 import math
-from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 
 from jaxreg.arrays import Array, namespace, replaced
@@ -195,11 +193,6 @@ class Family(abc.ABC):
     @property
     def label(self) -> str:
         return type(self).__name__ + f" ({self.link} link)" * (len(self.links) > 1)
-
-    def _weighted(self, weight: Array, function: Callable[[Array], Array], eta: Array) -> Array:
-        """`weight * function(eta)`, and 0 with finite derivatives where the weight is 0 and the function undefined."""
-        absent = (weight == 0) & ~jnp.isfinite(function(lax.stop_gradient(eta)))
-        return weight * function(jnp.where(absent, self.typical_eta(eta.dtype), eta))
 
 
 class GLM(Family):

@@ -161,7 +161,9 @@ def minimise(
         rate = jnp.where(first, 1, jnp.fmin(size / last.size, 1))
         verdict = stepper.judge(model, size, rate, limits.tol)
         at_floor = (size <= 4 * eps * objective.amplification * rounding) & (verdict.error <= 20 * size)
-        converged = precise & ((verdict.error <= limits.tol / 2) | at_floor)
+        # The objective is extrapolated over the last step, which must therefore gain only a small share of it.
+        slight = (decrease <= 1e-4 * jnp.abs(value)) | (size < eps**0.75) | (not valued)
+        converged = precise & (((verdict.error <= limits.tol / 2) & slight) | at_floor)
         sound = jnp.isfinite(size) & (verdict.condition <= limits.max_condition)
         if not staged:
             ready = size <= 10 * limits.tol
