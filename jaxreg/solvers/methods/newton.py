@@ -198,14 +198,17 @@ def minimise(
 
         rate = jnp.where(first, 1, jnp.fmin(size / last.size, 1))
         verdict = stepper.judge(model, size, rate, limits.tol)
-        amplification = objective.amplification * verdict.amplification
-        at_floor = (stride <= 4 * eps * amplification * rounding) & (verdict.error <= 20 * size)
-        converged = precise & (shift <= verdict.trust) & ((verdict.error <= limits.tol / 2) | at_floor)
-        sound = jnp.isfinite(size) & (verdict.condition <= limits.max_condition)
         if searching:
             step = searched(coef, step, gradient, nuisance, accepted & (shift > verdict.trust))
         decrease = -(gradient * step).sum(0) - objective.penalty_change(standard, objective.standard(step))
         decrease += objective.ridge_bend(step) / 2
+
+        amplification = objective.amplification * verdict.amplification
+        at_floor = (stride <= 4 * eps * amplification * rounding) & (verdict.error <= 20 * size)
+        # The objective is extrapolated over the last step, which must therefore gain only a small share of it.
+        slight = (decrease <= 1e-4 * jnp.abs(value)) | (size < eps**0.75) | (not valued)
+        converged = precise & (shift <= verdict.trust) & (((verdict.error <= limits.tol / 2) & slight) | at_floor)
+        sound = jnp.isfinite(size) & (verdict.condition <= limits.max_condition)
         if not staged:
             ready = size <= 10 * limits.tol
         else:
