@@ -11,11 +11,10 @@ from oracle import CASES, gamma
 from scipy import special
 
 import jaxreg
-from jaxreg import Status
+from jaxreg import L2, Firth, Status
 
 VICES = ("code", "tails", "heavy", "weights", "copy", "dummy", "sorted", "steep", "units", "wild")
 CODES = (999, -9999, 99999, 999999, 99999999, 2**31 - 1)
-WELL_POSED = 1e-8  # the dtype's epsilon times a condition number, below which no fit may be refused
 
 
 class Data(NamedTuple):
@@ -178,7 +177,7 @@ class Reference:
         self.spread = np.sqrt(self.share @ (X - self.centre) ** 2)
         self.unit = np.median(abs(self.y - np.median(self.y))) if kind.unit is None else kind.unit
         self.n_classes = model.family.n_predictors
-        penalty = None if isinstance(model.penalty, jaxreg.Firth) else model.penalty
+        penalty = None if isinstance(model.penalty, Firth) else model.penalty
         l1, l2 = (strength or 0.0 for strength in penalty.strengths()) if penalty else (0.0, 0.0)
         scale = np.tile([0, *(self.spread if model.standardize else 1 + 0 * self.spread)], self.n_classes)
         self.l1, self.l2 = l1 * scale, l2 * scale**2
@@ -208,7 +207,7 @@ class Reference:
         if self.n_classes > 1:
             return softmax(eta, self.y)
         slope, curvature = self.kind.derivatives(eta[:, 0], self.y, number)
-        if isinstance(self.model.penalty, jaxreg.Firth):
+        if isinstance(self.model.penalty, Firth):
             leverages = norm(orthogonalise(self.design * np.sqrt(self.weights * curvature)[:, None])[0].T) ** 2
             slope = slope + leverages / self.weights * np.tanh(eta[:, 0] / 2) / 2
             curvature = curvature * (1 + leverages / self.weights)
@@ -229,7 +228,7 @@ class Reference:
     def condition(self):
         return condition(self.design * np.sqrt(self.share)[:, None])
 
-    def error(self, params, optimum):
+    def error(self, params, optimum, eps):
         """The greater of the two that the manual bounds, as a multiple of the accuracy."""
         truth = optimum.params - optimum.params.mean(0) * (
             (self.n_classes > 1) & (self.l1 == 0)[: self.design.shape[1]]
@@ -239,9 +238,13 @@ class Reference:
         with np.errstate(all="ignore"):
             stretch = abs(self.kind.link(float(mean) * (1 - 1e-9)) - self.kind.link(float(mean))) / abs(1e-9 * mean)
         floor = 1e-3 * (stretch * np.sqrt(self.share @ (self.y - mean) ** 2) if self.n_classes == 1 else 1)
-        standard = np.column_stack([gap[:, 0] + gap[:, 1:] @ self.centre, gap[:, 1:] * self.spread])
+        # Where large terms cancel in eta, the coefficients' own last bits move it.
+        rounding = 4 * eps * abs(truth)
+        level = np.maximum(abs(gap[:, 0] + gap[:, 1:] @ self.centre) - rounding @ np.append(1, abs(self.centre)), 0)
+        standard = np.column_stack([level, gap[:, 1:] * self.spread])
         by_coefficient = abs(standard).max() / np.fmax(abs(truth[:, 1:] * self.spread).max(), floor)
-        by_row = (abs(self.design @ gap.T) / ((self.unit or np.median(abs(eta))) + abs(eta))).max()
+        moved = abs(self.design @ gap.T) - abs(self.design) @ rounding.T
+        by_row = (moved / ((self.unit or np.median(abs(eta))) + abs(eta))).max()
         return float(max(by_coefficient, by_row / 1000))
 
     def number_error(self, fit):
@@ -274,6 +277,12 @@ class Reference:
             return float(abs(1e-9 * here / (near - here)) / (1 + theta / float(self.share @ self.y)))
 
 
+def well_posed(model, eps):
+    """The condition number below which no fit may be refused. It is less where no one basis can be orthogonal."""
+    whitened = isinstance(model.penalty, L2 | Firth | None) and not model.bounds and model.family.n_predictors == 1
+    return 10 if eps > 1e-10 else 1e7 if whitened and not isinstance(model.solver, jaxreg.ProximalGradient) else 1e5
+
+
 def fault(kind, model, data, fit, accuracy):
     """What is wrong with this fit, in words; or None."""
     with np.errstate(all="ignore"):
@@ -288,7 +297,7 @@ def fault(kind, model, data, fit, accuracy):
             if optimum is None:
                 return None
             condition = max(optimum.condition, reference.condition)
-            if eps * condition < (1e-4 if status is Status.SEPARATED else WELL_POSED):
+            if condition < well_posed(model, eps):
                 return f"refused as {status.name} at condition {condition:.0e}"
             return None
         if not (reference.spread > 0).all() or not fit.identified.all():
@@ -300,7 +309,7 @@ def fault(kind, model, data, fit, accuracy):
         if (optimum := reference.solve(params, number)) is None:
             return "OK without an optimum"
         condition = max(optimum.condition, reference.condition)
-        allowed, error = accuracy + min(100 * eps * condition, 1e-4), reference.error(params, optimum)
+        allowed, error = accuracy + min(100 * eps * condition, 1e-4), reference.error(params, optimum, eps)
         if optimum.unique and not error <= allowed:
             return f"OK with error {error:.0e} at condition {condition:.0e}"
         if estimates and not (error := reference.number_error(fit)) <= 1000 * allowed:

@@ -94,10 +94,10 @@ def test_multinomial_separation_agrees_with_a_linear_program():
     np.testing.assert_array_equal(fit_many(SOFTMAX, X, Y).status, np.where(separated, Status.SEPARATED, Status.OK))
 
 
-@pytest.mark.parametrize("seed", [23, 37])
+@pytest.mark.parametrize("seed", [8, 23, 37, 97])
 def test_a_barely_separated_multinomial_is_no_estimate(seed):
     X, Y, separated = small_multinomials(seed)
-    np.testing.assert_array_equal(fit_many(SOFTMAX, X, Y).ok, ~separated)
+    np.testing.assert_array_equal(fit_many(SOFTMAX, X, Y).status, np.where(separated, Status.SEPARATED, Status.OK))
 
 
 def test_hard_multinomial_cases():

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxreg.linalg.designs import SharedDesign
 from jaxreg.linalg.products import matmul
 from jaxreg.models.families.base import ANY
 from jaxreg.solvers.geometry.basis import Scaling, for_each_class, standardise_exactly
-from jaxreg.solvers.geometry.rank import SETTLED, separating_direction
 from jaxreg.solvers.geometry.whitening import Whitening, whiten, whiten_wide
 from jaxreg.solvers.methods.descent import descend
 from jaxreg.solvers.methods.interior import solve_by_interior_point
@@ -30,6 +30,7 @@ from jaxreg.solvers.objective.response import Response
 from jaxreg.solvers.objective.rows import Rows
 from jaxreg.solvers.precision import is_resolved
 from jaxreg.solvers.problem import Problem
+from jaxreg.solvers.separation import Margins, Separation, find_separation, margins_of
 
 STEPS_PER_ROUND = 20
 MAX_PROJECTIONS = 2000
@@ -60,7 +61,7 @@ class Rounds(NamedTuple):
 
     def run(self) -> Round:
         def unfinished(last: Round) -> Array:
-            return ~(last.converged | last.stuck | last.direction.any()) & (self._steps_left(last) > 0)
+            return ~(last.converged | last.stuck) & (self._steps_left(last) > 0)
 
         if self._one_round:
             return self._advance(self._beginning())
@@ -129,21 +130,40 @@ class Rounds(NamedTuple):
         coef = jnp.where(lost, last.coef, scaling.to_user(objective.standard(outcome.coef)))
         step = scaling.to_user(objective.standard(outcome.step))
         converged, condition = outcome.converged[0], outcome.condition[0]
-        if last.first_basis is not None and not self._one_round and self.problem.family.n_predictors == 1:
-            converged &= condition <= jnp.finfo(coef.dtype).eps ** -0.25
+        eps = float(jnp.finfo(coef.dtype).eps)
+        fair_condition = eps**-0.25
+        if last.first_basis is not None and not self._one_round:
+            # A fresh basis must confirm the fit. Among classes none may be fair, but rounding must not hold the fit.
+            converged &= condition <= (
+                1 / (16 * len(coef) * eps) if isinstance(self.rows, ClassRows) else fair_condition
+            )
 
         unsound = ~(outcome.condition[0] <= limits.max_condition)
         at_once = ~first & ~converged & (outcome.n_steps[0] == 1) & (limits.max_steps > 1)
         stuck = lost | (unsound if self._one_round else at_once)
-        resolved = ~stuck & is_resolved(objective.amplification, jnp.where(converged, outcome.condition[0], 1))
+        resolved = ~stuck & is_resolved(*self._sensitivity(objective, outcome.coef, jnp.where(converged, condition, 1)))
 
         direction = last.direction
-        if not self.problem.firth and (pull := self.rows.family.along(0).outward(self.rows.y)) is not None:
-            direction = lax.cond(converged & first, lambda: last.direction, lambda: self._separation(coef, step, pull))
+        if not self.problem.firth and (margins := margins_of(self.design, self.rows, self.problem.intercept)):
+            none = Separation(direction, jnp.asarray(False))
+            at_ease = converged & first & (condition <= fair_condition)
+            found = lax.cond(at_ease, lambda: none, lambda: self._separation(margins, coef, step))
+            # After a proof, one more round may bring the finite coefficients nearer to their limits.
+            stuck |= direction.any() | (found.direction.any() & found.settled)
+            direction = jnp.where(found.direction.any(), found.direction, direction)
         n_steps = last.n_steps + outcome.n_steps[0]
         return Round(
             coef, outcome.objective[0], converged, resolved, stuck, n_steps, direction, outcome.nuisance, first_basis
         )
+
+    def _sensitivity(self, objective: Objective, coef: Array, condition: Array) -> tuple[Array, Array]:
+        """By how much the basis amplifies rounding, and the Hessian's condition.
+
+        A penalty's active columns may be collinear. If they are only nearly so, their coefficients are huge.
+        """
+        collinear, size = jnp.isinf(condition), jnp.abs(coef).max() / self.response.magnitude[0]
+        greatest = 1 / (64 * jnp.finfo(coef.dtype).eps)
+        return objective.amplification * jnp.where(collinear, jnp.fmax(size, 1), 1), jnp.minimum(condition, greatest)
 
     def _reweighted(self, last: Round) -> tuple[Scaling, Array, Array]:
         """The scaling for a round, the rows' shares in it, and the mean curvature. The first goes by the weights."""
@@ -153,7 +173,7 @@ class Rounds(NamedTuple):
             return self.scaling, rows.weights, level
         working = rows.per_row(rows.curvatures(last.coef))
         level = jnp.where(jnp.isfinite(working.sum()) & (working.sum() > 0), working.sum(), 1)
-        share = working / level + jnp.finfo(level.dtype).eps ** 2 * rows.weights
+        share = working / level + jnp.finfo(level.dtype).eps ** 3 * rows.weights
         share = jnp.where(last.n_steps == 0, rows.weights, share)
         return standardise_exactly(self.design, share, self.problem.intercept), share, level
 
@@ -244,19 +264,10 @@ class Rounds(NamedTuple):
             return whiten_wide(columns, share, ridge)
         return whiten(columns, share, scaling, ridge)
 
-    def _separation(self, coef: Array, step: Array, pull: Array) -> Array:
-        problem, rows, free = self.problem, self.rows, self.free
-        if problem.bounds is not None:
-            low, high = (bound.T for bound in problem.bounds)
-            free &= jnp.where(step > 0, high == jnp.inf, jnp.where(step < 0, low == -jnp.inf, high - low == jnp.inf))
-            free &= (coef > low) & (coef < high)
-        if isinstance(rows, ClassRows):
-            return rows.separating_direction(coef, step, free, problem.intercept)
-        pull = jnp.where(rows.weights > 0, pull, 0)
-        # If the fit itself has every row on its own side, it is a better witness than the last step.
-        complete = free.all() & ((pull * matmul(self.design, coef) > SETTLED) | (rows.weights == 0)).all()
-        witness = jnp.where(complete & (problem.bounds is None), coef, step)
-        return separating_direction(self.design, rows.weights, pull, witness, free, problem.intercept)
+    def _separation(self, margins: Margins, coef: Array, step: Array) -> Separation:
+        low, high = (bound.T for bound in self.problem.bounds or (np.array([[-np.inf]]), np.array([[np.inf]])))
+        free = self.free & (coef > low) & (coef < high)
+        return find_separation(margins, coef, step, free & (high == np.inf), free & (low == -np.inf))
 
     def _columns(self, scaling: Scaling) -> Array:
         return jnp.where(self.rows.weights > 0, scaling.rows(self.design), 0)

@@ -1,4 +1,4 @@
-"""What one problem's data leave undetermined: collinear columns, and coefficients that run off to infinity."""
+"""What one problem's rows leave undetermined."""
 
 from typing import NamedTuple
 
@@ -8,8 +8,6 @@ from jax import Array
 from jaxreg.linalg.products import generic_vector, matmul
 from jaxreg.solvers.geometry.basis import Scaling, is_intercept, standardise_exactly
 from jaxreg.solvers.geometry.whitening import Whitening, whiten
-
-SETTLED = 1e-3  # a step that moves a row's eta by no more than this leaves it where it is
 
 
 class NullSpace(NamedTuple):
@@ -57,19 +55,3 @@ class NullSpace(NamedTuple):
             raw_rows = jnp.where(self.whitening.kept[order][None], raw_rows, 0)
             excess = standard - scale * matmul(raw_rows, matmul(raw_rows.T, jnp.where(free, standard / scale, 0)))
         return jnp.where(self.scaling.constant, 0, coef - self.scaling.to_user(self.project(excess)))
-
-
-def separating_direction(design: Array, share: Array, pull: Array, step: Array, free: Array, intercept: bool) -> Array:
-    """A direction (k, 1) that proves separation, found from a Newton `step`; or zero if there is no proof.
-
-    On separated data, steps come to push some rows outward and leave the others where they are. The proof is
-    a direction that pushes those rows and is exactly null on the rest. A far-out row fails that test.
-    """
-    push = pull * matmul(design, step)
-    pushed = push > SETTLED
-    rest = jnp.where(pushed, 0, share)
-    settled = jnp.where(rest > 0, jnp.abs(matmul(design, step)), 0).max() <= SETTLED
-    space = NullSpace.of(design, rest / jnp.where(rest.any(), rest.sum(), 1), free, intercept)
-    standard = space.scaling.from_user(step)
-    proven = pull * matmul(design, space.scaling.to_user(space.project(standard))) > push / 2
-    return jnp.where(settled & pushed.any() & (proven | ~pushed).all(), space.direction(standard), 0)

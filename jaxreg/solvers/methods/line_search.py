@@ -24,7 +24,7 @@ class _Bracket(NamedTuple):
     count: Array
 
 
-def search(slope: Callable[[Array], Array], first_slope: Array, longest: float) -> Array:
+def search(slope: Callable[[Array], Array], first_slope: Array, longest: Array) -> Array:
     """The multiple of a step, up to `longest`, at which the objective's `slope` along it has nearly vanished.
 
     The slope is NaN where the objective is undefined. Only slopes are compared, since values differ by less than

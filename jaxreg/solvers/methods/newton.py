@@ -148,7 +148,9 @@ def minimise(
     convex = not (rows.family.indefinite or objective.problem.firth)
     by_value = rough is None and not (searching and convex)
 
-    def searched(coef: Array, step: Array, gradient: Array, nuisance: Array | None, wanted: Array) -> Array:
+    def searched(
+        coef: Array, step: Array, gradient: Array, nuisance: Array | None, wanted: Array, turn: Array
+    ) -> Array:
         def slope(length: Array) -> Array:
             moved = coef + length * step
             data = rows.given(nuisance).profiled(moved)
@@ -156,7 +158,8 @@ def minimise(
             return ((gradient * step).sum(0) + objective.penalty_slope(moved, step) + 0 * value)[0]
 
         first = (gradient * step).sum(0) + objective.penalty_slope(coef, step)
-        longest = MAX_STRETCH if convex and not objective.problem.proximal else 1.0
+        # A stretched step overshoots in the coefficients that have already converged, so the next is not stretched.
+        longest = jnp.where((turn % 2 == 0) & (convex and not objective.problem.proximal), MAX_STRETCH, 1.0)
         return step * search(slope, jnp.where(wanted, first, 0)[0], longest)
 
     def evaluate(coef: Array, nuisance: Array | None, precise: Array) -> tuple[Array, Array, Array | None]:
@@ -199,12 +202,14 @@ def minimise(
         rate = jnp.where(first, 1, jnp.fmin(size / last.size, 1))
         verdict = stepper.judge(model, size, rate, limits.tol)
         if searching:
-            step = searched(coef, step, gradient, nuisance, accepted & (shift > verdict.trust))
+            step = searched(coef, step, gradient, nuisance, accepted & (shift > verdict.trust), state.turn)
         decrease = -(gradient * step).sum(0) - objective.penalty_change(standard, objective.standard(step))
         decrease += objective.ridge_bend(step) / 2
 
         amplification = objective.amplification * verdict.amplification
         at_floor = (stride <= 4 * eps * amplification * rounding) & (verdict.error <= 20 * size)
+        if searching:  # A light row may still be on its way, while the others hold only rounding.
+            at_floor &= (shift <= limits.tol) | ((rate > 0.5) & ~first)
         # The objective is extrapolated over the last step, which must therefore gain only a small share of it.
         slight = (decrease <= 1e-4 * jnp.abs(value)) | (size < eps**0.75) | (not valued)
         converged = precise & (shift <= verdict.trust) & (((verdict.error <= limits.tol / 2) & slight) | at_floor)

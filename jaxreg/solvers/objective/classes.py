@@ -16,11 +16,7 @@ from jaxreg.linalg.inverse import diagonal, identity_like
 from jaxreg.linalg.products import einsum, fold, matmul
 from jaxreg.models.families.base import LINEAR_CURVATURE
 from jaxreg.models.families.multinomial import indicators
-from jaxreg.solvers.geometry.basis import repeat_for_classes, standardise_exactly
-from jaxreg.solvers.geometry.rank import SETTLED, NullSpace
 from jaxreg.solvers.objective.rows import Rows
-
-GONE = 15.0  # a margin so wide that Newton's method no longer feels it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,45 +54,6 @@ class ClassRows(Rows):
         by_class = self._by_class(coef)
         return (by_class - jnp.where(self.centred[None], by_class.mean(0, keepdims=True), 0)).reshape(len(coef), -1)
 
-    def separating_direction(self, coef: Array, step: Array, free: Array, intercept: bool) -> Array:
-        """`rank.separating_direction` for one member, whose margins are each row's own class against each other.
-
-        The proof is the part of the step, or of `coef`, that leaves the settled margins alone and narrows no other.
-        """
-        assert isinstance(self.design, SharedDesign)
-        design = self.design.rows
-        observed = indicators(self.y, self.family.n_predictors)
-
-        def margins(coef: Array) -> Array:
-            eta = self._times(coef)
-            return jnp.where(self.weights[None] > 0, jnp.where(observed, eta, 0).sum(0, keepdims=True) - eta, 0)
-
-        pushed = (margins(step) > SETTLED) | (margins(coef) > GONE)
-        rest = jnp.where(pushed | observed, 0, self.weights[None])
-        share = rest.sum(0) * _reciprocal(rest.sum())
-        scaling = standardise_exactly(design, share, intercept)
-        columns = jnp.where(share > 0, scaling.rows(design), 0)
-
-        def factor(pair: Array) -> Array:
-            """Stands for the rows that hold two classes together."""
-            holding = jnp.where(observed[pair], rest[pair[::-1]], 0).sum(0)
-            return jnp.linalg.qr(columns * jnp.sqrt(holding), mode="r")
-
-        pairs, incidence = self._pairs
-        matrix = einsum("pc,pij->picj", incidence, lax.map(factor, pairs)).reshape(-1, len(step))
-        space = NullSpace.of(matrix, jnp.full_like(matrix[:, :1], 1 / len(matrix)), free, False)
-        eps = jnp.finfo(step.dtype).eps
-
-        def proof(witness: Array) -> Array:
-            direction = scaling.to_user(space.direction(space.scaling.from_user(scaling.from_user(witness))))
-            gain, direction = margins(direction), self.normalised(direction)
-            proven = (gain.max() > SETTLED) & (gain >= -(eps**0.75) * gain.max()).all()
-            sizes = jnp.abs(direction) * repeat_for_classes(scaling.scale, len(step))
-            return jnp.where(proven & (sizes > eps**0.5 * jnp.abs(scaling.from_user(direction)).max()), direction, 0)
-
-        by_step, by_coef = lax.map(proof, jnp.stack([step, coef]))
-        return jnp.where(by_step.any(), by_step, by_coef)
-
     def _contrasts(self, eta: Array, move: Array) -> tuple[Array, Array]:
         likeliest = eta.argmax(0)[None]
         return eta - jnp.take_along_axis(eta, likeliest, 0), move - jnp.take_along_axis(move, likeliest, 0)
@@ -109,7 +66,7 @@ class ClassRows(Rows):
         return self._weighted(chances)
 
     def _gram(self, curvatures: Array) -> Array:
-        pairs, incidence = self._pairs
+        pairs, incidence = self.pairs
         k = self.design.n_columns
         n_classes = len(curvatures)
         scale = _reciprocal(fold("add", curvatures))[0]
@@ -131,7 +88,7 @@ class ClassRows(Rows):
         return self.per_row(curvatures).sum(self.design.row_axis) / len(curvatures)
 
     @property
-    def _pairs(self) -> tuple[np.ndarray, np.ndarray]:
+    def pairs(self) -> tuple[np.ndarray, np.ndarray]:
         """The pairs of classes (P, 2), and their differences as a matrix (P, K)."""
         identity = np.eye(self.family.n_predictors, dtype=self.y.dtype)
         pairs = np.column_stack(np.triu_indices(len(identity), 1)).astype(np.int32)

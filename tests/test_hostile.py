@@ -1,0 +1,114 @@
+"""On hostile data a fit is as accurate as the manual says, or has a failure status; and a well-posed one is not refused."""
+
+import dataclasses
+import os
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+from hostile import KINDS, Data, fault, hostile
+
+import jaxreg
+from jaxreg import L1, L2, ElasticNet, Model
+
+EXHAUSTIVE = bool(os.environ.get("JAXREG_EXHAUSTIVE"))
+OPTIONS = {
+    "lasso": {"penalty": L1(0.02)},
+    "ridge": {"penalty": L2(0.02)},
+    "net": {"penalty": ElasticNet(0.02)},
+    "groups": {"penalty": jaxreg.GroupLasso(0.02, groups=[0, 0, 1, 1])},
+    "firth": {"penalty": jaxreg.Firth()},
+    "raw": {"standardize": False},
+    "positive": {"bounds": (0, None)},
+    "fista": {"solver": jaxreg.ProximalGradient()},
+    "newton": {"solver": jaxreg.Newton()},
+}
+SHAPES = {"many-columns": {"n": 240, "p": 40}, "many-rows": {"n": 1200}}
+
+
+def attempt(function, *arguments, **options):
+    try:
+        return function(*arguments, **options)
+    except jaxreg.FitError as error:
+        return SimpleNamespace(status=error.status, coef=np.zeros(0))
+
+
+def stacked(datasets):
+    return (np.stack(parts) for parts in list(zip(*datasets, strict=True))[:3])
+
+
+def alone(model, datasets):
+    for data in datasets:
+        yield model, data, attempt(jaxreg.fit, model, data.X, data.y, weights=data.weights), 1e-8
+
+
+def own_designs(model, datasets):
+    X, y, weights = stacked(datasets)
+    fits = jaxreg.fit_many(model, X, y, weights=weights)
+    return ((model, data, fits[place], 1e-6) for place, data in enumerate(datasets))
+
+
+def shared_design(model, datasets):
+    """The data, and a resample of them, among enough members that they share the design."""
+    for data in datasets:
+        counts = np.random.default_rng(len(data.vices)).poisson(1, (20, len(data.y)))
+        weights = data.weights * np.vstack([np.ones(len(data.y)), counts])
+        fits = jaxreg.fit_many(model, data.X, data.y, weights=weights)
+        yield from ((model, data._replace(weights=weights[place]), fits[place], 1e-6) for place in (0, 1))
+
+
+def in_groups(model, datasets):
+    datasets = [Data(*(part[place % 7 :] for part in data[:3]), data.vices) for place, data in enumerate(datasets)]
+    X, y, weights = (np.concatenate(parts) for parts in list(zip(*datasets, strict=True))[:3])
+    groups = np.repeat(np.arange(len(datasets)), [len(data.y) for data in datasets])
+    fits = jaxreg.fit_groups(model, X, y, weights=weights, groups=groups)
+    return ((model, data, fits[place], 1e-6) for place, data in enumerate(datasets))
+
+
+def traced(model, datasets, dtype=np.float64, accuracy=1e-6):
+    datasets = [Data(*(part.astype(dtype) for part in data[:3]), data.vices) for data in datasets]
+    with jax.enable_x64(dtype is np.float64):
+        solve = jax.jit(jax.vmap(lambda X, y, weights: jaxreg.fit(model, X, y, weights=weights)))
+        fits = jax.device_get(solve(*stacked(datasets)))
+    return ((model, data, fits[place], accuracy) for place, data in enumerate(datasets))
+
+
+def in_float32(model, datasets):
+    return traced(model, datasets, np.float32, 1e-4)
+
+
+def along_a_path(model, datasets):
+    alphas = np.geomspace(0.3, 0.002, 14)
+    for data in datasets:
+        fits = jaxreg.path(model, data.X, data.y, weights=data.weights, alphas=alphas).fits
+        for place in (4, 13):
+            penalty = dataclasses.replace(model.penalty, alpha=alphas[place])
+            yield dataclasses.replace(model, penalty=penalty), data, fits[place], 1e-6
+
+
+def long_design(model, datasets):
+    """Each row is cut into many light copies, which leaves the optimum where it was. The first ten stay whole."""
+    for data in datasets:
+        counts = np.where(np.arange(len(data.y)) < 10, 1, 2**20 // data.X[10:].size + 1)
+        X, y, weights = (np.repeat(part, counts, 0) for part in (data.X, data.y, data.weights / counts))
+        yield model, data, attempt(jaxreg.fit, model, X, y, weights=weights), 1e-8
+
+
+ROUTES = (alone, own_designs, shared_design, in_groups, traced, in_float32, along_a_path, long_design)
+ROUTES = {route.__name__: route for route in ROUTES}
+
+
+def faults(route, case, seeds):
+    """`case` is a kind of family, and then any of the options and shapes, joined by plus signs."""
+    name, *extras = case.split("+")
+    kind = KINDS[name]
+    model = Model(kind.family, **{key: value for extra in extras for key, value in OPTIONS.get(extra, {}).items()})
+    shape = {key: value for extra in extras for key, value in SHAPES.get(extra, {}).items()}
+    datasets = [hostile(kind, seed, **shape) for seed in seeds]
+    if "firth" in extras:  # its weights are numbers of trials
+        datasets = [data._replace(weights=np.ceil(data.weights)) for data in datasets]
+    results = list(ROUTES[route](model, datasets))
+    for place, (own, data, fit, accuracy) in enumerate(results):
+        if found := fault(kind, own, data, fit, accuracy):
+            yield f"seed {seeds[place * len(seeds) // len(results)]} {data.vices}: {found}"
