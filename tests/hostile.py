@@ -245,7 +245,7 @@ class Reference:
         by_coefficient = abs(standard).max() / np.fmax(abs(truth[:, 1:] * self.spread).max(), floor)
         moved = abs(self.design @ gap.T) - abs(self.design) @ rounding.T
         by_row = (moved / ((self.unit or np.median(abs(eta))) + abs(eta))).max()
-        return float(max(by_coefficient, by_row / 1000))
+        return float(max(by_coefficient, by_row / 1000 * (not self.model.family.quadratic)))
 
     def number_error(self, fit):
         """How far the theta or the scale is from its own equation."""

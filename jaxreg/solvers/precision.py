@@ -6,9 +6,8 @@ from jax.typing import DTypeLike
 from jaxreg.arrays import Array
 
 WORST_ERROR = 1e-4
-ROW_SLACK = (
-    300  # A row's eta may be out by so many tolerances. On ordinary data, the coefficients' test is the stricter.
-)
+# A row's eta may be out by so many tolerances. On ordinary data, the coefficients' test is the stricter.
+ROW_SLACK = 300
 
 
 def default_tol(dtype: DTypeLike, *, batch: bool) -> float:

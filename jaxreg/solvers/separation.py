@@ -107,7 +107,7 @@ class _Search(NamedTuple):
     direction: Array
     spare: Array  # whether the second witness is yet to be tried
     going: Array
-    count: Array
+    n_projections: Array
 
 
 def margins_of(design: Array, rows: Rows, intercept: bool) -> Margins | None:
@@ -153,8 +153,8 @@ def find_separation(margins: Margins, coef: Array, step: Array, may_rise: Array,
             pushed=jnp.where(proven, last.pushed, jnp.where(narrowing, pushed, second[1])),
             direction=jnp.where(proven, both[:, :1], 0),
             spare=last.spare & narrowing,
-            going=~proven & (narrowing | last.spare) & (last.count < MAX_PROJECTIONS),
-            count=last.count + 1,
+            going=~proven & (narrowing | last.spare) & (last.n_projections < MAX_PROJECTIONS),
+            n_projections=last.n_projections + 1,
         )
 
     start = _Search(first[0], first[1], jnp.zeros_like(coef), jnp.asarray(True), jnp.asarray(True), jnp.int32(1))

@@ -95,6 +95,7 @@ class NegativeBinomial(GLM):
         residual = (y - mean) / (1 + dispersion * mean)
         shrink = 1 / (1 + dispersion * y)
         tails = _digamma_tail(dispersion) - shrink * shrink * _digamma_tail(dispersion * shrink)
+        tails = jnp.where(y == 0, 0, tails)  # Their rounding would swamp all else in a heavy row of a tiny mean.
         return residual * residual * _log_terms(dispersion, mean, y)[1] + y * shrink / 2 + tails
 
     def estimate(self, eta: Array, y: Array, average: Function) -> Array:
@@ -118,19 +119,11 @@ class NegativeBinomial(GLM):
             trusted = (curvature > 0) & (aimed >= low) & (aimed <= high)
             new = jnp.where(trusted, aimed, jnp.where(high < jnp.inf, between, 8 * last.point + unit))
             new = jnp.where(last.moving, new, last.point)
-            local = ~first & (
-                jnp.abs(last.point - last.before) <= new / 8
-            )  # a long secant says little of the slope here
+            # A long secant says little of the slope here.
+            local = ~first & (jnp.abs(last.point - last.before) <= new / 8)
             precision = jnp.where(trusted & local, eps**0.45, jnp.full_like(new, eps**0.8))
-            return _Search(
-                new,
-                last.point,
-                slope,
-                low,
-                high,
-                jnp.abs(new - last.point) > precision * (new + finest),
-                last.count + 1,
-            )
+            moving = jnp.abs(new - last.point) > precision * (new + finest)
+            return _Search(new, last.point, slope, low, high, moving, last.count + 1)
 
         start = self._dispersion
         search = _Search(start, start, start, 0 * start - 1, start + jnp.inf, start + unit < jnp.inf, jnp.int32(0))

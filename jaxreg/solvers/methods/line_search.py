@@ -21,7 +21,7 @@ class _Bracket(NamedTuple):
     high: Array  # the shortest known to overshoot
     undefined: Array  # whether the objective is so there
     done: Array
-    count: Array
+    n_trials: Array
 
 
 def search(slope: Callable[[Array], Array], first_slope: Array, longest: Array) -> Array:
@@ -40,14 +40,16 @@ def search(slope: Callable[[Array], Array], first_slope: Array, longest: Array) 
         length = jnp.where(low == 0, high * jnp.minimum(high, 0.5), between)
         length = jnp.where(high == jnp.inf, jnp.minimum(2 * low, longest), length)
         undefined = jnp.where(found < 0, last.undefined, jnp.isnan(found))
-        spent = (last.count >= MAX_TRIALS) | (length <= low) | (length >= high) | (undefined & (low > TO_EDGE * high))
+        spent = (
+            (last.n_trials >= MAX_TRIALS) | (length <= low) | (length >= high) | (undefined & (low > TO_EDGE * high))
+        )
         return _Bracket(
             jnp.where(flat, last.length, jnp.where(spent, low, length)),
             low,
             high,
             undefined,
             flat | spent,
-            last.count + 1,
+            last.n_trials + 1,
         )
 
     one = jnp.ones_like(first_slope)

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxreg.linalg.inverse import diagonal
 from jaxreg.linalg.products import apply, generic_vector
 from jaxreg.solvers.methods.newton import Point, Proposal, Verdict
-from jaxreg.solvers.objective.penalised import Objective
+from jaxreg.solvers.objective.penalised import Objective, intercepts
 from jaxreg.solvers.objective.rows import Rows
 from jaxreg.solvers.objective.separable import Prox
 
@@ -17,6 +18,7 @@ POWER_STEPS = 20
 STEPS_PER_CHECK = 4
 MAX_CHECKS = 250
 SAFETY = 3.0
+TWIN_ROUNDING = 16  # Among copies of a column, a residual of so many rounding errors counts as none.
 
 
 class Quadratic(NamedTuple):
@@ -27,6 +29,7 @@ class Quadratic(NamedTuple):
     gain: Array  # the greatest ratio of a step to its optimality residual: one over the least curvature met
     doubt: Array  # the error that may be left, as a multiple of the step
     condition: Array  # of the active columns, where that is known
+    twins: Array  # (k, B): the columns that may be near copies of others
 
 
 class ProximalStepper(NamedTuple):
@@ -50,7 +53,8 @@ class ProximalStepper(NamedTuple):
         width = 1 if self.pooled else members
         shape = jax.eval_shape(self.rows.curvatures, start).shape if self.matrix_free else (k, k, width)
         zero = jnp.zeros(members, start.dtype)
-        return Quadratic(jnp.zeros(shape, dtype), jnp.zeros(width, dtype), zero, zero, zero, zero, zero + 1), True
+        twins = jnp.full((k, width), self.matrix_free and not self.exact)
+        return Quadratic(jnp.zeros(shape, dtype), jnp.zeros(width, dtype), *[zero] * 4, zero + 1, twins), True
 
     def build(self, model: Quadratic, point: Point) -> Quadratic:
         rows = self.rows.given(point.nuisance)
@@ -74,6 +78,8 @@ class ProximalStepper(NamedTuple):
         vector = lax.fori_loop(0, POWER_STEPS, power_step, jnp.broadcast_to(generic, (k, len(model.norm))))
         stiffness = totals.astype(model.stiffness.dtype)
         norm = 1.1 * jnp.sqrt(jnp.square(vector).sum(0))
+        if not (self.matrix_free or self.exact):
+            model = model._replace(twins=_twins(hessian))
         return model._replace(hessian=hessian, norm=norm, stiffness=stiffness, bend=jnp.zeros_like(stiffness))
 
     def propose(self, model: Quadratic, point: Point) -> Proposal:
@@ -87,7 +93,10 @@ class ProximalStepper(NamedTuple):
         rounding = 4 * eps * (lipschitz[None] * jnp.abs(point.coef) + jnp.abs(point.gradient)).max(0)
         # Among collinear columns the optimum is not unique, and to chase rounding errors would be to drift.
         noisy = (model.condition == jnp.inf) | (self.objective.problem.groups is not None)
-        wanted = point.wanted & (before > jnp.where(noisy, rounding, 0))
+        # Between near copies the objective is so flat that a long way to go leaves only a trace in the residual.
+        flat = (model.twins & (point.coef != 0)).any(0)
+        floor = jnp.where(flat, TWIN_ROUNDING * rounding, jnp.where(noisy, rounding, 0))
+        wanted = point.wanted & (before > floor)
 
         step = self._descend(model, point, jnp.where(wanted, before, 0), lipschitz)
         condition = model.condition
@@ -96,6 +105,7 @@ class ProximalStepper(NamedTuple):
 
         change, length = self._change(model, step), jnp.abs(step).max(0)
         bend, gain = (change * step).sum(0), jnp.fmax(model.gain, length / before)
+        gain = jnp.where(flat, jnp.fmax(gain, 1 / (self._least_ridge + eps * lipschitz)), gain)
         solved = self._residual(point.coef + step, point.gradient + change) <= jnp.maximum(
             before / 2, rounding if self.exact else 0
         )
@@ -115,6 +125,11 @@ class ProximalStepper(NamedTuple):
             error *= jnp.maximum(rate / (1 - jnp.minimum(rate, 0.9)), 1)
         amplification = jnp.sqrt(jnp.where(model.condition < jnp.inf, model.condition, 1))
         return Verdict(error, error * rate, stale, model.condition, amplification=amplification)
+
+    @property
+    def _least_ridge(self) -> Array | float:
+        l2 = self.objective.l2
+        return 0.0 if l2 is None else jnp.where(intercepts(self.objective.problem), jnp.inf, l2).min(0)
 
     def _residual(self, coef: Array, gradient: Array) -> Array:
         return self.objective.term.residual(coef, gradient).max(0)
@@ -145,6 +160,12 @@ class ProximalStepper(NamedTuple):
 
     def _times(self, hessian: Array, vector: Array) -> Array:
         return self.rows.gram_times(hessian, vector) if self.matrix_free else apply(hessian, vector)
+
+
+def _twins(hessian: Array) -> Array:
+    """The columns (k, B) that a float32 `hessian` can hardly tell from some other."""
+    lengths = jnp.sqrt(diagonal(hessian))
+    return (jnp.abs(hessian) > (1 - 1e-5) * lengths[:, None] * lengths[None]).sum(0) > 1
 
 
 def accelerate(hessian_times: Callable[[Array], Array], prox: Prox, zero: Array, goal: Array | float) -> Array:

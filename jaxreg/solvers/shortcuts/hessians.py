@@ -24,6 +24,11 @@ class KeptGram:
         """The columns in float32, which is enough to show that most are far from entering."""
         return self.rows.columns.astype(np.float32)
 
+    @functools.cached_property
+    def reach(self) -> float:
+        """The largest standard value."""
+        return max(self.rows.columns.max(), -self.rows.columns.min())
+
     def block(self, chosen: np.ndarray) -> np.ndarray:
         new = chosen[self.slots[chosen] < 0]
         old, end = self.count, self.count + len(new)

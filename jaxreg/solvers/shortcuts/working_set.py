@@ -12,6 +12,7 @@ from jaxreg.arrays import Array
 from jaxreg.cancellation import checkpoint
 from jaxreg.linalg.chunks import in_chunks
 from jaxreg.models.families.base import Family
+from jaxreg.solvers.precision import ROW_SLACK
 from jaxreg.solvers.problem import Solution
 from jaxreg.solvers.shortcuts.hessians import KeptGram, KeptHessian
 from jaxreg.solvers.shortcuts.lines import EPS, Lines, Standard, penalty
@@ -21,6 +22,7 @@ DAMPING = 1e-11  # of the Hessian, which makes duplicate columns harmless
 LEAST_GROWTH = 32  # so many columns may join the set at once, or half as many as are active
 RUNGS = 0.02 * 0.6 ** np.arange(30)  # of the strength that leaves nothing
 TIGHT = 1e-7  # a tolerance for which the Hessian's condition is estimated, which would slow a whole path
+MAX_CANCELLATION = 10  # of the coefficients in eta, among copies of a column
 MAX_STEPS = 60
 MAX_STALLS = 3  # steps that only rounding is left to steer
 
@@ -145,6 +147,8 @@ class _Walk:
         from scipy.linalg import lapack  # slow to import
 
         scale = np.abs(self.coef[self.problem.intercept :]).max(initial=1e-3 * self.spread)
+        if not self.family.quadratic:  # A far-out row inflates the coefficients, so each row's eta is bounded too.
+            scale = min(scale, ROW_SLACK / self.gram.reach)
         if not len(face.active):
             return residual <= rounding
         weakest, allowed = face.factor.diagonal().min() ** 2, self.tol * scale
@@ -153,7 +157,9 @@ class _Walk:
         if self.tol < TIGHT:  # the least pivot may be far above the least curvature
             return residual + rounding / 64 <= allowed * lapack.dpocon(face.factor, 1, "L")[0] / 2
         if weakest < 100 * DAMPING * (self.rows.share @ self.curvature):
-            return residual <= rounding and not ridged  # copies of a column; or a ridge term that is swamped
+            # Exact copies of a column are harmless. Near ones with huge coefficients are not, nor a swamped ridge term.
+            huge = scale > MAX_CANCELLATION * np.sqrt(self.rows.share @ np.square(self.eta - self.offset))
+            return residual <= rounding and not (ridged or huge)
         return residual <= allowed * weakest / 100 or (residual <= rounding and stride <= allowed / 2)
 
     def _advance(self, alpha: float, chosen: np.ndarray, goal: np.ndarray) -> bool:
