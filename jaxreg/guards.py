@@ -19,10 +19,15 @@ _forked = False
 
 
 def unguarded(function: Callable[P, T]) -> Callable[P, T]:
-    """Suspend `jax_debug_nans`, `jax_debug_infs` and the transfer guard in this thread while the function runs."""
+    """Suspend `jax_debug_nans`, `jax_debug_infs` and the transfer guard in this thread while the function runs.
+
+    In a forked process, refuse any JAX array, which it could not even print.
+    """
 
     @functools.wraps(function)
     def call(*arguments: P.args, **options: P.kwargs) -> T:
+        if _forked and any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((arguments, options))):
+            refuse_if_forked()
         if not _is_guarded(jax.config):  # to ask is ten times as quick as to suspend
             return function(*arguments, **options)
         with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):

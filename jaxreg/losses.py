@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxreg.guards import refuse_if_forked
 from jaxreg.linalg import deviances
 
 __all__ = [
@@ -50,7 +51,7 @@ def softmax_cross_entropy(prediction: ArrayLike, target: ArrayLike) -> Array:
     The target is either class probabilities `(..., classes)` or integer labels `(...)`. A label that names
     no class gives NaN.
     """
-    logits, target = jnp.asarray(prediction), jnp.asarray(target)
+    logits, target = _array(prediction), _array(target)
     if jnp.issubdtype(target.dtype, jnp.integer) and target.shape == logits.shape[:-1]:
         logits, chances, dtype = _pair(logits, jax.nn.one_hot(target, logits.shape[-1], dtype=bool))
         valid = chances.any(-1)
@@ -135,14 +136,19 @@ def _elementwise(
     return jnp.where(valid, values, jnp.nan).astype(dtype)
 
 
+def _array(values: ArrayLike) -> Array:
+    refuse_if_forked()
+    return jnp.asarray(values)
+
+
 def _floating(values: ArrayLike) -> Array:
-    values = jnp.asarray(values)
+    values = _array(values)
     return values if jnp.issubdtype(values.dtype, jnp.floating) else values.astype(float)
 
 
 def _pair(prediction: ArrayLike, target: ArrayLike) -> tuple[Array, Array, np.dtype]:
     """Both in at least float32, since every loss subtracts; and the dtype that they promote to, for the result."""
-    prediction, target = jnp.asarray(prediction), jnp.asarray(target)
+    prediction, target = _array(prediction), _array(target)
     if prediction.shape != target.shape:  # broadcasting (n,) against (n, 1) would be a silent mistake
         raise ValueError(f"prediction has shape {prediction.shape} but target has shape {target.shape}")
     with jax.numpy_dtype_promotion("standard"):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreg.arrays import Array, fresh, is_traced, namespace
-from jaxreg.inputs.convert import check_same_index, is_frame, to_array
+from jaxreg.inputs.convert import check_same_index, column_names, in_order, is_frame, to_array
 from jaxreg.inputs.labels import Classes, encode, find_classes, to_labels
 from jaxreg.inputs.route import Route, entry_point
 from jaxreg.models.families.base import GLM, Family
@@ -99,9 +99,12 @@ def log_loss(y_true: Any, y_pred: Any, *, weights: Any = None, classes: Any = No
 
 
 @entry_point
-def roc_auc(y_true: Any, y_pred: Any, *, weights: Any = None) -> Array:
-    """The chance that a positive row has a higher score than a negative one; ties count half. NaN without both."""
-    rows = _Rows.read(y_true, y_pred, weights, binary=True)
+def roc_auc(y_true: Any, y_pred: Any, *, weights: Any = None, classes: Any = None) -> Array:
+    """The chance that a positive row has a higher score than a negative one; ties count half. NaN without both.
+
+    The positive class is the second of `classes`, which is as in `log_loss`.
+    """
+    rows = _Rows.read(y_true, y_pred, weights, binary=True, classes=_listed(classes))
     xp = namespace(rows.y)
     order = namespace(rows.y).argsort(rows.predicted, axis=-1)
     scores, y, weights = (xp.take_along_axis(part, order, -1) for part in (rows.predicted, rows.y, rows.weights))
@@ -116,12 +119,14 @@ def roc_auc(y_true: Any, y_pred: Any, *, weights: Any = None) -> Array:
 
 
 @entry_point
-def precision_recall(y_true: Any, y_pred: Any, *, threshold: Any = 0.5, weights: Any = None) -> tuple[Array, Array]:
+def precision_recall(
+    y_true: Any, y_pred: Any, *, threshold: Any = 0.5, weights: Any = None, classes: Any = None
+) -> tuple[Array, Array]:
     """Of calling a row positive if its `y_pred` is above the threshold. Precision is NaN if no row is.
 
-    An array of thresholds (T,) gives the two curves, on a last axis.
+    An array of thresholds (T,) gives the two curves, on a last axis. `classes` is as in `roc_auc`.
     """
-    rows = _Rows.read(y_true, y_pred, weights, binary=True)
+    rows = _Rows.read(y_true, y_pred, weights, binary=True, classes=_listed(classes))
     xp = namespace(rows.y, threshold)
     order = namespace(rows.y).argsort(-rows.predicted, axis=-1)
     thresholds = xp.asarray(threshold, rows.y.dtype)
@@ -164,7 +169,7 @@ class _Rows(NamedTuple):
         y = to_labels(y_true) if binary else to_array("y_true", y_true)
         given: dict[str, Array] = {
             "y_true": y,
-            "y_pred": to_array("y_pred", y_pred),
+            "y_pred": to_array("y_pred", in_order(y_pred, column_names(y_true))),
             "weights": to_array("weights", weights),
         }
         frames = {"y_true": y_true, "y_pred": y_pred}  # each of whose columns is a member
@@ -214,7 +219,7 @@ def _outcomes(y: Array, weights: Array, given: Any, classes: Classes | None) -> 
 def _chances(y_true: Any, y_pred: Any, weights: Any, classes: Any = None) -> tuple[_Rows, Array]:
     """The rows, whose y is each class's share, and the predicted chances; both with the classes on a last axis."""
     chances, labels = to_array("y_pred", y_pred), to_labels(y_true)
-    classes = None if classes is None else tuple(np.asarray(classes, object).tolist())
+    classes = _listed(classes)
     if chances is not None and chances.ndim > 1 and chances.shape[-1] > 1 and chances.shape[-2] == labels.size:
         xp, n_classes = namespace(chances, labels), chances.shape[-1]
         if classes is None:
@@ -226,6 +231,7 @@ def _chances(y_true: Any, y_pred: Any, weights: Any, classes: Any = None) -> tup
             raise ValueError(f"y_pred has {n_classes} columns, but there are {len(classes)} labels; pass classes=")
         if _anywhere(lambda own: abs(own.sum(-1) - 1) > 1e-3, chances):
             raise ValueError("each row of y_pred must hold probabilities that sum to 1")
+        chances = to_array("y_pred", in_order(y_pred, classes)) if is_frame(y_pred) else chances
         rows = _Rows.read(encode(labels, classes), chances[..., 0], weights)
         y = rows.y[..., None] == xp.arange(n_classes, dtype=rows.y.dtype).reshape(*(1,) * rows.y.ndim, -1)
         y = xp.where(y.any(-1, keepdims=True), y.astype(rows.y.dtype), np.nan)
@@ -237,6 +243,10 @@ def _chances(y_true: Any, y_pred: Any, weights: Any, classes: Any = None) -> tup
     if _anywhere(lambda own: (own < 0) | (own > 1), chances):
         raise ValueError("y_pred must hold probabilities between 0 and 1")
     return rows._replace(y=y), chances
+
+
+def _listed(classes: Any) -> Classes | None:
+    return None if classes is None else tuple(np.asarray(classes, object).tolist())
 
 
 def _anywhere(fault: Callable[..., Array], *arrays: Array) -> bool:

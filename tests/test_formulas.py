@@ -132,6 +132,9 @@ def test_numbers_and_booleans_keep_their_kind():
     line = fit("y ~ k", pd.DataFrame({"k": [1, 2, 3], "y": [2, 4, 6]}))
     np.testing.assert_allclose(line.predict(pd.DataFrame({"k": pd.Categorical([3, None, 5])})), [6, np.nan, 10])
     np.testing.assert_allclose(line.predict(pd.DataFrame({"k": [2.5]})), [5])
+    np.testing.assert_allclose(line.predict(pd.DataFrame({"k": ["2.5", None, "10"]})), [5, np.nan, 20])
+    step = fit("y ~ I(~b)", pd.DataFrame({"b": [True, False], "y": [1, 7]}))
+    np.testing.assert_allclose(step.predict(pl.DataFrame({"b": ["FALSE", "true"]})), [7, 1])
     with pytest.raises(ValueError, match=r"column 'k'.*held numbers.*'many'"):
         line.predict(pd.DataFrame({"k": ["many"]}))
     forms = [[False, True, None], pd.array([False, True, None]), [0, 1, np.nan]]
@@ -182,6 +185,15 @@ def test_successes_and_failures():
     with pytest.raises(ValueError, match="'f' must be a count, but row 0 is -1"):
         fit("s + f ~ x", DATA.assign(f=-1), BINOMIAL)
     np.testing.assert_array_equal(read("a + b ~ x", family=BINOMIAL, batch=True)[0].y, DATA[["a", "b"]].T)
+
+
+def test_a_printed_fit_names_the_successes():
+    assert "for P(y = 's')" in repr(jaxreg.infer(model("s + f ~ x", BINOMIAL), DATA))
+
+
+def test_a_lazy_frame_is_refused():
+    with pytest.raises(ValueError, match=r"collect\(\)"):
+        fit("y ~ x", pl.LazyFrame({"x": [1, 2], "y": [1, 2]}))
 
 
 def test_several_responses():
@@ -359,6 +371,26 @@ def test_beyond_a_spline_s_knots():
     np.testing.assert_allclose(clipped, smf.ols("y ~ bs(age, df=4)", DATA).fit().predict(new.clip(upper=89)))
 
 
+@libraries
+def test_a_row_that_does_not_count_may_hold_anything(library):
+    text = "y ~ bs(age, df=4) + g + x"
+    expected = smf.ols(text, DATA).fit()
+    wild = DATA.loc[:1, ["y", "age", "g", "x"]].assign(age=[99999, 40], g=["a", "unseen"])
+
+    def beside(**changes):
+        both = pd.concat([wild.assign(**changes), DATA[wild.columns]])
+        return library.DataFrame({name: both[name].tolist() for name in both})
+
+    own = fit(text, beside(y=np.nan), missing="drop")
+    loss = pytest.approx(expected.ssr / N / 2)
+    assert own.score(beside(y=np.nan), missing="drop") == loss
+    assert own.score(beside(x=np.nan), missing="drop") == loss
+    assert own.score(beside(), weights=np.arange(N + 2) > 1) == loss
+    np.testing.assert_allclose(own.predict(beside(x=np.nan)), np.r_[np.nan, np.nan, expected.fittedvalues])
+    with pytest.raises(ValueError, match="'age' is 99999 in row 0"):
+        own.score(beside(), missing="drop")
+
+
 def test_a_level_that_a_group_lacks():
     frame = DATA[DATA.a | (DATA.g != "c")]
     tables, new = jaxreg.infer_groups(model("y ~ g"), frame, groups="a"), DATA
@@ -448,6 +480,10 @@ def test_equal_formulas_and_frames_compile_once():
         ("y ~ log(height)", "no column 'height'"),
         ("y ~ log(g)", r"log\(g\) cannot be evaluated"),
         ("y ~ I(1)", "reads no column"),
+        ("y ~ sqrt(z)", "write np.sqrt"),
+        ("y ~ factor(s)", r"as C\(x\)"),
+        ("cbind(s, f) ~ x", r"s \+ f"),
+        ("g ~ x", r"y must hold numbers.*Multinomial"),
         ("y ~ C(g, contr.treatment('q'))", "do not suit its levels"),
     ],
 )

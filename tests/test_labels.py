@@ -56,11 +56,34 @@ def test_a_response_keeps_its_own_order(y, classes):
     for labels in (y, np.array(plain, object) if "none" in classes else plain):
         assert fit.score(X, labels) == pytest.approx(loss)
         assert metrics.log_loss(labels, CHANCES, classes=fit.classes) == pytest.approx(loss)
+        area = metrics.roc_auc(labels, CHANCES, classes=fit.classes)
+        assert area == pytest.approx(theirs.roc_auc_score(CASE, CHANCES))
+        recall = metrics.precision_recall(labels, CHANCES, classes=fit.classes)[1]
+        assert recall == pytest.approx(theirs.recall_score(CASE, CHANCES > 0.5))
     assert metrics.log_loss(y, CHANCES) == pytest.approx(loss)
     assert metrics.log_loss(y, np.c_[1 - CHANCES, CHANCES]) == pytest.approx(loss)
     assert metrics.roc_auc(y, CHANCES) == pytest.approx(theirs.roc_auc_score(CASE, CHANCES))
     assert metrics.precision_recall(y, CHANCES)[1] == pytest.approx(theirs.recall_score(CASE, CHANCES > 0.5))
     assert metrics.deviance_explained(y, CHANCES, jaxreg.Binomial()) == pytest.approx(EXPECTED.prsquared)
+
+
+@pytest.mark.parametrize("name", ["bare", "ordered", "enum"])
+def test_a_list_of_responses_keeps_their_order(name):
+    fits = jaxreg.fit_many(LOGISTIC, X, [ORDERED[name][0]] * 2)
+    np.testing.assert_allclose(fits.params, [EXPECTED.params] * 2, rtol=1e-5)
+
+
+def test_a_dataframe_of_classes_is_matched_by_name():
+    fit = jaxreg.fit(LOGISTIC, X, STATUS)
+    costs = pd.DataFrame({"case": [0, 1], "control": [4, 0]}, ["case", "control"])  # A missed case costs 4.
+    for given in (costs, costs[::-1], costs[["control", "case"]], pl.DataFrame(costs.to_dict("list"))):
+        assert (fit.predict_labels(X, costs=given) == np.where(CHANCES > 0.2, "case", "control")).all()
+    chances = pd.DataFrame({"case": CHANCES, "control": 1 - CHANCES})
+    assert metrics.log_loss(STATUS, chances) == pytest.approx(theirs.log_loss(CASE, CHANCES))
+    softmax = jaxreg.fit(Model(jaxreg.Multinomial()), X, STATUS)
+    offset = pd.DataFrame({"case": np.ones(60), "control": 0})
+    shifted = special.expit(special.logit(CHANCES) + 1)
+    np.testing.assert_allclose(softmax.predict(X, offset=offset)[:, 1], shifted, rtol=1e-6)
 
 
 def test_what_declares_no_order_is_sorted():

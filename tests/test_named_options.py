@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from scipy.optimize import lsq_linear
 
 import jaxreg
@@ -93,3 +94,17 @@ def test_wrong_names_are_refused(call, values, message):
 def test_a_masked_option_is_refused():
     with pytest.raises(ValueError, match="factor must be"):
         L2(1.0, factor=np.ma.array([1, 2, 3], mask=[0, 1, 0]))
+
+
+@pytest.mark.parametrize("missing", ["raise", "drop"])
+def test_a_dataframe_for_each_response_is_matched_by_name(missing):
+    responses = pd.DataFrame({"u": Y, "v": Y**2})
+    weights, offset = pd.DataFrame({"v": np.arange(50.0), "u": 1.0}), pd.DataFrame({"v": X[:, 0] ** 2, "u": 0.0})
+    fits = jaxreg.fit_many(Model(), FRAME, responses, weights=weights, offset=offset, missing=missing)
+    expected = [sm.WLS(responses[own] - offset[own], sm.add_constant(X), weights[own]).fit() for own in "uv"]
+    np.testing.assert_allclose(fits.params, [own.params for own in expected], rtol=1e-5)
+    scores = fits.score(FRAME, responses[["v", "u"]], weights=weights, offset=offset, missing=missing)
+    np.testing.assert_allclose(scores, [own.ssr / own.model.weights.sum() / 2 for own in expected], rtol=1e-6)
+    fitted = [own.fittedvalues + offset[name] for own, name in zip(expected, "uv", strict=True)]
+    np.testing.assert_allclose(fits.predict(FRAME, offset=offset), fitted, atol=1e-5)
+    np.testing.assert_allclose(jaxreg.metrics.mae(responses, (responses + np.array([1, 2]))[["v", "u"]]), [1, 2])

@@ -26,6 +26,7 @@ X = RNG.normal(size=(40, 2))
 Y = X @ [1.0, -1.0] + RNG.normal(size=40)
 EXPECTED = np.linalg.lstsq(np.c_[np.ones(40), X], Y)[0]
 PATIENCE = 60  # seconds, which only a failing test waits
+INHERITED = {}  # What a forked worker finds in its memory.
 
 
 def blas_threads():
@@ -64,15 +65,23 @@ def test_calls_in_threads_leave_the_process_as_it_was():
     assert (blas_threads(), warnings.filters) == before
 
 
+def print_inherited():
+    return repr(INHERITED["fit"])
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="This platform cannot fork.")
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_worker_predicts_but_is_told_to_spawn():
+def test_a_forked_worker_predicts_but_is_told_to_spawn(monkeypatch):
     fit = jaxreg.fit(Model(), X, Y)
+    monkeypatch.setitem(INHERITED, "fit", jax.device_put(fit))
     with multiprocessing.get_context("fork").Pool(1) as pool:
         np.testing.assert_allclose(pool.apply_async(fit.predict, (X,)).get(PATIENCE), EXPECTED[0] + X @ EXPECTED[1:])
         for verb in (jaxreg.fit, jaxreg.bootstrap, jaxreg.infer):
             with pytest.raises(RuntimeError, match="spawn"):
                 pool.apply_async(verb, (Model(jaxreg.Huber()), X, Y)).get(PATIENCE)
+        for call in ((jaxreg.losses.squared, (Y, Y)), (print_inherited,)):
+            with pytest.raises(RuntimeError, match="spawn"):
+                pool.apply_async(*call).get(PATIENCE)
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="This platform has no affinity.")

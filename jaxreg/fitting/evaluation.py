@@ -7,9 +7,11 @@ import numpy as np
 
 from jaxreg.arrays import Array, masked, namespace, with_rank
 from jaxreg.fitting.prediction import cheapest, features_from, linear, mean_loss
+from jaxreg.inputs.convert import column_names, in_order, is_frame, to_array
 from jaxreg.inputs.data import Data, Missing, drops, effective_rows, read_new, without_gaps
 from jaxreg.inputs.frames import response_of
-from jaxreg.inputs.labels import decode
+from jaxreg.inputs.keys import Labels
+from jaxreg.inputs.labels import Classes, decode
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.values import check_values
 from jaxreg.models.families.base import ANY, POSITIVE, Family
@@ -28,10 +30,11 @@ def read_scored(
     fit: "Fit", X: Any, y: Any, weights: Any, offset: Any, exposure: Any, missing: Missing, *, batch: bool = True
 ) -> Data:
     y = response_of(X, dict(fit.schema.sources).get("y")) if y is None else y
-    data = read(fit, X, y, weights, offset, exposure, batch=batch)
+    shape, drop = fit.status.shape if batch else (), drops(missing)
+    data = read_new(fit.schema, fit.family, X, y, weights, offset, exposure, shape, drop=drop)
     if data.y is None or data.y.size == 0:
         raise ValueError("score needs y, and at least one row")
-    data = without_gaps(data) if drops(missing) else data
+    data = without_gaps(data) if drop else data
     shared = data.X.ndim == 2 and all(part is None or len(part) == 1 for part in data[1:])
     if shared and not (route := route_of(fit, data)).traced:
         with route.entered():
@@ -58,9 +61,10 @@ def predict(fit: "Fit", data: Data, scale: str) -> Array:
 def labels(fit: "Fit", chances: Array, threshold: Any, costs: Any) -> Array:
     if fit.schema.classes is None:
         raise ValueError(f"only Binomial and Multinomial fits have labels, and this one is {fit.family.label}")
-    xp = namespace(chances)
+    xp, classes = namespace(chances), fit.schema.classes
+    costs = _by_class(costs, classes) if is_frame(costs) else costs
     chances = chances if fit.family.class_shape else xp.stack([1 - chances, chances], axis=-1)
-    return decode(cheapest(chances, threshold, costs), fit.schema.classes, ~xp.isnan(chances[..., 0]))
+    return decode(cheapest(chances, threshold, costs), classes, ~xp.isnan(chances[..., 0]))
 
 
 def score(fit: "Fit", data: Data) -> Array:
@@ -87,6 +91,17 @@ def estimable(fit: "Fit", X: Array) -> Array:
 
 def classes_first(fit: "Fit", params: Array) -> Array:
     return namespace(params).moveaxis(params, -2, 0) if fit.family.class_shape else params
+
+
+def _by_class(costs: Any, classes: Classes) -> Array:
+    """Put a dataframe's columns, and then its rows, in the order of the classes. Unlabelled rows follow the columns."""
+    given, rows = column_names(costs) or (), Labels.of_rows(costs)
+    names = tuple(map(str, classes))
+    matrix = np.asarray(to_array("costs", in_order(costs, classes)))
+    for labels in (() if rows is None else tuple(map(str, rows.values)), given):
+        if sorted(labels) == sorted(names) and len(matrix) == len(names):
+            return matrix[[labels.index(name) for name in names]]
+    return matrix
 
 
 def _eta(fit: "Fit", data: Data, route: Route) -> tuple[Array, Array]:

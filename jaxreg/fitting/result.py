@@ -154,7 +154,9 @@ class Fit:
     @property
     def label(self) -> str:
         """The family and, for a classifier, the class that is modelled, as printed results show them."""
-        return describe(self.family, self.schema.classes)
+        response = dict(self.schema.sources).get("y")
+        counts = response.names[::-1] if getattr(response, "is_trials", False) else None
+        return describe(self.family, counts or self.schema.classes)
 
     @property
     def members(self) -> np.ndarray | None:

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -41,6 +41,14 @@ def select_columns(X: Any, names: Sequence[str]) -> Any:
     if missing := [name for name in names if name not in given]:
         raise ValueError(f"X lacks the columns {missing}")
     return nw.from_native(X, eager_only=True)[:, [given.index(name) for name in names]].to_native()
+
+
+def in_order(value: Any, labels: Iterable[Any] | None) -> Any:
+    """A dataframe whose columns are these labels, in their order. Anything else is left to be matched by position."""
+    if labels is None or not is_frame(value):
+        return value
+    given, names = [str(name) for name in nw.from_native(value).columns], [str(label) for label in labels]
+    return select_columns(value, names) if given != names and sorted(given) == sorted(names) else value
 
 
 def to_array(name: str, value: Any) -> Array | None:
@@ -103,6 +111,8 @@ def _to_numpy(name: str, value: Any) -> np.ndarray:
         return np.stack(columns, axis=1) if columns else np.empty((len(frame), 0))
     if nw.dependencies.is_into_series(value):
         return _numbers(name, nw.from_native(value, series_only=True))
+    if nw.dependencies.is_polars_lazyframe(value):
+        raise ValueError(f"{name} is a lazy frame; call its collect() first")
     if hasattr(value, "toarray"):
         if math.prod(value.shape) > MAX_DENSIFIED:
             raise ValueError(
@@ -130,7 +140,10 @@ def _numbers(name: str, column: Any) -> np.ndarray:
         return np.asarray(to_array(name, column.to_numpy()))
     if not (dtype.is_numeric() or dtype == nw.Boolean):
         remedy = "convert it to a unit such as days" if dtype.is_temporal() else "encode it"
-        raise ValueError(
-            f"{name} must hold numbers, but has type {dtype}; {remedy}, or use Model(features=Formula(...))"
-        )
+        if name.startswith("X"):
+            remedy += ", or use Model(features=Formula(...))"
+        elif not dtype.is_temporal():
+            remedy = "convert it, and make any code for a gap, such as 'NA', a missing value"
+            remedy += "; labels need Binomial() or Multinomial()" * (name == "y")
+        raise ValueError(f"{name} must hold numbers, but has type {dtype}; {remedy}")
     return (column if dtype == nw.Float64 and not column.null_count() else column.cast(nw.Float64)).to_numpy()

@@ -61,7 +61,7 @@ def read_features(
     if sides.response and arguments.get("y") is not None:
         raise ValueError("the formula names the response, so y must not be given too")
     table = Table(X)
-    counted = _counted(X, table.n_rows, arguments, drop=drop)
+    counted = counted_rows(X, table.n_rows, arguments, drop=drop)
     design, terms, y = read_formula(
         sides, features.context, table, counted, taken, intercept=intercept, drop=drop, **response
     )
@@ -86,8 +86,8 @@ def is_present(label: Any) -> bool:
     return label is not None and isinstance(same := label == label, bool | np.bool_) and bool(same)
 
 
-def _counted(X: Any, n: int, arguments: Mapping[str, Any], *, drop: bool) -> np.ndarray:
-    """The rows that count for some member, which a formula learns from. A wrong shape is left for later to refuse."""
+def counted_rows(X: Any, n: int, arguments: Mapping[str, Any], *, drop: bool) -> np.ndarray:
+    """The rows that count for some member, which a formula reads. A wrong shape is left for later to refuse."""
     counted = np.ones(n, bool)
     for name, given in arguments.items():
         if given is None or is_traced(given) or not (drop or name == "weights"):

@@ -109,10 +109,11 @@ def describe(family: Family, classes: Classes | None) -> str:
 
 
 def _declared_orders(given: Any) -> list[Classes]:
-    """The distinct orders of levels that a response, or the columns of a dataframe of responses, declare."""
+    """The distinct orders of levels that a response declares, or those in a dataframe or a list of responses."""
     if isinstance(given, np.ndarray | jax.Array):
         return []
-    dtypes = getattr(given, "dtypes", ()) if is_frame(given) else [getattr(given, "dtype", None)]
+    members = given if isinstance(given, list | tuple) and given and hasattr(given[0], "dtype") else [given]
+    dtypes = getattr(given, "dtypes", ()) if is_frame(given) else [getattr(own, "dtype", None) for own in members]
     return list(dict.fromkeys(levels for dtype in dtypes if (levels := declared_levels(dtype))))
 
 

@@ -39,10 +39,13 @@ class Schema:
             return [place for place, name in enumerate(self.names) if name == term]
         return [] if self.terms is None else [self.intercept + place for place in self.terms.places_of(term)]
 
-    def read(self, X: Any) -> Array:
-        """New rows as an array (..., m, columns). A dataframe's columns are matched by name."""
+    def read(self, X: Any, counted: np.ndarray | None = None) -> Array:
+        """New rows as an array (..., m, columns). A dataframe's columns are matched by name.
+
+        A formula reads only the rows that are `counted`, so that the others may hold anything.
+        """
         if self.terms is not None:
-            return self.terms.expand(X)
+            return self.terms.expand(X, counted)
         if self.columns == () and is_frame(X):
             return np.empty((len(X), 0))
         X = to_array("X", X if self.columns is None else select_columns(X, self.columns))

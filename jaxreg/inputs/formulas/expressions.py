@@ -35,6 +35,11 @@ class Column:
     def variables(self) -> tuple[str, ...]:
         return (self.name,)
 
+    @property
+    def required(self) -> tuple[str, ...]:
+        """The variables whose gap in a row is the expression's gap in that row."""
+        return self.variables
+
     def evaluate(self, table: Table, rows: np.ndarray) -> Values:
         """`rows` are ascending places in the table."""
         return table[self.name] if len(rows) == table.n_rows else table[self.name].take(rows)
@@ -44,6 +49,7 @@ class Column:
 class Lag:
     source: "Expression"
     periods: int
+    required = ()
 
     @property
     def variables(self) -> tuple[str, ...]:
@@ -70,6 +76,10 @@ class Category:
         return self.source.variables
 
     @property
+    def required(self) -> tuple[str, ...]:
+        return self.source.required
+
+    @property
     def has_learned(self) -> bool:
         return self.source.has_learned
 
@@ -94,6 +104,10 @@ class Code:
         return tuple(dict.fromkeys(name for source in self.inputs.values() for name in source.variables))
 
     @property
+    def required(self) -> tuple[str, ...]:
+        return tuple(name for key, source in self.inputs.items() if key not in self.gappy for name in source.required)
+
+    @property
     def has_learned(self) -> bool:
         """Whether other rows in the fit could have made it another function."""
         summarised = any(name.startswith(SUMMARY) for name in self.constants)
@@ -107,7 +121,8 @@ class Code:
         usable = complete(inputs, self.gappy, len(rows))
         if not usable.any():
             return Values.absent(len(rows))
-        inputs, rows = {name: values.take(usable) for name, values in inputs.items()}, rows[usable]
+        if not usable.all():
+            inputs, rows = {name: values.take(usable) for name, values in inputs.items()}, rows[usable]
         state = self.state if learn else copy.deepcopy(self.state)  # Threads may share a fit.
         try:
             result = self._run(inputs, len(rows), state)

@@ -72,7 +72,7 @@ class Factor:
         except (TypeError, ValueError) as error:
             raise ValueError(f"the contrasts of {self.label} do not suit its levels: {error}") from error
         own = coded.__formulaic_metadata__
-        return Coding(own.format, tuple(own.column_names), np.asarray(coded.__wrapped__))
+        return Coding(own.format, tuple(own.column_names), np.ascontiguousarray(coded.__wrapped__, float))
 
     def read(self, values: Values, rows: np.ndarray) -> np.ndarray:
         """For rows without gaps: their places among the levels, or their numbers (rows, fields)."""
@@ -86,7 +86,7 @@ class Factor:
         """From what `read` gave."""
         if coding.matrix is None:
             return data
-        return data[:, coding.matrix] if self.levels is None else coding.matrix[data]
+        return data[:, coding.matrix] if self.levels is None else coding.matrix.take(data, axis=0)
 
 
 def level_codes(expression: Expression, values: Values, levels: tuple[Any, ...], rows: np.ndarray) -> np.ndarray:

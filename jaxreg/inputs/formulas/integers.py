@@ -50,6 +50,8 @@ def exactly(function: Callable[..., Any], /, *arguments: Any, **options: Any) ->
     if _kind(rounded) not in "fb" or _kind(exact) not in "iufb":
         return exact
     own, wide = np.asarray(exact, float), np.asarray(rounded, float)
+    if _kind(exact) in "iu" and (own == wide).all():
+        return exact
     if any(is_whole and (abs(each) > MAX_EXACT).any() for each, is_whole in zip(arguments, whole, strict=True)):
         return rounded if (abs(own - wide) > 2.0**62).any() else exact  # Wrapping round moves a value by 2**64.
     return exact if _kind(exact) in "iu" and np.allclose(own, wide, rtol=1e-12, atol=0) else rounded

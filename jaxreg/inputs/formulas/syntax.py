@@ -18,6 +18,13 @@ from jaxreg.inputs.formulas.transforms import FUNCTIONS
 from jaxreg.models.quoting import Sides, split_sides
 
 BAR = "a formula takes no |; write a category as a term, as in 'y ~ x + C(g)', and a logical or as I(a | b)"
+_FROM_R = {
+    "offset": "pass it as offset= or exposure=",
+    "factor": "write a category as C(x)",
+    "cbind": "write successes and failures as 's + f ~ x'",
+    "ifelse": "write np.where",
+    "ns": "write a natural spline as cr(x, df=5, constraints='center')",
+}
 SCOPES = ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
 
 
@@ -178,6 +185,12 @@ def _resolve(code: str, quoted: Mapping[str, str], columns: Collection[str], con
     return _Resolver(columns, {**vars(builtins), **FUNCTIONS, **context}).visit(_tree(code, quoted))
 
 
+def _remedy(function: str) -> str:
+    """What to do about a function that is unknown here, but may be R's or NumPy's."""
+    own = f"pass it as Formula(context={{{function!r}: ...}})"
+    return _FROM_R.get(function, f"write np.{function}, or {own}" if hasattr(np, function) else own)
+
+
 def _bound_in(scope: ast.AST) -> set[str]:
     """The variables of a lambda or a comprehension."""
     stored = {own.id for own in ast.walk(scope) if isinstance(own, ast.Name) and isinstance(own.ctx, ast.Store)}
@@ -224,9 +237,8 @@ class _Resolver(ast.NodeTransformer):
         elif not isinstance(function, ast.Name):
             node.func = self.visit(function)
         elif self._known(function) is None and function.id not in self.local:
-            remedy = "offset= or exposure=" if function.id == "offset" else f"Formula(context={{{function.id!r}: ...}})"
             raise ValueError(
-                f"the formula cannot be evaluated: it knows no function {function.id}; pass it as {remedy}"
+                f"the formula cannot be evaluated: it knows no function {function.id}; {_remedy(function.id)}"
             )
         # A class, such as the contrasts in `C(g, Sum)` or the type in `x.astype(float)`, is no column either.
         takes_class = isinstance(function, ast.Attribute) and function.attr == "astype"

@@ -62,11 +62,13 @@ class Terms:
         """The columns that new rows need."""
         return tuple(variable.name for variable in self.recorded)
 
-    def expand(self, X: Any) -> np.ndarray:
-        """The design of new rows, which is NaN in a row that lacks a value."""
+    def expand(self, X: Any, counted: np.ndarray | None = None) -> np.ndarray:
+        """The design of new rows. A row that lacks a value or is not `counted` is NaN, whatever else it holds."""
         table = Table(X, self.recorded)
         _check_size(self.factors, self.terms, table.n_rows)
-        rows = np.arange(table.n_rows)
+        required = [table[name] for factor in self.factors.values() for name in factor.expression.required]
+        complete = all_present(required, table.n_rows)
+        rows = np.flatnonzero(complete if counted is None else complete & counted)
         values = {place: factor.expression.evaluate(table, rows) for place, factor in self.factors.items()}
         kept = all_present(list(values.values()), len(rows))
         return self._design({place: own.take(kept) for place, own in values.items()}, rows[kept], table.n_rows)

@@ -69,9 +69,11 @@ class Variable:
     def _as_numbers(self, values: Values) -> Values:
         if values.kind not in NUMBERS:
             codes, distinct = values.distinct()
-            found = read_array(np.fromiter(distinct, object))
-            if found.kind not in NUMBERS:
-                raise ValueError(f"it held numbers in the fit, but now holds {distinct[-1]!r}")
+            numbers = [_number(label) if isinstance(label, str) else label for label in distinct]
+            found = read_array(np.fromiter(numbers, object))
+            if distinct and found.kind not in NUMBERS:
+                culprit = next((own for own in numbers if isinstance(own, str)), distinct[-1])
+                raise ValueError(f"it held numbers in the fit, but now holds {culprit!r}")
             values = found.take(codes[values.present]).spread(values.present)
         if self.kind == "real":
             with np.errstate(over="ignore"):
@@ -110,7 +112,7 @@ class Table:
         self.learning = variables is None
         self._read: dict[str, Values] = {}
         if lacking := [name for name in self.variables if name not in self.places]:
-            raise ValueError(f"X lacks the columns {lacking}")
+            raise ValueError(f"X lacks the columns {lacking}" + "; pass a dataframe" * (not self.is_named))
 
     def __getitem__(self, name: str) -> Values:
         if name not in self._read:
@@ -186,6 +188,12 @@ def _meaning(label: Any, *, dates: bool) -> Any:
         with contextlib.suppress(ValueError, OverflowError):
             return parse(str(label))
     return str(label)
+
+
+def _number(text: str) -> Any:
+    """The number that a text spells, with a boolean as 0 or 1; or else the text itself."""
+    meaning = _meaning(text, dates=False)
+    return {"false": 0, "true": 1}.get(meaning, meaning)
 
 
 def _parse_dates(texts: list[Any], zone: Any) -> pd.DatetimeIndex:
