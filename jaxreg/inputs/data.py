@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, replaced, with_rank
-from jaxreg.inputs.convert import check_same_index, column_names, is_frame, to_array
-from jaxreg.inputs.frames import column, is_missing, named, read_features, response_of
+from jaxreg.inputs.convert import check_same_index, column_names, in_order, is_frame, to_array
+from jaxreg.inputs.frames import column, counted_rows, is_missing, named, read_features, response_of
 from jaxreg.inputs.keys import Labels
 from jaxreg.inputs.labels import Classes, encode, find_classes, is_classifier, to_labels
 from jaxreg.inputs.route import Route
@@ -67,7 +67,7 @@ def read_data(
         raise ValueError("X has no rows")
     y, weights = _weighted_by_trials(y, weights, batch=batch)
     if drop:
-        weights = _without(weights, [X], others, X.shape[1], batch=batch)
+        weights = _without(in_order(weights, column_names(y)), [X], others, X.shape[1], batch=batch)
     data, classes = read_beside(X, model.family, None, y, weights, offset, exposure, batch=batch)
     if drop:
         data = data._replace(weights=_without(data.weights, [data.y, *data[3:]], [], X.shape[1], batch=True))
@@ -126,7 +126,16 @@ def _without(weights: Any, parts: list[Array | None], labels: list[Any], n: int,
 
 
 def read_new(
-    schema: Schema, family: Family, X: Any, y: Any, weights: Any, offset: Any, exposure: Any, batch: tuple[int, ...]
+    schema: Schema,
+    family: Family,
+    X: Any,
+    y: Any,
+    weights: Any,
+    offset: Any,
+    exposure: Any,
+    batch: tuple[int, ...],
+    *,
+    drop: bool = False,
 ) -> Data:
     """New rows for fits of this `batch` shape. X has no batch axis unless it was given one."""
     sources, present = dict(schema.sources), column_names(X) or ()
@@ -143,7 +152,11 @@ def read_new(
         )
     check_same_index({"X": X, "y": y, "weights": weights, "offset": offset, "exposure": exposure})
     y, weights = _weighted_by_trials(y, weights, batch=bool(batch))
-    X = schema.read(X)
+    rows = {"y": y, "weights": weights, "offset": offset, "exposure": exposure}
+    scored = schema.terms is not None and y is not None and hasattr(X, "__len__")
+    X = schema.read(X, counted_rows(X, len(X), rows, drop=drop) if scored else None)
+    if schema.members is not None:
+        y, weights, offset, exposure = (in_order(value, schema.members.values) for value in rows.values())
     if X.ndim > 2 and X.shape[:-2] != batch:
         raise ValueError(f"X has shape {X.shape}, but the fit has batch shape {batch}")
     return read_beside(X, family, schema.classes, y, weights, offset, exposure, batch=bool(batch))[0]
@@ -154,6 +167,7 @@ def read_beside(
 ) -> tuple[Data, Classes | None]:
     """Read what goes with the rows of X. A classifier's classes are found in y, unless they are given."""
     n = X.shape[-2]
+    weights, offset, exposure = (in_order(value, column_names(y)) for value in (weights, offset, exposure))
     weights = read_rows("weights", weights, n, batch=batch)
     exposure = read_rows("exposure", exposure, n, batch=batch)
     if y is not None and is_classifier(family):
@@ -163,6 +177,7 @@ def read_beside(
     else:
         y = read_rows("y", y, n, batch=batch)
     width = len(classes) if classes and isinstance(family, Multinomial) else None
+    offset = in_order(offset, classes) if width else offset
     return Data(X, y, weights, read_rows("offset", offset, n, batch=batch, width=width), exposure), classes
 
 
