@@ -196,6 +196,35 @@ def test_a_lazy_frame_is_refused():
         fit("y ~ x", pl.LazyFrame({"x": [1, 2], "y": [1, 2]}))
 
 
+def test_each_member_finds_its_own_response():
+    losses = np.array([smf.ols(f"{left} ~ x", DATA).fit().ssr / N / 2 for left in ("y", "np.log(z)", "z")])
+    fits = jaxreg.fit_many(model("y + log(z) + z ~ x"), DATA)
+    assert fits.member("log(z)").score(DATA[["x", "z"]]) == pytest.approx(losses[1])
+    for members in (slice(None, None, -1), slice(1), np.array([2, 0]), np.array([False, True, True])):
+        np.testing.assert_allclose(fits[members].score(DATA), losses[members])
+    listed = jaxreg.fit_many(model("x"), DATA, ["y", "z"])
+    np.testing.assert_allclose(listed.score(DATA), losses[[0, 2]])
+    np.testing.assert_allclose(listed[1:].score(DATA), losses[2:])
+
+
+@pytest.mark.parametrize("left", ["np.cumsum(y)", "y.rank() / (len(y) + 1)", "y.rank()"])
+def test_a_response_may_depend_on_the_other_rows_that_count(left):
+    frame = DATA.assign(x=DATA.x.mask(DATA.a))
+    kept = frame[~DATA.a & DATA.b]
+    expected = sm.OLS(eval(left, {"np": np, "y": kept.y}), sm.add_constant(kept.x)).fit()
+    np.testing.assert_allclose(fit(f"{left} ~ x", frame, weights="b", missing="drop").params, expected.params)
+
+
+def test_new_rows_in_single_precision():
+    frame = DATA.assign(dose=DATA.s / 10, x=np.r_[-4.3, 4.3, DATA.x[2:]])  # float32 moves both ends outwards.
+    text = "y ~ bs(x, df=4) + C(dose)"
+    single = frame.astype({"x": np.float32, "dose": np.float32})
+    np.testing.assert_allclose(fit(text, frame).predict(single), smf.ols(text, frame).fit().fittedvalues, atol=1e-5)
+    ids = fit("y ~ C(k)", pd.DataFrame({"k": [1.0, 2.0**24 + 1], "y": [1, 2]}))
+    with pytest.raises(ValueError, match="did not see"):
+        ids.predict(pd.DataFrame({"k": [2.0**24]}))
+
+
 def test_several_responses():
     frame = DATA.assign(y=DATA.y.mask(DATA.index == 4)).set_index(DATA.index[::-1])[["x", "y", "z"]]
     tables = jaxreg.infer_many(model("y + log(z) ~ ."), frame, missing="drop", reduced="~ . - x")

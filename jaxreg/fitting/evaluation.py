@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxreg.arrays import Array, masked, namespace, with_rank
 from jaxreg.fitting.prediction import cheapest, features_from, linear, mean_loss
-from jaxreg.inputs.convert import column_names, in_order, is_frame, to_array
+from jaxreg.inputs.convert import column_names, in_order, is_frame, select_columns, to_array
 from jaxreg.inputs.data import Data, Missing, drops, effective_rows, read_new, without_gaps
 from jaxreg.inputs.frames import response_of
 from jaxreg.inputs.keys import Labels
@@ -29,6 +29,8 @@ def read(fit: "Fit", X: Any, y: Any, weights: Any, offset: Any, exposure: Any, *
 def read_scored(
     fit: "Fit", X: Any, y: Any, weights: Any, offset: Any, exposure: Any, missing: Missing, *, batch: bool = True
 ) -> Data:
+    if y is None and fit.schema.members is not None and fit.schema.members_are_columns:
+        y = select_columns(X, list(map(str, fit.schema.members.values))) if is_frame(X) else None
     y = response_of(X, dict(fit.schema.sources).get("y")) if y is None else y
     shape, drop = fit.status.shape if batch else (), drops(missing)
     data = read_new(fit.schema, fit.family, X, y, weights, offset, exposure, shape, drop=drop)

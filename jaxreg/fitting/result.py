@@ -154,7 +154,7 @@ class Fit:
     @property
     def label(self) -> str:
         """The family and, for a classifier, the class that is modelled, as printed results show them."""
-        response = dict(self.schema.sources).get("y")
+        response: Any = dict(self.schema.sources).get("y")
         counts = response.names[::-1] if getattr(response, "is_trials", False) else None
         return describe(self.family, counts or self.schema.classes)
 
@@ -264,7 +264,7 @@ class Fit:
         check_member(members, len(self))
         chosen = jax.tree.map(lambda leaf: leaf[members], self)
         labels = labels_of(self.schema.members, members, chosen.status)
-        return replaced(chosen, schema=replaced(self.schema, members=labels))
+        return replaced(chosen, schema=replaced(self.schema, members=labels, sources=self.schema.responses_of(members)))
 
     def __repr__(self) -> str:
         if is_traced(self) or not hasattr(self.status, "shape"):

@@ -36,7 +36,7 @@ class Features(NamedTuple):
     X: Array
     columns: tuple[str, ...] | None
     terms: Any = None  # A formula's `Terms`.
-    response: Any = None  # A formula's `Response`, or the name of the column that is its response.
+    response: tuple[Any, Any] | None = None  # A formula's `Response` or the name of its column, and its values.
 
 
 def read_features(

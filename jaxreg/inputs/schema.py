@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.arrays import Array, namespace
+from jaxreg.arrays import Array, is_traced, namespace
 from jaxreg.inputs.convert import is_frame, select_columns, to_array
 from jaxreg.inputs.keys import Labels
 from jaxreg.models.features import Polynomial
@@ -22,6 +22,7 @@ class Schema:
     terms: Any = None  # of a formula, which made the `columns`
     sources: tuple[tuple[str, Any], ...] = ()  # the arguments that were columns of X, each with its name or its terms
     members: Labels | None = None  # of a batch of groups, or of a dataframe's responses
+    members_are_columns: bool = False  # whether those responses were columns of X
 
     @property
     def feature_names(self) -> tuple[str, ...]:
@@ -38,6 +39,14 @@ class Schema:
         if term in self.names:
             return [place for place, name in enumerate(self.names) if name == term]
         return [] if self.terms is None else [self.intercept + place for place in self.terms.places_of(term)]
+
+    def responses_of(self, members: Any) -> tuple[tuple[str, Any], ...]:
+        """The `sources` of some members, if the batch has one for each of a formula's responses."""
+        response: Any = dict(self.sources).get("y")
+        several = self.members is not None and len(getattr(response, "parts", ())) > 1 and not response.is_trials
+        if not several or is_traced(members):
+            return self.sources
+        return tuple((dict(self.sources) | {"y": response[members]}).items())
 
     def read(self, X: Any, counted: np.ndarray | None = None) -> Array:
         """New rows as an array (..., m, columns). A dataframe's columns are matched by name.

@@ -97,7 +97,7 @@ class Code:
     gappy: frozenset[str]  # The inputs whose gaps the code deals with itself, as in `x.fillna(0)`.
     constants: Mapping[str, Any]  # From the formula's context, and summaries of the fit's rows such as `x.mean()`.
     state: dict[str, Any] | None  # If the code is a call of a stateful transform, what that has learned.
-    elementwise: bool  # Whether it is known to be so. Other code is probed.
+    probed: bool  # Whether it must be elementwise, and is not known to be.
 
     @property
     def variables(self) -> tuple[str, ...]:
@@ -130,7 +130,7 @@ class Code:
             if (inside := self._within_knots(inputs, rows)) is None:
                 raise
             result = self._run(inputs := inside, len(rows), state)
-        if not self.elementwise and len(rows) > 1:
+        if self.probed and len(rows) > 1:
             self._check_elementwise(inputs, result)
         return result.spread(usable)
 
@@ -155,6 +155,8 @@ class Code:
         if values.kind not in NUMBERS or ((values.data >= low) & (values.data <= high)).all():
             return None
         beyond = (values.data < low - slack(low, high - low)) | (values.data > high + slack(high, high - low))
+        with np.errstate(over="ignore"):
+            beyond &= ~np.isin(values.data, np.array([low, high], np.float32))  # New rows may be in single precision.
         if beyond.any():
             raise ValueError(
                 f"{describe(self.inputs[name])} is {values.data[beyond.argmax()]:.10g} in row {rows[beyond.argmax()]}, "

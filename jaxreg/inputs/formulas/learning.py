@@ -39,6 +39,7 @@ _SUMMARIES = list | tuple | dict | set | np.ndarray | pd.Series | pd.Index | pd.
 class Learner:
     table: Table
     context: Mapping[str, Any]
+    predicts: bool = True  # A response does not, so it may depend on other rows, as `y.rank()` does.
 
     def learn(self, node: ast.expr, rows: np.ndarray) -> tuple[Expression, Values]:
         """The expression that learns from these rows, and its values in them."""
@@ -65,13 +66,13 @@ class Learner:
         inputs = {name: source for name, source in split.inputs.items() if name in _names(tree)}
         if not inputs:
             raise ValueError(f"the term {label_of(node)} reads no column of X; make it one first")
-        elementwise = self._is_elementwise(tree, split)
+        probed = self.predicts and not self._is_elementwise(tree, split)
         if stateful and isinstance(tree, ast.Call):
             first = next(iter(inputs))
             _check_learnable(label_of(node), inputs[first], split.values[first], rows, self.function_of(node))
             tree.keywords.append(ast.keyword("_state", ast.Name("__state")))
         text = ast.unparse(_Exact(self, split).visit(tree))
-        code = Code(label_of(node), text, inputs, gappy, constants, {} if stateful else None, elementwise)
+        code = Code(label_of(node), text, inputs, gappy, constants, {} if stateful else None, probed)
         return code, code.apply({name: split.values[name] for name in inputs}, rows, learn=True)
 
     def function_of(self, node: ast.AST) -> Any:

@@ -1,5 +1,6 @@
 """Both sides of a formula, learned from the same rows."""
 
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from jaxreg.inputs.formulas.responses import Response
 from jaxreg.inputs.formulas.syntax import column_of, columns_in, parse_responses, parse_terms
 from jaxreg.inputs.formulas.terms import Terms
 from jaxreg.inputs.formulas.variables import Table
+from jaxreg.inputs.frames import column
 from jaxreg.models.quoting import Sides
 
 
@@ -24,8 +26,8 @@ def read_formula(
     drop: bool,
     binomial: bool = False,
     batch: bool = False,
-) -> tuple[np.ndarray, Terms, Response | str | None]:
-    """The design, its terms and the response, which is given by its name if it is just a column.
+) -> tuple[np.ndarray, Terms, tuple[Response | str, Any] | None]:
+    """The design, its terms, and any response with its values. One that is just a column is given by its name.
 
     A dot leaves out the response and the columns that are `taken` by other arguments.
     """
@@ -39,10 +41,13 @@ def read_formula(
         terms, design, _ = Terms.learn(parsed, learner, rows, drop=drop)
         return design, terms, None
 
-    response, rows = Response.learn(nodes, learner, rows, binomial=binomial, batch=batch, drop=drop)
+    learn_response = functools.partial(
+        Response.learn, nodes, Learner(table, context, predicts=False), binomial=binomial, batch=batch, drop=drop
+    )
+    response, rows = learn_response(rows)
     terms, design, rows = Terms.learn(parsed, learner, rows, drop=drop)
     if len(nodes) == 1 and (name := column_of(nodes[0])) is not None and table.is_named:
-        return design, terms, name
+        return design, terms, (name, column(table.frame, name))
     if any(part.has_learned for part in response.parts):
-        response, _ = Response.learn(nodes, learner, rows, binomial=binomial, batch=batch, drop=drop)
-    return design, terms, response
+        response, _ = learn_response(rows)
+    return design, terms, (response, response.read(table.frame, rows))

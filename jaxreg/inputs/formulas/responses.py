@@ -52,16 +52,27 @@ class Response:
         variables = dict.fromkeys(name for part in parts for name in part.variables)
         return cls(tuple(learner.table.variables[name] for name in variables), names, parts, is_trials), rows
 
-    def read(self, X: Any) -> Any:
-        """A series, a dataframe of several, or `Trials`. A category keeps the order of its levels."""
+    def read(self, X: Any, rows: np.ndarray | None = None) -> Any:
+        """A series, a dataframe of several, or `Trials`. A category keeps the order of its levels.
+
+        A response is missing outside the `rows`. Counts are read everywhere, since they give the rows their weights.
+        """
         table = Table(X, self.recorded)
-        rows = np.arange(table.n_rows)
-        values = [part.evaluate(table, rows) for part in self.parts]
+        chosen = np.full(table.n_rows, rows is None or self.is_trials)
+        chosen[[] if rows is None else rows] = True
+        values = [part.evaluate(table, np.flatnonzero(chosen)).spread(chosen) for part in self.parts]
         if self.is_trials:
             return Trials.of(*map(_numbers, values))
         index = table.frame.index if isinstance(table.frame, pd.DataFrame) else None
         frame = pd.DataFrame(dict(zip(self.names, map(_labels_or_numbers, values), strict=True)), index)
         return frame if len(values) > 1 else frame.iloc[:, 0]
+
+    def __getitem__(self, members: Any) -> "Response":
+        """The responses of these members of a batch."""
+        places = np.ravel(np.arange(len(self.parts))[members])
+        names, parts = (tuple(own[place] for place in places) for own in (self.names, self.parts))
+        read = {name for part in parts for name in part.variables}
+        return Response(tuple(own for own in self.recorded if own.name in read), names, parts, is_trials=False)
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Response) and fingerprint(self) == fingerprint(other))

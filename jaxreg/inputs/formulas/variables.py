@@ -165,13 +165,15 @@ def find_levels(labels: Sequence[Any], levels: Sequence[Any]) -> np.ndarray:
     for place, level in enumerate(levels):
         by_meaning[_meaning(level, dates=dates)].append(place)
     floats = np.array([level if isinstance(level, float) else np.nan for level in levels])
+    with np.errstate(over="ignore", invalid="ignore"):  # A dose of 0.1 may come as float32, but an id must be exact.
+        singles = np.where(floats % 1 == 0, floats, floats.astype(np.float32))
     for index in np.flatnonzero(found < 0):
         label = labels[index]
         candidates = by_meaning[_meaning(label, dates=dates)]
         if isinstance(label, str):  # Two different texts are always two levels.
             candidates = [place for place in candidates if not isinstance(levels[place], str)]
         elif isinstance(label, float) and math.isfinite(label) and not candidates:
-            candidates = np.flatnonzero(abs(floats - label) <= ROUNDING * abs(label)).tolist()
+            candidates = np.flatnonzero((abs(floats - label) <= ROUNDING * abs(label)) | (singles == label)).tolist()
         if len(candidates) > 1:
             raise ValueError(f"{label!r} could be any of {[levels[place] for place in candidates]}")
         found[index] = candidates[0] if candidates else -1
