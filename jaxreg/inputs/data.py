@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, replaced, with_rank
 from jaxreg.inputs.convert import check_same_index, column_names, in_order, is_frame, to_array
-from jaxreg.inputs.frames import column, counted_rows, is_missing, named, read_features, response_of
+from jaxreg.inputs.frames import column, counted_rows, is_missing, named, read_features
 from jaxreg.inputs.keys import Labels
 from jaxreg.inputs.labels import Classes, encode, find_classes, is_classifier, to_labels
 from jaxreg.inputs.route import Route
@@ -57,7 +57,7 @@ def read_data(
     options = {"intercept": model.intercept, "binomial": isinstance(model.family, Binomial), "batch": batch}
     X, columns, terms, response = read_features(frame, model.features, arguments, drop=drop, **options)
     y, weights, offset, exposure, *others = given.values()
-    y = y if response is None else response_of(frame, response)
+    y = y if response is None else response[1]
     if X is None or y is None:
         raise ValueError("X and y are both required, unless a Formula names the response")
     if not 1 <= X.ndim <= 2 + batch:
@@ -73,7 +73,7 @@ def read_data(
         data = data._replace(weights=_without(data.weights, [data.y, *data[3:]], [], X.shape[1], batch=True))
     sources: dict[str, Any] = {name: value for name, value in arguments.items() if isinstance(value, str)}
     sources |= {"groups": names} if len(names := named(frame, labels.get("groups"))) > 1 else {}
-    sources |= {} if response is None else {"y": response}
+    sources |= {} if response is None else {"y": response[0]}
     intercept = bool(model.intercept) if terms is None else terms.intercept
     has_offset = offset is not None or exposure is not None
     return data, Schema(
@@ -101,7 +101,9 @@ def with_responses(schema: Schema, X: Any, y: Any, size: int) -> Schema:
     else:
         several = len(response.names) > 1 and not response.is_trials
         names = Labels(("response",), (np.array(response.names, object),)) if several else None
-    return replaced(schema, members=names) if names and len(names.values) == size else schema
+    if not names or len(names.values) != size:
+        return schema
+    return replaced(schema, members=names, members_are_columns=bool(named(X, y)))
 
 
 def _weighted_by_trials(y: Any, weights: Any, *, batch: bool) -> tuple[Any, Any]:
