@@ -231,7 +231,7 @@ def _chances(y_true: Any, y_pred: Any, weights: Any, classes: Any = None) -> tup
             raise ValueError(f"y_pred has {n_classes} columns, but there are {len(classes)} labels; pass classes=")
         if _anywhere(lambda own: abs(own.sum(-1) - 1) > 1e-3, chances):
             raise ValueError("each row of y_pred must hold probabilities that sum to 1")
-        chances = to_array("y_pred", in_order(y_pred, classes)) if is_frame(y_pred) else chances
+        chances = np.asarray(to_array("y_pred", in_order(y_pred, classes))) if is_frame(y_pred) else chances
         rows = _Rows.read(encode(labels, classes), chances[..., 0], weights)
         y = rows.y[..., None] == xp.arange(n_classes, dtype=rows.y.dtype).reshape(*(1,) * rows.y.ndim, -1)
         y = xp.where(y.any(-1, keepdims=True), y.astype(rows.y.dtype), np.nan)

@@ -435,6 +435,16 @@ def test_a_level_that_a_group_lacks():
         assert np.isfinite(fits.score(rows, weights=new.g != "c")).all()
 
 
+@pytest.mark.parametrize("groups", ["code", "month", ["code", "month"]])
+def test_groups_are_found_after_a_trip_through_a_file(groups):
+    frame = DATA.assign(code=np.where(DATA.a, "01", "007"), month=DATA.t.dt.to_period("M").dt.to_timestamp())
+    fits = jaxreg.fit_groups(model("y ~ 1"), frame, groups=groups)
+    again = pd.read_csv(io.StringIO(frame.to_csv()))
+    np.testing.assert_allclose(fits.predict(again), frame.groupby(groups).y.transform("mean"))
+    with pytest.raises(ValueError, match="the fit has no"):
+        fits.predict(again.assign(code=2, month="2020-01-02"))
+
+
 def test_an_id_as_a_category_is_refused_at_once():
     frame = pd.DataFrame({"id": np.arange(100_000) % 20_000, "y": 0.0})
     tracemalloc.start()

@@ -11,6 +11,7 @@ import numpy as np
 from jaxreg.arrays import Array, is_traced
 from jaxreg.inputs.convert import is_frame
 from jaxreg.inputs.frames import is_missing, is_present
+from jaxreg.inputs.levels import find_levels
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,10 +40,12 @@ class Labels:
         return self.columns[0] if len(self.columns) == 1 else np.fromiter(self._keys(), object)
 
     def places(self, others: "Labels") -> np.ndarray:
-        """Of the `others` among these."""
-        places = {key: place for place, key in enumerate(self._keys())}
+        """Of the `others` among these, even if a file has changed their type."""
+        places, keys = {key: place for place, key in enumerate(self._keys())}, others._keys()
+        if len(others.columns) == len(self.columns) and not all(map(places.__contains__, keys)):
+            keys = Labels(self.titles, tuple(map(_retyped, others.columns, self.columns)))._keys()
         try:
-            return np.array([places[key] for key in others._keys()], np.int32)
+            return np.array([places[key] for key in keys], np.int32)
         except KeyError as error:
             raise ValueError(f"the fit has no {' and '.join(self.titles)} {error.args[0]!r}") from None
 
@@ -149,6 +152,13 @@ def _by_hashing(name: str, labels: list[Any]) -> tuple[np.ndarray, np.ndarray]:
     ):
         values = np.array(distinct)
     return np.fromiter(map(places.__getitem__, labels), np.int32, len(labels)), values
+
+
+def _retyped(column: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Replace each label by the known one that it stands for, if there is one."""
+    labels, levels = _comparable(column), list(dict.fromkeys(_comparable(known)))
+    places = find_levels(labels, levels)
+    return np.fromiter((own if at < 0 else levels[at] for own, at in zip(labels, places, strict=True)), object)
 
 
 def _comparable(column: np.ndarray) -> list[Any]:

@@ -12,7 +12,7 @@ from jaxreg.inputs.formulas.expressions import Expression, describe
 from jaxreg.inputs.formulas.learning import times_refusal
 from jaxreg.inputs.formulas.transforms import Categories
 from jaxreg.inputs.formulas.values import LABELS, NUMBERS, TIMES, Values, categorical
-from jaxreg.inputs.formulas.variables import find_levels
+from jaxreg.inputs.levels import find_levels
 
 N_LISTED = 5
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxreg.inputs.formulas.values import MAX_EXACT
+from jaxreg.inputs.levels import MAX_EXACT
 
 OPERATORS = {
     "Add": operator.add,

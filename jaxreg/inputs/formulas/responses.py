@@ -13,7 +13,8 @@ from jaxreg.inputs.formulas.factors import level_codes
 from jaxreg.inputs.formulas.learning import Learner, times_refusal
 from jaxreg.inputs.formulas.syntax import label_of
 from jaxreg.inputs.formulas.values import NUMBERS, TIMES, Values, categorical
-from jaxreg.inputs.formulas.variables import Table, Variable, find_levels
+from jaxreg.inputs.formulas.variables import Table, Variable
+from jaxreg.inputs.levels import find_levels
 from jaxreg.inputs.trials import Trials
 from jaxreg.models.fingerprints import fingerprint
 

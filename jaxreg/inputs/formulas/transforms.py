@@ -10,7 +10,7 @@ from formulaic.materializers.types import FactorValues
 from formulaic.materializers.types.factor_values import FactorValuesMetadata
 from formulaic.transforms import TRANSFORMS, stateful_transform
 
-from jaxreg.inputs.formulas.variables import ROUNDING
+from jaxreg.inputs.levels import ROUNDING
 
 
 @dataclasses.dataclass

@@ -14,7 +14,6 @@ from formulaic.materializers.types.factor_values import FactorValuesMetadata
 
 Kind = Literal["real", "integer", "boolean", "text", "category", "date", "duration", "matrix", "dict"]
 NUMBERS, LABELS, TIMES = ("real", "integer", "boolean"), ("text", "category"), ("date", "duration")
-MAX_EXACT = 2**53  # A float holds every integer up to this.
 _PLAIN = FactorValuesMetadata()
 
 
