@@ -258,18 +258,13 @@ class Reference:
         if np.isinf(fit.theta):
             return float(max(self.share @ ((self.y - np.exp(eta)) ** 2 - self.y), 0))
 
+        def row_score(theta, y, mean):
+            digammas = mpmath.digamma(y + theta) - mpmath.digamma(theta)
+            return digammas - mpmath.log1p(mean / theta) + (mean - y) / (mean + theta)
+
         def score(theta):
-            rows = zip(*(part.astype(float) for part in (self.share, self.y, np.exp(eta))), strict=True)
-            return sum(
-                w
-                * (
-                    mpmath.digamma(y + theta)
-                    - mpmath.digamma(theta)
-                    - mpmath.log1p(mean / theta)
-                    + (mpmath.mpf(mean) - y) / (mean + theta)
-                )
-                for w, y, mean in rows
-            )
+            rows = zip(*(part.astype(float) for part in (self.share, self.y, eta)), strict=True)
+            return sum(share * row_score(theta, y, mpmath.exp(own)) for share, y, own in rows)
 
         with mpmath.workdps(40):
             theta = mpmath.mpf(float(fit.theta))
@@ -309,6 +304,13 @@ def fault(kind, model, data, fit, accuracy):
         if (optimum := reference.solve(params, number)) is None:
             return "OK without an optimum"
         condition = max(optimum.condition, reference.condition)
+        if reference.l1.any() and eps * condition > 1e-6 and eps < 1e-10:  # Rounding decides which copy a lasso keeps.
+            return None
+        if (
+            model.family.quadratic and not model.penalty
+        ):  # Least squares amplifies the rounding of its residuals twice over.
+            residuals = np.sqrt(reference.share @ (reference.y - reference.design @ params[0]) ** 2)
+            condition *= max(condition * residuals / max(abs(params[0, 1:] * reference.spread).max(), residuals), 1)
         allowed, error = accuracy + min(100 * eps * condition, 1e-4), reference.error(params, optimum, eps)
         if optimum.unique and not error <= allowed:
             return f"OK with error {error:.0e} at condition {condition:.0e}"

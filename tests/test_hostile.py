@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
-from hostile import KINDS, Data, fault, hostile
+from hostile import KINDS, Data, Reference, fault, hostile
 
 import jaxreg
 from jaxreg import L1, L2, ElasticNet, Model
@@ -112,3 +112,86 @@ def faults(route, case, seeds):
     for place, (own, data, fit, accuracy) in enumerate(results):
         if found := fault(kind, own, data, fit, accuracy):
             yield f"seed {seeds[place * len(seeds) // len(results)]} {data.vices}: {found}"
+
+
+# Each is a route, a case, and how many datasets it gets by default. On request, each gets twenty times as many.
+QUICK = [
+    *(("alone", name, 25) for name in KINDS),
+    *(("alone", case, 25) for case in ("gaussian+lasso", "binomial+lasso+raw", "binomial+firth", "poisson+positive")),
+    ("own_designs", "binomial", 50),
+    ("own_designs", "gaussian+lasso", 50),
+    ("shared_design", "poisson", 15),
+    ("shared_design", "gaussian+lasso", 15),
+    ("in_groups", "gaussian", 50),
+    ("in_float32", "binomial", 50),
+    ("along_a_path", "gaussian+lasso", 25),
+    ("along_a_path", "binomial+net", 15),
+]
+PENALISED = ("gaussian", "binomial", "poisson", "gamma", "huber-fixed")
+SLOW = [
+    *((route, name, 10) for route in ("own_designs", "shared_design", "traced", "in_float32") for name in KINDS),
+    *(
+        (route, f"{name}+{option}", 5)
+        for route in ("alone", "own_designs")
+        for name in PENALISED
+        for option in ("lasso", "ridge", "net+raw", "groups", "positive")
+    ),
+    *(("in_groups", name, 10) for name in ("binomial", "poisson", "quantile")),
+    *(("along_a_path", case, 10) for case in ("gaussian+ridge", "binomial+ridge", "poisson+lasso")),
+    *(("alone", case, 5) for case in ("quantile+lasso", "multinomial+lasso", "binomial+fista", "gaussian+newton")),
+    *(("shared_design", f"{case}+many-columns", 2) for case in ("binomial", "gaussian+lasso", "binomial+lasso")),
+    *((route, "quantile+many-rows", 2) for route in ("alone", "shared_design")),
+    *(("long_design", name, 1) for name in ("gaussian", "binomial", "poisson")),
+]
+
+
+@pytest.mark.timeout(1200 if EXHAUSTIVE else 300)
+@pytest.mark.parametrize(("route", "case", "count"), QUICK + SLOW * EXHAUSTIVE)
+def test_hostile_data(route, case, count):
+    assert list(faults(route, case, range(count * (20 if EXHAUSTIVE else 1)))) == []
+
+
+def clean(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(200, 5))
+    return X, rng.logistic(size=200) < X @ [0.8, -0.5, 0.3, 0, 0]
+
+
+def test_a_far_out_row_does_not_end_a_fit_early():
+    X, y = clean(18)
+    X[0, :2] = 99999
+    np.testing.assert_allclose(jaxreg.fit(Model(jaxreg.Binomial()), X, y).coef[:2], [0.98387, -0.19324], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["binomial", "poisson"])
+def test_nor_a_batch_nor_a_scan(name):
+    kind, model, datasets = KINDS[name], Model(KINDS[name].family), []
+    for X, y in map(clean, range(20)):
+        X[0, :2] = 999999
+        datasets.append(Data(X, 1.0 * y, np.ones(200), ()))
+    for _, data, fit, accuracy in own_designs(model, datasets):
+        assert fit.ok
+        assert fault(kind, model, data, fit, accuracy) is None
+        scanned = jaxreg.scan(model, data.X[:, 1:], data.y, data.X[:, :1], test="wald")
+        assert scanned.coef[0] == pytest.approx(fit.coef[0], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["binomial", "quantile", "huber"])
+def test_one_heavy_weight_is_an_ordinary_fit(name):
+    X, y = clean(1)
+    y = 1.0 * y if name == "binomial" else X[:, 0] + np.random.default_rng(1).normal(size=200)
+    data, model = Data(X, y, np.append(1e9, np.ones(199)), ()), Model(KINDS[name].family)
+    assert fault(KINDS[name], model, data, jaxreg.fit(model, X, y, weights=data.weights), 1e-8) is None
+
+
+def test_a_lasso_on_near_copies():
+    model, datasets = Model(penalty=L1(0.01)), []
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        X, y = rng.normal(size=(60, 4)), rng.normal(size=60)
+        X[:, 1], y[:2] = X[:, 0] + 1e-5 * X[:, 1], 1e6
+        datasets.append(Data(X, y, np.ones(60), ()))
+    for _, data, fit, accuracy in alone(model, datasets):
+        reference = Reference(KINDS["gaussian"], model, data)
+        assert fit.status == jaxreg.Status.OK
+        assert reference.error(fit.params[None], reference.solve(fit.params[None]), 0.0) <= accuracy

@@ -12,6 +12,7 @@ from jaxreg.inputs.data import Data, Missing, drops, effective_rows, read_new, w
 from jaxreg.inputs.frames import response_of
 from jaxreg.inputs.keys import Labels
 from jaxreg.inputs.labels import Classes, decode
+from jaxreg.inputs.rounding import null_tolerance
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.values import check_values
 from jaxreg.models.families.base import ANY, POSITIVE, Family
@@ -87,7 +88,7 @@ def estimable(fit: "Fit", X: Array) -> Array:
     null_vector = classes_first(fit, route.cast((fit.centred or fit).null_vector))
     change = linear(null_vector, features, fit.schema.intercept)
     magnitude = linear(abs(null_vector), abs(features), fit.schema.intercept)
-    determined = abs(change) <= float(np.finfo(route.dtype).eps) ** 0.5 * magnitude
+    determined = abs(change) <= null_tolerance(X, route.dtype) * magnitude
     return masked(fit.ok, determined.all(0) if fit.family.class_shape else determined, False)
 
 

@@ -10,6 +10,7 @@ from jax import lax
 from jaxreg.arrays import Array, T
 from jaxreg.backend import current
 from jaxreg.inputs.data import Data, effective_rows
+from jaxreg.inputs.rounding import without_rounding
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.schema import Schema
 from jaxreg.inputs.values import check_rounding
@@ -47,11 +48,14 @@ def build_problem(
     weights, offset = effective_rows(family, data, route)
     if route.on_host and not current().has_float64:
         check_rounding(data, schema, family)
+    X = data.X
+    if route.on_host and route.dtype == np.float64 and l1 is None and l2 is None:
+        X = without_rounding(X, weights, schema.intercept)
     solver = model.solver or _DEFAULTS
     wide = (l1 is not None or bounds is not None) and layout.n_columns > 2 * n
     large = family.n_predictors > 1 and layout.n_coef > MAX_HESSIAN_SIDE
     problem = Problem(
-        X=route.lazily(data.X),
+        X=route.lazily(X),
         y=route.lazily(data.y),
         weights=weights,
         offset=offset,

@@ -40,12 +40,13 @@ class NegativeBinomial(GLM):
 
     def loss(self, eta: Array, y: Array) -> Array:
         # This is the divergence of y and that of theta, each from its share of their sum. Neither is negative.
+        eta, beyond = self._capped(eta)
         mean, dispersion = self.mean(eta), self._dispersion
         gap = (mean - y) * (1 / (1 + dispersion * mean))
         log_ratio, remainder = _log_terms(dispersion, mean, y)
         log_mean = self.functions.log_mean(jnp.where((y == 0) & (mean == 0), 1, eta))
         of_y = deviances.divergence(y, gap, deviances.log_or_zero(y) - log_mean - log_ratio)
-        return of_y - dispersion * gap * (gap * remainder)
+        return of_y - dispersion * gap * (gap * remainder) + gap * beyond
 
     def score(self, eta: Array, y: Array) -> Array:
         # Any deviance shrinks with theta. This is the negative log-likelihood, less Poisson's at the mean y.
@@ -53,12 +54,12 @@ class NegativeBinomial(GLM):
         return self.loss(eta, y) + (Poisson().saturated(y, ones) - self.saturated(y, ones) if self.estimates else 0)
 
     def slope(self, eta: Array, y: Array) -> Array:
-        mean = self.mean(eta)
+        mean = self.mean(self._capped(eta)[0])
         return (mean - y) / (1 + self._dispersion * mean) * self._stretch(eta)
 
     def curvature(self, eta: Array, y: Array) -> Array:
         # Under a link with an edge this is the expected curvature, which keeps steps from jamming against it.
-        mean = self.mean(eta)
+        mean = self.mean(self._capped(eta)[0])
         inflation = 1 + self._dispersion * mean
         expected = mean / inflation * jnp.square(self._stretch(eta))
         return expected * (1 + self._dispersion * y) / inflation if self.link == "log" else expected
@@ -91,12 +92,13 @@ class NegativeBinomial(GLM):
 
     def nuisance_slope(self, eta: Array, y: Array) -> Array:
         """Of the negative log-likelihood."""
+        eta, beyond = self._capped(eta)
         dispersion, mean = self._dispersion, self.mean(eta)
         residual = (y - mean) / (1 + dispersion * mean)
         shrink = 1 / (1 + dispersion * y)
         tails = _digamma_tail(dispersion) - shrink * shrink * _digamma_tail(dispersion * shrink)
         tails = jnp.where(y == 0, 0, tails)  # Their rounding would swamp all else in a heavy row of a tiny mean.
-        return residual * residual * _log_terms(dispersion, mean, y)[1] + y * shrink / 2 + tails
+        return residual * residual * (_log_terms(dispersion, mean, y)[1] - beyond) + y * shrink / 2 + tails
 
     def estimate(self, eta: Array, y: Array, average: Function) -> Array:
         """By the secant method, kept inside a bracket."""
@@ -112,28 +114,32 @@ class NegativeBinomial(GLM):
             curvature = jnp.where(first, 0.5 / jnp.square(unit), secant)
             low = jnp.where(slope < 0, last.point, last.low)
             high = jnp.where(slope < 0, last.high, last.point)
-            # The first curvature is a guess, so the first step is long enough to measure it, whatever the guess.
-            least = jnp.where(first, eps**0.5 * (last.point + finest), 0)
+            # A guess or a long secant says little of the curvature here, so the step is long enough to measure it.
+            local = ~first & (jnp.abs(last.point - last.before) <= last.point / 8 + 2 * eps**0.5 * finest)
+            least = jnp.where(local, 0, eps**0.5 * (last.point + finest))
             aimed = jnp.maximum(last.point - jnp.sign(slope) * jnp.maximum(jnp.abs(slope / curvature), least), 0)
             between = jnp.where(low > 0, jnp.sqrt(low * high), high / 8)
-            trusted = (curvature > 0) & (aimed >= low) & (aimed <= high)
+            trusted = (curvature > 0) & ((aimed > low) | (aimed == last.point)) & (aimed <= high)
             new = jnp.where(trusted, aimed, jnp.where(high < jnp.inf, between, 8 * last.point + unit))
             new = jnp.where(last.moving, new, last.point)
-            # A long secant says little of the slope here.
-            local = ~first & (jnp.abs(last.point - last.before) <= new / 8)
             precision = jnp.where(trusted & local, eps**0.45, jnp.full_like(new, eps**0.8))
             moving = jnp.abs(new - last.point) > precision * (new + finest)
             return _Search(new, last.point, slope, low, high, moving, last.count + 1)
 
         start = self._dispersion
         search = _Search(start, start, start, 0 * start - 1, start + jnp.inf, start + unit < jnp.inf, jnp.int32(0))
-        return lax.while_loop(
-            lambda last: last.moving.any() & (last.count < MAX_ESTIMATION_STEPS), advance, search
-        ).point
+        end = lax.while_loop(lambda last: last.moving.any() & (last.count < MAX_ESTIMATION_STEPS), advance, search)
+        return jnp.where(end.moving, jnp.nan, end.point)
 
     @property
     def _dispersion(self) -> Array:
         return self.nuisance if self.theta is None else 1 / self.theta
+
+    def _capped(self, eta: Array) -> tuple[Array, Array]:
+        """Eta up to where the mean's square nears overflow, and what lies beyond. There the loss is a straight line."""
+        xp = namespace(eta)
+        capped = xp.minimum(eta, 0.45 * math.log(xp.finfo(eta.dtype).max)) if self.link == "log" else eta
+        return capped, xp.where(eta > capped, eta - capped, 0)
 
     def _stretch(self, eta: Array) -> Array:
         """The slope of the mean's logarithm."""

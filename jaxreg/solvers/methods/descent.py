@@ -10,11 +10,12 @@ from jaxreg.arrays import Array
 from jaxreg.linalg.conjugate import solve_symmetric
 from jaxreg.linalg.designs import SharedDesign
 from jaxreg.models.families.base import Family
-from jaxreg.solvers.methods.newton import Limits, Outcome
+from jaxreg.solvers.methods.newton import TRUST, Limits, Outcome
 from jaxreg.solvers.objective.penalised import Objective
 from jaxreg.solvers.objective.response import Response
 from jaxreg.solvers.objective.rows import Rows
 from jaxreg.solvers.objective.separable import Separable
+from jaxreg.solvers.precision import ROW_SLACK
 from jaxreg.solvers.problem import Descent
 
 MAX_CONJUGATE_STEPS = 500
@@ -59,7 +60,9 @@ def descend(objective: Objective, descent: Descent, start: Array, response: Resp
 
         def judge() -> tuple[Array, Array, Array]:
             step = _newton_step(rows, term, state.coef, gradient)
-            error = objective.measure(state.coef, step, response)[0][0]
+            shift = objective.shift(state.coef, step, response)[0]
+            error = jnp.maximum(objective.measure(state.coef, step, response)[0][0], shift / ROW_SLACK)
+            error = jnp.maximum(error, limits.tol[0] * shift / TRUST)  # See `newton` for what these tests guarantee.
             return step, error, residual * jnp.clip(limits.tol[0] / error, 1e-3, 0.5)
 
         def on_minibatch(count: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:

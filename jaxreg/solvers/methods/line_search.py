@@ -53,5 +53,7 @@ def search(slope: Callable[[Array], Array], first_slope: Array, longest: Array) 
         )
 
     one = jnp.ones_like(first_slope)
-    start = _Bracket(one, 0 * one, jnp.inf * one, jnp.asarray(False), ~(first_slope < 0), jnp.int32(0))
+    start = _Bracket(
+        jnp.minimum(one, longest), 0 * one, jnp.inf * one, jnp.asarray(False), ~(first_slope < 0), jnp.int32(0)
+    )
     return lax.while_loop(lambda last: ~last.done, advance, start).length

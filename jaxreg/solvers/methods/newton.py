@@ -160,7 +160,7 @@ def minimise(
         first = (gradient * step).sum(0) + objective.penalty_slope(coef, step)
         # A stretched step overshoots in the coefficients that have already converged, so the next is not stretched.
         longest = jnp.where((turn % 2 == 0) & (convex and not objective.problem.proximal), MAX_STRETCH, 1.0)
-        return step * search(slope, jnp.where(wanted, first, 0)[0], longest)
+        return step * search(slope, jnp.where(wanted, first, 0)[0], jnp.fmin(longest, rows.longest(coef, step)[0]))
 
     def evaluate(coef: Array, nuisance: Array | None, precise: Array) -> tuple[Array, Array, Array | None]:
         def on(data: Rows, *, valued: bool) -> tuple[Array, Array, Array | None]:

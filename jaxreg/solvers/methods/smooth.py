@@ -87,14 +87,14 @@ class NewtonStepper(NamedTuple):
 
         coupling, curvature = jax.jvp(gradients, (point.nuisance,), (jnp.ones_like(point.nuisance),))[1]
         carried = apply(inverse, coupling)
-        pivot = jnp.maximum(curvature - (coupling * carried).sum(0), curvature / MAX_OPTIMISM**2)
+        pivot = jnp.maximum(curvature - (coupling * carried).sum(0), 1e-6 * curvature)
         correction = carried * ((coupling * step).sum(0) / pivot)[None]
         return step + jnp.where(((point.nuisance > 0) & (pivot > 0))[None] & jnp.isfinite(correction), correction, 0)
 
     def judge(self, model: Inverse, size: Array, rate: Array, tol: Array) -> Verdict:
         if self.reuse is None:
             # Firth's Hessian is only a stand-in, so a slow direction may hide behind a fast one.
-            least = SAFETY if self.objective.problem.firth else 0.1
+            least = 15 if self.objective.problem.firth else 0.1
             error = size * jnp.maximum(2 * rate / (1 - jnp.minimum(rate, 0.9)), least)
             stale = (size > SMALL_STEP) | (rate > 0.3) | (not self.thrifty)
             return Verdict(error, size * rate * jnp.maximum(2 * rate, 0.1), stale, model.condition)

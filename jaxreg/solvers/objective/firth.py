@@ -9,6 +9,8 @@ from jaxreg.arrays import Array
 from jaxreg.linalg.inverse import invert, log_determinant, with_unit_diagonal
 from jaxreg.solvers.objective.rows import Rows
 
+MAX_MOVE = 8.0  # of eta in one step, on a row of leverage 1
+
 
 @dataclasses.dataclass(frozen=True)
 class FirthRows(Rows):
@@ -17,7 +19,11 @@ class FirthRows(Rows):
     strength: Array  # (B,): one over the total weight
 
     def gradient(self, coef: Array) -> Array:
-        return self._augmented_sum(coef, Rows._gradient)
+        def term(rows: Rows, eta: Array, trials: Array) -> Array:
+            halves = rows.replace(y=jnp.full_like(rows.y, 0.5)).each("slope", eta)
+            return rows.design.transposed_times(rows._weighted(rows.each("slope", eta)) + trials * halves)
+
+        return self._sum_with_trials(coef, term)
 
     def value(self, coef: Array) -> Array:
         # Measured from the greatest information that the design can have, the penalty does not depend on units.
@@ -32,20 +38,26 @@ class FirthRows(Rows):
         return self.value(coef), self.gradient(coef)
 
     def hessian(self, coef: Array, clipped: Array | None = None) -> Array:
-        return self._augmented_sum(coef, lambda rows, eta: rows.gram(rows._curvatures(eta, None)))
+        def term(rows: Rows, eta: Array, trials: Array) -> Array:
+            return rows.gram(rows.replace(weights=rows.weights + trials)._curvatures(eta, None))
 
-    def _information(self, coef: Array) -> Array:
-        return with_unit_diagonal(Rows.hessian(self, coef))
+        return self._sum_with_trials(coef, term)
 
-    def _augmented_sum(self, coef: Array, function: Callable[[Rows, Array], Array]) -> Array:
-        inverse = invert(self._information(coef))
+    def longest(self, coef: Array, step: Array) -> Array:
+        """Far down its tail, a row of high leverage would leave no information by which to steer back."""
+
+        def term(rows: Rows, _: Array, trials: Array) -> Array:
+            return (trials * jnp.square(rows.design.times(step))).sum(rows.design.row_axis)
+
+        return MAX_MOVE * jnp.sqrt(self.strength / self._sum_with_trials(coef, term))
+
+    def _sum_with_trials(self, coef: Array, function: Callable[[Rows, Array, Array], Array]) -> Array:
+        """Add up `function(rows, eta, trials)`, where `trials` are the weights of the extra ones."""
+        inverse = invert(with_unit_diagonal(Rows.hessian(self, coef)))
         strength = self.strength.astype(self.y.dtype)
 
         def term(rows: Rows, eta: Array) -> Array:
             leverages = rows._curvatures(eta, None) * rows.design.forms(inverse)
-            trials = jnp.expand_dims(strength, rows.design.row_axis) * leverages
-            weights = rows.weights + trials
-            y = (rows.weights * rows.y + trials / 2) / jnp.where(weights == 0, 1, weights)
-            return function(rows.replace(y=y, weights=weights), eta)
+            return function(rows, eta, jnp.expand_dims(strength, rows.design.row_axis) * leverages)
 
         return self._sum(coef, term)

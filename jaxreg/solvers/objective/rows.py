@@ -131,6 +131,10 @@ class Rows:
         shifts = jnp.where(lax.broadcast_to_rank(self.weights, eta.ndim) == 0, 0, jnp.abs(move) / room)
         return shifts.reshape(-1, *shifts.shape[-2:]).max((0, 1 + axis)).astype(coef.dtype)
 
+    def longest(self, coef: Array, step: Array) -> Array:
+        """The greatest multiple (B,) of a `step` that is safe to take."""
+        return jnp.full_like(step[0], jnp.inf)
+
     def reaches_edge(self, coef: Array) -> Array:
         """Whether any row's mean is on or beyond the edge of its range. An infinite loss there keeps a row off it."""
         low, high = self.family.eta_range
