@@ -1,4 +1,4 @@
-"""On hostile data a fit is as accurate as the manual says, or has a failure status; and a well-posed one is not refused."""
+"""On hostile data a fit is as accurate as the manual says or has a failure status, and no sound one is refused."""
 
 import dataclasses
 import os

@@ -54,7 +54,8 @@ class ProximalStepper(NamedTuple):
         shape = jax.eval_shape(self.rows.curvatures, start).shape if self.matrix_free else (k, k, width)
         zero = jnp.zeros(members, start.dtype)
         twins = jnp.full((k, width), self.matrix_free and not self.exact)
-        return Quadratic(jnp.zeros(shape, dtype), jnp.zeros(width, dtype), *[zero] * 4, zero + 1, twins), True
+        hessian, norm = jnp.zeros(shape, dtype), jnp.zeros(width, dtype)
+        return Quadratic(hessian, norm, zero, zero, zero, zero, zero + 1, twins), True
 
     def build(self, model: Quadratic, point: Point) -> Quadratic:
         rows = self.rows.given(point.nuisance)
