@@ -272,10 +272,12 @@ class Reference:
             return float(abs(1e-9 * here / (near - here)) / (1 + theta / float(self.share @ self.y)))
 
 
-def well_posed(model, eps):
+def well_posed(model, data, eps):
     """The condition number below which no fit may be refused. It is less where no one basis can be orthogonal."""
+    if eps > 1e-10:  # These vices span more orders of magnitude than float32 has digits.
+        return 0 if {"code", "weights", "heavy"} & set(data.vices) else 10
     whitened = isinstance(model.penalty, L2 | Firth | None) and not model.bounds and model.family.n_predictors == 1
-    return 10 if eps > 1e-10 else 1e7 if whitened and not isinstance(model.solver, jaxreg.ProximalGradient) else 1e5
+    return 1e7 if whitened and not isinstance(model.solver, jaxreg.ProximalGradient) else 1e5
 
 
 def fault(kind, model, data, fit, accuracy):
@@ -292,7 +294,7 @@ def fault(kind, model, data, fit, accuracy):
             if optimum is None:
                 return None
             condition = max(optimum.condition, reference.condition)
-            if condition < well_posed(model, eps):
+            if condition < well_posed(model, data, eps):
                 return f"refused as {status.name} at condition {condition:.0e}"
             return None
         if not (reference.spread > 0).all() or not fit.identified.all():

@@ -127,7 +127,7 @@ QUICK = [
     ("along_a_path", "gaussian+lasso", 25),
     ("along_a_path", "binomial+net", 15),
 ]
-PENALISED = ("gaussian", "binomial", "poisson", "gamma", "huber-fixed")
+PENALISED = ("gaussian", "binomial", "poisson", "gamma", "custom")
 SLOW = [
     *((route, name, 10) for route in ("own_designs", "shared_design", "traced", "in_float32") for name in KINDS),
     *(
@@ -138,7 +138,10 @@ SLOW = [
     ),
     *(("in_groups", name, 10) for name in ("binomial", "poisson", "quantile")),
     *(("along_a_path", case, 10) for case in ("gaussian+ridge", "binomial+ridge", "poisson+lasso")),
-    *(("alone", case, 5) for case in ("quantile+lasso", "multinomial+lasso", "binomial+fista", "gaussian+newton")),
+    *(
+        ("alone", case, 5)
+        for case in ("quantile+lasso", "huber-fixed+net+raw", "multinomial+lasso", "binomial+fista", "gaussian+newton")
+    ),
     *(("shared_design", f"{case}+many-columns", 2) for case in ("binomial", "gaussian+lasso", "binomial+lasso")),
     *((route, "quantile+many-rows", 2) for route in ("alone", "shared_design")),
     *(("long_design", name, 1) for name in ("gaussian", "binomial", "poisson")),

@@ -13,6 +13,7 @@ from jax.scipy import special
 from jaxreg import arrays
 from jaxreg.arrays import Array, namespace
 from jaxreg.linalg.chunks import in_chunks
+from jaxreg.linalg.elementary import polynomial
 
 Function = Callable[[Array], Array]
 
@@ -49,6 +50,21 @@ def _normal_cdf(eta: Array) -> Array:
     return arrays.special(namespace(eta)).ndtr(eta)
 
 
+@jax.custom_jvp
+def _log_normal_cdf(eta: Array) -> Array:
+    return special.log_ndtr(eta)
+
+
+@_log_normal_cdf.defjvp
+def _log_normal_cdf_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # Far down the tail the density and the distribution cancel, so Mills's ratio comes from its asymptotic series.
+    (eta,), edge = primals, -20.0 if primals[0].dtype == jnp.float64 else -7.0
+    near, far = jnp.where(eta < edge, edge, eta), jnp.where(eta < edge, eta, edge)
+    quotient = jnp.exp(-near * near / 2 - _log_normal_cdf(near)) / math.sqrt(2 * math.pi)
+    series = -far / polynomial([1, -1, 3, -15, 105, -945, 10395, -135135, 2027025], jnp.square(1 / far))
+    return _log_normal_cdf(eta), jnp.where(eta < edge, series, quotient) * tangents[0]
+
+
 def _cloglog_mean(eta: Array) -> Array:
     xp = namespace(eta)
     return -xp.expm1(-xp.exp(xp.minimum(eta, 5)))
@@ -78,7 +94,7 @@ LINKS = {
         (0, math.inf),
     ),
     "logit": Link(special.logit, _sigmoid, jax.nn.log_sigmoid, lambda eta: jax.nn.log_sigmoid(-eta), (0, 1)),
-    "probit": Link(special.ndtri, _normal_cdf, special.log_ndtr, lambda eta: special.log_ndtr(-eta), (0, 1)),
+    "probit": Link(special.ndtri, _normal_cdf, _log_normal_cdf, lambda eta: _log_normal_cdf(-eta), (0, 1)),
     "cloglog": Link(
         lambda mean: jnp.log(-jnp.log1p(-mean)),
         _cloglog_mean,

@@ -35,7 +35,8 @@ def minimise_tile(objective: Objective, frame: Frame, response: Response, ordina
     plain = problem.family.steady and not (problem.proximal or problem.firth)
     max_steps = jnp.minimum(problem.max_steps.min(), MAX_STEADY_STEPS if plain else MAX_OTHER_STEPS)
     dtype = (rows if rough is None or problem.interior else rough).y.dtype
-    limits = Limits(problem.tol, max_steps, float(jnp.finfo(dtype).eps) ** -0.65)
+    # A loss that is not convex can have slopes far larger than its curvature, and their rounding is amplified too.
+    limits = Limits(problem.tol, max_steps, float(jnp.finfo(dtype).eps) ** (-0.45 if rows.family.indefinite else -0.65))
     if rows.family.quadratic and not problem.proximal:
         return solve_least_squares(objective, response, limits)
 
@@ -55,7 +56,7 @@ def minimise_tile(objective: Objective, frame: Frame, response: Response, ordina
 
     outcome = minimise(objective, _stepper(objective, frame, rough or rows, response), start, response, limits, rough)
     if problem.proximal and problem.spares and problem.own_hessians:
-        condition = _condition((rough or rows).given(outcome.nuisance), outcome.coef, free)
+        condition = _condition(objective, (rough or rows).given(outcome.nuisance), outcome.coef, free)
         return outcome._replace(converged=outcome.converged & (condition <= limits.max_condition))
     return outcome
 
@@ -104,9 +105,9 @@ def _stepper(objective: Objective, frame: Frame, rows: Rows, response: Response)
     return NewtonStepper(objective, rows, Reuse(frame.row_length, guess, jnp.where(cold, response.skew, 0)))
 
 
-def _condition(rows: Rows, coef: Array, free: Array) -> Array:
+def _condition(objective: Objective, rows: Rows, coef: Array, free: Array) -> Array:
     """Of the unpenalised columns, which is large if they are collinear or separate the data."""
     hessian = rows.hessian(coef, jnp.full(1, True) if rows.family.indefinite else None)
     level = diagonal(hessian).max(0)
     inverse = invert(jnp.where(free[:, None] & free[None], hessian, identity_like(hessian) * level[None, None]))
-    return (level * jnp.abs(diagonal(inverse)).max(0)).astype(coef.dtype)
+    return objective.condition(hessian, inverse).astype(coef.dtype)

@@ -25,10 +25,17 @@ from jaxreg.solvers.methods.newton import Limits, Outcome, minimise
 from jaxreg.solvers.methods.proximal import ProximalStepper
 from jaxreg.solvers.methods.smooth import NewtonStepper
 from jaxreg.solvers.objective.classes import ClassRows
-from jaxreg.solvers.objective.penalised import Objective, cold_start, standard_bounds, standard_penalties, warm_start
+from jaxreg.solvers.objective.penalised import (
+    Objective,
+    cold_start,
+    intercepts,
+    standard_bounds,
+    standard_penalties,
+    warm_start,
+)
 from jaxreg.solvers.objective.response import Response
 from jaxreg.solvers.objective.rows import Rows
-from jaxreg.solvers.precision import is_resolved
+from jaxreg.solvers.precision import WORST_ERROR, is_resolved
 from jaxreg.solvers.problem import Problem
 from jaxreg.solvers.separation import Margins, Separation, find_separation, margins_of
 
@@ -44,7 +51,7 @@ class Round(NamedTuple):
     objective: Array
     converged: Array
     resolved: Array  # within the dtype's precision
-    stuck: Array  # another round would not help
+    finished: Array  # no further round is needed, or would help
     n_steps: Array
     direction: Array  # along which the data are separated, or zero
     nuisance: Array | None
@@ -61,7 +68,7 @@ class Rounds(NamedTuple):
 
     def run(self) -> Round:
         def unfinished(last: Round) -> Array:
-            return ~(last.converged | last.stuck) & (self._steps_left(last) > 0)
+            return ~last.finished & (self._steps_left(last) > 0)
 
         if self._one_round:
             return self._advance(self._beginning())
@@ -129,32 +136,45 @@ class Rounds(NamedTuple):
             lost = (basis.kept.sum() < first_basis.kept.sum()) & (not self.problem.wide)
         coef = jnp.where(lost, last.coef, scaling.to_user(objective.standard(outcome.coef)))
         step = scaling.to_user(objective.standard(outcome.step))
-        converged, condition = outcome.converged[0], outcome.condition[0]
-        eps = float(jnp.finfo(coef.dtype).eps)
-        fair_condition = eps**-0.25
-        if last.first_basis is not None and not self._one_round:
-            # A fresh basis must confirm the fit. Among classes none may be fair, but rounding must not hold the fit.
-            converged &= condition <= (
-                1 / (16 * len(coef) * eps) if isinstance(self.rows, ClassRows) else fair_condition
-            )
+        condition = outcome.condition[0]
+        converged = outcome.converged[0] & (condition <= self._greatest_condition)
 
-        unsound = ~(outcome.condition[0] <= limits.max_condition)
+        unsound = ~(condition <= limits.max_condition)
         at_once = ~first & ~converged & (outcome.n_steps[0] == 1) & (limits.max_steps > 1)
-        stuck = lost | (unsound if self._one_round else at_once)
+        stuck = lost | (unsound if self._one_round else at_once) | (last.converged & ~self._agree(coef, last.coef))
         resolved = ~stuck & is_resolved(*self._sensitivity(objective, outcome.coef, jnp.where(converged, condition, 1)))
 
         direction = last.direction
         if not self.problem.firth and (margins := margins_of(self.design, self.rows, self.problem.intercept)):
             none = Separation(direction, jnp.asarray(False))
-            at_ease = converged & first & (condition <= fair_condition)
+            at_ease = converged & first & (condition <= self._fair_condition)
             found = lax.cond(at_ease, lambda: none, lambda: self._separation(margins, coef, step))
             # After a proof, one more round may bring the finite coefficients nearer to their limits.
             stuck |= direction.any() | (found.direction.any() & found.settled)
             direction = jnp.where(found.direction.any(), found.direction, direction)
-        n_steps = last.n_steps + outcome.n_steps[0]
-        return Round(
-            coef, outcome.objective[0], converged, resolved, stuck, n_steps, direction, outcome.nuisance, first_basis
-        )
+        # In float32, rounding can matter where no condition number shows it. So a second round must agree.
+        finished = stuck | (converged & (last.converged | (coef.dtype == jnp.float64)))
+        n_steps, value = last.n_steps + outcome.n_steps[0], outcome.objective[0]
+        return Round(coef, value, converged, resolved, finished, n_steps, direction, outcome.nuisance, first_basis)
+
+    @property
+    def _fair_condition(self) -> float:
+        return float(jnp.finfo(self.design.dtype).eps) ** -0.25
+
+    @property
+    def _greatest_condition(self) -> float:
+        """Of the Hessian at a converged fit. Beyond this, a fresh basis must confirm it."""
+        if self._one_round or self.problem.proximal:
+            return math.inf
+        if isinstance(self.rows, ClassRows):  # No basis may be fair, but rounding must not be what holds the fit.
+            return 1 / (16 * self.problem.n_coef * float(jnp.finfo(self.design.dtype).eps))
+        return self._fair_condition
+
+    def _agree(self, coef: Array, other: Array) -> Array:
+        """Whether two fits have the same standard slopes, to within the worst error that is allowed."""
+        slopes, others = (jnp.where(intercepts(self.problem), 0, self.scaling.from_user(own)) for own in (coef, other))
+        scale = jnp.maximum(jnp.abs(slopes).max(), 1e-3 * self.response.spread[0])
+        return jnp.abs(slopes - others).max() <= jnp.maximum(WORST_ERROR / 2, 2 * self.problem.tol[0]) * scale
 
     def _sensitivity(self, objective: Objective, coef: Array, condition: Array) -> tuple[Array, Array]:
         """By how much the basis amplifies rounding, and the Hessian's condition.
@@ -195,11 +215,8 @@ class Rounds(NamedTuple):
             return scaling, objective, solve_by_interior_point(objective, start, self.response, limits, exact=True)
         stepper = ProximalStepper(objective, rows, problem.matrix_free, exact=True)
         start = self._sharpened(objective, start, last.n_steps == 0)
-        return (
-            scaling,
-            objective,
-            minimise(objective, stepper, start, self.response, limits, searching=not problem.family.quadratic),
-        )
+        outcome = minimise(objective, stepper, start, self.response, limits, searching=not problem.family.quadratic)
+        return scaling, objective, outcome
 
     def _newton_steps(self, last: Round, limits: Limits) -> tuple[Scaling, Objective, Outcome, Whitening]:
         problem = self.problem
@@ -219,12 +236,8 @@ class Rounds(NamedTuple):
 
         start = matmul(for_each_class(basis.from_standard, n_classes), scaling.from_user(last.coef))
         if problem.family.box:
-            return (
-                scaling,
-                objective,
-                solve_by_interior_point(objective, start, self.response, limits, exact=True),
-                basis,
-            )
+            outcome = solve_by_interior_point(objective, start, self.response, limits, exact=True)
+            return scaling, objective, outcome, basis
         if n_classes == 1:
             # The columns may absorb an offset, or stand in for the intercept: try the nearest to a constant eta.
             guess = rows.family.first_guess(rows.y)

@@ -53,7 +53,8 @@ def solve_by_interior_point(
     force = force if program.soft is None or family.estimates else jnp.minimum(force, spread)
     unit = spread * force
     # Ties under a ridge term are resolved only as the gap's square root, and rounding then unbalances the duals.
-    balance = limits_of.eps ** (0.45 if exact and objective.l2 is not None else 0.55) * force.squeeze(axis)
+    tied = exact and objective.l2 is not None and program.soft is None
+    balance = limits_of.eps ** (0.45 if tied else 0.55) * force.squeeze(axis)
     # In standard columns, a light row's force is as the root of its weight.
     balance *= jnp.maximum(jnp.sqrt(evenness(objective)), limits_of.eps**0.3)
 
@@ -173,7 +174,8 @@ def _outcome(objective: Objective, state: _State, response: Response, limits: Li
     coef, rows, softness = state.point.coef, objective.rows, None
     if objective.l1 is not None:
         scale, _ = objective.scales(coef, response)
-        coef = jnp.where((objective.l1 > 0) & (jnp.abs(coef) <= (limits.tol * scale / 4)[None]), 0, coef)
+        slight = jnp.where((objective.l1 > 0) & (jnp.abs(coef) <= (limits.tol * scale / 4)[None]), coef, 0)
+        coef -= jnp.where((objective.shift(coef, slight, response) <= ROW_SLACK * limits.tol)[None], slight, 0)
     if rows.family.estimates:
         softness, slack = (part.squeeze(rows.design.row_axis) for part in state.point[-2:])
         softness = jnp.where(softness < limits.tol * jnp.maximum(slack, 0.1) * response.spread, 0, softness)

@@ -53,7 +53,7 @@ class ProximalStepper(NamedTuple):
         width = 1 if self.pooled else members
         shape = jax.eval_shape(self.rows.curvatures, start).shape if self.matrix_free else (k, k, width)
         zero = jnp.zeros(members, start.dtype)
-        twins = jnp.full((k, width), self.matrix_free and not self.exact)
+        twins = jnp.full((k, width), self.matrix_free and self._minds_twins(start))
         hessian, norm = jnp.zeros(shape, dtype), jnp.zeros(width, dtype)
         return Quadratic(hessian, norm, zero, zero, zero, zero, zero + 1, twins), True
 
@@ -79,7 +79,7 @@ class ProximalStepper(NamedTuple):
         vector = lax.fori_loop(0, POWER_STEPS, power_step, jnp.broadcast_to(generic, (k, len(model.norm))))
         stiffness = totals.astype(model.stiffness.dtype)
         norm = 1.1 * jnp.sqrt(jnp.square(vector).sum(0))
-        if not (self.matrix_free or self.exact):
+        if self._minds_twins(point.coef) and not self.matrix_free:
             model = model._replace(twins=_twins(hessian))
         return model._replace(hessian=hessian, norm=norm, stiffness=stiffness, bend=jnp.zeros_like(stiffness))
 
@@ -93,7 +93,7 @@ class ProximalStepper(NamedTuple):
         lipschitz = model.stiffness * model.norm.astype(before.dtype)
         rounding = 4 * eps * (lipschitz[None] * jnp.abs(point.coef) + jnp.abs(point.gradient)).max(0)
         # Among collinear columns the optimum is not unique, and to chase rounding errors would be to drift.
-        noisy = (model.condition == jnp.inf) | (self.objective.problem.groups is not None)
+        noisy = model.condition > (eps**-0.6 if self.objective.problem.groups else 1 / eps)
         # Between near copies the objective is so flat that a long way to go leaves only a trace in the residual.
         flat = (model.twins & (point.coef != 0)).any(0)
         floor = jnp.where(flat, TWIN_ROUNDING * rounding, jnp.where(noisy, rounding, 0))
@@ -126,6 +126,10 @@ class ProximalStepper(NamedTuple):
             error *= jnp.maximum(rate / (1 - jnp.minimum(rate, 0.9)), 1)
         amplification = jnp.sqrt(jnp.where(model.condition < jnp.inf, model.condition, 1))
         return Verdict(error, error * rate, stale, model.condition, amplification=amplification)
+
+    def _minds_twins(self, coef: Array) -> bool:
+        """An exact step needs no such care, and float32 leaves no residual too small to see."""
+        return not self.exact and coef.dtype == jnp.float64
 
     @property
     def _least_ridge(self) -> Array | float:

@@ -1,6 +1,7 @@
 """A tile of problems as the solvers see it: in their own coordinates, with members on the last axis."""
 
 import dataclasses
+import math
 
 import jax.numpy as jnp
 import numpy as np
@@ -83,13 +84,19 @@ class Objective:
             hessian += identity_like(hessian) * jnp.where(self.pinned, jnp.where(level > 0, level, 1)[None], 0)[None]
         return hessian
 
+    def condition(self, hessian: Array, inverse: Array) -> Array:
+        """An estimate (B,). It is infinite where every row is so far down a tail that its slope may have underflowed."""
+        limits, weakest = jnp.finfo(inverse.dtype), jnp.abs(diagonal(inverse)).max(0)
+        tailed = math.isfinite(self.rows.family.functions.asymptotes[0])
+        return jnp.where((weakest > limits.eps / limits.tiny) & tailed, jnp.inf, diagonal(hessian).max(0) * weakest)
+
     def invert_hessian(self, rows: Rows, coef: Array) -> tuple[Array, Array]:
         """The inverse (k, k, B), in the dtype of `rows`, and an estimate (B,) of the condition number."""
 
         def attempt(clipped: Array | None) -> tuple[Array, Array]:
             hessian = rows.hessian(coef, clipped)
             inverse = invert(self.completed(hessian))
-            return inverse, (diagonal(hessian).max(0) * jnp.abs(diagonal(inverse)).max(0)).astype(coef.dtype)
+            return inverse, self.condition(hessian, inverse).astype(coef.dtype)
 
         if not rows.family.indefinite:
             return attempt(None)
