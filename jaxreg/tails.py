@@ -1,8 +1,10 @@
 """Tests by Student's, the normal, the F and the chi-squared distribution, which are all F's."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -39,6 +41,8 @@ class Test(NamedTuple):
             return f"Test({self.statistic})"
         if self.pvalue.ndim:
             return f"{self.pvalue.size:,} {'chi2' if self.df_resid is None else 'F'} tests: {discoveries(self.pvalue)}"
+        if np.isnan(self.pvalue):
+            return "No test: the data do not determine these contrasts or their variance, as with too few clusters"
         name = f"chi2({self.df:g})" if self.df_resid is None else f"F({self.df:g}, {self.df_resid:g})"
         return f"{name} = {self.statistic:.5g}, p = {self.pvalue:.3g}"
 
@@ -53,7 +57,7 @@ def tail(chi2: Array, df: Array, df_resid: Array | None) -> Array:
     df = df + xp.zeros_like(chi2)
     if df_resid is None:
         return special(xp).gammaincc(df / 2, chi2 / 2)
-    return special(xp).betainc(df_resid / 2 + 0 * df, df / 2, df_resid / (df_resid + chi2))
+    return _smooth_in(df_resid, lambda own: special(xp).betainc(own / 2 + 0 * df, df / 2, own / (own + chi2)))
 
 
 def log_tail(chi2: Array, df: Array, df_resid: Array | None) -> Array:
@@ -109,10 +113,31 @@ def critical(level: float, df_resid: Array | None) -> Array:
         freedom, places = np.unique(np.asarray(df_resid, float), return_inverse=True)
         return namespace(df_resid).asarray(special(np).stdtrit(freedom, (1 + level) / 2)[places], df_resid.dtype)
 
-    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:  # JAX has no inverse for it
-        middle = jnp.sqrt(ends[0] * ends[1])
-        beyond = tail(middle * middle, 1, df_resid) < 1 - level
-        return jnp.where(beyond, ends[0], middle), jnp.where(beyond, middle, ends[1])
+    def bisect(df: Array) -> Array:  # JAX has no inverse for it
+        def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+            middle = jnp.sqrt(ends[0] * ends[1])
+            beyond = tail(middle * middle, 1, df) < 1 - level
+            return jnp.where(beyond, ends[0], middle), jnp.where(beyond, middle, ends[1])
 
-    ones = jnp.ones_like(jnp.asarray(df_resid))
-    return lax.stop_gradient(lax.fori_loop(0, 50, halve, (1e-6 * ones, 1e12 * ones))[0])
+        return lax.fori_loop(0, 50, halve, (1e-6 * jnp.ones_like(df), 1e12 * jnp.ones_like(df)))[0]
+
+    return _smooth_in(df_resid, bisect)
+
+
+def _smooth_in(df: Array, function: Callable[[Array], Array]) -> Array:
+    """`function(df)`. JAX has no derivative in the degrees of freedom, so a central difference stands in."""
+    if not is_traced(df):
+        return function(df)
+    fixed = lax.stop_gradient(df)
+    step = fixed * float(np.finfo(df.dtype).eps) ** 0.3
+    slope = jnp.nan_to_num(lax.stop_gradient(function(fixed + step) - function(fixed - step)) / (2 * step))
+    return function(fixed) + _zero_with_slope(jnp.broadcast_to(df, slope.shape), slope)
+
+
+@jax.custom_jvp
+def _zero_with_slope(x: Array, slope: Array) -> Array:
+    """The slope is computed only if a derivative is."""
+    return jnp.zeros_like(x)
+
+
+_zero_with_slope.defjvps(lambda tangent, zero, x, slope: slope * tangent, None)

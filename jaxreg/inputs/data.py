@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, replaced, with_rank
 from jaxreg.inputs.convert import check_same_index, column_names, is_frame, to_array
-from jaxreg.inputs.frames import column, is_missing, named, read_features, response_of
+from jaxreg.inputs.frames import column, is_missing, named, read_features, response_of, ways_of
 from jaxreg.inputs.keys import Labels
 from jaxreg.inputs.labels import Classes, encode, find_classes, is_classifier, to_labels
 from jaxreg.inputs.route import Route
@@ -53,7 +53,8 @@ def read_data(
     arguments = {"y": y, "weights": weights, "offset": offset, "exposure": exposure, **labels}
     frame = X
     given = {name: column(frame, value) for name, value in arguments.items()}
-    check_same_index({"X": frame, **given})
+    ways = ways_of(given.get("clusters"))
+    check_same_index({"X": frame, **given, **{f"clusters[{place}]": way for place, way in enumerate(ways)}})
     options = {"intercept": model.intercept, "binomial": isinstance(model.family, Binomial), "batch": batch}
     X, columns, terms, response = read_features(frame, model.features, arguments, drop=drop, **options)
     y, weights, offset, exposure, *others = given.values()
@@ -67,7 +68,7 @@ def read_data(
         raise ValueError("X has no rows")
     y, weights = _weighted_by_trials(y, weights, batch=batch)
     if drop:
-        weights = _without(weights, [X], others, X.shape[1], batch=batch)
+        weights = _without(weights, [X], [*others, *ways], X.shape[1], batch=batch)
     data, classes = read_beside(X, model.family, None, y, weights, offset, exposure, batch=batch)
     if drop:
         data = data._replace(weights=_without(data.weights, [data.y, *data[3:]], [], X.shape[1], batch=True))

@@ -32,6 +32,17 @@ def column(X: Any, value: Any) -> Any:
     return next(nw.from_native(chosen).iter_columns()).to_native() if isinstance(value, str) else chosen
 
 
+def ways_of(labels: Any) -> tuple[Any, ...]:
+    """The labels of the rows in each of several ways: a dataframe's or a matrix's columns, or the arrays in a list."""
+    if is_frame(labels):
+        return tuple(own.to_native() for own in nw.from_native(labels).iter_columns())
+    if getattr(labels, "ndim", 1) == 2 and labels.shape[0] > labels.shape[1] > 1:
+        return tuple(labels.T)
+    listed = isinstance(labels, list | tuple) and len(labels) > 0
+    several = listed and all((isinstance(own, list) or getattr(own, "shape", ())) and len(own) > 1 for own in labels)
+    return tuple(labels) if several else (labels,)
+
+
 class Features(NamedTuple):
     X: Array
     columns: tuple[str, ...] | None
@@ -101,5 +112,7 @@ def _counted(X: Any, n: int, arguments: Mapping[str, Any], *, drop: bool) -> np.
         counts = counts.T if is_frame(values) or counts.shape == (n, 1) else counts
         if counts.ndim in (1, 2) and counts.shape[-1] == n:
             by_member = counts.reshape(-1, n)
-            counted &= by_member.all(0) if name == "groups" else by_member.any(0)  # Several labels make one group.
+            counted &= (
+                by_member.all(0) if name in ("groups", "clusters") else by_member.any(0)
+            )  # Several labels make one group.
     return counted

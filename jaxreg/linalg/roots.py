@@ -43,6 +43,16 @@ def square_root(matrix: Array, floor: Array) -> Array:
     return dot(root + dot(matrix - fixed, basis), _correction(dot(basis.mT, dot(matrix, basis))))
 
 
+def positive_part(matrix: Array) -> Array:
+    """A symmetric `matrix` (..., r, r) with its negative eigenvalues put to 0. It has first derivatives only."""
+    xp, fixed = namespace(matrix), held(matrix)
+    finite = xp.isfinite(fixed).all((-2, -1), keepdims=True)
+    values, vectors = xp.linalg.eigh(xp.where(finite, fixed, 0))
+    positive, sizes = xp.maximum(values, 0), abs(values)[..., None] + abs(values)[..., None, :]
+    slopes = (positive[..., None] + positive[..., None, :]) / xp.where(sizes > 0, sizes, 1)  # the divided differences
+    return dot(dot(vectors, slopes * dot(dot(vectors.mT, matrix), vectors)), vectors.mT)
+
+
 @jax.custom_jvp
 def _correction(gram: Array) -> Array:
     """An inverse square root of `gram` (..., r, r), which is the identity here. Only its derivatives cost anything."""

@@ -15,7 +15,7 @@ from jaxreg.inputs.route import Route
 from jaxreg.inputs.values import FORGOTTEN_WEIGHTS
 from jaxreg.models.families.base import GLM
 from jaxreg.solvers.sample import root
-from jaxreg.tails import critical
+from jaxreg.tails import check_level, critical
 
 if TYPE_CHECKING:
     from jaxreg.statistics.inference import Inference
@@ -35,7 +35,7 @@ def band(
     if family.n_predictors > 1:
         raise ValueError("a multinomial's bands come from the bootstrap")
     data = read_new(fit.schema, family, X, None, weights, offset, exposure, ())
-    reach = critical(level, table.df)
+    check_level(level)
     eta = fit.predict(X, offset=offset, exposure=exposure, scale="link")
     route = Route.of([*data, table.root])
     with route.entered():
@@ -44,11 +44,16 @@ def band(
         parts = linear(table.centred_root.T, features, fit.schema.intercept)
         variance = xp.square(parts).sum(0)
         # Masking both keeps a row without an answer from passing NaN to the others' gradients.
-        known = fit.estimable(X) & (variance == variance)
+        known, df = fit.estimable(X) & (variance == variance), table.df
+        if table.sandwich is not None:
+            directions = linear(table.sandwich.axes.T, features, fit.schema.intercept).T
+            known &= table.sandwich.sees(directions)
+            df = table.sandwich.df(directions) if table.sandwich.variabilities else df
         eta, se = (xp.where(known, part, np.nan) for part in (eta, root(variance)))
+        reach = critical(level, df)
         if kind == "prediction":
             precision = (xp.ones_like(se) if weights is None else route.cast(data.weights)[0]) / table.dispersion
-            return xp.asarray(_predictive(table, eta, se, precision, level, counted=weights is not None))
+            return xp.asarray(_predictive(table, eta, se, precision, level, df, counted=weights is not None))
         ends = xp.stack([eta - reach * se, eta + reach * se], axis=1)
         if scale == "link":
             return ends
@@ -56,7 +61,9 @@ def band(
             return xp.sort(xp.asarray(family.mean(xp.clip(ends, *family.eta_range))), axis=1)
 
 
-def _predictive(table: "Inference", eta: Array, se: Array, precision: Array, level: float, *, counted: bool) -> Array:
+def _predictive(
+    table: "Inference", eta: Array, se: Array, precision: Array, level: float, df: Array | None, *, counted: bool
+) -> Array:
     family, xp = table.fit.family, namespace(eta)
     if not isinstance(family, GLM) or table.quasi:
         raise ValueError("without a distribution, a prediction band comes from the bootstrap")
@@ -65,7 +72,11 @@ def _predictive(table: "Inference", eta: Array, se: Array, precision: Array, lev
     if table.weighted and not counted:
         raise ValueError(FORGOTTEN_WEIGHTS)
     if family.quadratic:
-        reach = critical(level, table.df) * xp.sqrt(se * se + xp.where(se == se, 1 / precision, np.nan))
+        own = xp.where(se == se, 1 / precision, np.nan)
+        if table.sandwich is not None and table.sandwich.variabilities:  # Welch's, for a sum of two variances
+            share = xp.nan_to_num(se * se / (se * se + own))
+            df = 1 / (share**2 / df + (1 - share) ** 2 / table.df_resid)
+        reach = critical(level, df) * xp.sqrt(se * se + own)
         return xp.stack([eta - reach, eta + reach], axis=1)
     if not is_traced((family, precision)):
         family.check_drawable(precision)

@@ -57,10 +57,10 @@ def infer_many(
     """
     arguments = {"y": y, "weights": weights, "offset": offset, "exposure": exposure, "clusters": clusters}
     data, schema = read_data(model, X, **arguments, batch=True, missing=missing)
-    refuse_penalties("infer_many", model)
+    refuse_penalties("infer_many", model, firth=True)
     method = Method.of(model, data, dispersion, weight_kind, cov, column(X, clusters), lags)
     smaller = Reduced.read(reduced, model, data, schema, method, X, arguments, missing)
-    route = Route.of(data, (model, clusters if hasattr(clusters, "shape") else None, smaller and smaller.data.X))
+    route = Route.of(data, (model, method.covariance.arrays, smaller and smaller.data.X))
     with route.entered(), lone_blas(), np.errstate(all="ignore"):
         problem = build_problem(model, data, schema, None, route, batch=True)
         layout = Stack(problem.size, route)
@@ -110,11 +110,11 @@ def infer_groups(
     """`infer` for each group of the rows. The data are as in `fit_groups`, and `reduced` as in `infer_many`."""
     arguments = {"y": y, "weights": weights, "offset": offset, "exposure": exposure, "clusters": clusters}
     data, schema = read_data(model, X, **arguments, batch=False, missing=missing, groups=groups)
-    refuse_penalties("infer_groups", model)
+    refuse_penalties("infer_groups", model, firth=True)
     method = Method.of(model, data, dispersion, weight_kind, cov, column(X, clusters), lags)
     arguments |= {"groups": groups}
     smaller = Reduced.read(reduced, model, data, schema, method, X, arguments, missing)
-    route = Route.of(data, (model, clusters if hasattr(clusters, "shape") else None, smaller and smaller.data.X))
+    route = Route.of(data, (model, method.covariance.arrays, smaller and smaller.data.X))
     with route.entered(), lone_blas(), np.errstate(all="ignore"):
         problem, schema, layout = by_group(model, data, schema, column(X, groups), route, missing)
         if smaller:

@@ -19,7 +19,7 @@ READINGS = {  # the test, and what it says if it passes and if it fails
     "constant variance": (
         "Breusch-Pagan",
         "The spread is as the family expects",
-        "The spread changes with the columns: use cov='HC3', or weights",
+        "The spread changes with the columns: use cov='robust', or weights",
     ),
     "independence": (
         "Durbin-Watson",

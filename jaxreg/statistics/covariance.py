@@ -1,98 +1,138 @@
-"""The covariance of the coefficients, as the middle of a sandwich whose bread the basis has taken in."""
+"""The choice of a covariance, and the middle of its sandwich, whose bread the basis has taken in."""
 
-import math
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace
+from jaxreg.inputs.frames import ways_of
 from jaxreg.inputs.keys import read_codes
-from jaxreg.linalg.products import dot, sum_by
+from jaxreg.linalg.products import dot
+from jaxreg.linalg.roots import held
+from jaxreg.linalg.segments import Segments, squares
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.robust import Quantile
+from jaxreg.solvers.sample import root
+from jaxreg.statistics import clustering
+from jaxreg.statistics.autocorrelation import newey_west
+from jaxreg.statistics.bias_reduction import is_one
 from jaxreg.statistics.linearised import Linearised
+from jaxreg.statistics.satterthwaite import ByRow, Middle
 
-Kind = Literal["classical", "HC0", "HC1", "HC2", "HC3", "cluster", "newey-west"]
+Kind = Literal["classical", "robust", "HC0", "HC1", "HC2", "HC3", "CR2", "cluster", "newey-west"]
+SHORTFALL, SIGNIFICANT = 0.1, 3.0  # of the observed information: as a share of the expected, and in standard errors
 
 
 class Covariance(NamedTuple):
     kind: str
-    clusters: Any
+    ways: tuple[Any, ...]  # of clustering: each has a label for each row
     lags: int | None
 
     @classmethod
     def of(cls, family: Family, kind: Kind | None, clusters: Any, lags: int | None) -> "Covariance":
-        usual = "classical" if isinstance(family, GLM) else "HC0" if isinstance(family, Quantile) else "HC1"
-        chosen = kind or ("cluster" if clusters is not None else "newey-west" if lags is not None else usual)
+        usual = "classical" if isinstance(family, GLM) else "robust"
+        chosen = kind or ("CR2" if clusters is not None else "newey-west" if lags is not None else usual)
         if chosen not in get_args(Kind):
             raise ValueError(f"cov must be one of {list(get_args(Kind))}, got {kind!r}")
-        if (clusters is not None) != (chosen == "cluster") or (lags is not None and chosen != "newey-west"):
-            raise ValueError("cov='cluster' goes with clusters=, a label for each row, and cov='newey-west' with lags=")
+        if (clusters is not None) != (chosen in ("CR2", "cluster")) or (lags is not None and chosen != "newey-west"):
+            raise ValueError(
+                "cov='CR2' or 'cluster' goes with clusters=, a label for each row, and cov='newey-west' with lags="
+            )
         if lags is not None and not (isinstance(lags, Integral) and lags >= 0):
             raise ValueError(f"lags must be a non-negative integer, got {lags!r}")
         if chosen == "classical" != usual:
             raise ValueError(f"{family.label} is a loss and not a distribution, so it has only sandwich errors")
         if chosen in ("HC2", "HC3") and (family.n_predictors > 1 or isinstance(family, Quantile)):
-            raise ValueError(f"{chosen} needs leverages, which {family.label} lacks; use HC0 or HC1")
-        return cls(chosen, clusters, lags)
+            raise ValueError(f"{chosen} is not defined for {family.label}; use cov='robust'")
+        return cls(chosen, () if clusters is None else ways_of(clusters), lags)
+
+    @property
+    def arrays(self) -> list[Any]:
+        """The labels that could be traced."""
+        return [way for way in self.ways if hasattr(way, "shape")]
+
+    @property
+    def has_df(self) -> bool:
+        """Whether the tests allow for the sandwich's own noise, whatever the family."""
+        return self.kind in ("robust", "CR2", "cluster") or (self.kind == "newey-west" and self.lags is None)
 
     def codes(self, weights: Array) -> Array | None:
-        """Each row's cluster, (1, n), given the members' `weights` (B, n)."""
-        if self.clusters is None:
+        """Each row's clusters, (1, n, ways), given the members' `weights` (B, n)."""
+        if not self.ways:
             return None
-        codes, _ = read_codes("clusters", self.clusters, counted := (weights != 0).any(0))
-        if not is_traced((codes, counted)) and len(np.unique(codes[np.asarray(counted)])) == 1:
+        counted = (weights != 0).any(0)
+        ways = [read_codes("clusters", way, counted)[0] for way in self.ways]
+        if not is_traced((ways, counted)) and any(len(np.unique(own[np.asarray(counted)])) == 1 for own in ways):
             raise ValueError("clusters must hold at least 2 different labels")
-        return codes[None]
+        return namespace(*ways).stack(ways, -1)[None]
 
     def label(self, n_rows: Array) -> str:
-        if self.kind != "newey-west" or is_traced(n_rows) or len(lags := np.unique(self._lags(np.asarray(n_rows)))) > 1:
+        if self.lags is None or is_traced(n_rows) or len(lags := np.unique(np.clip(n_rows - 1, 0, self.lags))) > 1:
             return {"cluster": "clustered", "newey-west": "Newey-West"}.get(self.kind, self.kind)
-        return f"Newey-West ({lags[0]} lags)"
+        return f"Newey-West ({lags[0]:.0f} lags)"
 
-    def middle(self, near: Linearised, family: Family, clusters: Array | None) -> tuple[Array, Array]:
-        """Of a sandwich: the matrix (r, r), and the degrees of freedom of its tests."""
-        sample, xp = near.sample, namespace(near.design)
-        n, freedom = sample.size, sample.size - near.rank
-        scores = near.scores * sample.weights[..., None]
-        if clusters is not None:
-            codes = xp.take_along_axis(xp.asarray(clusters if n.ndim else clusters[0]), sample.places, -1)
-            sums, total = _by_cluster(scores, sample.counts, codes)
-            return dot(sums.mT, sums) * (total / (total - 1) * (n - 1) / freedom)[..., None, None], total - 1
-        if self.kind == "newey-west":  # Bartlett's weights are what the squares of moving sums give
-            rows = scores.shape[-2]
-            lags, most = self._lags(n)[..., None, None], int(self._lags(np.asarray(rows)))
-            totals = xp.cumsum(xp.pad(scores, [(0, 0)] * n.ndim + [(1, most), (0, 0)]), -2)
-            ends = xp.arange(rows + most).reshape((1,) * n.ndim + (-1, 1))
-            sums = totals[..., 1:, :] - xp.take_along_axis(totals, xp.maximum(ends - lags, 0), -2)
-            return dot(sums.mT, sums) / (lags + 1).astype(sums.dtype), freedom
-        if isinstance(family, Quantile):  # the slope's variance is known
+    def middle(self, near: Linearised, codes: Array | None) -> Middle:
+        ways = [] if codes is None else clustering.segments(near.sample, codes)
+        if ways:
+            middle = clustering.bias_reduced(near, ways) if self.kind == "CR2" else clustering.plain(near, ways)
+        elif self.kind == "newey-west":
+            middle = Middle(*newey_west(near, self.lags), _unseen_rows(near))
+        else:
+            middle = self._by_row(near)
+        if isinstance(near.family, Quantile) and self.has_df:
+            middle = middle._replace(variabilities=(*middle.variabilities, _density_noise(near)))
+        return middle if near.canonical else _with_observed_bread(middle, near, ways)
+
+    def _by_row(self, near: Linearised) -> Middle:
+        sample, family, xp = near.sample, near.family, namespace(near.design)
+        freedom, counts = sample.size - near.rank, xp.where(sample.counts > 0, sample.counts, 1)
+        factors = (sample.size / freedom)[..., None] / counts if self.kind == "HC1" else 1 / counts
+        if isinstance(family, Quantile):  # The slope's variance is known, whatever the leverage.
             scores = near.design * (sample.weights * xp.sqrt(family.tau * (1 - family.tau)))[..., None]
-        counts = xp.where(sample.counts > 0, sample.counts, 1)
-        factors = (n / freedom)[..., None] / counts if self.kind == "HC1" else 1 / counts
-        if self.kind in ("HC2", "HC3"):  # a row of leverage 1 has no residual, and tells nothing of its variance
-            room = 1 - near.leverage / counts
-            exact = room < float(np.finfo(room.dtype).eps) ** 0.6
-            factors = xp.where(exact, 0, factors / xp.where(exact, 1, room) ** (1 + (self.kind == "HC3")))
-        return dot(scores.mT * factors[..., None, :], scores), freedom
+            return Middle(dot(scores.mT * factors[..., None, :], scores), freedom, _unseen_rows(near))
+        # A multinomial's row has a leverage for each class but one, and their mean stands for all.
+        leverage = near.leverage / counts / max(family.n_predictors - 1, 1)
+        room = xp.where(is_one(leverage), np.inf, 1 - leverage)
+        factors = factors / room ** {"robust": 1, "HC2": 1, "HC3": 2}.get(self.kind, 0)
+        scores = near.scores * sample.weights[..., None]
+        middle = Middle(dot(scores.mT * factors[..., None, :], scores), freedom, _unseen_rows(near))
+        if self.kind != "robust":
+            return middle
+        rows = near.whitened * near.stacked(root(near.variances)[..., None])
+        spread = near.stacked((counts * room)[..., None] ** -0.25) * max(family.n_predictors - 1, 1) ** 0.25
+        return middle._replace(variabilities=(ByRow(squares(rows), rows * spread),))
 
-    def _lags(self, n: Array) -> Array:
-        xp = namespace(n)
-        return xp.maximum(xp.minimum(4 * (n / 100) ** (2 / 9) if self.lags is None else self.lags, n - 1), 0).astype(
-            int
-        )
+
+def _unseen_rows(near: Linearised) -> Array:
+    """The projection on the directions that one row alone determines."""
+    xp, counts = namespace(near.design), near.sample.counts
+    alone = is_one(held(near.leverage) / xp.where(counts > 0, counts, 1))
+    if xp is np and not alone.any():
+        return np.zeros((near.design.shape[-1],) * 2, near.design.dtype)
+    if near.family.n_predictors > 1:
+        return clustering.unseen(near, [Segments(xp.cumsum(xp.ones(alone.shape, np.int32), -1) - 1, alone.shape[-1])])
+    return squares(held(near.whitened) * alone[..., None])
 
 
-def _by_cluster(scores: Array, counts: Array, codes: Array) -> tuple[Array, Array]:
-    """The clusters' sums of `scores`, among rows of zeros; and how many clusters count."""
-    xp = namespace(scores)
-    *members, n, r = scores.shape
-    order = xp.argsort(codes, axis=-1)
-    steps = xp.diff(ordered := xp.take_along_axis(codes, order, -1), axis=-1, prepend=ordered[..., :1]) > 0
-    ranks = xp.take_along_axis(xp.cumsum(steps, -1), xp.argsort(order, axis=-1), -1)  # which are below n
-    size = math.prod(members)
-    slots = (ranks + n * xp.arange(size).reshape(*members, 1)).ravel()
-    sums = sum_by(slots, scores.reshape(-1, r), size * n).reshape(scores.shape)
-    sizes = sum_by(slots, xp.broadcast_to(counts, scores.shape[:-1]).ravel(), size * n).reshape(*members, n)
-    return sums, (sizes > 0).sum(-1).astype(scores.dtype)
+def _density_noise(near: Linearised) -> ByRow:
+    """A quantile's variance goes as one over the square of a density, which is a sum over the rows near the fit."""
+    counts = namespace(near.design).where(near.sample.counts > 0, near.sample.counts, 1)
+    return ByRow(squares(near.whitened), near.whitened * ((2 / counts) ** 0.25)[..., None])
+
+
+def _with_observed_bread(middle: Middle, near: Linearised, ways: list[Segments]) -> Middle:
+    """The expected information stands for the observed, unless the data show that it claims too much."""
+    xp, design, sample = namespace(near.design), near.design, near.sample
+    excess = sample.weights * near.terms.curvature - near.working
+    change = xp.nan_to_num(dot(design.mT * excess[..., None, :], design))
+    values, vectors = xp.linalg.eigh(held(change))
+    parts = held(excess)[..., None] * xp.square(dot(held(design), vectors))
+    counts = xp.where(sample.counts > 0, sample.counts, 1)[..., None]
+    noise = (
+        xp.square(ways[0].broadcast_to(excess.shape).sums(parts) if ways else parts / xp.sqrt(counts)).sum(-2) ** 0.5
+    )
+    refuted = (values < -xp.maximum(SHORTFALL, SIGNIFICANT * noise)).any(-1) & (values[..., 0] > -1)
+    identity = xp.broadcast_to(xp.eye(design.shape[-1], dtype=design.dtype), change.shape)
+    bread = xp.linalg.inv(identity + xp.where(refuted[..., None, None], change, 0))
+    return middle._replace(matrix=dot(dot(bread, middle.matrix), bread), observed=refuted)

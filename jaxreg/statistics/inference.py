@@ -15,8 +15,10 @@ from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import held, kept_orthonormal
 from jaxreg.statistics.bands import band
 from jaxreg.statistics.effects import Effects, read_contrasts
+from jaxreg.statistics.profile import Profile
+from jaxreg.statistics.satterthwaite import Sandwich
 from jaxreg.tails import Test, critical, false_discovery_rates, log_tail, tail
-from jaxreg.text import frame, table
+from jaxreg.text import frame, listed, table
 
 
 @unguarded_methods
@@ -29,13 +31,15 @@ class Inference:
     Attributes:
         root: (coefficients, r), whose product with its transpose is their covariance.
         centred_root: The same for a polynomial about its origin.
-        df: Of the t tests; None for z tests.
+        df: Of the t tests; None for z tests. With CR2 or robust errors, each coefficient has its own.
         n_rows: Those of positive weight, or the sum of frequency weights.
         dispersion: Pearson's estimate, or the value that was fixed.
         deviance, null_deviance, loglik: NaN unless the family is a distribution. The null model keeps the intercept
             and the offset. A separated member of a batch has their limits.
         n_parameters: That `aic` and `bic` count.
         exact: Whether only rounding is left of the residuals. Then `se` is 0, and tests allow for that rounding.
+        n_clusters: That hold a row; with several ways of clustering, for each.
+        sandwich, profile: What the tests of contrasts need, with sandwich errors and under `Firth()`.
         lr: The likelihood-ratio test against a batch's `reduced` design.
         cov_type: The name of the covariance.
     """
@@ -53,6 +57,8 @@ class Inference:
     n_parameters: Array
     exact: Array
     n_clusters: Array | None
+    sandwich: Sandwich | None
+    profile: Profile | None
     lr: Test | None
     cov_type: str = static()
     quasi: bool = static()
@@ -65,20 +71,29 @@ class Inference:
 
     @functools.cached_property
     def _se(self) -> Array:
-        xp = namespace(self.root)
-        return xp.where(self.fit.identified, _lengths(self.root).reshape(self.fit.params.shape), np.nan)
+        lengths = _lengths(self.root).reshape(self.fit.params.shape)
+        return namespace(lengths).where(self.fit.identified & ~self.unseen, lengths, np.nan)
+
+    @functools.cached_property
+    def unseen(self) -> Array:
+        """Whether part of each coefficient's variance rests on one row or cluster, where a sandwich cannot see it."""
+        if self.sandwich is None:
+            return namespace(self.root).zeros_like(self.fit.identified)
+        return self.fit.identified & ~self.sandwich.sees(self._axes).reshape(self.fit.params.shape)
 
     @property
     def cov(self) -> Array:
         """(coefficients, coefficients)."""
-        xp, known = namespace(self.root), self._flat(self.fit.identified)
+        xp, known = namespace(self.root), self._flat(self.fit.identified & ~self.unseen)
         return xp.where(
             known[..., None] & known[..., None, :], masked(~self.exact, dot(self.root, self.root.mT), 0), np.nan
         )
 
-    @property
+    @functools.cached_property
     def statistics(self) -> Array:
-        """t or z."""
+        """t or z; under `Firth()`, the signed root of the penalised likelihood ratio."""
+        if self.profile is not None:
+            return self.profile.signed_roots(self._axes, self._params)
         with np.errstate(divide="ignore", invalid="ignore"):
             return self._params / self._se
 
@@ -123,7 +138,9 @@ class Inference:
         return 1 - (1 - self.r2) * df_null / namespace(df_null).where(self.df_resid > 0, self.df_resid, np.nan)
 
     def interval(self, level: float = 0.95) -> Array:
-        """Wald's intervals (k, 2)."""
+        """Wald's intervals (k, 2); under `Firth()`, those of the profile penalised likelihood."""
+        if self.profile is not None:
+            return self._params[..., None] + self.profile.reaches(self._axes, self._params, critical(level, None))
         reach = critical(level, self._df) * self.se
         params = self._params
         return namespace(reach).stack([params - reach, params + reach], axis=-1)
@@ -141,6 +158,9 @@ class Inference:
 
         A contrast is a coefficient's name, a dict from names to multipliers, or a multiplier for each coefficient.
         Pass one, or a list of them. The name of a formula's category or spline stands for all its columns.
+
+        With CR2 or robust errors, this is the approximate Hotelling test. Under `Firth()` it is the penalised
+        likelihood ratio.
         """
         xp = namespace(self.root)
         matrix = read_contrasts(contrasts, self.fit, self.root)
@@ -157,7 +177,19 @@ class Inference:
         scaled = with_rank(matrix, root.ndim) * xp.nan_to_num(self._flat(self._se), nan=1)[..., None, :] / se[..., None]
         singular = xp.linalg.svd(held(xp.nan_to_num(scaled)), compute_uv=False)
         known = known.all(-1) & kept.any(-1) & ((singular > eps**0.5 * singular[..., :1]).sum(-1) <= kept.sum(-1))
-        return Test.of(xp.where(known, chi2, np.nan)[()], xp.maximum(kept.sum(-1), 1).astype(se.dtype), self.df)
+        df, df_resid = xp.maximum(kept.sum(-1), 1).astype(se.dtype), self.df
+        if self.sandwich is not None or self.profile is not None:  # with contrasts that are independent, or 0
+            directions = dot(basis.mT, xp.nan_to_num(self._directions(matrix) / se[..., None]))
+        if self.profile is not None:
+            chi2 = self.profile.ratio(directions, masked(known, (gaps[..., None] * basis).sum(-2)))
+        elif self.sandwich is not None and self.sandwich.variabilities:
+            wishart = self.sandwich.joint_df(directions)
+            known &= wishart > df - 1
+            df_resid = xp.where(known, wishart - df + 1, 1)[()]
+            chi2 = chi2 * df_resid / wishart
+        if self.sandwich is not None and self.n_clusters is not None:
+            known &= df <= self.sandwich.most_df
+        return Test.of(xp.where(known, chi2, np.nan)[()], df, df_resid)
 
     def contrast(self, contrast: Any) -> Effects:
         """One contrast, as in `wald`, with its error and its test: for a batch, a table with a row for each member."""
@@ -166,7 +198,12 @@ class Inference:
             raise ValueError(f"contrast takes one contrast, not {len(matrix)}; wald tests several at once")
         estimate, root, known = self._combined(matrix)
         coef, se = (masked(known, part)[..., 0][()] for part in (estimate, _lengths(root)))
-        return Effects(coef, se, None, self.df, self.n_rows, self.fit.status, self.fit.schema.members)
+        df, ratio = self.df, None
+        if self.profile is not None:
+            ratio = self.profile.signed_roots(self._directions(matrix), coef[..., None])[..., 0][()]
+        elif self.sandwich is not None and self.sandwich.variabilities:
+            df = self.sandwich.df(self._directions(matrix))[..., 0][()]
+        return Effects(coef, se, ratio, df, self.n_rows, self.fit.status, self.fit.schema.members)
 
     def member(self, label: Any) -> Self:
         """The table of the group, or the response, that has this label."""
@@ -218,11 +255,13 @@ class Inference:
         columns = self._columns("z" if self.df is None else "t", "p", "2.5%", "97.5%")
         if family.link in ("log", "logit") and family.n_predictors == 1:
             columns["odds ratio" if family.link == "logit" else "rate ratio"] = self.ratios()[:, 0]
-        clusters = "" if self.n_clusters is None else f" in {self.n_clusters:,.0f} clusters"
+        counts = () if self.n_clusters is None else np.atleast_1d(self.n_clusters)
+        clusters = f" in {' and '.join(f'{count:,.0f}' for count in counts)} clusters" * bool(len(counts))
         heading = (
             f"{'Quasi-' * self.quasi}{self.fit.label} on {self.n_rows:,.0f} rows, {self.df_resid:,.0f} residual df"
         )
         heading += f"; {self.cov_type} standard errors{clusters}"
+        heading += "; Firth's penalised likelihood-ratio tests" * (self.profile is not None)
         sizes = {"deviance": self.deviance, "null deviance": self.null_deviance, "dispersion": self.dispersion}
         sizes |= {name: own for name in family.rules if (own := getattr(family, name)) is not None}
         sizes |= {name: getattr(self.fit, name, np.nan) for name in ("theta", "scale")}
@@ -232,16 +271,40 @@ class Inference:
             ", ".join(f"{name} {value:.6g}" for name, value in line.items() if value == value)
             for line in (sizes, merits)
         ]
-        if self.fit.ok and not self.fit.identified.all():
-            footers.append("Coefficients without an error are not identified: their columns are collinear or constant.")
-        return "\n".join(filter(None, [heading, table(self.fit.all_names, columns), *footers]))
+        return "\n".join(filter(None, [heading, table(self.fit.all_names, columns), *footers, *self._notes()]))
 
     def _overview(self) -> str:
         columns: dict[str, Any] = {f"median {name}": _medians(part) for name, part in self._columns().items()}
         for name, values in (("p", self.pvalues), ("q", self.qvalues)):
             columns[f"{name} < 0.05"] = [f"{count:,}" for count in (self._flat(values) < 0.05).sum(0).tolist()]
         lines = [f"{self.fit}; {self.cov_type} standard errors", table(self.fit.all_names, columns)]
-        return "\n".join(lines + [f"Against the reduced design, {self.lr}"] * bool(self.lr))
+        return "\n".join(lines + [f"Against the reduced design, {self.lr}"] * bool(self.lr) + self._notes())
+
+    def _notes(self) -> list[str]:
+        """Why an error is missing, or is not the usual one."""
+        notes = []
+        if not self.fit.status.ndim and self.fit.ok and not self.fit.identified.all():
+            notes.append("Coefficients without an error are not identified: their columns are collinear or constant.")
+        if self.unseen.any():
+            names = [name for name, own in zip(self.fit.all_names, self._flat(self.unseen).T, strict=True) if own.any()]
+            members = f" in {self._flat(self.unseen).any(-1).sum():,} fits" * self.fit.status.ndim
+            unit = "row, of leverage 1" if self.n_clusters is None else "cluster"
+            notes.append(
+                f"No error for {listed(names)}{members}: part of the variance rests on a single {unit}, "
+                "where no residual can show it."
+            )
+        if self.sandwich is not None and self.sandwich.observed.any():
+            members = f" in {self.sandwich.observed.sum():,} fits" * self.fit.status.ndim
+            notes.append(f"The data refute the form of the mean{members}, so the errors use the observed information.")
+        return notes
+
+    @property
+    def _axes(self) -> Array:
+        """(coefficients, r): the direction of each, among the coefficients of orthonormal columns."""
+        return self.root if self.sandwich is None else about_zero(self.fit, self.sandwich.axes)
+
+    def _directions(self, matrix: Array) -> Array:
+        return dot(with_rank(matrix, self.root.ndim), self._axes)
 
     @property
     def _params(self) -> Array:
@@ -261,15 +324,28 @@ class Inference:
 
     def _columns(self, *names: str) -> dict[str, np.ndarray]:
         tests = (self.statistics, self.pvalues, *np.moveaxis(self.interval(), -1, 0)) if names else ()
-        return dict(zip(("coef", "se", *names), map(self._flat, (self.fit.params, self.se, *tests)), strict=True))
+        columns = dict(zip(("coef", "se", *names), (self.fit.params, self.se, *tests), strict=True))
+        if names and self.sandwich is not None and self.sandwich.variabilities:
+            columns["df"] = np.where(np.isnan(self._se), np.nan, self.df)
+        return {name: self._flat(values) for name, values in columns.items()}
 
     def _combined(self, matrix: Array) -> tuple[Array, Array, Array]:
         """The contrasts (..., c), their root (..., c, r), and whether the data determine them."""
         null = self._flat(self.fit.null_vector)
         eps = float(np.finfo(self.root.dtype).eps)
         known = masked(self.fit.ok, abs(dot(null, matrix.T)) <= eps**0.5 * dot(abs(null), abs(matrix).T), False)
+        if self.sandwich is not None:
+            known &= self.sandwich.sees(self._directions(matrix))
         root = dot(with_rank(matrix, self.root.ndim), self.root)
         return dot(self._flat(self.fit.filled(0.0).params), matrix.T), root, known
+
+
+def about_zero(fit: Fit, root: Array) -> Array:
+    """From the rows (coefficients, r) of a polynomial about its origin, to those of the coefficients as reported."""
+    if fit.centred is None or fit.schema.features is None:
+        return root
+    by_class = root.mT.reshape(*root.mT.shape[:-1], -1, len(fit.names))
+    return fit.schema.features.shift(by_class, fit.centred.origin[..., None, None, :]).reshape(root.mT.shape).mT
 
 
 def _medians(values: Array) -> np.ndarray:

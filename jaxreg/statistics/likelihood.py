@@ -56,7 +56,7 @@ def null_intercepts(problem: Problem, fit: Fit, solve: Callable[[Problem], Solut
     k, members = (problem.n_columns, len(problem.X)) if padded else (1, 1)
     zeros = xp.broadcast_to(xp.zeros((), problem.dtype), (members, problem.n_rows, k - 1))
     start = xp.full((1, k * family.n_predictors), np.nan, problem.dtype)
-    null = problem.replace(X=zeros, features=None, origin=None, descent=None, start=start)
+    null = problem.replace(X=zeros, features=None, origin=None, descent=None, start=start, firth=False)
     if family.nuisance is not None:
         null = null.replace(family=NegativeBinomial(1 / xp.nan_to_num(family.nuisance).reshape(-1), family.link))
     solution = solve(null)

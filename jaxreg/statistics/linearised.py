@@ -8,18 +8,21 @@ import functools
 
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, masked, namespace, special, with_rank
+from jaxreg.arrays import Array, is_traced, masked, namespace, with_rank
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.verbs import fit_one
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.schema import Schema
 from jaxreg.linalg.products import dot
+from jaxreg.linalg.roots import held
 from jaxreg.models.families.base import GLM, Family
+from jaxreg.models.families.classical import Binomial, Poisson
 from jaxreg.models.families.robust import Huber, Quantile
 from jaxreg.solvers.direct import is_direct, least_squares, orthonormal
 from jaxreg.solvers.problem import Problem, Status
 from jaxreg.solvers.sample import Sample, root
+from jaxreg.statistics.density import density
 from jaxreg.statistics.terms import Terms, terms_at
 
 
@@ -67,7 +70,10 @@ class Linearised:
         if isinstance(family, Quantile):  # rounding must not decide the side of a row that the fit passes through
             apart = terms.loss > float(np.finfo(eta.dtype).eps) ** 0.5 * terms.loss.mean(-1, keepdims=True)
             terms = terms._replace(slope=xp.where(apart, terms.slope, 0))
-            working = _density(family, sample, eta)
+            working = density(family.tau, sample, eta, apart)
+        elif not isinstance(family, GLM):  # Rows on which the loss is linear may be all that a column has.
+            secant = abs(terms.slope) / xp.where(eta == sample.y, 1, abs(eta - sample.y))
+            working = xp.where(working > 0, working, float(np.finfo(eta.dtype).eps) ** 0.5 * secant)
         n_classes = family.n_predictors
         scaled = isinstance(family, Huber) and family.estimates
         chances = terms.mean
@@ -78,8 +84,7 @@ class Linearised:
         magnitude = sample.magnitude
         stacked, weights = columns, working
         if n_classes > 1:  # the information is the variance, over the classes, of each class's copy of the row
-            own = xp.eye(n_classes, dtype=eta.dtype).reshape(n_classes, *(1,) * sample.y.ndim, n_classes)
-            shifted = own - xp.moveaxis(chances, 0, -1)[None]
+            shifted = class_contrasts(chances)
             columns = (shifted[..., None] * columns[None, ..., None, :]).reshape(*shifted.shape[:-1], -1)
             stacked = xp.concatenate(list(columns), axis=-2)
             weights = xp.concatenate(list(working), axis=-1)
@@ -108,12 +113,46 @@ class Linearised:
     @property
     def scores(self) -> Array:
         """Each row's gradient (n, r) in the basis, at weight 1."""
-        slope = self.terms.slope
-        scores = self.over_classes(slope[..., None] * self.design)
-        if self.full_basis.shape != self.basis.shape:
-            # The scale's is (1 - slope**2) / 2, where its column gave -slope**2.
-            scores += ((1 + slope**2) / 2)[..., None] * self.full_basis[..., -1:, :]
-        return scores
+        scores, rest = self.over_classes(self.terms.slope[..., None] * self.design), self.scale_scores
+        return scores if rest is None else scores + rest
+
+    @property
+    def scale_scores(self) -> Array | None:
+        """The rest of an estimated scale's gradient: that is `(1 - slope**2) / 2`, and its column gives `-slope**2`."""
+        if self.full_basis.shape == self.basis.shape:
+            return None
+        return ((1 + self.terms.slope**2) / 2)[..., None] * self.full_basis[..., -1:, :]
+
+    @functools.cached_property
+    def whitened(self) -> Array:
+        """The design times the roots of the working weights, and so orthonormal; `stacked`."""
+        return self.stacked(self.design * root(self.working)[..., None])
+
+    @functools.cached_property
+    def variances(self) -> Array:
+        """Of the whitened responses, as small-sample corrections assume them.
+
+        A GLM's weights are precisions. Those of least squares and of other losses are taken to be sampling weights.
+        """
+        xp, weights, counts = namespace(self.eta), self.sample.weights, self.sample.counts
+        if isinstance(self.family, GLM) and not self.family.quadratic:
+            return (weights > 0).astype(weights.dtype)
+        each = weights / xp.where(counts > 0, counts, 1)
+        return each / held(each).max(-1, keepdims=True)
+
+    @property
+    def canonical(self) -> bool:
+        """Whether the information that the basis inverts is known to be the observed."""
+        family = self.family
+        usual = {Binomial: "logit", Poisson: "log"}.get(type(family))
+        return not isinstance(family, GLM) or family.quadratic or family.n_predictors > 1 or family.link == usual
+
+    def stacked(self, values: Array) -> Array:
+        """A multinomial's `values` (n, p), or (classes, n, p), with the rows of one class after those of another."""
+        if (count := self.family.n_predictors) == 1:
+            return values
+        classes = list(values) if values.ndim > self.eta.ndim else [values] * count
+        return namespace(values).concatenate(classes, axis=-2)
 
     def over_classes(self, values: Array) -> Array:
         return values.sum(0) if self.family.n_predictors > 1 else values
@@ -147,7 +186,7 @@ class Linearised:
 
 def eta_of(fit: Fit, sample: Sample) -> Array:
     """The linear predictor: far out on the rows where a separated fit runs off, and the offset for another failure."""
-    xp, held, batch = namespace(sample.y), fit.centred or fit, fit.status.shape
+    xp, own, batch = namespace(sample.y), fit.centred or fit, fit.status.shape
 
     def times(params: Array) -> Array:
         standard = sample.from_user(params.reshape(*batch, -1, 1)).reshape(*batch, -1, sample.columns.shape[-1])
@@ -160,29 +199,14 @@ def eta_of(fit: Fit, sample: Sample) -> Array:
     separated = fit.status == Status.SEPARATED.value
     eta = times(masked(fit.ok | separated, fit.last if fit.centred is None else fit.centred.params, 0)) + sample.offset
     if is_traced(separated) or separated.any():
-        push = times(masked(separated, held.direction, 0))
+        push = times(masked(separated, own.direction, 0))
         longest = abs(push).max((0, -1) if fit.family.n_predictors > 1 else -1, keepdims=True)
         eta += push * (float(np.finfo(eta.dtype).eps) ** -0.375 / xp.where(longest > 0, longest, 1))
     return eta
 
 
-def _density(family: Quantile, sample: Sample, eta: Array) -> Array:
-    """Of each response at its fitted quantile, by Powell's kernel with Hall and Sheather's bandwidth."""
-    xp = namespace(sample.y)
-    tau = family.tau
-    n = sample.size[..., None]
-    residuals = sample.y - eta
-    ndtri, counts = special(xp).ndtri, xp.broadcast_to(sample.counts, eta.shape)
-    height = xp.exp(-(ndtri(tau) ** 2)) / (2 * np.pi)
-    reach = xp.minimum(
-        xp.cbrt(1.959964**2 / n * 1.5 * height / (2 * ndtri(tau) ** 2 + 1)), 0.99 * xp.minimum(tau, 1 - tau)
-    )
-    order = xp.argsort(residuals, axis=-1)
-    ordered = xp.take_along_axis(residuals, order, -1)
-    ends = xp.cumsum(xp.take_along_axis(counts, order, -1), -1)
-    low, high = (xp.take_along_axis(ordered, (ends >= q * n).argmax(-1)[..., None], -1) for q in (0.25, 0.75))
-    centred = residuals - (counts * residuals).sum(-1, keepdims=True) / n
-    deviation = xp.sqrt((counts * centred**2).sum(-1, keepdims=True) / (n - 1))
-    spread = xp.where(high > low, xp.minimum(deviation, (high - low) / 1.34), deviation)
-    width = (ndtri(tau + reach) - ndtri(tau - reach)) * spread
-    return xp.exp(-((residuals / width) ** 2) / 2) / (width * (2 * np.pi) ** 0.5)
+def class_contrasts(chances: Array) -> Array:
+    """The slopes (classes, n, classes) of each class's log-probability, in each linear predictor."""
+    xp, count = namespace(chances), len(chances)
+    own = xp.eye(count, dtype=chances.dtype).reshape(count, *(1,) * (chances.ndim - 1), count)
+    return own - xp.moveaxis(chances, 0, -1)[None]

@@ -43,6 +43,8 @@ def compare(reduced: Inference, full: Inference, test: Literal["lr", "F"] | None
 
 def likelihood_ratio(reduced: Inference, full: Inference, test: Literal["lr", "F"] | None = None) -> Test:
     """NaN for a member of a batch to which the larger model adds nothing that its data determine."""
+    if reduced.profile is not None or full.profile is not None:
+        raise ValueError("two designs have different Firth penalties; wald(names) gives the penalised likelihood ratio")
     xp = namespace(full.df_resid)
     family = full.fit.family
     df = reduced.df_resid - full.df_resid

@@ -54,7 +54,7 @@ def tabulate(
 
     def measure(near: Linearised, own: Layout, members: Array, intercepts: Array | None) -> Figures:
         codes = None if clusters is None else own.rows_of(clusters, members, near.sample.y.shape[1])
-        return method.measure(near, None if intercepts is None else intercepts[members], codes)
+        return method.measure(near, None if intercepts is None else intercepts[members], codes, max_rank)
 
     def in_two_passes(problem: Problem, layout: Layout, solution: Solution) -> tuple[Solution, Figures]:
         fit = Fit.from_solution(solution, problem, replaced(schema, members=None))

@@ -20,6 +20,7 @@ class Terms(NamedTuple):
     slope: Array
     information: Array  # Fisher's for a distribution, and otherwise the curvature
     mean: Array
+    curvature: Array  # the observed information
 
     @property
     def residuals(self) -> Array:
@@ -31,7 +32,8 @@ def terms_at(family: Family, eta: Array, y: Array) -> Terms:
     """For a tile, y is (B, n) or (1, n), and the family's numbers are (B,)."""
     if family.quadratic:
         slope = eta - y
-        return Terms(slope * slope / 2, slope, namespace(eta).ones((1,) * eta.ndim, eta.dtype), eta)
+        ones = namespace(eta).ones((1,) * eta.ndim, eta.dtype)
+        return Terms(slope * slope / 2, slope, ones, eta, ones)
     if y.ndim == 1:
         return Terms(*in_chunks(functools.partial(_terms, fresh(family)), eta, y))
     shape = eta.shape[-2:]
@@ -49,9 +51,8 @@ def terms_at(family: Family, eta: Array, y: Array) -> Terms:
 def _terms(family: Family, eta: Array, y: Array) -> Terms:
     mean, slope = family.mean(eta), family.slope(eta, y)
     if family.n_predictors > 1:
-        information = mean
-    elif isinstance(family, GLM):
-        information = family.information(eta)
+        information = curvature = mean
     else:
-        information = family.second_derivative(eta, y)
-    return Terms(family.loss(eta, y), slope, jnp.maximum(information, 0), mean)
+        curvature = family.second_derivative(eta, y)
+        information = family.information(eta) if isinstance(family, GLM) else curvature
+    return Terms(family.loss(eta, y), slope, jnp.maximum(information, 0), mean, curvature)

@@ -3,21 +3,25 @@
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
+import jax
 import numpy as np
 
-from jaxreg.arrays import Array, masked, namespace
+from jaxreg.arrays import Array, masked, namespace, with_rank
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import Data, WeightKind, are_repeats
 from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import square_root
 from jaxreg.models.families.base import GLM
 from jaxreg.models.model import Model
+from jaxreg.models.penalties import Firth
 from jaxreg.solvers.problem import Status
 from jaxreg.solvers.sample import root
 from jaxreg.statistics.covariance import Covariance, Kind
-from jaxreg.statistics.inference import Inference
+from jaxreg.statistics.inference import Inference, about_zero
 from jaxreg.statistics.likelihood import Likelihood
 from jaxreg.statistics.linearised import Linearised
+from jaxreg.statistics.profile import Profile
+from jaxreg.statistics.satterthwaite import Sandwich
 
 Dispersion = Literal["pearson"] | float | None
 
@@ -35,6 +39,9 @@ class Figures(NamedTuple):
     loglik: Array
     n_parameters: Array
     exact: Array
+    n_clusters: Array | None
+    sandwich: Sandwich | None
+    profile: Profile | None
 
 
 class Method(NamedTuple):
@@ -45,6 +52,7 @@ class Method(NamedTuple):
     estimated: bool  # whether the dispersion is
     quasi: bool
     repeats: bool
+    firth: bool
 
     @classmethod
     def of(
@@ -67,12 +75,18 @@ class Method(NamedTuple):
         repeats = are_repeats(np.ones(1) if data.weights is None else data.weights, weight_kind)
         if repeats and covariance.kind == "newey-west":
             raise ValueError("rows in order of time cannot have frequency weights")
+        firth = isinstance(model.penalty, Firth) and dispersion is None
+        if isinstance(model.penalty, Firth) and covariance.kind != "classical":
+            raise ValueError("Firth's tests come from its likelihood, so it has no sandwich; use jaxreg.bootstrap")
         dispersed = isinstance(family, GLM) and family.dispersed
         estimated = dispersion == "pearson" or (dispersion is None and dispersed)
-        return cls(covariance, dispersion, estimated, not dispersed and dispersion not in (None, 1), repeats)
+        return cls(covariance, dispersion, estimated, not dispersed and dispersion not in (None, 1), repeats, firth)
 
-    def measure(self, near: Linearised, intercepts: Array | None, clusters: Array | None) -> Figures:
-        """`clusters` are the codes of all the rows that the sample was taken from."""
+    def measure(self, near: Linearised, intercepts: Array | None, clusters: Array | None, length: int = 0) -> Figures:
+        """`clusters` are the codes of all the rows that the sample was taken from.
+
+        A tile is given the `length` of the batch's longest member, in rows times classes, so that all have one shape.
+        """
         xp = namespace(near.eta)
         fit = near.fit
         family = near.family
@@ -87,28 +101,48 @@ class Method(NamedTuple):
             scale = xp.where(df_resid > 0, xp.maximum(squares / xp.where(df_resid > 0, df_resid, 1), floor), np.nan)
         else:
             scale = xp.full_like(df_resid, fixed)
+        zeros = xp.zeros(fit.status.shape, near.eta.dtype)
+
+        def each(matrix: Array) -> Array:
+            return with_rank(matrix, zeros.ndim + 2) + zeros[..., None, None]
+
+        n_clusters = sandwich = profile = None
         if self.covariance.kind == "classical":
             known, df = scale == scale, df_resid
             factor = masked(known, near.basis * root(scale)[..., None, None])
         else:
-            middle, df = self.covariance.middle(near, family, clusters)
-            known = (df_resid > 0) & (df > 0) & xp.isfinite(middle).all((-2, -1))
-            factor = masked(known, dot(near.basis, square_root(masked(known, middle, 0), floor)))
-        zeros = xp.zeros(fit.status.shape, factor.dtype)
-        factor = sample.to_user(factor + zeros[..., None, None])
+            middle = self.covariance.middle(near, clusters)
+            df = middle.df + zeros
+            known = (df_resid > 0) & (df > 0) & xp.isfinite(middle.matrix).all((-2, -1))
+            factor = masked(known, dot(near.basis, square_root(masked(known, middle.matrix, 0), floor)))
+            n_clusters = None if middle.n_clusters is None else middle.n_clusters + zeros[..., None]
+            variabilities = jax.tree.map(lambda part: _for_each(part, zeros.shape), middle.variabilities)
+            observed = xp.logical_or(middle.observed, zeros > 0)
+            sandwich = Sandwich(sample.to_user(each(near.basis)), each(middle.unseen), variabilities, df[()], observed)
+            if variabilities:
+                df = sandwich.df(about_zero(fit, sandwich.axes)).reshape(fit.last.shape)
+            sandwich = sandwich.for_a_batch(length) if length else sandwich
+        factor = sample.to_user(each(factor))
+        if self.firth:
+            profile = jax.tree.map(lambda part: _for_each(part, zeros.shape), Profile.of(near, length))
         reached = masked(fit.ok | (fit.status == Status.SEPARATED.value), zeros)  # NaN for the others
         deviance, null_deviance, loglik = (part + reached for part in Likelihood.of(near, intercepts))
         n_parameters = near.rank + (family.estimates or (isinstance(family, GLM) and family.dispersed))
         loglik = loglik * np.nan if self.quasi else loglik
-        figures = (df, sample.size, df_resid, scale + reached, deviance, null_deviance, loglik, n_parameters)
-        return Figures(factor, *((part + zeros)[()] for part in figures), (floor + zeros > 0)[()])  # type: ignore[call-arg]
+        df = df if df.ndim > zeros.ndim else (df + zeros)[()]
+        figures = (sample.size, df_resid, scale + reached, deviance, null_deviance, loglik, n_parameters)
+        rest = ((floor + zeros > 0)[()], n_clusters, sandwich, profile)
+        return Figures._make((factor, df, *((part + zeros)[()] for part in figures), *rest))
 
     def report(self, fit: Fit, figures: Figures, *, weighted: bool) -> Inference:
+        students = self.estimated or fit.family.robust or self.covariance.has_df
+        counts = figures.n_clusters
+        if counts is not None and counts.shape[-1] == 1:
+            figures = figures._replace(n_clusters=counts[..., 0][()])
         return Inference(
             fit=fit,
-            root=_about_zero(fit, figures.centred_root),
-            **figures._asdict() | {"df": figures.df if self.estimated or fit.family.robust else None},
-            n_clusters=figures.df + 1 if self.covariance.kind == "cluster" else None,
+            root=about_zero(fit, figures.centred_root),
+            **figures._asdict() | {"df": figures.df if students else None},
             lr=None,
             cov_type=self.covariance.label(figures.n_rows),
             quasi=self.quasi,
@@ -116,13 +150,12 @@ class Method(NamedTuple):
         )
 
 
-def refuse_penalties(verb: str, model: Model) -> None:
-    if model.penalty is not None or model.bounds is not None:
+def refuse_penalties(verb: str, model: Model, *, firth: bool = False) -> None:
+    """With `firth`, that penalty is allowed."""
+    if (model.penalty is not None and not (firth and isinstance(model.penalty, Firth))) or model.bounds is not None:
         raise ValueError(f"the theory behind {verb} does not hold under a penalty or bounds; use jaxreg.bootstrap")
 
 
-def _about_zero(fit: Fit, root: Array) -> Array:
-    if fit.centred is None or fit.schema.features is None:
-        return root
-    by_class = root.mT.reshape(*root.mT.shape[:-1], -1, len(fit.names))
-    return fit.schema.features.shift(by_class, fit.centred.origin[..., None, None, :]).reshape(root.mT.shape).mT
+def _for_each(values: Array, members: tuple[int, ...]) -> Array:
+    """A tile's `values`, which lead with its members or with 1."""
+    return namespace(values).broadcast_to(values, members + values.shape[len(members) :])

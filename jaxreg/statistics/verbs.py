@@ -50,9 +50,9 @@ def infer(
         weight_kind: "frequency" if a weight is a number of repeats.
     """
     data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing, clusters=clusters)
-    refuse_penalties("infer", model)
+    refuse_penalties("infer", model, firth=True)
     method = Method.of(model, data, dispersion, weight_kind, cov, column(X, clusters), lags)
-    route = Route.of(data, (model, clusters if hasattr(clusters, "shape") else None))
+    route = Route.of(data, (model, method.covariance.arrays))
     with route.entered(), lone_blas(data.X.size), np.errstate(all="ignore"):
         problem = build_problem(model, data, schema, None, route, batch=False)
         near = Linearised.of(problem, data, schema, route, repeats=method.repeats)

@@ -1,0 +1,181 @@
+"""Linear algebra within each of many segments of the rows, such as clusters, in time linear in the rows.
+
+NumPy gathers segments of like size into padded blocks. JAX, whose shapes cannot follow the sizes, scatters instead.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg import backend
+from jaxreg.arrays import Array, is_traced, namespace
+from jaxreg.linalg.products import dot, einsum, sum_by
+
+BLOCK_CELLS = 2**18
+SIZES_PER_OCTAVE = 3
+
+
+class Padded(NamedTuple):
+    """Some segments. Their rows are held as (segments, length, columns), with zeros after each one's last."""
+
+    slots: np.ndarray
+    rows: np.ndarray
+    present: np.ndarray
+
+    def take(self, values: np.ndarray) -> np.ndarray:
+        taken = values[self.rows]
+        taken[~self.present] = 0
+        return taken
+
+    def gram(self, left: Array, right: Array) -> Array:
+        return left.mT @ right
+
+    def times(self, rows: Array, matrices: Array) -> Array:
+        return rows @ matrices
+
+    def total(self, values: Array) -> Array:
+        """Over a segment's rows and columns, in a shape that broadcasts against them. So is `largest`."""
+        return values.sum((1, 2), keepdims=True)
+
+    def largest(self, values: Array) -> Array:
+        return values.max((1, 2), keepdims=True)
+
+
+class Scattered(NamedTuple):
+    """All the segments, with their rows held as (rows, columns). The methods are those of `Padded`."""
+
+    slots: Array  # of each row
+    size: int
+
+    def gram(self, left: Array, right: Array) -> Array:
+        return sum_by(self.slots, left[:, :, None] * right[:, None], self.size)
+
+    def times(self, rows: Array, matrices: Array) -> Array:
+        return einsum("np,npq->nq", rows, matrices[self.slots])
+
+    def total(self, values: Array) -> Array:
+        return sum_by(self.slots, values.sum(1), self.size)[self.slots, None]
+
+    def largest(self, values: Array) -> Array:
+        return jax.ops.segment_max(values.max(1), self.slots, self.size)[self.slots, None]
+
+
+Part = Padded | Scattered
+
+
+@dataclasses.dataclass(frozen=True)
+class Segments:
+    """`codes` (..., n) are below `count`. Each member of the leading axes has its own segments, some perhaps empty."""
+
+    codes: Array
+    count: int
+
+    @classmethod
+    def of(cls, *labels: Array) -> "Segments":
+        """A segment for each distinct combination of the integer `labels` (..., n)."""
+        xp = namespace(*labels)
+        order = xp.lexsort(labels, axis=-1)
+        ordered = xp.stack([xp.take_along_axis(each, order, -1) for each in labels])
+        steps = (xp.diff(ordered, axis=-1, prepend=ordered[..., :1]) != 0).any(0)
+        codes = xp.take_along_axis(xp.cumsum(steps, -1), xp.argsort(order, axis=-1), -1)
+        return cls(codes.astype(np.int32), codes.shape[-1] if is_traced(codes) else int(codes.max()) + 1)
+
+    def broadcast_to(self, shape: tuple[int, ...]) -> "Segments":
+        """For each member of this shape, if they share these segments."""
+        shape = np.broadcast_shapes(shape, self.codes.shape)
+        return (
+            self
+            if shape == self.codes.shape
+            else Segments(namespace(self.codes).broadcast_to(self.codes, shape), self.count)
+        )
+
+    def sums(self, values: Array) -> Array:
+        """From (..., n, p) to (..., count, p)."""
+        flat = self._flat(values)
+        if namespace(self.codes, values) is np:
+            sums = np.stack([np.bincount(self._slots, own, self._size) for own in flat.T], -1).astype(flat.dtype)
+        else:
+            sums = sum_by(self._slots, flat, self._size)
+        return sums.reshape(*self.codes.shape[:-1], self.count, -1)
+
+    def grams(self, left: Array, right: Array) -> Array:
+        """Each segment's `left.T @ right`: from (..., n, p) and (..., n, q) to (..., count, p, q)."""
+        left, right = self._flat(left), self._flat(right)
+        if namespace(self.codes, left, right) is jnp:
+            grams = Scattered(self._slots, self._size).gram(left, right)
+        else:
+            grams = np.zeros((self._size, left.shape[1], right.shape[1]), left.dtype)
+            for part in self._padded(left.shape[1] + right.shape[1]):
+                grams[part.slots] = part.gram(part.take(left), part.take(right))
+        return grams.reshape(*self.codes.shape[:-1], self.count, *grams.shape[1:])
+
+    def transform(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        """New rows in the shape of the first of the `arrays` (..., n, p), by `function(part, *their rows)`."""
+        flat = [self._flat(each) for each in arrays]
+        if namespace(self.codes, *arrays) is jnp:
+            result = function(Scattered(self._slots, self._size), *flat)
+        else:
+            result = np.empty(flat[0].shape, flat[0].dtype)
+            for part in self._padded(result.shape[1]):
+                result[part.rows[part.present]] = function(part, *map(part.take, flat))[part.present]
+        return result.reshape(*self.codes.shape, -1)
+
+    @property
+    def _size(self) -> int:
+        return math.prod(self.codes.shape[:-1]) * self.count
+
+    @functools.cached_property
+    def _slots(self) -> Array:
+        return (self.codes + np.arange(0, self._size, self.count, np.int32).reshape(*self.codes.shape[:-1], 1)).ravel()
+
+    @functools.cached_property
+    def _blocks(self) -> list[Padded]:
+        order, sizes = np.argsort(self._slots, kind="stable"), np.bincount(self._slots)
+        starts, used = np.cumsum(sizes) - sizes, np.flatnonzero(sizes)
+        classes, blocks = np.ceil(SIZES_PER_OCTAVE * np.log2(sizes[used])), []
+        for slots in (used[classes == own] for own in np.unique(classes)):
+            steps, ends = np.arange(sizes[slots].max()), sizes[slots, None]
+            blocks.append(Padded(slots, order[starts[slots, None] + np.minimum(steps, ends - 1)], steps < ends))
+        return blocks
+
+    def _padded(self, width: int) -> Iterator[Padded]:
+        for block in self._blocks:
+            step = max(BLOCK_CELLS // (block.rows.shape[1] * width), 1)
+            for begin in range(0, len(block.slots), step):
+                yield Padded(*(each[begin : begin + step] for each in block))
+
+    def _flat(self, values: Array) -> Array:
+        return (
+            namespace(values).broadcast_to(values, (*self.codes.shape, values.shape[-1])).reshape(self.codes.size, -1)
+        )
+
+
+def each_matrix(function: Callable[..., Array], *stacks: Array) -> Array:
+    """A factorisation of stacked matrices. A CPU's LAPACK is handed no batch by JAX, on which 0.10 can deadlock."""
+    if namespace(*stacks) is np or backend.current().accelerated:
+        return function(*stacks)
+    lead = stacks[0].shape[:-2]
+    results = lax.map(lambda each: function(*each), [stack.reshape(-1, *stack.shape[-2:]) for stack in stacks])
+    return jax.tree.map(lambda result: result.reshape(*lead, *result.shape[1:]), results)
+
+
+def in_pieces(function: Callable[[Array], Array], items: Array, cells: int) -> Array:
+    """`function`, which keeps the leading axis and works on so many `cells` for each item, a few items at a time."""
+    step = max(16 * BLOCK_CELLS // cells, 1)
+    if step >= len(items):
+        return function(items)
+    if namespace(items) is np:
+        return np.concatenate([function(items[begin : begin + step]) for begin in range(0, len(items), step)])
+    return lax.map(lambda item: function(item[None])[0], items, batch_size=step)
+
+
+def squares(rows: Array) -> Array:
+    """The sum of the rows' outer products."""
+    return dot(rows.mT, rows)

@@ -1,0 +1,133 @@
+"""Sandwiches for rows that depend on each other within clusters, in one way or in several."""
+
+import itertools
+from collections.abc import Sequence
+
+from jaxreg.arrays import Array, is_traced, namespace
+from jaxreg.linalg.roots import held, positive_part
+from jaxreg.linalg.segments import Segments, squares
+from jaxreg.models.families.base import GLM
+from jaxreg.solvers.sample import Sample, root
+from jaxreg.statistics.bias_reduction import adjusted_columns, unseen_directions
+from jaxreg.statistics.linearised import Linearised, class_contrasts
+from jaxreg.statistics.satterthwaite import ByCluster, Middle
+
+
+def segments(sample: Sample, codes: Array) -> list[Segments]:
+    """For each way, given the `codes` (1 or B, n, ways) of all the rows that the sample was taken from."""
+    xp, ways = namespace(sample.weights), []
+    for own in namespace(codes).moveaxis(codes if sample.y.ndim > 1 else codes[0], -1, 0):
+        way = Segments.of(own)
+        ways.append(Segments(xp.take_along_axis(xp.asarray(way.codes), sample.places, -1), way.count))
+    return ways
+
+
+def plain(near: Linearised, ways: list[Segments]) -> Middle:
+    """Liang and Zeger's, with Stata's factor. Several ways are combined as by Cameron, Gelbach and Miller."""
+    sample = near.sample
+    scores, matrix = near.scores * sample.weights[..., None], 0
+    for size in range(1, len(ways) + 1):
+        for some in itertools.combinations(ways, size):
+            count = _n_clusters(cells := _crossed(some), sample)
+            factor = count / (count - 1) * (sample.size - 1) / (sample.size - near.rank)
+            matrix -= (
+                (-1) ** size * squares(cells.broadcast_to(scores.shape[:-1]).sums(scores)) * factor[..., None, None]
+            )
+    return _middle(matrix, near, ways)
+
+
+def bias_reduced(near: Linearised, ways: list[Segments]) -> Middle:
+    """CR2. Several ways add what each has beyond their common cells, so that no variance is below any one way's."""
+    matrices, variabilities = zip(*(_one_way(near, way) for way in ways), strict=True)
+    matrix = matrices[0]
+    if len(ways) > 1:
+        common = _one_way(near, _crossed(ways))[0]
+        matrix = common + sum(positive_part(each - common) for each in matrices)
+    return _middle(matrix, near, ways)._replace(variabilities=variabilities)
+
+
+def unseen(near: Linearised, ways: list[Segments]) -> Array:
+    return sum(unseen_directions(_stacked(near, way), near.whitened) for way in ways)
+
+
+def _middle(matrix: Array, near: Linearised, ways: list[Segments]) -> Middle:
+    counts = namespace(matrix).stack([_n_clusters(way, near.sample) for way in ways], -1)
+    return Middle(matrix, counts.min(-1) - 1, unseen(near, ways), n_clusters=counts)
+
+
+def _one_way(near: Linearised, way: Segments) -> tuple[Array, ByCluster]:
+    xp, family, sample, columns = namespace(near.design), near.family, near.sample, near.whitened
+    variances = weights = None
+    if isinstance(family, GLM) and not family.quadratic:
+        if family.n_predictors == 1:
+            variances = family.unit_variance(near.terms.mean) * _over(sample.counts, sample.weights)
+    elif is_traced(near.variances) or (near.variances != (sample.weights > 0)).any():
+        weights = near.variances
+    adjusted = adjusted_columns(_stacked(near, way), columns, variances, weights)
+
+    way = way.broadcast_to(near.terms.loss.shape)
+    clusters, unit = _stacked(near, way), root(near.working)
+    slopes = near.terms.slope * (sample.weights[None] if family.n_predictors > 1 else sample.weights)
+    scores = clusters.sums(adjusted * near.stacked(_over(slopes, unit)[..., None]))
+    if (rest := near.scale_scores) is not None:
+        scores += way.sums(rest * sample.weights[..., None])
+
+    effects = unit[..., None]
+    if family.n_predictors > 1:
+        effects = effects * class_contrasts(near.terms.mean)
+    own, shared = _components(near, way, slopes, effects)
+    parts = (columns, adjusted, own * near.stacked(near.variances[..., None]), root(shared) * near.stacked(effects))
+    parts = tuple(xp.broadcast_to(each, (*clusters.codes.shape, each.shape[-1])) for each in parts)
+    return squares(scores), ByCluster(clusters.codes, *parts, count=way.count)
+
+
+def _components(near: Linearised, way: Segments, slopes: Array, effects: Array) -> tuple[Array, Array]:
+    """The variances (..., 1, 1) of a row's own error and of its cluster's random intercept, by Imbens and Kolesar.
+
+    Only their ratio matters, so they are scaled to keep the moments in range.
+    """
+    xp, counts = namespace(effects), near.sample.counts[..., None]
+    several = near.family.n_predictors > 1
+    slopes = xp.moveaxis(slopes, 0, -1) if several else slopes[..., None]
+    slopes = _over(slopes, abs(held(slopes)).max((-2, -1), keepdims=True))
+    information = xp.einsum("c...i,c...j->...ij", effects, effects) if several else effects[..., None] ** 2
+    size = held(information).max((-3, -2, -1))[..., None, None]
+    trace = _over(xp.trace(information, 0, -2, -1)[..., None], size)
+    information = _over(information.reshape(*information.shape[:-2], -1), size)
+
+    def total(values: Array) -> Array:
+        return values.sum((-2, -1), keepdims=True)
+
+    def over_pairs(values: Array) -> tuple[Array, Array]:
+        """The sums of products within a row, and between the rows of a cluster."""
+        within = total(_over(values * values, counts))
+        return within, total(xp.square(way.sums(values))) - within
+
+    (squared, crossed), (alone, pairs) = over_pairs(slopes), over_pairs(information)
+    shared = xp.maximum(_over(crossed, xp.where(pairs > 1e-6 * alone, pairs, 0)), 0)
+    own = xp.maximum(_over(squared - shared * alone, total(trace * near.variances[..., None])), 0)
+    whole = own * held(near.variances).max(-1)[..., None, None] + shared
+    return xp.where(whole > 0, _over(own, whole), 1), _over(shared, whole * size)
+
+
+def _n_clusters(way: Segments, sample: Sample) -> Array:
+    way = way.broadcast_to(sample.counts.shape)
+    return (way.sums(sample.counts[..., None]) > 0).sum((-2, -1)).astype(sample.counts.dtype)
+
+
+def _crossed(ways: Sequence[Segments]) -> Segments:
+    """The cells whose rows share their clusters in all these ways."""
+    return ways[0] if len(ways) == 1 else Segments.of(*(way.codes for way in ways))
+
+
+def _stacked(near: Linearised, way: Segments) -> Segments:
+    """With a code for each row of the whitened columns."""
+    if near.family.n_predictors > 1:
+        way = Segments(namespace(way.codes).concatenate([way.codes] * near.family.n_predictors, -1), way.count)
+    return way.broadcast_to(near.whitened.shape[:-1])
+
+
+def _over(first: Array, second: Array) -> Array:
+    """0 where there is nothing to divide by."""
+    xp = namespace(first, second)
+    return xp.where(second > 0, first / xp.where(second > 0, second, 1), 0)

@@ -1,0 +1,259 @@
+"""How much a sandwich varies from sample to sample, and so the degrees of freedom of each contrast.
+
+One contrast's are Satterthwaite's, under Imbens and Kolesar's model of a random effect for each cluster. Several have
+those of the Wishart matrix with the same total variance, as in Pustejovsky and Tipton's HTZ test.
+
+A `direction` is a contrast of the coefficients of orthonormal columns. The methods take them as (m, ..., q, r): m tests
+of q contrasts each, for each member. `moments` gives the mean (m, ..., q, q) of their estimated covariance, and the
+sum (m, ...) of its entries' variances.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxreg.arrays import Array, namespace, pytree, replaced, static
+from jaxreg.linalg.products import dot
+from jaxreg.linalg.roots import held, kept_orthonormal, square_root
+from jaxreg.linalg.segments import Segments, in_pieces, squares
+
+MAX_FOLDED = 16  # coefficients, beyond which the fourth moments cost far more than the fit
+
+
+class Moments(NamedTuple):
+    """The mean (r, r) of the sandwich's middle, and the covariance (r * r, r * r) of its entries."""
+
+    mean: Array
+    covariance: Array
+
+    @property
+    def cells(self) -> int:
+        return self.mean.size
+
+    def moments(self, directions: Array) -> tuple[Array, Array]:
+        r, projection = self.mean.shape[-1], squares(directions)
+        paired = self.covariance.reshape(*self.mean.shape, r, r).swapaxes(-3, -2).reshape(self.covariance.shape)
+        flat = namespace(directions).moveaxis(projection.reshape(*projection.shape[:-2], -1), 0, -2)
+        variance = namespace(directions).moveaxis((dot(flat, paired) * flat).sum(-1), -1, 0)
+        return dot(dot(directions, self.mean), directions.mT), variance
+
+    def folded(self) -> "Moments":
+        return self
+
+    def padded(self, length: int) -> "Moments":
+        return self
+
+
+class ByRow(NamedTuple):
+    """For independent rows. Their residuals' correlations are allowed for by a bound, which is exact for a factor."""
+
+    mean: Array
+    rows: Array  # (n, r), whose fourth moments are half the covariance
+
+    @property
+    def cells(self) -> int:
+        return self.rows[..., 0].size
+
+    def moments(self, directions: Array) -> tuple[Array, Array]:
+        xp, (m, *members, q, r) = namespace(directions), directions.shape
+        along = dot(xp.moveaxis(directions, 0, -3).reshape(*members, m * q, r), self.rows.mT)
+        lengths = xp.square(along).reshape(*members, m, q, -1).sum(-2)
+        return dot(dot(directions, self.mean), directions.mT), 2 * xp.moveaxis(xp.vecdot(lengths, lengths), -1, 0)
+
+    def folded(self) -> Moments:
+        xp, r = namespace(self.rows), self.rows.shape[-1]
+        first, second = np.triu_indices(r)
+        places = np.zeros((r, r), np.int32)
+        places[first, second] = places[second, first] = np.arange(len(first))
+        columns = np.ascontiguousarray(self.rows.mT) if xp is np else self.rows.mT
+        distinct = squares((columns[..., first, :] * columns[..., second, :]).mT)
+        return Moments(self.mean, 2 * distinct[..., places.ravel(), :][..., places.ravel()])
+
+    def padded(self, length: int) -> "ByRow":
+        return self._replace(rows=pad_rows(self.rows, length))
+
+
+@pytree
+class ByCluster:
+    """The errors' covariance is taken to be `diag(variances)`, plus `effects @ effects.T` within each cluster."""
+
+    codes: Array  # (n,)
+    columns: Array  # (n, r), orthonormal
+    adjusted: Array  # (n, r), whose products with a cluster's residuals are its score
+    variances: Array  # (n, 1)
+    effects: Array  # (n, 1), or a column for each class
+    count: int | None = static()  # a bound on the codes
+
+    @property
+    def cells(self) -> int:
+        return self.columns.size if namespace(self.codes) is not np else 4 * self.codes.size + self._cluster_cells
+
+    def moments(self, directions: Array) -> tuple[Array, Array]:
+        xp = namespace(directions)
+        own, left, right = self._score_covariances(directions)
+        shared = dot(left, right.mT)
+        whole = own + shared
+        variance = sum(
+            sign * (xp.einsum("...gst,...gts->...", each, each) + xp.square(xp.trace(each, 0, -2, -1)).sum(-1))
+            for sign, each in ((1, whole), (-1, shared))
+        )
+        *lead, count, q, p = left.shape
+        if count < p:  # Fewer clusters than coefficients: their pairs are the cheaper to sum over.
+            traces = 0
+            for s in range(q):
+                across = dot(left[..., s, :], right.reshape(*lead, -1, p).mT).reshape(*lead, count, count, q)
+                variance += (across * across.swapaxes(-3, -2)).sum((-3, -2, -1))
+                traces += across[..., s]
+            return whole.sum(-3), variance + xp.square(traces).sum((-2, -1))
+        for s in range(q):
+            first, second = (
+                dot(each[..., s, :].mT, each.reshape(*lead, count, -1)).reshape(*lead, p, q, p)
+                for each in (left, right)
+            )
+            variance += (first * (second + second.swapaxes(-3, -1))).sum((-3, -2, -1))
+        return whole.sum(-3), variance
+
+    def folded(self) -> Moments:
+        xp, (*members, _, r) = namespace(self.columns), self.columns.shape
+        identity = xp.broadcast_to(xp.eye(r, dtype=self.columns.dtype), (1, *members, r, r))
+        own, left, right = (each[0] for each in self._score_covariances(identity))
+        shared = dot(left, right.mT)
+        whole, p = own + shared, left.shape[-1]
+
+        def products(values: Array, width: int) -> Array:
+            """Summed over the clusters, with the two directions on one axis and the two other indices on the next."""
+            sums = squares(values.reshape(*members, -1, r * width)).reshape(*members, r, width, r, width)
+            return sums.swapaxes(-3, -2).reshape(*members, r * r, -1)
+
+        half = products(whole, r) - products(shared, r) + dot(products(left, p), products(right, p).mT)
+        return Moments(whole.sum(-3), half + half.reshape(*members, -1, r, r).mT.reshape(half.shape))
+
+    def padded(self, length: int) -> "ByCluster":
+        rows = (pad_rows(each, length) for each in (self.columns, self.adjusted, self.variances, self.effects))
+        return ByCluster(pad_rows(self.codes[..., None], length)[..., 0], *rows, count=None)  # type: ignore[misc]
+
+    @property
+    def _count(self) -> int:
+        return self.count or (int(self.codes.max()) + 1 if namespace(self.codes) is np else self.codes.shape[-1])
+
+    @property
+    def _cluster_cells(self) -> int:
+        return 4 * self._count * self.columns[..., 0, :].size
+
+    def _score_covariances(self, directions: Array) -> tuple[Array, Array, Array]:
+        """Clusters g and h have scores of covariance `left[g] @ right[h].T`, plus `own[g]` if they are the same."""
+        xp, (m, *members, q, r) = namespace(directions), directions.shape
+        clusters = Segments(self.codes, self._count)
+        along = dot(self.adjusted, xp.moveaxis(directions, 0, -3).reshape(*members, m * q, r).mT)
+        weighted = self.variances * along
+
+        def by_test(first: Array, second: Array) -> Array:
+            return xp.moveaxis(clusters.grams(first, second).reshape(*members, clusters.count, m, q, -1), -3, 0)
+
+        fitted, common = by_test(along, self.columns), by_test(along, self.effects)
+        effects = clusters.grams(self.effects, self.columns)
+        moved = by_test(weighted, self.columns) + dot(common, effects)
+        spread = dot(self.columns.mT, self.variances * self.columns) + squares(effects.reshape(*members, -1, r))
+        if q == 1:
+            own = xp.moveaxis(clusters.sums(along * weighted), -1, 0)[..., None, None]
+        else:
+            own = xp.stack(
+                [clusters.grams(*(each[..., i * q : (i + 1) * q] for each in (along, weighted))) for i in range(m)]
+            )
+        other = dot(fitted.reshape(m, *members, -1, r), spread).reshape(fitted.shape) / 2 - moved
+        return own + dot(common, common.mT), xp.concatenate([fitted, other], -1), xp.concatenate([other, fitted], -1)
+
+
+Variability = Moments | ByRow | ByCluster
+
+
+class Middle(NamedTuple):
+    """Of a sandwich, in the coefficients of orthonormal columns. The rest is as in `Sandwich` and `Inference`."""
+
+    matrix: Array
+    df: Array  # the most that any test has
+    unseen: Array
+    variabilities: tuple[Variability, ...] = ()
+    n_clusters: Array | None = None
+    observed: Array = False
+
+
+@pytree
+class Sandwich:
+    """What the tests need to know of a sandwich, beyond the covariance that it gives."""
+
+    axes: Array  # (coefficients, r): the direction of each, about a polynomial's origin
+    unseen: Array  # (r, r): positive along the directions whose variance no residual shows
+    variabilities: tuple[Variability, ...]  # of which the greatest counts
+    most_df: Array  # which every test has, if there are no variabilities
+    observed: Array  # whether the data refuted the expected information, so that the observed is the bread
+
+    def sees(self, directions: Array) -> Array:
+        """Whether residuals show all the variance of each of the `directions` (..., m, r)."""
+        directions = _unit(held(directions))
+        share = (dot(directions, self.unseen) * directions).sum(-1)
+        return ~(share > float(np.finfo(share.dtype).eps) ** 0.6)
+
+    def df(self, directions: Array) -> Array:
+        """Of each of the `directions` (..., m, r). They mean nothing for one that is not seen."""
+        xp, (*members, m, r) = namespace(directions), directions.shape
+        tests, seen = xp.moveaxis(_unit(directions), -2, 0)[..., None, :], self.sees(directions)
+        wanted = np.flatnonzero(seen.reshape(-1, m).any(0) | (np.arange(m) == 0)) if xp is np else slice(None)
+
+        def each(variability: Variability) -> Array:
+            own = variability.folded() if m > 2 * r * r and r <= 2 * MAX_FOLDED else variability
+
+            def ratio(tests: Array) -> Array:
+                mean, variance = own.moments(tests)
+                return 2 * mean[..., 0, 0] ** 2 / xp.where(variance > 0, variance, 1)
+
+            return in_pieces(ratio, tests[wanted], own.cells)
+
+        df = self._least([each(variability) for variability in self.variabilities], self.most_df[None])
+        if xp is np:
+            df, found = np.ones((m, *members), df.dtype), df
+            df[wanted] = found
+        return xp.moveaxis(df, 0, -1)
+
+    def joint_df(self, directions: Array) -> Array:
+        """Of the covariance of `directions` (..., q, r), of which those that are not 0 must be independent."""
+        xp = namespace(directions)
+        directions = _unit(directions)
+        q = directions.any(-1).sum(-1).astype(directions.dtype)
+
+        def each(variability: Variability) -> Array:
+            mean = xp.nan_to_num(variability.moments(directions[None])[0][0])
+            root = square_root(mean, xp.zeros(mean.shape[:-2], mean.dtype))
+            sizes = xp.square(held(root)).sum(-2, keepdims=True)
+            kept = sizes > float(np.finfo(sizes.dtype).eps) ** 0.75 * sizes.max(-1, keepdims=True)
+            basis = kept_orthonormal(held(root) / xp.where(kept, sizes, np.inf), root.mT)
+            variance = variability.moments(dot(basis.mT, directions)[None])[1][0]
+            return q * (q + 1) / xp.where(variance > 0, variance, 1)
+
+        return self._least([each(variability) for variability in self.variabilities], self.most_df)
+
+    def for_a_batch(self, length: int) -> "Sandwich":
+        """In the smaller of its forms, and of one shape for all members of up to `length` rows."""
+        fold = self.axes.shape[-1] <= min(math.cbrt(2 * length), MAX_FOLDED)
+        return replaced(
+            self, variabilities=tuple(own.folded() if fold else own.padded(length) for own in self.variabilities)
+        )
+
+    @staticmethod
+    def _least(found: list[Array], most: Array) -> Array:
+        xp = namespace(most)
+        return xp.minimum(xp.maximum(xp.stack(found).min(0), 1), most)
+
+
+def pad_rows(rows: Array, length: int) -> Array:
+    """With rows of zeros, up to this length."""
+    return namespace(rows).pad(rows, [(0, 0)] * (rows.ndim - 2) + [(0, max(length - rows.shape[-2], 0)), (0, 0)])
+
+
+def _unit(directions: Array) -> Array:
+    """Scaled so that fourth powers cannot overflow. What is not finite is 0."""
+    xp = namespace(directions)
+    directions = xp.where(xp.isfinite(directions), directions, 0)
+    reach = abs(held(directions)).max(-1, keepdims=True)
+    return directions / xp.where(reach > 0, reach, 1)
