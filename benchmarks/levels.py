@@ -64,7 +64,7 @@ def clustered(
     spread: float = 0.7,
     **options: Any,
 ) -> Design:
-    """The tested columns are constant within clusters: a dummy for the first few, or else normal."""
+    """The first column is constant within clusters: a dummy for the first few, or else normal."""
     clusters = np.repeat(np.arange(len(sizes)), sizes)
 
     def draw(rng: np.random.Generator, size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -72,6 +72,7 @@ def clustered(
         X[..., :-1] = (
             (clusters < treated)[:, None] if treated else rng.normal(size=(size, len(sizes), tested))[:, clusters]
         )
+        X[..., 1:-1] += rng.normal(size=X[..., 1:-1].shape)
         return X, respond(family, rng, spread * rng.normal(size=(size, len(sizes)))[:, clusters])
 
     return Design(Model(FAMILIES[family]), draw, {"clusters": clusters, **options}, tested)
@@ -152,6 +153,8 @@ DESIGNS = {
     "1 treated cluster of 2": clustered([120] * 2, 1),
     "one cluster of 20 holds half the rows": clustered([190] + [10] * 19),
     "the same, with 10 treated": clustered([190] + [10] * 19, 10),
+    "the same, with 4 treated and a weak effect": clustered([190] + [10] * 19, 4, spread=0.3),
+    "the same, with 2 treated": clustered([190] + [10] * 19, 2),
     "the same, 3 slopes jointly": clustered([190] + [10] * 19, tested=3),
     "clusters of 1 to 20 rows, 4 treated": clustered(list(range(20, 0, -1)), 4),
     "12 clusters, lognormal weights": clustered([20] * 12, weights=stats.lognorm.ppf(np.arange(0.5, N) / N, 1)),

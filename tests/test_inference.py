@@ -34,8 +34,8 @@ def close(got, expected, rtol=1e-6):
     [
         *(({"cov": kind}, {"cov_type": kind}) for kind in ("HC0", "HC1", "HC2", "HC3")),
         ({}, {}),
-        ({"clusters": CLUSTERS}, {"cov_type": "cluster", "cov_kwds": {"groups": CLUSTERS}}),
-        ({"cov": "newey-west"}, {"cov_type": "HAC", "cov_kwds": {"maxlags": 4}}),
+        ({"cov": "cluster", "clusters": CLUSTERS}, {"cov_type": "cluster", "cov_kwds": {"groups": CLUSTERS}}),
+        ({"lags": 4}, {"cov_type": "HAC", "cov_kwds": {"maxlags": 4}}),
     ],
 )
 def test_weighted_least_squares_is_statsmodels(ours, theirs):

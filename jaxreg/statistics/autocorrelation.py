@@ -9,8 +9,8 @@ from jaxreg.linalg.segments import squares
 from jaxreg.statistics.linearised import Linearised
 
 LEAST_WINDOW = 1.3  # times the root of the number of rows, which is Lazarus, Lewis, Stock and Watson's rule
-BIAS = 0.08  # the share of an autoregression's long-run variance that the window may miss
-LONGEST_WINDOW = 0.6  # as a share of the rows
+BIAS = 0.04  # the share of an autoregression's long-run variance that the window may miss
+LONGEST_WINDOW = 0.8  # as a share of the rows
 
 
 def newey_west(near: Linearised, lags: int | None) -> tuple[Array, Array]:

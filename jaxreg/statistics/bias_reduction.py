@@ -19,7 +19,7 @@ from jaxreg.linalg.roots import held
 from jaxreg.linalg.segments import Padded, Part, Segments, each_matrix, squares
 from jaxreg.solvers.sample import root
 
-DIGITS = 10  # of the inverse square root
+DIGITS = 12  # of the inverse square root
 TRACED_NODES = 24  # which give eight digits at a condition number of 1e10
 MAX_OCTAVES = 48  # of the condition number
 MAX_DENSE = 24  # rows, of a cluster with unequal variances that is factorised whole
@@ -68,7 +68,9 @@ def _equal(part: Part, columns: Array) -> Array:
 
 def _unequal(part: Part, columns: Array, variances: Array) -> Array:
     # Any positive scales remove the bias. A floor on them bounds the condition number.
-    xp, largest = namespace(columns), part.largest(held(variances))
+    xp = namespace(columns)
+    variances = xp.where(xp.isfinite(variances), variances, 0)
+    largest = part.largest(held(variances))
     scales = xp.where(variances > 0, variances / xp.where(largest > 0, largest, 1), 1)
     scales = xp.maximum(scales, float(np.finfo(scales.dtype).eps) ** 0.42)
     low = _room(part, columns) / part.largest(1 / held(scales)) ** 2

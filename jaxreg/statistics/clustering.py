@@ -56,7 +56,7 @@ def _middle(matrix: Array, near: Linearised, ways: list[Segments]) -> Middle:
 
 
 def _one_way(near: Linearised, way: Segments) -> tuple[Array, ByCluster]:
-    xp, family, sample, columns = namespace(near.design), near.family, near.sample, near.whitened
+    family, sample, columns = near.family, near.sample, near.whitened
     variances = weights = None
     if isinstance(family, GLM) and not family.quadratic:
         if family.n_predictors == 1:
@@ -77,8 +77,7 @@ def _one_way(near: Linearised, way: Segments) -> tuple[Array, ByCluster]:
         effects = effects * class_contrasts(near.terms.mean)
     own, shared = _components(near, way, slopes, effects)
     parts = (columns, adjusted, own * near.stacked(near.variances[..., None]), root(shared) * near.stacked(effects))
-    parts = tuple(xp.broadcast_to(each, (*clusters.codes.shape, each.shape[-1])) for each in parts)
-    return squares(scores), ByCluster(clusters.codes, *parts, count=way.count)
+    return squares(scores), ByCluster.of(clusters, *parts)
 
 
 def _components(near: Linearised, way: Segments, slopes: Array, effects: Array) -> tuple[Array, Array]:
@@ -98,13 +97,17 @@ def _components(near: Linearised, way: Segments, slopes: Array, effects: Array) 
     def total(values: Array) -> Array:
         return values.sum((-2, -1), keepdims=True)
 
+    # Large clusters count as ones of mean size. Otherwise the largest would decide, whose effect the fit has absorbed.
+    sizes = way.sums(trace)
+    shares = xp.minimum(_over(_over(total(sizes), total(xp.sign(held(sizes)))), sizes), 1) ** 2
+
     def over_pairs(values: Array) -> tuple[Array, Array]:
         """The sums of products within a row, and between the rows of a cluster."""
-        within = total(_over(values * values, counts))
-        return within, total(xp.square(way.sums(values))) - within
+        within = _over(values * values, counts).sum(-1, keepdims=True)
+        return total(within), total(shares * (xp.square(way.sums(values)).sum(-1, keepdims=True) - way.sums(within)))
 
     (squared, crossed), (alone, pairs) = over_pairs(slopes), over_pairs(information)
-    shared = xp.maximum(_over(crossed, xp.where(pairs > 1e-6 * alone, pairs, 0)), 0)
+    shared = xp.maximum(_over(crossed, xp.where(pairs > 1e-9 * alone, pairs, 0)), 0)
     own = xp.maximum(_over(squared - shared * alone, total(trace * near.variances[..., None])), 0)
     whole = own * held(near.variances).max(-1)[..., None, None] + shared
     return xp.where(whole > 0, _over(own, whole), 1), _over(shared, whole * size)

@@ -15,7 +15,7 @@ from jaxreg.solvers.sample import Sample, root
 
 N_ROUNDS, MAX_CHANGE = 4, 3  # of the bandwidths; and the factor by which one may change in a round
 KERNEL_SPREAD = 0.6  # in units of Hall and Sheather's reach; a uniform kernel's is 0.58
-TAIL_SHARE = 0.45  # of the probability beyond the quantile, which the kernel's spread stays within
+TAIL_SHARE = 0.42  # of the probability beyond the quantile, which the kernel's spread stays within
 
 
 def density(tau: Array, sample: Sample, eta: Array, apart: Array) -> Array:
@@ -41,9 +41,11 @@ def density(tau: Array, sample: Sample, eta: Array, apart: Array) -> Array:
     )
     unit = _mean(abs(residuals), weights)
     step, width = _step(held(sample), held(residuals / unit)), unit + 0 * residuals
+    # On few rows, leaving out those on the fit would leave a hole at the kernel's centre.
+    credit = 4 * tau * (1 - tau) * xp.minimum(5 * design.any(-2).sum(-1, dtype=eta.dtype) / sample.size, 0.7)[..., None]
     for _ in range(N_ROUNDS):
         width = xp.maximum(width, step / 2)
-        kernel = xp.where(apart, 1, xp.minimum(4 * step / width, 1)) * xp.exp(-((residuals / width) ** 2) / 2)
+        kernel = xp.where(apart, 1, xp.clip(4 * step / width, credit, 1)) * xp.exp(-((residuals / width) ** 2) / 2)
         heights = (kernel + eps**0.5) / (width * (2 * np.pi) ** 0.5)
         bread = each_matrix(xp.linalg.inv, gram(weights * heights * unit) + dropped + eps * identity)
         se = unit * errors(dot(dot(bread, middle), bread))

@@ -125,8 +125,10 @@ class Linearised:
 
     @functools.cached_property
     def whitened(self) -> Array:
-        """The design times the roots of the working weights, and so orthonormal; `stacked`."""
-        return self.stacked(self.design * root(self.working)[..., None])
+        """The design times the roots of the working weights, and so orthonormal; `stacked`. A failed fit's is 0."""
+        xp, columns = namespace(self.design), self.stacked(self.design * root(self.working)[..., None])
+        sound = xp.square(held(columns)).sum((-2, -1)) <= 2 * columns.shape[-1]
+        return columns if xp is np and sound.all() else masked(sound, columns, 0)
 
     @functools.cached_property
     def variances(self) -> Array:
@@ -138,7 +140,8 @@ class Linearised:
         if isinstance(self.family, GLM) and not self.family.quadratic:
             return (weights > 0).astype(weights.dtype)
         each = weights / xp.where(counts > 0, counts, 1)
-        return each / held(each).max(-1, keepdims=True)
+        each = each / held(each).max(-1, keepdims=True)
+        return xp.where(each > 0, each, 0)
 
     @property
     def canonical(self) -> bool:

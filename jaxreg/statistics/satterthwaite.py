@@ -18,13 +18,15 @@ from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import held, kept_orthonormal, square_root
 from jaxreg.linalg.segments import Segments, in_pieces, squares
 
+TOLERATED_BIAS = 0.1  # in a variance
 MAX_FOLDED = 16  # coefficients, beyond which the fourth moments cost far more than the fit
 
 
 class Moments(NamedTuple):
-    """The mean (r, r) of the sandwich's middle, and the covariance (r * r, r * r) of its entries."""
+    """The mean (r, r) of the sandwich's middle, what it estimates, and the covariance (r * r, r * r) of its entries."""
 
     mean: Array
+    truth: Array
     covariance: Array
 
     @property
@@ -52,6 +54,10 @@ class ByRow(NamedTuple):
     rows: Array  # (n, r), whose fourth moments are half the covariance
 
     @property
+    def truth(self) -> Array:
+        return self.mean
+
+    @property
     def cells(self) -> int:
         return self.rows[..., 0].size
 
@@ -68,7 +74,7 @@ class ByRow(NamedTuple):
         places[first, second] = places[second, first] = np.arange(len(first))
         columns = np.ascontiguousarray(self.rows.mT) if xp is np else self.rows.mT
         distinct = squares((columns[..., first, :] * columns[..., second, :]).mT)
-        return Moments(self.mean, 2 * distinct[..., places.ravel(), :][..., places.ravel()])
+        return Moments(self.mean, self.mean, 2 * distinct[..., places.ravel(), :][..., places.ravel()])
 
     def padded(self, length: int) -> "ByRow":
         return self._replace(rows=pad_rows(self.rows, length))
@@ -83,7 +89,16 @@ class ByCluster:
     adjusted: Array  # (n, r), whose products with a cluster's residuals are its score
     variances: Array  # (n, 1)
     effects: Array  # (n, 1), or a column for each class
+    truth: Array  # (r, r): the covariance of the coefficients
     count: int | None = static()  # a bound on the codes
+
+    @classmethod
+    def of(cls, clusters: Segments, *rows: Array) -> "ByCluster":
+        xp, shape = namespace(*rows), clusters.codes.shape
+        columns, adjusted, variances, effects = (xp.broadcast_to(each, (*shape, each.shape[-1])) for each in rows)
+        shared = clusters.grams(effects, columns).reshape(*shape[:-1], -1, columns.shape[-1])
+        truth = dot(columns.mT, variances * columns) + squares(shared)
+        return cls(clusters.codes, columns, adjusted, variances, effects, truth, clusters.count)
 
     @property
     def cells(self) -> int:
@@ -127,11 +142,11 @@ class ByCluster:
             return sums.swapaxes(-3, -2).reshape(*members, r * r, -1)
 
         half = products(whole, r) - products(shared, r) + dot(products(left, p), products(right, p).mT)
-        return Moments(whole.sum(-3), half + half.reshape(*members, -1, r, r).mT.reshape(half.shape))
+        return Moments(whole.sum(-3), self.truth, half + half.reshape(*members, -1, r, r).mT.reshape(half.shape))
 
     def padded(self, length: int) -> "ByCluster":
         rows = (pad_rows(each, length) for each in (self.columns, self.adjusted, self.variances, self.effects))
-        return ByCluster(pad_rows(self.codes[..., None], length)[..., 0], *rows, count=None)  # type: ignore[misc]
+        return ByCluster(pad_rows(self.codes[..., None], length)[..., 0], *rows, self.truth, None)  # type: ignore[call-arg]
 
     @property
     def _count(self) -> int:
@@ -152,16 +167,14 @@ class ByCluster:
             return xp.moveaxis(clusters.grams(first, second).reshape(*members, clusters.count, m, q, -1), -3, 0)
 
         fitted, common = by_test(along, self.columns), by_test(along, self.effects)
-        effects = clusters.grams(self.effects, self.columns)
-        moved = by_test(weighted, self.columns) + dot(common, effects)
-        spread = dot(self.columns.mT, self.variances * self.columns) + squares(effects.reshape(*members, -1, r))
+        moved = by_test(weighted, self.columns) + dot(common, clusters.grams(self.effects, self.columns))
         if q == 1:
             own = xp.moveaxis(clusters.sums(along * weighted), -1, 0)[..., None, None]
         else:
             own = xp.stack(
                 [clusters.grams(*(each[..., i * q : (i + 1) * q] for each in (along, weighted))) for i in range(m)]
             )
-        other = dot(fitted.reshape(m, *members, -1, r), spread).reshape(fitted.shape) / 2 - moved
+        other = dot(fitted.reshape(m, *members, -1, r), self.truth).reshape(fitted.shape) / 2 - moved
         return own + dot(common, common.mT), xp.concatenate([fitted, other], -1), xp.concatenate([other, fitted], -1)
 
 
@@ -206,7 +219,8 @@ class Sandwich:
 
             def ratio(tests: Array) -> Array:
                 mean, variance = own.moments(tests)
-                return 2 * mean[..., 0, 0] ** 2 / xp.where(variance > 0, variance, 1)
+                mean, truth = mean[..., 0, 0], (dot(tests, own.truth) * tests).sum((-2, -1))
+                return _allowing_for_bias(2 * mean**2 / xp.where(variance > 0, variance, 1), mean, truth)
 
             return in_pieces(ratio, tests[wanted], own.cells)
 
@@ -228,8 +242,13 @@ class Sandwich:
             sizes = xp.square(held(root)).sum(-2, keepdims=True)
             kept = sizes > float(np.finfo(sizes.dtype).eps) ** 0.75 * sizes.max(-1, keepdims=True)
             basis = kept_orthonormal(held(root) / xp.where(kept, sizes, np.inf), root.mT)
-            variance = variability.moments(dot(basis.mT, directions)[None])[1][0]
-            return q * (q + 1) / xp.where(variance > 0, variance, 1)
+            white = dot(basis.mT, directions)
+            variance, truth = (
+                variability.moments(white[None])[1][0],
+                (dot(white, variability.truth) * white).sum((-2, -1)),
+            )
+            left = q * (q + 1) / xp.where(variance > 0, variance, 1) - (q - 1)
+            return xp.minimum(left, _allowing_for_bias(left, q, truth)) + (q - 1)
 
         return self._least([each(variability) for variability in self.variabilities], self.most_df)
 
@@ -244,6 +263,19 @@ class Sandwich:
     def _least(found: list[Array], most: Array) -> Array:
         xp = namespace(most)
         return xp.minimum(xp.maximum(xp.stack(found).min(0), 1), most)
+
+
+def _allowing_for_bias(df: Array, mean: Array, truth: Array) -> Array:
+    """Fewer degrees of freedom, whose 95% interval is longer by as much as the error is too small on average.
+
+    CR2 is unbiased for independent rows. Under a random effect it is not, if one large cluster carries a contrast.
+    """
+    xp = namespace(df)
+    shortfall = xp.log(xp.maximum(truth / xp.where(mean > 0, (1 + TOLERATED_BIAS) * mean, np.inf), 1)) / 2
+    # The logarithm of Student's 97.5% point over the normal one is close to `first / df + second / df**2`.
+    first, second, inverse = 1.21, 0.66, 1 / xp.maximum(df, 1)
+    excess = first * inverse + second * inverse**2 + shortfall
+    return (first + xp.sqrt(first**2 + 4 * second * excess)) / (2 * excess)
 
 
 def pad_rows(rows: Array, length: int) -> Array:
