@@ -98,7 +98,7 @@ def independent(
     errors: Any = stats.norm,
     **options: Any,
 ) -> Design:
-    """The tested column is "normal", "lognormal", or a dummy for so many rows. The errors' spread is a function of it."""
+    """The tested column is "normal", "lognormal", or a dummy for so many rows. The `spread` is a function of it."""
 
     def draw(rng: np.random.Generator, size: int) -> tuple[np.ndarray, np.ndarray]:
         X = rng.normal(size=(size, n, 2))

@@ -6,7 +6,6 @@ import tracemalloc
 
 import jax
 import numpy as np
-import pandas as pd
 import pytest
 import statsmodels.api as sm
 from oracle import CASES
@@ -56,8 +55,8 @@ def test_cr2_is_club_sandwichs(name, by):
     table, expected = firms(name, by), FROM_R[name][by]
     close(table.se[1:3], expected["se"])
     # Where the residuals show no effect of the cluster, Imbens and Kolesar's model is clubSandwich's.
-    # With a GLM's dummies for the clusters, its degrees of freedom invert eigenvalues that are only rounding.
-    if not table.sandwich.variabilities[0].effects.any() and (name, by) != ("poisson_dummies", "firm"):
+    # With unequal weights and dummies for the clusters, its CR2 is biased, and jaxreg's tests allow for that.
+    if not table.sandwich.variabilities[0].effects.any() and not (name.endswith("_dummies") and by == "firm"):
         joint = table.wald(["a", "b"])
         close([*table.df[1:3], joint.statistic, joint.df_resid], expected["df"] + expected["joint"], 1e-5)
 
@@ -68,16 +67,24 @@ def dense(X, y, clusters, contrasts):
     influence = np.linalg.pinv(design)
     maker = np.eye(len(y)) - design @ influence
     residuals = maker @ y
-    rho = max((residuals @ same @ residuals - residuals @ residuals) / (same.sum() - len(y)), 0)
+    pairs = (same - np.eye(len(y))) * np.minimum(len(y) / len(set(clusters)) / same.sum(0), 1) ** 2
+    rho = max(residuals @ pairs @ residuals / pairs.sum(), 0)
     errors = max(np.mean(residuals**2) - rho, 0) * np.eye(len(y)) + rho * same
     rows = [clusters == label for label in np.unique(clusters)]
     maps = np.array(
         [contrasts @ influence[:, own] @ linalg.inv(linalg.sqrtm(maker[own][:, own])) @ maker[own] for own in rows]
     )
-    maps = linalg.inv(linalg.sqrtm(np.einsum("gsi,gti->st", maps @ errors, maps))) @ (scores := maps)
+    white = linalg.inv(linalg.sqrtm(np.einsum("gsi,gti->st", maps @ errors, maps)))
+    scores, maps, q = maps @ y, white @ maps, len(contrasts)
     moments = np.einsum("gsi,hti->stgh", maps @ errors, maps)
     variance = np.einsum("stgh,tsgh->", moments, moments) + np.einsum("ssgh,ttgh->", moments, moments)
-    return (scores @ y).T @ (scores @ y), len(contrasts) * (len(contrasts) + 1) / variance
+    df = q * (q + 1) / variance - (q - 1)
+    bias = max(np.trace((own := white @ contrasts @ influence) @ errors @ own.T) / q / 1.1, 1)
+    if bias > 1:  # which lengthens the interval in proportion
+        lower = 1 / max(np.roots([0.66, 1.21, -1.21 / df - 0.66 / df**2 - np.log(bias) / 2]))
+        close(stats.t.ppf(0.975, lower), stats.t.ppf(0.975, df) * bias**0.5, 0.05)
+        df = lower
+    return scores.T @ scores, df + q - 1
 
 
 @pytest.mark.parametrize(("count", "p"), [(25, 2), (9, 6)])

@@ -43,6 +43,14 @@ def square_root(matrix: Array, floor: Array) -> Array:
     return dot(root + dot(matrix - fixed, basis), _correction(dot(basis.mT, dot(matrix, basis))))
 
 
+def row_lengths(root: Array) -> Array:
+    """The lengths of a matrix's rows, found in units in which no square overflows."""
+    xp = namespace(root)
+    reach = abs(held(root)).max(-1)
+    squares = xp.square(root / xp.where(reach > 0, reach, 1)[..., None]).sum(-1)
+    return reach * xp.sqrt(xp.where(reach > 0, squares, 1))
+
+
 def positive_part(matrix: Array) -> Array:
     """A symmetric `matrix` (..., r, r) with its negative eigenvalues put to 0. It has first derivatives only."""
     xp, fixed = namespace(matrix), held(matrix)

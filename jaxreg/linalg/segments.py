@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg import backend
-from jaxreg.arrays import Array, is_traced, namespace
+from jaxreg.arrays import Array, is_traced, namespace, rows_at
 from jaxreg.linalg.products import dot, einsum, sum_by
 
 BLOCK_CELLS = 2**18
@@ -30,7 +30,7 @@ class Padded(NamedTuple):
     present: np.ndarray
 
     def take(self, values: np.ndarray) -> np.ndarray:
-        taken = values[self.rows]
+        taken = rows_at(values, self.rows)
         taken[~self.present] = 0
         return taken
 
@@ -133,7 +133,9 @@ class Segments:
 
     @functools.cached_property
     def _slots(self) -> Array:
-        return (self.codes + np.arange(0, self._size, self.count, np.int32).reshape(*self.codes.shape[:-1], 1)).ravel()
+        return (
+            self.codes + np.arange(0, self._size, self.count, dtype=np.int32).reshape(*self.codes.shape[:-1], 1)
+        ).ravel()
 
     @functools.cached_property
     def _blocks(self) -> list[Padded]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxreg.arrays import Array, namespace
+from jaxreg.arrays import Array, masked, namespace
 from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import held, square_root
 from jaxreg.linalg.segments import squares
@@ -44,7 +44,8 @@ def _bartlett(scores: Array, window: Array, longest: int) -> Array:
 
 def _persistence(scores: Array, n: Array) -> Array:
     """The greatest autocorrelation of any combination of the scores, with Kendall's correction for its bias."""
-    xp, scores = namespace(scores), namespace(scores).nan_to_num(scores)
+    xp = namespace(scores)
+    scores = masked(xp.isfinite(xp.square(scores).sum((-2, -1))), scores, 0)
     factor = square_root(squares(scores), xp.zeros(scores.shape[:-2], scores.dtype))
     sizes = xp.square(factor).sum(-2, keepdims=True)
     kept = sizes > float(np.finfo(sizes.dtype).eps) ** 0.5 * sizes.max(-1, keepdims=True)

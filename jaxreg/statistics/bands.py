@@ -44,8 +44,9 @@ def band(
         parts = linear(table.centred_root.T, features, fit.schema.intercept)
         variance = xp.square(parts).sum(0)
         # Masking both keeps a row without an answer from passing NaN to the others' gradients.
-        known, df = fit.estimable(X) & (variance == variance), table.df
-        if table.sandwich is not None:
+        known = fit.estimable(X) & (variance == variance)
+        df = table.df if table.sandwich is None or table.df is None else table.sandwich.most_df
+        if table.sandwich is not None and len(eta):
             directions = linear(table.sandwich.axes.T, features, fit.schema.intercept).T
             known &= table.sandwich.sees(directions)
             df = table.sandwich.df(directions) if table.sandwich.variabilities else df

@@ -10,7 +10,7 @@ from jaxreg.inputs.frames import ways_of
 from jaxreg.inputs.keys import read_codes
 from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import held
-from jaxreg.linalg.segments import Segments, squares
+from jaxreg.linalg.segments import Segments, each_matrix, squares
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.robust import Quantile
 from jaxreg.solvers.sample import root
@@ -126,13 +126,12 @@ def _with_observed_bread(middle: Middle, near: Linearised, ways: list[Segments])
     xp, design, sample = namespace(near.design), near.design, near.sample
     excess = sample.weights * near.terms.curvature - near.working
     change = xp.nan_to_num(dot(design.mT * excess[..., None, :], design))
-    values, vectors = xp.linalg.eigh(held(change))
-    parts = held(excess)[..., None] * xp.square(dot(held(design), vectors))
+    axes = held(near.basis) / xp.maximum(xp.linalg.norm(held(near.basis), axis=-1, keepdims=True), 1e-30)
+    parts = held(excess)[..., None] * xp.square(dot(held(design), axes.mT))  # for each standard coefficient
     counts = xp.where(sample.counts > 0, sample.counts, 1)[..., None]
-    noise = (
-        xp.square(ways[0].broadcast_to(excess.shape).sums(parts) if ways else parts / xp.sqrt(counts)).sum(-2) ** 0.5
-    )
-    refuted = (values < -xp.maximum(SHORTFALL, SIGNIFICANT * noise)).any(-1) & (values[..., 0] > -1)
+    spread = ways[0].broadcast_to(excess.shape).sums(parts) if ways else parts / xp.sqrt(counts)
+    noise = xp.linalg.norm(spread, axis=-2)
+    refuted = near.fit.ok & (parts.sum(-2) < -xp.maximum(SHORTFALL, SIGNIFICANT * noise)).any(-1)
     identity = xp.broadcast_to(xp.eye(design.shape[-1], dtype=design.dtype), change.shape)
-    bread = xp.linalg.inv(identity + xp.where(refuted[..., None, None], change, 0))
+    bread = each_matrix(xp.linalg.inv, identity + xp.where(refuted[..., None, None], change, 0))
     return middle._replace(matrix=dot(dot(bread, middle.matrix), bread), observed=refuted)

@@ -7,14 +7,15 @@ from typing import Any, Literal, Self
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, masked, namespace, pytree, replaced, static, with_rank
+from jaxreg.arrays import Array, is_traced, masked, namespace, pytree, replaced, static
 from jaxreg.fitting.members import by_member, place_of
 from jaxreg.fitting.result import Fit
 from jaxreg.guards import unguarded_methods
 from jaxreg.linalg.products import dot
-from jaxreg.linalg.roots import held, kept_orthonormal
+from jaxreg.linalg.roots import row_lengths
 from jaxreg.statistics.bands import band
-from jaxreg.statistics.effects import Effects, read_contrasts
+from jaxreg.statistics.contrasts import effect, wald
+from jaxreg.statistics.effects import Effects
 from jaxreg.statistics.profile import Profile
 from jaxreg.statistics.satterthwaite import Sandwich
 from jaxreg.tails import Test, critical, false_discovery_rates, log_tail, tail
@@ -71,7 +72,7 @@ class Inference:
 
     @functools.cached_property
     def _se(self) -> Array:
-        lengths = _lengths(self.root).reshape(self.fit.params.shape)
+        lengths = row_lengths(self.root).reshape(self.fit.params.shape)
         return namespace(lengths).where(self.fit.identified & ~self.unseen, lengths, np.nan)
 
     @functools.cached_property
@@ -162,48 +163,11 @@ class Inference:
         With CR2 or robust errors, this is the approximate Hotelling test. Under `Firth()` it is the penalised
         likelihood ratio.
         """
-        xp = namespace(self.root)
-        matrix = read_contrasts(contrasts, self.fit, self.root)
-        estimates, root, known = self._combined(matrix)
-        se, eps = xp.linalg.norm(held(root), axis=-1), float(np.finfo(self.root.dtype).eps)
-        se = xp.where(se > 0, se, 1)
-        gaps = (estimates - with_rank(xp.asarray(value, matrix.dtype), estimates.ndim)) / se
-        root = xp.nan_to_num(root / se[..., None])
-        left, singular, _ = xp.linalg.svd(held(root), full_matrices=False)
-        kept = singular > eps**0.5 * singular[..., :1]  # a contrast may repeat others
-        basis = kept_orthonormal(left / xp.where(kept, singular, np.inf)[..., None, :], root.mT)
-        chi2 = xp.square((gaps[..., None] * basis).sum(-2)).sum(-1)
-        # A covariance of too low a rank, as from few clusters, cannot judge all that was asked.
-        scaled = with_rank(matrix, root.ndim) * xp.nan_to_num(self._flat(self._se), nan=1)[..., None, :] / se[..., None]
-        singular = xp.linalg.svd(held(xp.nan_to_num(scaled)), compute_uv=False)
-        known = known.all(-1) & kept.any(-1) & ((singular > eps**0.5 * singular[..., :1]).sum(-1) <= kept.sum(-1))
-        df, df_resid = xp.maximum(kept.sum(-1), 1).astype(se.dtype), self.df
-        if self.sandwich is not None or self.profile is not None:  # with contrasts that are independent, or 0
-            directions = dot(basis.mT, xp.nan_to_num(self._directions(matrix) / se[..., None]))
-        if self.profile is not None:
-            chi2 = self.profile.ratio(directions, masked(known, (gaps[..., None] * basis).sum(-2)))
-        elif self.sandwich is not None and self.sandwich.variabilities:
-            wishart = self.sandwich.joint_df(directions)
-            known &= wishart > df - 1
-            df_resid = xp.where(known, wishart - df + 1, 1)[()]
-            chi2 = chi2 * df_resid / wishart
-        if self.sandwich is not None and self.n_clusters is not None:
-            known &= df <= self.sandwich.most_df
-        return Test.of(xp.where(known, chi2, np.nan)[()], df, df_resid)
+        return wald(self, contrasts, value)
 
     def contrast(self, contrast: Any) -> Effects:
         """One contrast, as in `wald`, with its error and its test: for a batch, a table with a row for each member."""
-        matrix = read_contrasts(contrast, self.fit, self.root)
-        if len(matrix) != 1:
-            raise ValueError(f"contrast takes one contrast, not {len(matrix)}; wald tests several at once")
-        estimate, root, known = self._combined(matrix)
-        coef, se = (masked(known, part)[..., 0][()] for part in (estimate, _lengths(root)))
-        df, ratio = self.df, None
-        if self.profile is not None:
-            ratio = self.profile.signed_roots(self._directions(matrix), coef[..., None])[..., 0][()]
-        elif self.sandwich is not None and self.sandwich.variabilities:
-            df = self.sandwich.df(self._directions(matrix))[..., 0][()]
-        return Effects(coef, se, ratio, df, self.n_rows, self.fit.status, self.fit.schema.members)
+        return effect(self, contrast)
 
     def member(self, label: Any) -> Self:
         """The table of the group, or the response, that has this label."""
@@ -303,9 +267,6 @@ class Inference:
         """(coefficients, r): the direction of each, among the coefficients of orthonormal columns."""
         return self.root if self.sandwich is None else about_zero(self.fit, self.sandwich.axes)
 
-    def _directions(self, matrix: Array) -> Array:
-        return dot(with_rank(matrix, self.root.ndim), self._axes)
-
     @property
     def _params(self) -> Array:
         """NaN where there is no standard error, which keeps that NaN out of the other coefficients' gradients."""
@@ -326,18 +287,8 @@ class Inference:
         tests = (self.statistics, self.pvalues, *np.moveaxis(self.interval(), -1, 0)) if names else ()
         columns = dict(zip(("coef", "se", *names), (self.fit.params, self.se, *tests), strict=True))
         if names and self.sandwich is not None and self.sandwich.variabilities:
-            columns["df"] = np.where(np.isnan(self._se), np.nan, self.df)
+            columns["df"] = np.where(np.isnan(self._se), np.nan, np.asarray(self.df))
         return {name: self._flat(values) for name, values in columns.items()}
-
-    def _combined(self, matrix: Array) -> tuple[Array, Array, Array]:
-        """The contrasts (..., c), their root (..., c, r), and whether the data determine them."""
-        null = self._flat(self.fit.null_vector)
-        eps = float(np.finfo(self.root.dtype).eps)
-        known = masked(self.fit.ok, abs(dot(null, matrix.T)) <= eps**0.5 * dot(abs(null), abs(matrix).T), False)
-        if self.sandwich is not None:
-            known &= self.sandwich.sees(self._directions(matrix))
-        root = dot(with_rank(matrix, self.root.ndim), self.root)
-        return dot(self._flat(self.fit.filled(0.0).params), matrix.T), root, known
 
 
 def about_zero(fit: Fit, root: Array) -> Array:
@@ -352,11 +303,3 @@ def _medians(values: Array) -> np.ndarray:
     """Take each column's median without its NaNs. `np.nanmedian` would warn of a column that holds nothing else."""
     empty = np.isnan(values).all(0, keepdims=True)
     return np.where(empty[0], np.nan, np.nanmedian(np.where(empty, 0, values), 0))
-
-
-def _lengths(root: Array) -> Array:
-    """Of its rows, in whose units no square overflows."""
-    xp = namespace(root)
-    reach = abs(held(root)).max(-1)
-    squares = xp.square(root / xp.where(reach > 0, reach, 1)[..., None]).sum(-1)
-    return reach * xp.sqrt(xp.where(reach > 0, squares, 1))

@@ -147,7 +147,7 @@ class Linearised:
     def canonical(self) -> bool:
         """Whether the information that the basis inverts is known to be the observed."""
         family = self.family
-        usual = {Binomial: "logit", Poisson: "log"}.get(type(family))
+        usual = "logit" if isinstance(family, Binomial) else "log" if isinstance(family, Poisson) else None
         return not isinstance(family, GLM) or family.quadratic or family.n_predictors > 1 or family.link == usual
 
     def stacked(self, values: Array) -> Array:

@@ -19,6 +19,7 @@ from jaxreg.linalg.roots import held, kept_orthonormal, square_root
 from jaxreg.linalg.segments import Segments, in_pieces, squares
 
 TOLERATED_BIAS = 0.1  # in a variance
+LEAST_DF = 0.25
 MAX_FOLDED = 16  # coefficients, beyond which the fourth moments cost far more than the fit
 
 
@@ -96,6 +97,12 @@ class ByCluster:
     def of(cls, clusters: Segments, *rows: Array) -> "ByCluster":
         xp, shape = namespace(*rows), clusters.codes.shape
         columns, adjusted, variances, effects = (xp.broadcast_to(each, (*shape, each.shape[-1])) for each in rows)
+        if xp is np and len(shape) == 1:  # Rows in the order of their clusters are several times quicker to gather.
+            order = np.argsort(clusters.codes, kind="stable")
+            columns, adjusted, variances, effects = (
+                each.take(order, 0) for each in (columns, adjusted, variances, effects)
+            )
+            clusters = Segments(clusters.codes[order], clusters.count)
         shared = clusters.grams(effects, columns).reshape(*shape[:-1], -1, columns.shape[-1])
         truth = dot(columns.mT, variances * columns) + squares(shared)
         return cls(clusters.codes, columns, adjusted, variances, effects, truth, clusters.count)
@@ -163,11 +170,13 @@ class ByCluster:
         along = dot(self.adjusted, xp.moveaxis(directions, 0, -3).reshape(*members, m * q, r).mT)
         weighted = self.variances * along
 
-        def by_test(first: Array, second: Array) -> Array:
-            return xp.moveaxis(clusters.grams(first, second).reshape(*members, clusters.count, m, q, -1), -3, 0)
+        def by_test(sums: Array) -> Array:
+            return xp.moveaxis(sums.reshape(*members, clusters.count, m, q, -1), -3, 0)
 
-        fitted, common = by_test(along, self.columns), by_test(along, self.effects)
-        moved = by_test(weighted, self.columns) + dot(common, clusters.grams(self.effects, self.columns))
+        sums = clusters.grams(xp.concatenate([along, weighted, self.effects], -1), self.columns)
+        fitted, moved, effects = xp.split(sums, [m * q, 2 * m * q], axis=-2)
+        fitted, common = by_test(fitted), by_test(clusters.grams(along, self.effects))
+        moved = by_test(moved) + dot(common, effects)
         if q == 1:
             own = xp.moveaxis(clusters.sums(along * weighted), -1, 0)[..., None, None]
         else:
@@ -248,7 +257,7 @@ class Sandwich:
                 (dot(white, variability.truth) * white).sum((-2, -1)),
             )
             left = q * (q + 1) / xp.where(variance > 0, variance, 1) - (q - 1)
-            return xp.minimum(left, _allowing_for_bias(left, q, truth)) + (q - 1)
+            return xp.where((q > 1) & (left < 1), left, _allowing_for_bias(left, q, truth)) + (q - 1)
 
         return self._least([each(variability) for variability in self.variabilities], self.most_df)
 
@@ -262,7 +271,7 @@ class Sandwich:
     @staticmethod
     def _least(found: list[Array], most: Array) -> Array:
         xp = namespace(most)
-        return xp.minimum(xp.maximum(xp.stack(found).min(0), 1), most)
+        return xp.minimum(xp.maximum(xp.stack(found).min(0), LEAST_DF), most)
 
 
 def _allowing_for_bias(df: Array, mean: Array, truth: Array) -> Array:

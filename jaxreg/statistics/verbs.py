@@ -41,11 +41,15 @@ def infer(
 ) -> Inference:
     """Fit `model`, with standard errors, tests and measures of fit. The data arguments and errors are those of `fit`.
 
+    The only penalty allowed is `Firth()`, under which the tests are penalised likelihood ratios.
+
     Args:
-        cov: "classical", "HC0" to "HC3", "cluster" or "newey-west". None is classical for a distribution and a
-            sandwich for any other loss, unless one of the next two is given.
-        clusters: (n,) labels of the rows that may depend on each other.
-        lags: How far apart rows may do so, for Newey and West's errors. None is `4 * (n / 100)**(2 / 9)`.
+        cov: "classical", "robust", "CR2", "newey-west", "HC0" to "HC3", or "cluster". None is classical for a
+            distribution and robust for any other loss, unless one of the next two is given.
+        clusters: (n,) labels of the rows that may depend on each other, or a list of such for several ways. Alone,
+            they give CR2 errors.
+        lags: How far apart rows may do so, for Newey and West's errors. None follows the data, and the tests then
+            allow for a short or persistent series.
         dispersion: "pearson" estimates it, which makes a Poisson or binomial model a quasi one. A number fixes it.
         weight_kind: "frequency" if a weight is a number of repeats.
     """
