@@ -20,7 +20,7 @@ class Terms(NamedTuple):
     slope: Array
     information: Array  # Fisher's for a distribution, and otherwise the curvature
     mean: Array
-    curvature: Array  # the observed information
+    curvature: Array = None  # the observed information
 
     @property
     def residuals(self) -> Array:

@@ -35,6 +35,11 @@ class Column:
     def variables(self) -> tuple[str, ...]:
         return (self.name,)
 
+    @property
+    def required(self) -> tuple[str, ...]:
+        """The variables whose gap in a row is the expression's gap in that row."""
+        return self.variables
+
     def evaluate(self, table: Table, rows: np.ndarray) -> Values:
         """`rows` are ascending places in the table."""
         return table[self.name] if len(rows) == table.n_rows else table[self.name].take(rows)
@@ -44,6 +49,7 @@ class Column:
 class Lag:
     source: "Expression"
     periods: int
+    required = ()
 
     @property
     def variables(self) -> tuple[str, ...]:
@@ -70,6 +76,10 @@ class Category:
         return self.source.variables
 
     @property
+    def required(self) -> tuple[str, ...]:
+        return self.source.required
+
+    @property
     def has_learned(self) -> bool:
         return self.source.has_learned
 
@@ -87,11 +97,15 @@ class Code:
     gappy: frozenset[str]  # The inputs whose gaps the code deals with itself, as in `x.fillna(0)`.
     constants: Mapping[str, Any]  # From the formula's context, and summaries of the fit's rows such as `x.mean()`.
     state: dict[str, Any] | None  # If the code is a call of a stateful transform, what that has learned.
-    elementwise: bool  # Whether it is known to be so. Other code is probed.
+    probed: bool  # Whether it must be elementwise, and is not known to be.
 
     @property
     def variables(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for source in self.inputs.values() for name in source.variables))
+
+    @property
+    def required(self) -> tuple[str, ...]:
+        return tuple(name for key, source in self.inputs.items() if key not in self.gappy for name in source.required)
 
     @property
     def has_learned(self) -> bool:
@@ -107,7 +121,8 @@ class Code:
         usable = complete(inputs, self.gappy, len(rows))
         if not usable.any():
             return Values.absent(len(rows))
-        inputs, rows = {name: values.take(usable) for name, values in inputs.items()}, rows[usable]
+        if not usable.all():
+            inputs, rows = {name: values.take(usable) for name, values in inputs.items()}, rows[usable]
         state = self.state if learn else copy.deepcopy(self.state)  # Threads may share a fit.
         try:
             result = self._run(inputs, len(rows), state)
@@ -115,7 +130,7 @@ class Code:
             if (inside := self._within_knots(inputs, rows)) is None:
                 raise
             result = self._run(inputs := inside, len(rows), state)
-        if not self.elementwise and len(rows) > 1:
+        if self.probed and len(rows) > 1:
             self._check_elementwise(inputs, result)
         return result.spread(usable)
 
@@ -140,6 +155,8 @@ class Code:
         if values.kind not in NUMBERS or ((values.data >= low) & (values.data <= high)).all():
             return None
         beyond = (values.data < low - slack(low, high - low)) | (values.data > high + slack(high, high - low))
+        with np.errstate(over="ignore"):
+            beyond &= ~np.isin(values.data, np.array([low, high], np.float32))  # New rows may be in single precision.
         if beyond.any():
             raise ValueError(
                 f"{describe(self.inputs[name])} is {values.data[beyond.argmax()]:.10g} in row {rows[beyond.argmax()]}, "
