@@ -112,7 +112,6 @@ def counted_rows(X: Any, n: int, arguments: Mapping[str, Any], *, drop: bool) ->
         counts = counts.T if is_frame(values) or counts.shape == (n, 1) else counts
         if counts.ndim in (1, 2) and counts.shape[-1] == n:
             by_member = counts.reshape(-1, n)
-            counted &= (
-                by_member.all(0) if name in ("groups", "clusters") else by_member.any(0)
-            )  # Several labels make one group.
+            labels = name in ("groups", "clusters")  # of which a row needs all
+            counted &= by_member.all(0) if labels else by_member.any(0)
     return counted
