@@ -41,18 +41,22 @@ def infer(
 ) -> Inference:
     """Fit `model`, with standard errors, tests and measures of fit. The data arguments and errors are those of `fit`.
 
+    The only penalty allowed is `Firth()`, under which the tests are penalised likelihood ratios.
+
     Args:
-        cov: "classical", "HC0" to "HC3", "cluster" or "newey-west". None is classical for a distribution and a
-            sandwich for any other loss, unless one of the next two is given.
-        clusters: (n,) labels of the rows that may depend on each other.
-        lags: How far apart rows may do so, for Newey and West's errors. None is `4 * (n / 100)**(2 / 9)`.
+        cov: "classical", "robust", "CR2", "newey-west", "HC0" to "HC3", or "cluster". None is classical for a
+            distribution and robust for any other loss, unless one of the next two is given.
+        clusters: (n,) labels of the rows that may depend on each other, or a list of such for several ways. Alone,
+            they give CR2 errors.
+        lags: How far apart rows may do so, for Newey and West's errors. None follows the data, and the tests then
+            allow for a short or persistent series.
         dispersion: "pearson" estimates it, which makes a Poisson or binomial model a quasi one. A number fixes it.
         weight_kind: "frequency" if a weight is a number of repeats.
     """
     data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing, clusters=clusters)
-    refuse_penalties("infer", model)
+    refuse_penalties("infer", model, firth=True)
     method = Method.of(model, data, dispersion, weight_kind, cov, column(X, clusters), lags)
-    route = Route.of(data, (model, clusters if hasattr(clusters, "shape") else None))
+    route = Route.of(data, (model, method.covariance.arrays))
     with route.entered(), lone_blas(data.X.size), np.errstate(all="ignore"):
         problem = build_problem(model, data, schema, None, route, batch=False)
         near = Linearised.of(problem, data, schema, route, repeats=method.repeats)
