@@ -4,6 +4,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,32 +12,35 @@ from scipy import signal, special
 
 import jaxreg
 from benchmarks.workloads import WORKLOADS
+from jaxreg import Model
 
-METHODS = ("percentile", "basic", "normal", "bca")
 SLOPES = np.array([0.5, -0.3, 0.0])
-N, RESAMPLES = 200, 999
+N, RESAMPLES = 200, 499
 Generator = np.random.Generator
 
 
 class Dataset(NamedTuple):
+    """What is judged is the first slope, or else the `statistic`."""
+
     X: np.ndarray
     y: np.ndarray
-    family: Any = jaxreg.Gaussian()
+    model: Model = Model()
     options: dict[str, Any] | None = None
-    truth: np.ndarray = SLOPES
+    truth: float = SLOPES[0]
+    statistic: Callable[[jaxreg.Fit], Any] | None = None
 
 
-def additive(rng: Generator, errors: Callable[[np.ndarray], np.ndarray], family: Any = None) -> Dataset:
-    X = rng.normal(size=(N, 3))
-    return Dataset(X, X @ SLOPES + errors(X), family or jaxreg.Gaussian())
+def additive(rng: Generator, errors: Callable[[np.ndarray], np.ndarray], family: Any = None, n: int = N) -> Dataset:
+    X = rng.normal(size=(n, 3))
+    return Dataset(X, X @ SLOPES + errors(X), Model(family or jaxreg.Gaussian()))
 
 
-def uneven(rng: Generator) -> Dataset:
-    return additive(rng, lambda X: rng.normal(size=N) * (0.5 + abs(X[:, 0])))
+def uneven(rng: Generator, n: int = N) -> Dataset:
+    return additive(rng, lambda X: rng.normal(size=n) * (0.5 + abs(X[:, 0])), n=n)
 
 
-def skewed(rng: Generator) -> Dataset:
-    return additive(rng, lambda X: rng.exponential(size=N))
+def skewed(rng: Generator, n: int = N) -> Dataset:
+    return additive(rng, lambda X: rng.exponential(size=n), n=n)
 
 
 def quantile(rng: Generator) -> Dataset:
@@ -45,65 +49,132 @@ def quantile(rng: Generator) -> Dataset:
 
 def counts(rng: Generator) -> Dataset:
     X = rng.normal(size=(N, 3))
-    return Dataset(X, rng.poisson(np.exp(X @ SLOPES)), jaxreg.Poisson())
+    return Dataset(X, rng.poisson(np.exp(X @ SLOPES)), Model(jaxreg.Poisson()))
 
 
 def case_control(rng: Generator) -> Dataset:
     y = np.arange(N) < N // 4
-    return Dataset(rng.normal(size=(N, 3)) + np.outer(y, SLOPES), y, jaxreg.Binomial())
+    return Dataset(rng.normal(size=(N, 3)) + np.outer(y, SLOPES), y, Model(jaxreg.Binomial()))
 
 
-def clustered(rng: Generator) -> Dataset:
-    clusters = np.arange(400) // 8
-    values = rng.normal(size=(400, 4)) + rng.normal(size=(50, 4))[clusters]
-    return Dataset(values[:, :3], values[:, :3] @ SLOPES + values[:, 3], options={"clusters": clusters})
-
-
-def series(rng: Generator) -> Dataset:
-    values = signal.lfilter([1], [1, -0.6], rng.normal(size=(550, 4)), axis=0)[50:]
-    return Dataset(values[:, :3], values[:, :3] @ SLOPES + values[:, 3])
+def rare_level(rng: Generator) -> Dataset:
+    X = np.column_stack([np.arange(N) < 3, rng.normal(size=(N, 2))])
+    return Dataset(X, X @ SLOPES + rng.normal(size=N))
 
 
 def sparse_logistic(rng: Generator) -> Dataset:
-    X = 1.0 * (np.arange(300)[:, None] // 20 == np.arange(5))
-    truth = np.full(5, special.logit(0.1) - special.logit(0.3))
-    return Dataset(X, rng.logistic(size=300) < special.logit(0.3) + X @ truth, jaxreg.Binomial(), truth=truth)
+    X = 1.0 * (np.arange(N)[:, None] // 20 == np.arange(3))
+    truth = special.logit(0.1) - special.logit(0.3)
+    y = rng.logistic(size=N) < special.logit(0.3) + truth * X.sum(1)
+    return Dataset(X, y, Model(jaxreg.Binomial()), truth=truth)
 
 
-CASES = [
-    ("pairs", "200 rows, unequal variances", uneven),
-    ("bayesian", "The same", uneven),
-    ("wild", "The same", uneven),
-    ("residual", "200 rows, skewed errors", skewed),
-    ("parametric", "200 Poisson counts", counts),
-    ("stratified", "Logistic, 50 cases and 150 controls", case_control),
-    ("cluster", "50 clusters of 8", clustered),
-    ("wild", "The same", clustered),
-    ("block", "500 rows, autocorrelated 0.6", series),
-    ("pairs", "The 0.75 quantile of 200 rows", quantile),
-    ("wild", "The same", quantile),
-    ("pairs", "Logistic, five rare levels with two events each", sparse_logistic),
-    ("bayesian", "The same", sparse_logistic),
-    ("jackknife", "200 rows, unequal variances", uneven),
+def series(rng: Generator, n: int, *, mean: bool = False) -> Dataset:
+    values = signal.lfilter([1], [1, -0.6], rng.normal(size=(n + 50, 4)), axis=0)[50:]
+    data = Dataset(values[:, :3], values[:, :3] @ SLOPES + values[:, 3])
+    return data._replace(truth=0, statistic=lambda fits: fits.intercept) if mean else data
+
+
+def shrunken(rng: Generator, penalty: Any, n: int = N, p: int = 3) -> Dataset:
+    """The design is taken as fixed, so the truth is the penalised fit to its noiseless responses."""
+    X, model = rng.normal(size=(n, p)), Model(penalty=penalty)
+    mean = X[:, :3] @ SLOPES
+    return Dataset(X, mean + rng.normal(size=n), model, truth=jaxreg.fit(model, X, mean).coef[0])
+
+
+def clustered(rng: Generator, sizes: list[int], treated: int = 0, between: bool = False, spread: float = 1) -> Dataset:
+    """Half of the variance of each column, and of the errors, is shared within a cluster.
+
+    The first column may instead vary only `between` clusters, or mark the first few as `treated`, and those have errors
+    of this `spread`.
+    """
+    clusters = np.repeat(np.arange(len(sizes)), sizes)
+    shared = rng.normal(size=(len(sizes), 4))[clusters]
+    values = (rng.normal(size=shared.shape) + shared) / 2**0.5
+    if treated or between:
+        values[:, 0] = clusters < treated if treated else shared[:, 0]
+    errors = values[:, 3] * np.where(clusters < treated, spread, 1)
+    return Dataset(values[:, :3], values[:, :3] @ SLOPES + errors, options={"clusters": clusters})
+
+
+def six(rng: Generator, kind: str = "") -> Dataset:
+    """Six clusters of 20 rows, for other families, penalties and statistics."""
+    data = clustered(rng, [20] * 6)
+    eta = data.X @ SLOPES
+    errors = data.y - eta
+    changes: dict[str, dict[str, Any]] = {
+        "": {},
+        "logistic": {"y": special.logit(special.ndtr(errors)) < eta, "model": Model(jaxreg.Binomial())},
+        "poisson": {"y": rng.poisson(np.exp(eta + 0.7 * errors)), "model": Model(jaxreg.Poisson())},
+        "huber": {"model": Model(jaxreg.Huber())},
+        "quantile": {"model": Model(jaxreg.Quantile(0.75))},
+        "ridge": {"model": Model(penalty=jaxreg.L2(0.3)), "truth": SLOPES[0] / 1.3},
+        "lasso": {"model": Model(penalty=jaxreg.L1(0.1)), "truth": SLOPES[0] - 0.1},
+        "ratio": {"statistic": lambda fits: fits.coef[:, 1] / (1 + fits.coef[:, 0]), "truth": -0.2},
+    }
+    return data._replace(**changes[kind])
+
+
+Simulate = Callable[[Generator], Dataset]
+ALL = ("cluster", "wild", "bayesian")
+FITTED = ("residual", "wild", "parametric")
+HALF = [57] + [3] * 19
+CASES: list[tuple[str, Simulate, tuple[str, ...]]] = [
+    ("6 clusters", six, (*ALL, "jackknife")),
+    ("12 clusters", partial(clustered, sizes=[10] * 12), ALL),
+    ("40 clusters", partial(clustered, sizes=[3] * 40), ALL),
+    ("6 clusters, x constant in each", partial(clustered, sizes=[20] * 6, between=True), ALL),
+    ("20 clusters, one with half the rows", partial(clustered, sizes=HALF), (*ALL, "jackknife")),
+    ("2 treated clusters of 20", partial(clustered, sizes=[6] * 20, treated=2), (*ALL, "jackknife")),
+    ("3 of 40, with twice the spread", partial(clustered, sizes=[3] * 40, treated=3, spread=2), ALL),
+    ("6 clusters, logistic", partial(six, kind="logistic"), ("cluster", "bayesian")),
+    ("6 clusters, Poisson", partial(six, kind="poisson"), ("cluster", "bayesian")),
+    ("6 clusters, Huber", partial(six, kind="huber"), ("cluster", "wild")),
+    ("6 clusters, the 0.75 quantile", partial(six, kind="quantile"), (*ALL, "jackknife")),
+    ("6 clusters, ridge", partial(six, kind="ridge"), ALL),
+    ("6 clusters, lasso", partial(six, kind="lasso"), ALL),
+    ("6 clusters, a ratio of slopes", partial(six, kind="ratio"), ("cluster", "wild")),
+    ("A series of 200, autocorrelated 0.6", partial(series, n=N), ("block",)),
+    ("A series of 50", partial(series, n=50), ("block",)),
+    ("Its intercept", partial(series, n=50, mean=True), ("block",)),
+    ("200 rows, unequal variances", uneven, ("pairs", "bayesian", "wild", "jackknife")),
+    ("50 rows, unequal variances", partial(uneven, n=50), ("pairs", "bayesian", "wild")),
+    ("A level of 3 rows", rare_level, ("pairs", "bayesian", "wild", "jackknife")),
+    ("200 rows, skewed errors", skewed, ("residual",)),
+    ("8 rows, skewed errors", partial(skewed, n=8), ("residual",)),
+    ("200 Poisson counts", counts, ("parametric",)),
+    ("Logistic, 50 cases and 150 controls", case_control, ("stratified",)),
+    ("Logistic, levels with two events each", sparse_logistic, ("pairs", "bayesian")),
+    ("The 0.75 quantile of 200 rows", quantile, ("pairs", "wild")),
+    ("Lasso, 200 rows", partial(shrunken, penalty=jaxreg.L1(0.15)), FITTED),
+    ("Ridge, 50 rows and 45 columns", partial(shrunken, penalty=jaxreg.L2(0.1), n=50, p=45), FITTED),
 ]
 
 
-def coverage(scheme: str, simulate: Callable[[Generator], Dataset], n_datasets: int) -> list[float]:
-    """Of the slopes, among the datasets that have a fit."""
-    rng, covered = np.random.default_rng(0), []
-    while len(covered) < n_datasets:
-        X, y, family, options, truth = simulate(rng)
+def coverage(scheme: str, simulate: Simulate, n_datasets: int) -> list[float]:
+    """The default interval's coverage, its median width over the ideal, and the percentile interval's coverage.
+
+    The ideal is the fixed width that would cover 95% of the time. A dataset that has no fit is drawn again.
+    """
+    rng, found = np.random.default_rng(0), []
+    while len(found) < n_datasets:
+        X, y, model, options, truth, statistic = simulate(rng)
         try:
             if scheme == "jackknife":
-                intervals = [jaxreg.jackknife(jaxreg.Model(family), X, y).interval()]
+                jack = jaxreg.jackknife(model, X, y, **options or {})
+                values = [jack.fit.coef[0], *jack.interval()[1], np.nan, np.nan]
             else:
-                options = {"scheme": scheme, "n_resamples": RESAMPLES, "key": len(covered), **(options or {})}
-                boot = jaxreg.bootstrap(jaxreg.Model(family), X, y, **options)
-                intervals = [boot.interval(method=method) for method in METHODS]
+                options = {"scheme": scheme, "n_resamples": RESAMPLES, "key": len(found), **(options or {})}
+                boot, place = jaxreg.bootstrap(model, X, y, **options), () if statistic else 1
+                usual = boot.summary(statistic, vectorized=True)
+                plain = boot.interval(method="percentile", statistic=statistic, vectorized=True)
+                values = [usual.estimate[place], *usual.interval[place], *plain[place]]
         except jaxreg.FitError:
             continue
-        covered.append([(ends[1:, 0] <= truth) & (truth <= ends[1:, 1]) for ends in intervals])
-    return list(np.mean(covered, (0, 2)))
+        found.append(np.array(values) - truth)
+    errors, lower, upper, plain_lower, plain_upper = np.transpose(found)
+    width = np.median(upper - lower) / (2 * np.quantile(abs(errors), 0.95))
+    return [np.mean((lower <= 0) & (upper >= 0)), width, np.mean((plain_lower <= 0) & (plain_upper >= 0))]
 
 
 def cost_of_bca() -> float:
@@ -121,13 +192,19 @@ def cost_of_bca() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.coverage", description=__doc__.replace("%", "%%"))
     parser.add_argument("--datasets", type=int, default=500, help="default: 500")
-    n_datasets = parser.parse_args().datasets
-    print(f"| Scheme | Data | {' | '.join(METHODS)} |\n{'| --- ' * 6}|")
-    for scheme, description, simulate in CASES:
-        shares = [f"{100 * share:.1f}" for share in coverage(scheme, simulate, n_datasets)]
-        cells = ["", "", *shares, ""] if scheme == "jackknife" else shares
-        print(f"| {scheme} | {description} | {' | '.join(cells)} |", flush=True)
-    print(f"\nWith BCa intervals, boot-logistic takes {cost_of_bca():.2f} times as long.")
+    parser.add_argument("--only", nargs="+", default=[], help="the data whose descriptions hold one of these texts")
+    arguments = parser.parse_args()
+    print(f"| Data | Scheme | Default | Width | Percentile |\n{'| --- ' * 5}|")
+    for description, simulate, schemes in CASES:
+        if arguments.only and not any(text in description for text in arguments.only):
+            continue
+        for scheme in schemes:
+            usual, width, plain = coverage(scheme, simulate, arguments.datasets)
+            last = "" if scheme == "jackknife" else f"{100 * plain:.1f}"
+            label = description * (scheme == schemes[0])
+            print(f"| {label} | {scheme} | {100 * usual:.1f} | {width:.2f} | {last} |", flush=True)
+    if not arguments.only:
+        print(f"\nWith BCa intervals, boot-logistic takes {cost_of_bca():.2f} times as long.")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ from jaxreg.fitting.members import tally
 from jaxreg.fitting.result import Fit
 from jaxreg.guards import unguarded_methods
 from jaxreg.resampling.boot import statistics
+from jaxreg.resampling.boot.experiment import Experiment
+from jaxreg.resampling.boot.linear import FEW, Linear, has_leverage
 from jaxreg.tails import critical
 from jaxreg.text import frame, table
 
@@ -29,6 +31,7 @@ class Jackknife:
     fit: Fit
     fits: Fit
     counts: Array
+    experiment: Experiment
 
     @property
     def se(self) -> Array:
@@ -41,8 +44,11 @@ class Jackknife:
         return self._moments()[0]
 
     def interval(self, level: float = 0.95) -> Array:
-        """Student's intervals (k, 2), on one degree of freedom fewer than there are deletions."""
-        reach = critical(level, self.counts.sum() - 1) * self.se
+        """Student's intervals (k, 2), on one degree of freedom fewer than there are deletions.
+
+        A coefficient that only a few rows or clusters decide has as few degrees of freedom as those give it.
+        """
+        reach = critical(level, self._freedom()) * self.se
         return namespace(reach).stack([self.fit.params - reach, self.fit.params + reach], axis=-1)
 
     def to_frame(self, backend: Any = "pandas") -> Any:
@@ -54,6 +60,16 @@ class Jackknife:
             return f"Jackknife({self.fits!r})"
         heading = f"Jackknife of {self.fit.label}: {tally(self.fits.status[self.counts > 0])}"
         return f"{heading}\n{table(self.fit.all_names, self._columns('2.5%', '97.5%'))}"
+
+    def _freedom(self) -> Array:
+        if self.fit.status.ndim:
+            return statistics.over_a_stack(Jackknife._freedom, self)
+        xp = namespace(self.counts)
+        usual = xp.broadcast_to(self.counts.sum() - 1, self.fit.params.shape)
+        if not has_leverage(self.experiment):
+            return usual
+        df = Linear.of_coefficients(self.fit, self.fits, self.experiment).freedom[0].reshape(usual.shape)
+        return xp.where(df < FEW, df, usual)
 
     def _moments(self) -> tuple[Array, Array]:
         xp = namespace(self.counts)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.arrays import Array, pytree, static
+from jaxreg.linalg.products import sum_by
 from jaxreg.linalg.variates import open_uniform
 from jaxreg.resampling.streams import multiply_high, threefry
 
@@ -57,7 +58,7 @@ class Resampler:
         if self.strata is not None:
             counts = counts.astype(self.weights.dtype)
             kept = jnp.zeros_like(counts).at[:, self.strata].add(counts)[:, self.strata]
-            full, own = (each.astype(counts.dtype)[None] for each in (self._sizes()[self.strata], self.counts))
+            full, own = (each.astype(counts.dtype)[None] for each in (self.sizes()[self.strata], self.counts))
             counts = jnp.where(kept > 0, counts * full / jnp.maximum(kept, 1), own)
         return self._weigh(counts)
 
@@ -76,10 +77,14 @@ class Resampler:
         place = jnp.minimum(place, len(self.counts) - 1)
         return place if self.order is None else self.order[place]
 
+    def sizes(self) -> Array:
+        """The number of units in each stratum."""
+        return sum_by(self.strata, self.counts, len(self.counts))
+
     def _at_random(self, _: Array, draws: Array, bits: Array) -> tuple[Array, Array]:
         if self.strata is None:
             return multiply_high(bits, self.total), jnp.int32(1)
-        sizes = self._sizes().astype(jnp.uint32)
+        sizes = self.sizes().astype(jnp.uint32)
         stratum = self.strata[self.slot_of(draws)]
         firsts = jnp.cumsum(sizes, dtype=jnp.uint32) - sizes
         # One draw fewer than a stratum's units, scaled up, or small strata would vary too little (Rao and Wu, 1988).
@@ -95,10 +100,6 @@ class Resampler:
 
     def _exponential(self, _: Array, draws: Array, bits: Array) -> tuple[Array, Array]:
         return draws, -jnp.log(open_uniform(bits).astype(self.weights.dtype))
-
-    def _sizes(self) -> Array:
-        """Of the strata."""
-        return jnp.zeros_like(self.counts).at[self.strata].add(self.counts)
 
     def _count(self, resamples: Array, rule: Rule) -> Array:
         """What each resample's draws add to each slot."""

@@ -1,12 +1,14 @@
 """The data of a bootstrap and its way of drawing: all that it takes to make more refits."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, fresh, is_traced, pytree, static
-from jaxreg.fitting import eager, implicit
+from jaxreg.arrays import Array, fresh, is_traced, joined, members_from, pytree, replaced, static
+from jaxreg.fitting import eager, implicit, staged, tiles
 from jaxreg.fitting.devices import Spread
 from jaxreg.fitting.drawn import solve_drawn
 from jaxreg.fitting.errors import raise_if_failed
@@ -15,8 +17,10 @@ from jaxreg.inputs.data import Data
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.schema import Schema
 from jaxreg.resampling.boot.draws import Resampler
+from jaxreg.resampling.boot.geometry import Geometry
 from jaxreg.resampling.boot.responses import Noise, check_scheme
 from jaxreg.resampling.boot.schemes import NEW_RESPONSES
+from jaxreg.resampling.boot.statistics import as_batch
 from jaxreg.solvers.problem import Problem, Solution
 
 
@@ -51,8 +55,18 @@ class Experiment:
         problem = problem.replace(start=route.xp.where(fit.ok, solution.coef, np.nan))
         if route.on_host:  # the caller may change theirs
             problem = jax.tree.map(np.array, problem)
-        noise = Noise.of(fit, problem, resampler.scheme) if responses else None
-        return cls(problem, resampler, noise, schema, size), fit, None if responses else batch
+        experiment = cls(problem, resampler, None, schema, size)
+        if not responses:
+            return experiment, fit, batch
+        clustered = None if resampler.clusters is None else experiment.geometry(fit)
+        return replaced(experiment, noise=Noise.of(fit, problem, resampler.scheme, clustered=clustered)), fit, None
+
+    def geometry(self, fit: Fit) -> Geometry:
+        """Of the fit to the full data. Unless it is traced, it is in NumPy, where its small steps compile nothing."""
+        parts = (fit, self.problem, self.resampler)
+        with self.route().entered(), np.errstate(all="ignore"):
+            fit, problem, resampler = jax.tree.map(jnp.asarray, parts) if is_traced(parts) else jax.device_get(parts)
+            return Geometry.of(as_batch(fit), problem, resampler)
 
     def route(self, *others: Any) -> Route:
         if self.problem.start.ndim > 2:
@@ -62,6 +76,22 @@ class Experiment:
     def refit(self, begin: int, end: int) -> Fit:
         draw = _draw(self.resampler, self.noise, 1 if self.route().traced else self.planned)
         return self.solve(end - begin, lambda members: draw(members + np.int32(begin)))
+
+    def map_resamples(self, function: Callable[[Array, dict[str, Array]], Array], size: int, most: int) -> Array:
+        """Join `function(members, drawn)` over `size` resamples, which are drawn again, at `most` so many at a time."""
+        if (route := self.route()).traced:
+            draw = _draw(self.resampler, self.noise)
+            return staged.map_members(lambda members: function(members, draw(members)), size, most)
+        with route.entered():
+            draw = _draw(self.resampler, self.noise)
+        width, parts = tiles.tile_size(self.problem, self.planned, own_design=False), []  # as was compiled already
+        for begin in range(0, size, width):
+            with route.entered():
+                drawn = jax.device_get(draw(members := members_from(begin, width, size)))
+            for at in range(0, min(width, size - begin), most):
+                some = slice(at, min(at + most, size - begin))
+                parts.append(function(members[some], {name: own[some] for name, own in drawn.items()}))
+        return joined(parts)
 
     def leave_out(self, groups: Array, n_groups: Any, tol: Array | None = None) -> Fit:
         """The fits without each of these groups of units."""

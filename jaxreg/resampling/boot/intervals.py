@@ -10,16 +10,19 @@ from jaxreg.resampling.boot.statistics import Values
 from jaxreg.resampling.boot.summaries import mean_and_spread, quantile
 from jaxreg.tails import check_level
 
-Method = Literal["percentile", "basic", "normal", "bca"]
+Method = Literal["percentile", "basic", "normal", "bca", "studentized"]
 
 TIE = 1e-4  # of the spread: a refit this near the estimate may differ from it only by the solver's tolerance
 
 
-def interval(whole: Values, refits: Values, level: float, method: Method, left_out: Callable[[], Values]) -> Array:
-    """With the two ends on a last axis. `whole` is the fit, as a batch of one, and `left_out` gives the jackknife."""
-    if method not in get_args(Method):
+def check_interval(level: float, method: Method | None) -> None:
+    if method is not None and method not in get_args(Method):
         raise ValueError(f"method must be one of {list(get_args(Method))}, got {method!r}")
     check_level(level)
+
+
+def interval(whole: Values, refits: Values, level: float, method: Method, left_out: Callable[[], Values]) -> Array:
+    """With the two ends on a last axis. `whole` is the fit, as a batch of one, and `left_out` gives the jackknife."""
     xp = namespace(refits.limits)
     estimate = whole.limits[0]
     tail = (1 - level) / 2
@@ -31,7 +34,7 @@ def interval(whole: Values, refits: Values, level: float, method: Method, left_o
         if method == "basic":  # which side an infinite refit belongs on is then in doubt, so it counts against both
             limits = xp.where(xp.isinf(limits), np.nan, 2 * estimate[None] - limits)
         ends = [quantile(limits, used, levels[upper], upper=upper) for upper in (False, True)]
-    return xp.where((whole.determined & whole.ok)[0][..., None], xp.stack(ends, axis=-1), np.nan)
+    return xp.stack(ends, axis=-1)
 
 
 def moments(refits: Values) -> tuple[Array, Array]:

@@ -10,7 +10,8 @@ from jaxreg.linalg.variates import open_uniform
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.classical import Gaussian
 from jaxreg.resampling.boot.draws import Resampler
-from jaxreg.resampling.boot.summaries import quantile
+from jaxreg.resampling.boot.geometry import Geometry
+from jaxreg.resampling.boot.summaries import sparsity
 from jaxreg.resampling.rows import NewRows
 from jaxreg.resampling.streams import keys_of, multiply_high
 from jaxreg.solvers.leverage import leverages
@@ -22,6 +23,10 @@ WEBB = np.sqrt([1.5, 1, 0.5, 0.5, 1, 1.5]) * [-1, -1, -1, 1, 1, 1]  # a few clus
 def is_additive(family: Family) -> bool:
     """Whether a residual may be moved to another row, or have its sign changed."""
     return isinstance(family, Gaussian) or family.robust
+
+
+def is_penalised(problem: Problem) -> bool:
+    return problem.l1 is not None or problem.l2 is not None
 
 
 def check_scheme(scheme: str, problem: Problem) -> None:
@@ -37,10 +42,8 @@ def check_scheme(scheme: str, problem: Problem) -> None:
 
 def _quantile_pull(residuals: Array, counted: Array, tau: Array) -> Array:
     """How far a row of leverage 1 draws a quantile fit: its slope, over the density of the residuals at 0."""
-    xp, n = namespace(residuals), counted.sum().astype(residuals.dtype)
-    reach = xp.minimum(2 * xp.sqrt(tau * (1 - tau)) / xp.cbrt(n), xp.minimum(tau, 1 - tau))
-    low, high = (quantile(residuals, counted, tau + way * reach, upper=way > 0) for way in (-1, 1))
-    return (high - low) / (2 * reach) * xp.where(residuals < -1e-5 * (high - low), tau - 1, tau)
+    spacing = sparsity(residuals, counted, tau)
+    return spacing * namespace(residuals).where(residuals < -1e-6 * spacing, tau - 1, tau)
 
 
 @pytree
@@ -56,8 +59,14 @@ class Noise:
     scheme: str = static()
 
     @classmethod
-    def of(cls, fit: Fit, problem: Problem, scheme: str, *, repeats: bool = False, held_out: bool = False) -> "Noise":
-        """With `held_out`, each residual is about what it would be under a fit without its row."""
+    def of(
+        cls, fit: Fit, problem: Problem, scheme: str, *, repeats: bool = False, clustered: Geometry | None = None
+    ) -> "Noise":
+        """Residuals are widened for the leverage of their rows or, given that geometry, of their clusters.
+
+        A penalised fit may pass near every row, so its residuals are about those of fits without their own rows.
+        """
+        held_out = is_penalised(problem)
         rows, family = NewRows.in_problem(problem), fit.filled(0.0).family
         xp = namespace(rows.X)
         counted = rows.weights > 0
@@ -73,9 +82,16 @@ class Noise:
             if not is_traced(room) and (counts * room).sum() < 0.01 and not held_out:
                 raise ValueError("the fit passes through every row, so it has no residuals to learn the noise from")
             if isinstance(family, GLM):
-                dispersion = (counts * xp.square(residuals) / family.unit_variance(mean)).sum() / (counts * room).sum()
+                squares = (counts * xp.square(residuals) / family.unit_variance(mean)).sum()
+                dispersion = squares / (counts * room ** (1 + held_out)).sum()
             if scheme == "wild" and (tau := getattr(family, "tau", None)) is not None:
                 residuals = residuals + (1 - room) * _quantile_pull(residuals, counted, tau)
+            elif clustered is not None:
+                places = clustered.sample.places[0]
+                raw = (residuals / xp.sqrt(weights))[places][None, :, None]
+                for _ in range(1 + held_out):
+                    raw = clustered.widen(raw)[0]
+                residuals = xp.where(counted, raw[0, xp.argsort(places), 0], 0) * xp.sqrt(weights)
             else:
                 residuals = residuals / (room if held_out else xp.sqrt(room))
         if scheme == "residual" and not family.robust:  # a robust fit has centred them in its own sense

@@ -4,7 +4,6 @@ import functools
 import warnings
 from typing import Any, Literal
 
-import jax
 import numpy as np
 
 from jaxreg.arrays import Array, fresh, is_traced, joined, masked, namespace, pytree, replaced
@@ -17,8 +16,10 @@ from jaxreg.inputs.values import FORGOTTEN_WEIGHTS, is_weighted
 from jaxreg.resampling.boot import bagging, intervals, statistics
 from jaxreg.resampling.boot.experiment import Experiment
 from jaxreg.resampling.boot.intervals import Method
-from jaxreg.resampling.boot.responses import Noise, check_scheme, is_additive
-from jaxreg.resampling.boot.statistics import Evaluate, Statistic, Values
+from jaxreg.resampling.boot.linear import Linear, has_leverage
+from jaxreg.resampling.boot.responses import Noise, check_scheme, is_additive, is_penalised
+from jaxreg.resampling.boot.statistics import Evaluate, Statistic, Values, over_a_stack
+from jaxreg.resampling.boot.studentized import shrinks_twice, studentized, widened_for_leverage
 from jaxreg.resampling.boot.tables import ObservedBiasVariance, Summary, advice, heading
 from jaxreg.resampling.rows import NewRows
 from jaxreg.resampling.scoring import Metric, apply_metric
@@ -43,13 +44,18 @@ class Bootstrap:
 
     @property
     def se(self) -> Array:
-        """Standard errors, from the refits that succeeded and that determine the coefficient."""
+        """Standard errors, from the refits that succeeded and that determine the coefficient.
+
+        One is NaN if no resample can show part of its variance, as with one treated cluster.
+        """
         refits = statistics.coefficients(self.fits)
         if not is_traced(self):
             unused = (~(refits.ok & refits.determined)).sum(0)[self.fit.identified]
             if text := advice(unused, len(refits.ok)):
                 warnings.warn(text, stacklevel=3)
-        return namespace(refits.limits).where(self.fit.identified, intervals.moments(refits)[1], np.nan)
+        return namespace(refits.limits).where(
+            self.fit.identified & ~self._unseen(), intervals.moments(refits)[1], np.nan
+        )
 
     @property
     def n_failed(self) -> Array:
@@ -70,7 +76,7 @@ class Bootstrap:
     def interval(
         self,
         level: float = 0.95,
-        method: Method = "percentile",
+        method: Method | None = None,
         *,
         statistic: Statistic | None = None,
         vectorized: bool = False,
@@ -81,7 +87,9 @@ class Bootstrap:
         limits, and any other against both tails.
 
         Args:
-            method: "percentile", "basic", "normal" or "bca".
+            method: "percentile", "basic", "normal", "bca" or "studentized". None is "studentized" with clusters or
+                blocks, or with new responses under a penalty. Otherwise it is "percentile", widened to Student's
+                interval where only a few rows decide the statistic.
             statistic: A function from one `Fit` to a number or an array, in place of the coefficients.
             vectorized: Whether it takes a batch of fits instead, which is faster.
         """
@@ -92,26 +100,28 @@ class Bootstrap:
         statistic: Statistic | None = None,
         *,
         level: float = 0.95,
-        method: Method = "percentile",
+        method: Method | None = None,
         vectorized: bool = False,
     ) -> Summary:
         """The estimate, standard error, bias and interval of the coefficients, or of a statistic as for `interval`."""
-        ends, whole, refits = self._interval(_evaluator(statistic, vectorized), level, method)
+        ends, unseen, whole, refits = self._interval(_evaluator(statistic, vectorized), level, method)
         xp = namespace(ends)
         mean, se = intervals.moments(refits)
         estimate = whole.limits[0]
-        se, bias = (xp.where(whole.determined[0], each, np.nan) for each in (se, mean - estimate))
+        se, bias = (xp.where(whole.determined[0] & ~unseen, each, np.nan) for each in (se, mean - estimate))
         replicates = xp.where(refits.ok & refits.determined, refits.limits, np.nan)
         places = tuple(f"statistic{list(place) or ''}" for place in np.ndindex(estimate.shape))
         counts = ((~refits.ok).sum(0), (~refits.determined).sum(0))
         names = places if statistic else self.fit.all_names
-        return Summary(estimate, se, bias, ends, replicates, *counts, names, level, method, heading(self.fit))
+        unit = "row" if self.experiment.resampler.clusters is None else "cluster"
+        labels = (names, level, method or self._default_method(), unit, heading(self.fit))
+        return Summary(estimate, se, bias, ends, replicates, *counts, unseen, *labels)
 
     def band(
         self,
         X: Any,
         level: float = 0.95,
-        method: Method = "percentile",
+        method: Method | None = None,
         *,
         kind: Literal["confidence", "prediction"] = "confidence",
         scale: Literal["mean", "link"] = "mean",
@@ -126,7 +136,7 @@ class Bootstrap:
         """
         if kind not in ("confidence", "prediction"):
             raise ValueError(f"kind must be 'confidence' or 'prediction', got {kind!r}")
-        if kind == "prediction" and (method != "percentile" or scale != "mean"):
+        if kind == "prediction" and (method not in (None, "percentile") or scale != "mean"):
             raise ValueError("a prediction band needs method='percentile' and scale='mean'")
         rows, route = self._read(X, None, weights, offset, exposure)
         if not is_traced(rows.weights) and weights is not None and not rows.weights.all():
@@ -143,8 +153,11 @@ class Bootstrap:
                     arguments = (noise, self.experiment.resampler.words, values.limits, block.weights)
                     return values._replace(limits=route.xp.asarray(Noise.about(*fresh(arguments))))
 
-                blocks.append(self._interval(evaluate, level, method)[0])
-            return masked(~route.xp.isnan(rows.X).any(1), route.xp.concatenate(blocks))
+                blocks.append(self._interval(evaluate, level, method if noise is None else "percentile")[0])
+            ends = route.xp.concatenate(blocks)
+            if scale == "mean" and noise is None:
+                ends = route.xp.clip(ends, *self.fit.family.functions.asymptotes)
+            return masked(~route.xp.isnan(rows.X).any(1), ends)
 
     def predict(self, X: Any, *, offset: Any = None, exposure: Any = None) -> Array:
         """The bagged prediction (m,): the mean of the refits' means."""
@@ -208,21 +221,67 @@ class Bootstrap:
         summary = replaced(self.summary(), heading="")
         return f"{scheme} bootstrap of {self.fit.label}: {tally(self.fits.status)}\n{summary}"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out what is only cached."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
     def _read(self, *arguments: Any) -> tuple[NewRows, Route]:
         self.experiment.route()  # which refuses a stack
         return NewRows.read(self.fit, *arguments)
 
-    def _interval(self, evaluate: Evaluate, level: float, method: Method) -> tuple[Array, Values, Values]:
-        depth = self.fit.status.ndim
-        whole = evaluate(jax.tree.map(lambda leaf: namespace(leaf).expand_dims(leaf, depth), self.fit))
-        refits = evaluate(self.fits)
+    def _default_method(self) -> Method:
+        """Percentiles are too narrow if units are few, and off centre if a penalty shrinks a fitted mean again."""
+        resampler = self.experiment.resampler
+        grouped = resampler.clusters is not None or resampler.scheme == "block"
+        return "studentized" if grouped or shrinks_twice(self.experiment) else "percentile"
+
+    def _interval(self, evaluate: Evaluate, level: float, method: Method | None) -> tuple[Array, Array, Values, Values]:
+        """The ends, which of them no resample can see, and the statistic at the fit and at the refits."""
+        intervals.check_interval(level, method)
+        if self.fit.status.ndim:
+            return over_a_stack(lambda boot: boot._interval(evaluate, level, method), self)
+        whole, refits = evaluate(statistics.as_batch(self.fit)), evaluate(self.fits)
+        chosen, xp = method or self._default_method(), namespace(refits.limits)
 
         def left_out() -> Values:
             fits, real = self._jackknife
             values = evaluate(fits)
             return values._replace(ok=values.ok & Values.of(values.limits, real, real).ok)
 
-        return intervals.interval(whole, refits, level, method, left_out), whole, refits
+        unseen = xp.zeros(whole.limits.shape[1:], bool)
+        if chosen == "studentized":
+            linear = self._linear(evaluate, whole)
+            ends, unseen = studentized(linear, refits, level), linear.unseen
+        else:
+            ends = intervals.interval(whole, refits, level, chosen, left_out)
+            if self._has_leverage:
+                linear = self._linear(evaluate, whole)
+                ends, unseen = ends if method else widened_for_leverage(ends, linear, level), linear.unseen
+        known = (whole.determined & whole.ok)[0]
+        return xp.where((known & ~unseen)[..., None], ends, np.nan), unseen & known, whole, refits
+
+    def _linear(self, evaluate: Evaluate, whole: Values) -> Linear:
+        if evaluate is statistics.coefficients:
+            return self._coefficients
+        return self._coefficients.of(evaluate, whole)
+
+    @functools.cached_property
+    def _coefficients(self) -> Linear:
+        """Kept, so that the refits' own errors are found only once."""
+        return Linear.of_coefficients(self.fit, self.fits, self.experiment)
+
+    @functools.cached_property
+    def _has_leverage(self) -> bool:
+        return has_leverage(self.experiment)
+
+    def _unseen(self) -> Array:
+        if self.fit.status.ndim:
+            return over_a_stack(Bootstrap._unseen, self)
+        return (
+            self._coefficients.unseen
+            if self._has_leverage
+            else namespace(self.fit.coef).zeros_like(self.fit.identified)
+        )
 
     @functools.cached_property
     def _jackknife(self) -> tuple[Fit, Array]:
@@ -242,11 +301,11 @@ class Bootstrap:
         if weights is None and not (repeats or family.robust) and is_weighted(problem.weights):
             raise ValueError(FORGOTTEN_WEIGHTS)
         # A penalised fit's bias is an error that its refits do not show, and its held-out residuals do.
-        penalised = problem.l1 is not None or problem.l2 is not None
+        penalised = is_penalised(problem)
         drawn = not is_additive(family) or (experiment.resampler.scheme == "parametric" and not penalised)
         scheme = "parametric" if drawn else "residual"
         check_scheme(scheme, problem.replace(weights=rows.weights[None]))
-        return Noise.of(self.fit, problem, scheme, repeats=repeats, held_out=penalised)
+        return Noise.of(self.fit, problem, scheme, repeats=repeats)
 
 
 def _evaluator(statistic: Statistic | None, vectorized: bool) -> Evaluate:

@@ -14,6 +14,7 @@ from jaxreg.resampling.streams import MAX_COUNT, check_count
 Scheme = Literal["pairs", "bayesian", "stratified", "cluster", "block", "residual", "wild", "parametric"]
 
 NEW_RESPONSES = ("residual", "wild", "parametric")
+ALIKE = ("residual", "parametric")  # which learn the variance of each row from all the others
 _OPTIONS = {  # the scheme that each implies comes first
     "clusters": ("cluster", "stratified", "bayesian", "wild"),
     "strata": ("stratified", "cluster"),

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, masked, namespace, replaced
+from jaxreg.arrays import Array, T, is_traced, masked, namespace, replaced
 from jaxreg.fitting.evaluation import classes_first
 from jaxreg.fitting.prediction import features_from, linear
 from jaxreg.fitting.result import Fit
@@ -31,6 +31,19 @@ class Values(NamedTuple):
 
 
 Evaluate = Callable[[Fit], Values]
+
+
+def as_batch(fit: Fit) -> Fit:
+    """A batch of one."""
+    return jax.tree.map(lambda leaf: leaf[None], fit)
+
+
+def over_a_stack(function: Callable[[Any], T], results: Any) -> T:
+    """Apply `function` to each of some results that a caller has stacked, as `vmap` does."""
+    if namespace(results.fit.status) is not np:
+        return jax.vmap(function)(results)
+    each = [function(jax.tree.map(lambda leaf, i=i: leaf[i], results)) for i in range(len(results.fit))]
+    return jax.tree.map(lambda *parts: np.stack(parts), *each)
 
 
 def coefficients(fits: Fit) -> Values:

@@ -29,3 +29,11 @@ def quantile(values: Array, used: Array, level: Array, *, upper: bool) -> Array:
     finite = xp.isfinite(below) & xp.isfinite(above)
     between = xp.where(finite, below, 0) + position % 1 * (xp.where(finite, above, 0) - xp.where(finite, below, 0))
     return xp.where(count > 0, xp.where(finite, between, above if upper else below), xp.nan)
+
+
+def sparsity(residuals: Array, counted: Array, tau: Array) -> Array:
+    """One over the density of the `counted` residuals at their `tau` quantile."""
+    xp, n = namespace(residuals), counted.sum().astype(residuals.dtype)
+    reach = xp.minimum(2 * xp.sqrt(tau * (1 - tau)) / xp.cbrt(n), xp.minimum(tau, 1 - tau))
+    low, high = (quantile(residuals, counted, tau + way * reach, upper=way > 0) for way in (-1, 1))
+    return (high - low) / (2 * reach)

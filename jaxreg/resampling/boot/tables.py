@@ -7,7 +7,7 @@ import numpy as np
 from jaxreg.arrays import Array, is_traced, namespace, pytree, static
 from jaxreg.fitting.result import Fit
 from jaxreg.guards import unguarded_methods
-from jaxreg.text import frame, table
+from jaxreg.text import frame, listed, table
 
 MAX_SHARE_UNUSED = 0.01
 
@@ -24,6 +24,8 @@ class Summary:
         replicates: With a leading axis of refits; NaN where one failed or does not determine the statistic.
         n_failed: The refits that gave no finite value. They still count in `interval`.
         n_left_out: The refits that do not determine it.
+        unseen: Whether part of its variance comes from a row or cluster that the fit passes through, as a dummy for
+            one cluster does. No resample shows that part, so `se`, `bias` and `interval` are NaN.
     """
 
     estimate: Array
@@ -33,9 +35,11 @@ class Summary:
     replicates: Array
     n_failed: Array
     n_left_out: Array
+    unseen: Array
     names: tuple[str, ...] = static()
     level: float = static()
     method: str = static()
+    unit: str = static(repr=False)
     heading: str = static()
 
     def to_frame(self, backend: Any = "pandas") -> Any:
@@ -48,7 +52,16 @@ class Summary:
         columns = self._columns(*(f"{50 + way * 50 * self.level:g}%" for way in (-1, 1)))
         shown = {name: column for name, column in columns.items() if not name.startswith("n_") or column.any()}
         unused = np.isnan(self.replicates).sum(0)[~np.isnan(self.interval[..., 0])]
-        return "\n".join(filter(None, [self.heading, table(self.names, shown), advice(unused, len(self.replicates))]))
+        notes = [
+            "The intervals are studentized." * (self.method == "studentized"),
+            advice(unused, len(self.replicates)),
+        ]
+        if unseen := [name for name, hidden in zip(self.names, np.ravel(self.unseen), strict=True) if hidden]:
+            notes.append(
+                f"NaN for {listed(unseen)}: part of the variance comes from a single {self.unit} that the fit passes "
+                f"through, such as the only {self.unit} of a level or a treatment, and no resample can show it."
+            )
+        return "\n".join(filter(None, [self.heading, table(self.names, shown), *notes]))
 
     def _columns(self, lower: str, upper: str) -> dict[str, np.ndarray]:
         columns = {"estimate": self.estimate, "se": self.se, "bias": self.bias}

@@ -109,7 +109,7 @@ def jackknife(
         firsts = route.xp.where(counts > 0, route.xp.cumsum(counts) - counts, counts.sum()).astype(np.int32)
         # The differences are small, and are then multiplied by their number.
         fits = experiment.leave_out(firsts, units.total, tiles.with_tolerance(problem, batch=False).tol)
-        return Jackknife(fit, fits, route.cast(counts))
+        return Jackknife(fit, fits, route.cast(counts), experiment)
 
 
 def _checked_problem(model: Model, data: Data, schema: Schema, start: Any, route: Route) -> Problem:

@@ -1,0 +1,134 @@
+"""The standard errors of a tile of refits, each from its own resample and of the kind that suits its scheme."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.arrays import Array, namespace
+from jaxreg.fitting.result import Fit
+from jaxreg.linalg.inverse import invert
+from jaxreg.linalg.products import MAX_UNROLLED, dot, sum_by
+from jaxreg.models.families.base import GLM
+from jaxreg.resampling.boot.clusters import summed_products
+from jaxreg.resampling.boot.geometry import MAX_CELLS, Geometry, derivatives
+from jaxreg.resampling.boot.schemes import ALIKE
+from jaxreg.solvers.sample import root
+
+
+class Sandwich:
+    """Errors by rows are HC2, by clusters CR2, by blocks Newey and West's, and classical if errors are all alike.
+
+    Every refit is adjusted for the leverages of the full data, which spares it a factorisation for each cluster.
+    """
+
+    def __init__(self, geometry: Geometry, *, penalised: bool) -> None:
+        self.geometry, self.resampler, self.penalised = geometry, geometry.resampler, penalised
+        self.xp, self.places = namespace(geometry.design), geometry.sample.places[0]
+        self.unit_weights = geometry.sample.weights / geometry.repeats[None]
+        self.count = len(self.resampler.counts)
+        if geometry.codes is not None:
+            self.sums = [summed_products(rows, geometry.codes, self.count) for rows in geometry.adjusted]
+            # The rows that count come before the others, so a cluster's first row counts if any does.
+            order = self.xp.argsort(geometry.codes, stable=True)
+            firsts = self.xp.searchsorted(geometry.codes[order], self.xp.arange(self.count))
+            self.first_rows = order[self.xp.minimum(firsts, len(order) - 1)]
+
+    def tile_size(self, n_contrasts: int) -> int:
+        """As many refits as make arrays of about `MAX_CELLS`."""
+        n_classes, n, r = self.geometry.design.shape
+        plain = n_classes == 1 and self.xp is np and self.resampler.block_length is None
+        if self.geometry.codes is not None:
+            units = self.count
+        else:
+            units = 0 if plain and self.resampler.strata is None and not self.penalised else n
+        return max(2 * MAX_CELLS // (n * (1 if plain else n_classes * r) + units * r + r * (r + n_contrasts)), 1)
+
+    def parts(self, fits: Fit, drawn: dict[str, Array]) -> tuple[Array, Array]:
+        """The bread and the meat (T, r, r) of these fits, whose own weights or y are `drawn`."""
+        geometry, sample = self.geometry, self.geometry.sample
+        y, weights = (
+            drawn[name].take(self.places, 1).astype(usual.dtype) if name in drawn else usual
+            for name, usual in (("y", sample.y), ("weights", sample.weights))
+        )
+        slope, curvature = derivatives(fits, sample, y, weights, geometry.density)
+        xp, family, r = self.xp, fits.family, len(geometry.ridge)
+        identity = xp.eye(r, dtype=slope.dtype)[None]
+        if self.penalised and r > MAX_UNROLLED:  # as in the solver, where a Hessian for each would cost more than a fit
+            hessian = identity
+        else:
+            hessian = geometry.ridge[None] + self._gram(geometry.design, curvature * weights[None])
+            if len(slope) > 1:
+                means = xp.einsum("ctn,cnr->tnr", curvature, geometry.design)
+                hessian = hessian - dot(means.mT * weights[:, None], means)
+        # A trace of a ridge term stands in for a direction that a resample has lost.
+        hessian = hessian + float(np.finfo(slope.dtype).eps) ** 0.7 * identity
+        bread = np.linalg.inv(hessian) if xp is np else jnp.moveaxis(invert(jnp.moveaxis(hessian, 0, -1)), -1, 0)
+        if self.resampler.scheme not in ALIKE:
+            times = weights / xp.where(self.unit_weights > 0, self.unit_weights, 1)
+            return bread, self._meat(slope * self.unit_weights[None], times)
+        meat = hessian - geometry.ridge[None]
+        if isinstance(family, GLM) and not family.dispersed:
+            return bread, meat
+        squares = (weights * slope[0] ** 2 / xp.where(curvature[0] > 0, curvature[0], np.inf)).sum(1)
+        return bread, meat * (squares / (geometry.n_units - geometry.leverage.sum()))[:, None, None]
+
+    def _meat(self, slopes: Array, times: Array) -> Array:
+        """From the slopes (classes, T, n) of each row's units, and the number of `times` (T, n) that they are drawn."""
+        geometry, resampler, strata = self.geometry, self.resampler, self.resampler.strata
+        if geometry.codes is not None:
+            scores = sum(sums(own) for sums, own in zip(self.sums, slopes, strict=True))
+            times = times[:, self.first_rows] * (resampler.counts > 0)[None]
+        elif len(slopes) == 1 and strata is None and resampler.block_length is None and not self.penalised:
+            return self._gram(geometry.adjusted, slopes * slopes * times[None])
+        else:
+            scores = self.xp.einsum("ctn,cnr->tnr", slopes, geometry.adjusted)
+            strata = None if strata is None else strata[self.places]
+        times = self.xp.broadcast_to(times, scores.shape[:2])[..., None]
+        if strata is not None:
+            scores = self._within_strata(scores, times, strata)
+        elif self.penalised:  # the scores then add up to the penalty's gradient
+            scores = scores - (times * scores).sum(1, keepdims=True) / times.sum(1, keepdims=True)
+        if resampler.block_length is not None:
+            scores = self._over_blocks(scores)
+        return dot((scores * times).mT, scores)
+
+    def _gram(self, design: Array, weights: Array) -> Array:
+        """Of `design` (classes, n, r), under each of `weights` (classes, T, n)."""
+        r = design.shape[-1]
+        rows, weights = design.reshape(-1, r), weights.swapaxes(0, 1).reshape(weights.shape[1], -1)
+        if self.xp is not np or len(weights) < r:
+            return dot(rows.T[None] * weights[:, None], rows)
+        (first, second), step = np.triu_indices(r), max(MAX_CELLS // (8 * r * r), 16)
+        blocks = (slice(at, at + step) for at in range(0, len(rows), step))
+        upper = sum(weights[:, some] @ (rows[some, first] * rows[some, second]) for some in blocks)
+        gram = np.empty((len(weights), r, r), rows.dtype)
+        gram[:, first, second] = gram[:, second, first] = upper
+        return gram
+
+    def _within_strata(self, scores: Array, times: Array, strata: Array) -> Array:
+        """About the mean of their stratum, and widened for it."""
+        xp, count = self.xp, int(strata.max()) + 1 if self.xp is np else len(strata)
+        sums, totals = (sum_by(strata, own.swapaxes(0, 1), count) for own in (times * scores, times))
+        means = (sums / xp.where(totals > 0, totals, 1))[strata].swapaxes(0, 1)
+        sizes = self.resampler.sizes()[strata].astype(scores.dtype)
+        return (scores - means) * xp.sqrt(sizes / xp.maximum(sizes - 1, 1))[None, :, None]
+
+    def _over_blocks(self, scores: Array) -> Array:
+        """The sums over the block that is centred on each row, wrapping round, over the root of its length."""
+        xp, counts = self.xp, self.geometry.sample.counts[0]
+        length = self.resampler.block_length.astype(counts.dtype)
+        ends = xp.cumsum(counts)
+        running = xp.cumsum(scores * counts[None, :, None], 1)
+
+        def before(units: Array) -> Array:
+            turns, units = xp.divmod(units, ends[-1])
+            rows = xp.searchsorted(ends, units, side="right")
+            rest = (ends[rows] - units)[None, :, None] * scores[:, rows]
+            return running[:, rows] - rest + turns[None, :, None] * running[:, -1:]
+
+        first = ends - xp.ceil((counts + length) / 2)
+        return (before(first + length) - before(first)) / xp.sqrt(length)
+
+
+def standard_errors(bread: Array, meat: Array, contrasts: Array) -> Array:
+    """Of each of the `contrasts` (r, m), for each refit: (T, m)."""
+    return root((dot(dot(dot(bread, meat), bread), contrasts) * contrasts[None]).sum(1))
