@@ -146,7 +146,7 @@ CASES: list[tuple[str, Simulate, tuple[str, ...]]] = [
     ("Logistic, 50 cases and 150 controls", case_control, ("stratified",)),
     ("Logistic, levels with two events each", sparse_logistic, ("pairs", "bayesian")),
     ("The 0.75 quantile of 200 rows", quantile, ("pairs", "wild")),
-    ("Lasso, 200 rows", partial(shrunken, penalty=jaxreg.L1(0.15)), FITTED),
+    ("Lasso, for a slope that it nearly drops", partial(shrunken, penalty=jaxreg.L1(0.45)), FITTED),
     ("Ridge, 50 rows and 45 columns", partial(shrunken, penalty=jaxreg.L2(0.1), n=50, p=45), FITTED),
 ]
 

@@ -59,7 +59,8 @@ class Experiment:
         if not responses:
             return experiment, fit, batch
         clustered = None if resampler.clusters is None else experiment.geometry(fit)
-        return replaced(experiment, noise=Noise.of(fit, problem, resampler.scheme, clustered=clustered)), fit, None
+        noise = Noise.of(fit, problem, resampler.scheme, clustered=clustered).unshrunk(problem)
+        return replaced(experiment, noise=noise), fit, None
 
     def geometry(self, fit: Fit) -> Geometry:
         """Of the fit to the full data. Unless it is traced, it is in NumPy, where its small steps compile nothing."""

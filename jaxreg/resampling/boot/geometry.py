@@ -16,7 +16,7 @@ from jaxreg.linalg.products import dot
 from jaxreg.models.families.robust import Quantile
 from jaxreg.resampling.boot.clusters import has_room, summed_products, widened
 from jaxreg.resampling.boot.draws import Resampler
-from jaxreg.resampling.boot.schemes import ALIKE
+from jaxreg.resampling.boot.schemes import ALIKE, shrinks_twice
 from jaxreg.resampling.boot.summaries import sparsity
 from jaxreg.solvers.direct import orthonormal
 from jaxreg.solvers.problem import Problem
@@ -55,7 +55,7 @@ class Geometry:
         if n_classes > 1:  # the Hessian is the variance, over the classes, of each class's copy of the row
             shifted = xp.eye(n_classes, dtype=working.dtype)[:, None] - curvature.T[None]
             columns = (shifted[..., None] * columns[:, :, None]).reshape(*working.shape, -1)
-        free = _free(problem)
+        free = _free(problem, resampler.scheme)
         columns = xp.where(free[None], columns, 0)
         stacked, magnitude = columns.reshape(working.size, -1), xp.tile(sample.magnitude[0], (n_classes, 1))
         basis, kept = orthonormal(stacked, working.ravel(), magnitude)
@@ -202,11 +202,12 @@ def derivatives(fits: Fit, sample: Sample, y: Array, weights: Array, density: Ar
     return slope, xp.broadcast_to(curvature, (*curvature.shape[:2], slope.shape[2]))
 
 
-def _free(problem: Problem) -> Array:
+def _free(problem: Problem, scheme: str) -> Array:
     """Which coefficients (1, k) would move if the data changed a little."""
     start = problem.start
     free = namespace(start).ones(start.shape, bool)
-    if problem.l1 is not None:
+    # Refits that are shrunk twice never show how a lasso's zeros vary. The unpenalised errors are a bound on that.
+    if problem.l1 is not None and not (shrinks_twice(scheme, problem) and 2 * problem.n_columns < problem.n_rows):
         free &= (problem.l1 == 0) | (start != 0)
     if problem.bounds is not None:
         free &= (problem.bounds[0] < start) & (start < problem.bounds[1])

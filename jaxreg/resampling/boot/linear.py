@@ -15,8 +15,7 @@ from jaxreg.resampling.boot import statistics
 from jaxreg.resampling.boot.errors import Sandwich, standard_errors
 from jaxreg.resampling.boot.experiment import Experiment
 from jaxreg.resampling.boot.geometry import Geometry
-from jaxreg.resampling.boot.responses import is_penalised
-from jaxreg.resampling.boot.schemes import ALIKE
+from jaxreg.resampling.boot.schemes import ALIKE, is_penalised
 from jaxreg.resampling.boot.statistics import Evaluate, Values
 from jaxreg.solvers.leverage import leverages
 from jaxreg.solvers.problem import Solution

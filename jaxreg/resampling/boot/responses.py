@@ -4,18 +4,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace, pytree, static
+from jaxreg.arrays import Array, is_traced, namespace, pytree, replaced, static
 from jaxreg.fitting.result import Fit
+from jaxreg.linalg.products import dot
 from jaxreg.linalg.variates import open_uniform
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.classical import Gaussian
 from jaxreg.resampling.boot.draws import Resampler
 from jaxreg.resampling.boot.geometry import Geometry
+from jaxreg.resampling.boot.schemes import is_penalised
 from jaxreg.resampling.boot.summaries import sparsity
 from jaxreg.resampling.rows import NewRows
 from jaxreg.resampling.streams import keys_of, multiply_high
+from jaxreg.solvers.direct import orthonormal
 from jaxreg.solvers.leverage import leverages
 from jaxreg.solvers.problem import Problem
+from jaxreg.solvers.sample import Sample
 
 WEBB = np.sqrt([1.5, 1, 0.5, 0.5, 1, 1.5]) * [-1, -1, -1, 1, 1, 1]  # a few clusters have too few patterns of signs
 
@@ -23,10 +27,6 @@ WEBB = np.sqrt([1.5, 1, 0.5, 0.5, 1, 1.5]) * [-1, -1, -1, 1, 1, 1]  # a few clus
 def is_additive(family: Family) -> bool:
     """Whether a residual may be moved to another row, or have its sign changed."""
     return isinstance(family, Gaussian) or family.robust
-
-
-def is_penalised(problem: Problem) -> bool:
-    return problem.l1 is not None or problem.l2 is not None
 
 
 def check_scheme(scheme: str, problem: Problem) -> None:
@@ -97,6 +97,15 @@ class Noise:
         if scheme == "residual" and not family.robust:  # a robust fit has centred them in its own sense
             residuals = residuals - (counts * residuals).sum() / counts.sum()
         return cls(family, mean, residuals, counts, weights, xp.asarray(dispersion), scheme)
+
+    def unshrunk(self, problem: Problem) -> "Noise":
+        """About the least-squares fit in place of a penalised one, whose refits would be shrunk twice."""
+        if not (is_penalised(problem) and self.family.quadratic):
+            return self
+        sample = Sample.of(problem)
+        design = dot(sample.columns, orthonormal(sample.columns, sample.weights, sample.magnitude)[0])
+        taken = dot(design, dot(sample.weights * (sample.y - self.mean[sample.places]), design))
+        return replaced(self, mean=self.mean + sample.spread_over(taken, problem.n_rows, 0))
 
     @jax.jit
     def draw(self, resampler: Resampler, resamples: Array) -> Array:

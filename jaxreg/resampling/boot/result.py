@@ -17,9 +17,10 @@ from jaxreg.resampling.boot import bagging, intervals, statistics
 from jaxreg.resampling.boot.experiment import Experiment
 from jaxreg.resampling.boot.intervals import Method
 from jaxreg.resampling.boot.linear import Linear, has_leverage
-from jaxreg.resampling.boot.responses import Noise, check_scheme, is_additive, is_penalised
+from jaxreg.resampling.boot.responses import Noise, check_scheme, is_additive
+from jaxreg.resampling.boot.schemes import is_penalised, shrinks_twice
 from jaxreg.resampling.boot.statistics import Evaluate, Statistic, Values, over_a_stack
-from jaxreg.resampling.boot.studentized import shrinks_twice, studentized, widened_for_leverage
+from jaxreg.resampling.boot.studentized import studentized, widened_for_leverage
 from jaxreg.resampling.boot.tables import ObservedBiasVariance, Summary, advice, heading
 from jaxreg.resampling.rows import NewRows
 from jaxreg.resampling.scoring import Metric, apply_metric
@@ -88,8 +89,8 @@ class Bootstrap:
 
         Args:
             method: "percentile", "basic", "normal", "bca" or "studentized". None is "studentized" with clusters or
-                blocks, or with new responses under a penalty. Otherwise it is "percentile", widened to Student's
-                interval where only a few rows decide the statistic.
+                blocks, and for new responses about a penalised fit other than least squares. Otherwise it is
+                "percentile", widened to Student's interval where only a few rows decide the statistic.
             statistic: A function from one `Fit` to a number or an array, in place of the coefficients.
             vectorized: Whether it takes a batch of fits instead, which is faster.
         """
@@ -233,7 +234,7 @@ class Bootstrap:
         """Percentiles are too narrow if units are few, and off centre if a penalty shrinks a fitted mean again."""
         resampler = self.experiment.resampler
         grouped = resampler.clusters is not None or resampler.scheme == "block"
-        return "studentized" if grouped or shrinks_twice(self.experiment) else "percentile"
+        return "studentized" if grouped or shrinks_twice(resampler.scheme, self.experiment.problem) else "percentile"
 
     def _interval(self, evaluate: Evaluate, level: float, method: Method | None) -> tuple[Array, Array, Values, Values]:
         """The ends, which of them no resample can see, and the statistic at the fit and at the refits."""

@@ -10,6 +10,7 @@ from jaxreg.inputs.data import WeightKind, are_repeats
 from jaxreg.inputs.keys import read_codes
 from jaxreg.resampling.boot.draws import Resampler
 from jaxreg.resampling.streams import MAX_COUNT, check_count
+from jaxreg.solvers.problem import Problem
 
 Scheme = Literal["pairs", "bayesian", "stratified", "cluster", "block", "residual", "wild", "parametric"]
 
@@ -34,6 +35,18 @@ def choose_scheme(scheme: Scheme | None, **options: Any) -> str:
         if name not in given and chosen == schemes[0] != "block":
             raise ValueError(f"the {chosen} scheme needs {name}=, a label for each row")
     return chosen
+
+
+def is_penalised(problem: Problem) -> bool:
+    return problem.l1 is not None or problem.l2 is not None
+
+
+def shrinks_twice(scheme: str, problem: Problem) -> bool:
+    """Whether responses are drawn about a penalised fit, so that their refits are not centred on it.
+
+    Those of least squares are drawn about the unpenalised fit, which unlike other families' always exists.
+    """
+    return scheme in NEW_RESPONSES and is_penalised(problem) and not problem.family.quadratic
 
 
 def make_resampler(

@@ -3,20 +3,13 @@
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace
-from jaxreg.resampling.boot.experiment import Experiment
 from jaxreg.resampling.boot.linear import FEW, Linear, fetched
-from jaxreg.resampling.boot.responses import is_penalised
-from jaxreg.resampling.boot.schemes import NEW_RESPONSES
+from jaxreg.resampling.boot.schemes import shrinks_twice
 from jaxreg.resampling.boot.statistics import Values
 from jaxreg.resampling.boot.summaries import mean_and_spread, quantile
 from jaxreg.tails import critical
 
 MAX_CONTRARY = 0.05  # of the refits, in which a statistic may move against its linear part
-
-
-def shrinks_twice(experiment: Experiment) -> bool:
-    """Whether the refits shrink responses that were drawn about a shrunken fit, and so are not centred on it."""
-    return experiment.resampler.scheme in NEW_RESPONSES and is_penalised(experiment.problem)
 
 
 @np.errstate(all="ignore")
@@ -30,7 +23,7 @@ def studentized(linear: Linear, refits: Values, level: float) -> Array:
     xp, resampler, tail = namespace(limits, linear.contrasts), linear.experiment.resampler, (1 - level) / 2
     estimate, changes = fetched(linear.estimate).reshape(1, -1), linear.changes(limits)
     actual = limits - estimate
-    if shrinks_twice(linear.experiment):
+    if off_centre := shrinks_twice(resampler.scheme, linear.experiment.problem):
         changes, actual = (own - mean_and_spread(own, used & ok)[0][None] for own in (changes, actual))
     se, df = linear.se, linear.freedom[0]
 
@@ -41,7 +34,7 @@ def studentized(linear: Linear, refits: Values, level: float) -> Array:
     scaled = xp.where(finite, changes, 0) * (se[None] / xp.where(finite & (errors > 0), errors, 1))
     scaled = xp.where(finite, scaled, np.nan)  # as in the basic interval, an infinite refit counts against both tails
     reaches = xp.stack([quantile(way * scaled, used, 1 - tail, upper=True) for way in (1, -1)])
-    always = resampler.clusters is not None or resampler.scheme in ("block", "bayesian")
+    always = off_centre or resampler.clusters is not None or resampler.scheme in ("block", "bayesian")
     reaches = xp.where(((df < FEW) | always)[None], xp.maximum(reaches, _students(linear, level)[None]), reaches)
     ends = linear.ends(reaches)
 
