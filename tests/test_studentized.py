@@ -90,6 +90,19 @@ def test_a_reweighted_refits_errors_are_clustered(scheme):
         np.testing.assert_allclose(boot._coefficients.refit_se[i], np.linalg.norm(terms, axis=0), rtol=1e-6)
 
 
+def test_a_block_refits_errors_are_newey_and_wests(x64):
+    def errors(y):
+        return bootstrap(Model(), X, y, block_length=7, n_resamples=20)._coefficients.refit_se
+
+    boot, expected = bootstrap(Model(), X, Y, block_length=7, n_resamples=20), []
+    room = 1 - np.diag(DESIGN @ np.linalg.pinv(DESIGN))
+    for params, weights in zip(boot.fits.params, boot.resample_weights(np.arange(20)), strict=True):
+        scores = DESIGN * ((Y - DESIGN @ params) / room**0.5)[:, None] @ np.linalg.inv(DESIGN.T * weights @ DESIGN)
+        expected.append(np.sqrt(weights @ sum(np.roll(scores, lag, 0) for lag in range(-3, 4)) ** 2 / 7))
+    np.testing.assert_allclose(errors(Y), expected, rtol=1e-6)
+    np.testing.assert_allclose(jax.jit(errors)(Y), expected, rtol=1e-6)
+
+
 def test_a_normal_models_interval_is_students():
     boot = bootstrap(Model(), X, Y, scheme="parametric", n_resamples=4000)
     table = sm.OLS(Y, DESIGN).fit()

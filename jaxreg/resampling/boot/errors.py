@@ -84,7 +84,7 @@ class Sandwich:
             strata = None if strata is None else strata[self.places]
         times = self.xp.broadcast_to(times, scores.shape[:2])[..., None]
         if strata is not None:
-            scores = self._within_strata(scores, times, strata)
+            scores = self._within_strata(scores, strata)
         elif self.penalised:  # the scores then add up to the penalty's gradient
             scores = scores - (times * scores).sum(1, keepdims=True) / times.sum(1, keepdims=True)
         if resampler.block_length is not None:
@@ -98,19 +98,22 @@ class Sandwich:
         if self.xp is not np or len(weights) < r:
             return dot(rows.T[None] * weights[:, None], rows)
         (first, second), step = np.triu_indices(r), max(MAX_CELLS // (8 * r * r), 16)
-        blocks = (slice(at, at + step) for at in range(0, len(rows), step))
-        upper = sum(weights[:, some] @ (rows[some, first] * rows[some, second]) for some in blocks)
-        gram = np.empty((len(weights), r, r), rows.dtype)
+        upper, gram = 0, np.empty((len(weights), r, r), rows.dtype)
+        for at in range(0, len(rows), step):  # All the refits share the products of each pair of columns.
+            columns = np.ascontiguousarray(rows[at : at + step].T)
+            pairs = columns[first]
+            pairs *= columns[second]
+            upper = upper + weights[:, at : at + step] @ pairs.T
         gram[:, first, second] = gram[:, second, first] = upper
         return gram
 
-    def _within_strata(self, scores: Array, times: Array, strata: Array) -> Array:
-        """About the mean of their stratum, and widened for it."""
+    def _within_strata(self, scores: Array, strata: Array) -> Array:
+        """About the mean of all the units of their stratum, since a resample of a small one may hold only one."""
         xp, count = self.xp, int(strata.max()) + 1 if self.xp is np else len(strata)
-        sums, totals = (sum_by(strata, own.swapaxes(0, 1), count) for own in (times * scores, times))
-        means = (sums / xp.where(totals > 0, totals, 1))[strata].swapaxes(0, 1)
-        sizes = self.resampler.sizes()[strata].astype(scores.dtype)
-        return (scores - means) * xp.sqrt(sizes / xp.maximum(sizes - 1, 1))[None, :, None]
+        units = self.geometry.sample.counts[0] if self.geometry.codes is None else self.resampler.counts > 0
+        sizes = xp.maximum(self.resampler.sizes()[strata], 1).astype(scores.dtype)[None, :, None]
+        sums = sum_by(strata, scores.swapaxes(0, 1) * units[:, None, None], count)[strata].swapaxes(0, 1)
+        return (scores - sums / sizes) * xp.sqrt(sizes / xp.maximum(sizes - 1, 1))
 
     def _over_blocks(self, scores: Array) -> Array:
         """The sums over the block that is centred on each row, wrapping round, over the root of its length."""

@@ -197,8 +197,9 @@ def derivatives(fits: Fit, sample: Sample, y: Array, weights: Array, density: Ar
     elif family.robust:  # a few rows may have next to none of their own
         curvature = (curvature * weights).sum(-1, keepdims=True) / weights.sum(-1, keepdims=True)
     slope, curvature = with_rank(slope, 3), with_rank(xp.asarray(curvature), 3)
+    # A separated refit may overflow on a row that it did not draw.
     if is_traced(slope) or not (np.isfinite(slope).all() and np.isfinite(curvature).all()):
-        slope, curvature = (xp.where(weights[None] > 0, part, 0) for part in (slope, curvature))
+        slope, curvature = (xp.where((weights[None] > 0) | xp.isfinite(part), part, 0) for part in (slope, curvature))
     return slope, xp.broadcast_to(curvature, (*curvature.shape[:2], slope.shape[2]))
 
 
