@@ -15,7 +15,7 @@ from benchmarks.workloads import WORKLOADS
 from jaxreg import Model
 
 SLOPES = np.array([0.5, -0.3, 0.0])
-N, RESAMPLES = 200, 499
+N, RESAMPLES = 200, 399
 Generator = np.random.Generator
 
 

@@ -75,7 +75,7 @@ class Sandwich:
         """From the slopes (classes, T, n) of each row's units, and the number of `times` (T, n) that they are drawn."""
         geometry, resampler, strata = self.geometry, self.resampler, self.resampler.strata
         if geometry.codes is not None:
-            scores = sum(sums(own) for sums, own in zip(self.sums, slopes, strict=True))
+            scores: Array = sum(sums(own) for sums, own in zip(self.sums, slopes, strict=True))
             times = times[:, self.first_rows] * (resampler.counts > 0)[None]
         elif len(slopes) == 1 and strata is None and resampler.block_length is None and not self.penalised:
             return self._gram(geometry.adjusted, slopes * slopes * times[None])
@@ -88,7 +88,7 @@ class Sandwich:
         elif self.penalised:  # the scores then add up to the penalty's gradient
             scores = scores - (times * scores).sum(1, keepdims=True) / times.sum(1, keepdims=True)
         if resampler.block_length is not None:
-            scores = self._over_blocks(scores)
+            scores = self._over_blocks(scores, resampler.block_length.astype(scores.dtype))
         return dot((scores * times).mT, scores)
 
     def _gram(self, design: Array, weights: Array) -> Array:
@@ -115,10 +115,9 @@ class Sandwich:
         sums = sum_by(strata, scores.swapaxes(0, 1) * units[:, None, None], count)[strata].swapaxes(0, 1)
         return (scores - sums / sizes) * xp.sqrt(sizes / xp.maximum(sizes - 1, 1))
 
-    def _over_blocks(self, scores: Array) -> Array:
+    def _over_blocks(self, scores: Array, length: Array) -> Array:
         """The sums over the block that is centred on each row, wrapping round, over the root of its length."""
         xp, counts = self.xp, self.geometry.sample.counts[0]
-        length = self.resampler.block_length.astype(counts.dtype)
         ends = xp.cumsum(counts)
         running = xp.cumsum(scores * counts[None, :, None], 1)
 

@@ -170,14 +170,15 @@ class Geometry:
         shared = (shared - namespace(shared).eye(len(shared), dtype=shared.dtype)) / 2
 
         def measure(contrasts: Array) -> tuple[Array, Array, Array]:
-            xp, true, own, pulls, other = namespace(contrasts, shared), 0, 0, 0, 0
+            xp = namespace(contrasts, shared)
+            true = own = pulls = other = xp.zeros((), contrasts.dtype)
             for c, (by_column, total, load) in enumerate(zip(sums, totals, loads, strict=True)):
                 plain, adjusted = (dot(contrasts.T, rows[c].T) for rows in (self.design, self.adjusted))
-                true += dot(plain * plain, self.working[c]) + effect * xp.square(dot(load, contrasts)).sum(0)
+                true = true + dot(plain * plain, self.working[c]) + effect * xp.square(dot(load, contrasts)).sum(0)
                 weight = total(adjusted)
-                own += (total(adjusted * adjusted) + effect * weight * weight)[..., 0]
-                pulls += by_column(adjusted * self.working[c][None])
-                other -= effect * weight * load[None]
+                own = own + (total(adjusted * adjusted) + effect * weight * weight)[..., 0]
+                pulls = pulls + by_column(adjusted * self.working[c][None])
+                other = other - effect * weight * load[None]
             other = other + dot(pulls, shared)
             diagonal, cross = (other * pulls).sum(-1), dot(other.mT, pulls)
             products = dot(other.mT, other) * dot(pulls.mT, pulls) + cross * cross.mT

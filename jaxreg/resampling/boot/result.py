@@ -20,7 +20,7 @@ from jaxreg.resampling.boot.linear import Linear, has_leverage
 from jaxreg.resampling.boot.responses import Noise, check_scheme, is_additive
 from jaxreg.resampling.boot.schemes import is_penalised, shrinks_twice
 from jaxreg.resampling.boot.statistics import Evaluate, Statistic, Values, over_a_stack
-from jaxreg.resampling.boot.studentized import studentized, widened_for_leverage
+from jaxreg.resampling.boot.studentized import at_least_students, studentized
 from jaxreg.resampling.boot.tables import ObservedBiasVariance, Summary, advice, heading
 from jaxreg.resampling.rows import NewRows
 from jaxreg.resampling.scoring import Metric, apply_metric
@@ -90,7 +90,7 @@ class Bootstrap:
         Args:
             method: "percentile", "basic", "normal", "bca" or "studentized". None is "studentized" with clusters or
                 blocks, and for new responses about a penalised fit other than least squares. Otherwise it is
-                "percentile", widened to Student's interval where only a few rows decide the statistic.
+                "percentile", widened to Student's interval under Bayesian weights or if few rows decide it.
             statistic: A function from one `Fit` to a number or an array, in place of the coefficients.
             vectorized: Whether it takes a batch of fits instead, which is faster.
         """
@@ -112,11 +112,11 @@ class Bootstrap:
         se, bias = (xp.where(whole.determined[0] & ~unseen, each, np.nan) for each in (se, mean - estimate))
         replicates = xp.where(refits.ok & refits.determined, refits.limits, np.nan)
         places = tuple(f"statistic{list(place) or ''}" for place in np.ndindex(estimate.shape))
-        counts = ((~refits.ok).sum(0), (~refits.determined).sum(0))
+        n_failed, n_left_out = (~refits.ok).sum(0), (~refits.determined).sum(0)
         names = places if statistic else self.fit.all_names
         unit = "row" if self.experiment.resampler.clusters is None else "cluster"
         labels = (names, level, method or self._default_method(), unit, heading(self.fit))
-        return Summary(estimate, se, bias, ends, replicates, *counts, unseen, *labels)
+        return Summary(estimate, se, bias, ends, replicates, n_failed, n_left_out, unseen, *labels)
 
     def band(
         self,
@@ -255,9 +255,9 @@ class Bootstrap:
             ends, unseen = studentized(linear, refits, level), linear.unseen
         else:
             ends = intervals.interval(whole, refits, level, chosen, left_out)
-            if self._has_leverage:
+            if self._has_leverage or (method is None and self.experiment.resampler.scheme == "bayesian"):
                 linear = self._linear(evaluate, whole)
-                ends, unseen = ends if method else widened_for_leverage(ends, linear, level), linear.unseen
+                ends, unseen = ends if method else at_least_students(ends, linear, level), linear.unseen
         known = (whole.determined & whole.ok)[0]
         return xp.where((known & ~unseen)[..., None], ends, np.nan), unseen & known, whole, refits
 

@@ -14,16 +14,12 @@ MAX_CONTRARY = 0.05  # of the refits, in which a statistic may move against its 
 
 @np.errstate(all="ignore")
 def studentized(linear: Linear, refits: Values, level: float) -> Array:
-    """The bootstrap-t interval, with its two ends on a last axis.
-
-    A few units have too few resamples to show the tails of a t statistic. So where they are few, or are clusters or
-    blocks, each end is at least as far out as Student's. The same holds for Bayesian weights, whose tails are too thin.
-    """
+    """The bootstrap-t interval, with its two ends on a last axis."""
     limits, used, ok = (part.reshape(len(part), -1) for part in fetched(refits))
     xp, resampler, tail = namespace(limits, linear.contrasts), linear.experiment.resampler, (1 - level) / 2
     estimate, changes = fetched(linear.estimate).reshape(1, -1), linear.changes(limits)
     actual = limits - estimate
-    if off_centre := shrinks_twice(resampler.scheme, linear.experiment.problem):
+    if shrinks_twice(resampler.scheme, linear.experiment.problem):
         changes, actual = (own - mean_and_spread(own, used & ok)[0][None] for own in (changes, actual))
     se, df = linear.se, linear.freedom[0]
 
@@ -34,8 +30,7 @@ def studentized(linear: Linear, refits: Values, level: float) -> Array:
     scaled = xp.where(finite, changes, 0) * (se[None] / xp.where(finite & (errors > 0), errors, 1))
     scaled = xp.where(finite, scaled, np.nan)  # as in the basic interval, an infinite refit counts against both tails
     reaches = xp.stack([quantile(way * scaled, used, 1 - tail, upper=True) for way in (1, -1)])
-    always = off_centre or resampler.clusters is not None or resampler.scheme in ("block", "bayesian")
-    reaches = xp.where(((df < FEW) | always)[None], xp.maximum(reaches, _students(linear, level)[None]), reaches)
+    reaches = xp.where(_too_thin(linear)[None], xp.maximum(reaches, _students(linear, level)[None]), reaches)
     ends = linear.ends(reaches)
 
     # What a gradient does not explain, such as a scale or a coefficient that a lasso holds at 0, gets percentiles too.
@@ -48,13 +43,24 @@ def studentized(linear: Linear, refits: Values, level: float) -> Array:
 
 
 @np.errstate(all="ignore")
-def widened_for_leverage(ends: Array, linear: Linear, level: float) -> Array:
-    """Widen an interval to Student's, for each element that has `FEW` degrees of freedom."""
-    if not is_traced(few := linear.freedom[0] < FEW) and not few.any():
+def at_least_students(ends: Array, linear: Linear, level: float) -> Array:
+    """Widen an interval to Student's, for each element whose resamples have tails that are too thin."""
+    if not is_traced(few := _too_thin(linear)) and not few.any():
         return ends
     xp, reach = namespace(ends), _students(linear, level)
     own, students = ends.reshape(-1, 2).T, xp.asarray(linear.ends(namespace(reach).stack([reach, reach])))
     return xp.where(few[None], _hull(own, students), own).T.reshape(ends.shape)
+
+
+def _too_thin(linear: Linear) -> Array:
+    """For each element, whether its interval must reach as far as Student's.
+
+    A few units have too few resamples to show the tails of a t statistic. Bayesian weights never leave a unit out, and
+    a second shrinkage piles refits up on 0.
+    """
+    resampler, problem = linear.experiment.resampler, linear.experiment.problem
+    always = resampler.clusters is not None or resampler.scheme in ("block", "bayesian")
+    return (linear.freedom[0] < FEW) | (always or shrinks_twice(resampler.scheme, problem))
 
 
 def _students(linear: Linear, level: float) -> Array:
