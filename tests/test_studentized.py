@@ -188,6 +188,18 @@ def test_the_gradient_of_an_interval(x64):
     assert slope == pytest.approx((width(GROUPED + 1e-5 * Y) - width(GROUPED - 1e-5 * Y)) / 2e-5, rel=1e-4)
 
 
+def test_a_wide_ridge_is_studentized_with_the_fits_own_hessian():
+    wide = np.random.default_rng(2).normal(size=(N, 150))
+    model = Model(penalty=jaxreg.L2(1.0), standardize=False, intercept=False)
+    boot = bootstrap(model, wide, Y, clusters=CLUSTERS, scheme="wild", n_resamples=20)
+    solve = np.linalg.solve(wide.T @ wide + N * np.eye(150), wide.T)
+    residuals, terms = boot.resample_response(np.arange(20)) - boot.fits.predict(wide), []
+    for own in np.eye(12, dtype=bool)[:, CLUSTERS]:
+        block = linalg.fractional_matrix_power(np.eye(own.sum()) - wide[own] @ solve[:, own], -0.5)
+        terms.append(residuals[:, own] @ block @ solve[:, own].T)
+    np.testing.assert_allclose(boot._coefficients.refit_se, 12**0.5 * np.std(terms, 0), rtol=1e-5)
+
+
 def test_new_responses_do_not_shrink_a_penalised_fit_again():
     boot = bootstrap(Model(penalty=jaxreg.L2(1.0)), X, Y, scheme="residual", n_resamples=B)
     assert (abs(boot.summary().bias) < 0.2 * boot.se).all()

@@ -1,5 +1,7 @@
 """The standard errors of a tile of refits, each from its own resample and of the kind that suits its scheme."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,6 +16,21 @@ from jaxreg.resampling.boot.schemes import ALIKE
 from jaxreg.solvers.sample import root
 
 
+class Parts(NamedTuple):
+    """The covariances of a tile of T refits, in the basis. The matrices may be shared."""
+
+    bread: Array | None  # (T, r, r); None for the identity
+    meat: Array  # (T, r, r); or its root (T, clusters, r), if that is the smaller
+    dispersion: Array  # (T,)
+
+    def standard_errors(self, contrasts: Array) -> Array:
+        """Of each of the `contrasts` (r, m), for each refit: (T, m)."""
+        directions = contrasts[None] if self.bread is None else dot(self.bread, contrasts)
+        products = dot(self.meat, directions)
+        variances = (products * (products if products.shape[1] < len(contrasts) else directions)).sum(1)
+        return root(self.dispersion[:, None] * variances)
+
+
 class Sandwich:
     """Errors by rows are HC2, by clusters CR2, by blocks Newey and West's, and classical if errors are all alike.
 
@@ -25,6 +42,8 @@ class Sandwich:
         self.xp, self.places = namespace(geometry.design), geometry.sample.places[0]
         self.unit_weights = geometry.sample.weights / geometry.repeats[None]
         self.count = len(self.resampler.counts)
+        # As in the solver, a Hessian for each refit of a large penalised model would cost more than the refit.
+        self.shares_bread = penalised and len(geometry.ridge) > MAX_UNROLLED
         if geometry.codes is not None:
             self.sums = [summed_products(rows, geometry.codes, self.count) for rows in geometry.adjusted]
             # The rows that count come before the others, so a cluster's first row counts if any does.
@@ -40,36 +59,33 @@ class Sandwich:
             units = self.count
         else:
             units = 0 if plain and self.resampler.strata is None and not self.penalised else n
-        return max(2 * MAX_CELLS // (n * (1 if plain else n_classes * r) + units * r + r * (r + n_contrasts)), 1)
+        matrices = (min(units or r, r) if self.shares_bread else r) * (r + n_contrasts)
+        return max(2 * MAX_CELLS // (n * (1 if plain else n_classes * r) + units * r + matrices), 1)
 
-    def parts(self, fits: Fit, drawn: dict[str, Array]) -> tuple[Array, Array]:
-        """The bread and the meat (T, r, r) of these fits, whose own weights or y are `drawn`."""
+    def parts(self, fits: Fit, drawn: dict[str, Array]) -> Parts:
+        """Of these fits, whose own weights or y are `drawn`."""
         geometry, sample = self.geometry, self.geometry.sample
         y, weights = (
             drawn[name].take(self.places, 1).astype(usual.dtype) if name in drawn else usual
             for name, usual in (("y", sample.y), ("weights", sample.weights))
         )
         slope, curvature = derivatives(fits, sample, y, weights, geometry.density)
-        xp, family, r = self.xp, fits.family, len(geometry.ridge)
-        identity = xp.eye(r, dtype=slope.dtype)[None]
-        if self.penalised and r > MAX_UNROLLED:  # as in the solver, where a Hessian for each would cost more than a fit
-            hessian = identity
-        else:
-            hessian = geometry.ridge[None] + self._gram(geometry.design, curvature * weights[None])
+        xp, family = self.xp, fits.family
+        information, bread = xp.eye(len(geometry.ridge), dtype=slope.dtype)[None] - geometry.ridge[None], None
+        if not self.shares_bread:
+            information = self._gram(geometry.design, curvature * weights[None])
             if len(slope) > 1:
                 means = xp.einsum("ctn,cnr->tnr", curvature, geometry.design)
-                hessian = hessian - dot(means.mT * weights[:, None], means)
-        # A trace of a ridge term stands in for a direction that a resample has lost.
-        hessian = hessian + float(np.finfo(slope.dtype).eps) ** 0.7 * identity
-        bread = np.linalg.inv(hessian) if xp is np else jnp.moveaxis(invert(jnp.moveaxis(hessian, 0, -1)), -1, 0)
+                information = information - dot(means.mT * weights[:, None], means)
+            bread = _inverse(information + geometry.ridge[None])
+        dispersion = xp.ones(slope.shape[1], slope.dtype)
         if self.resampler.scheme not in ALIKE:
             times = weights / xp.where(self.unit_weights > 0, self.unit_weights, 1)
-            return bread, self._meat(slope * self.unit_weights[None], times)
-        meat = hessian - geometry.ridge[None]
-        if isinstance(family, GLM) and not family.dispersed:
-            return bread, meat
-        squares = (weights * slope[0] ** 2 / xp.where(curvature[0] > 0, curvature[0], np.inf)).sum(1)
-        return bread, meat * (squares / (geometry.n_units - geometry.leverage.sum()))[:, None, None]
+            return Parts(bread, self._meat(slope * self.unit_weights[None], times), dispersion)
+        if not isinstance(family, GLM) or family.dispersed:
+            squares = (weights * slope[0] ** 2 / xp.where(curvature[0] > 0, curvature[0], np.inf)).sum(1)
+            dispersion = squares / (geometry.n_units - geometry.leverage.sum())
+        return Parts(bread, information, dispersion)
 
     def _meat(self, slopes: Array, times: Array) -> Array:
         """From the slopes (classes, T, n) of each row's units, and the number of `times` (T, n) that they are drawn."""
@@ -89,7 +105,7 @@ class Sandwich:
             scores = scores - (times * scores).sum(1, keepdims=True) / times.sum(1, keepdims=True)
         if resampler.block_length is not None:
             scores = self._over_blocks(scores, resampler.block_length.astype(scores.dtype))
-        return dot((scores * times).mT, scores)
+        return scores * root(times) if scores.shape[1] < scores.shape[2] else dot((scores * times).mT, scores)
 
     def _gram(self, design: Array, weights: Array) -> Array:
         """Of `design` (classes, n, r), under each of `weights` (classes, T, n)."""
@@ -131,6 +147,8 @@ class Sandwich:
         return (before(first + length) - before(first)) / xp.sqrt(length)
 
 
-def standard_errors(bread: Array, meat: Array, contrasts: Array) -> Array:
-    """Of each of the `contrasts` (r, m), for each refit: (T, m)."""
-    return root((dot(dot(dot(bread, meat), bread), contrasts) * contrasts[None]).sum(1))
+def _inverse(hessians: Array) -> Array:
+    """A trace of a ridge term stands in for a direction that a resample has lost."""
+    eps, xp = float(np.finfo(hessians.dtype).eps), namespace(hessians)
+    hessians = hessians + eps**0.7 * xp.eye(hessians.shape[1], dtype=hessians.dtype)[None]
+    return np.linalg.inv(hessians) if xp is np else jnp.moveaxis(invert(jnp.moveaxis(hessians, 0, -1)), -1, 0)

@@ -57,20 +57,21 @@ class Geometry:
             columns = (shifted[..., None] * columns[:, :, None]).reshape(*working.shape, -1)
         free = _free(problem, resampler.scheme)
         columns = xp.where(free[None], columns, 0)
-        stacked, magnitude = columns.reshape(working.size, -1), xp.tile(sample.magnitude[0], (n_classes, 1))
-        basis, kept = orthonormal(stacked, working.ravel(), magnitude)
-        basis = xp.where(free.T, basis, 0)
+        stacked, l2 = columns.reshape(working.size, -1), _ridge(problem, sample)
+        units = xp.ones_like(l2)
+        if problem.l2 is not None and problem.n_rows < problem.n_columns:
+            # The fit lies in the span of the rows, in units in which all columns have the same penalty.
+            units = xp.maximum(l2 / xp.where(l2.any(), l2.max(), 1), float(np.finfo(l2.dtype).eps) ** 0.5) ** -0.5
+        magnitude = xp.tile(sample.magnitude[0], (n_classes, 1))
+        basis, kept = orthonormal(stacked * units[None], working.ravel(), magnitude)
+        basis = xp.where(free.T, basis * units[:, None], 0)
         basis = basis[:, kept | (not kept.any())] if xp is np else basis
-        l2 = xp.zeros_like(problem.start[0])
         if problem.l2 is not None:
-            scaling = sample.scaling
-            units = xp.square((scaling.spread if problem.standardize else 1) / scaling.scale)[:, 0]
-            l2 = problem.l2[0] * xp.tile(units, n_classes) * sample.weights.sum()
-            stacked = xp.concatenate([dot(stacked, basis), basis])
-            basis = dot(basis, orthonormal(stacked, xp.concatenate([working.ravel(), l2]), 0 * basis[:1].T)[0])
+            augmented = xp.concatenate([dot(stacked, basis), basis])
+            basis = dot(basis, orthonormal(augmented, xp.concatenate([working.ravel(), l2]), 0 * basis[:1].T)[0])
         design = dot(columns, basis)
         weighted = (design * working[..., None]).reshape(working.size, -1)
-        dual = dot(weighted.T, columns.reshape(working.size, -1)) + basis.T * l2[None]
+        dual = dot(weighted.T, stacked) + basis.T * l2[None]
         return cls(sample, resampler, basis, dual, design, working, dot(basis.T * l2[None], basis), density)
 
     @functools.cached_property
@@ -202,6 +203,15 @@ def derivatives(fits: Fit, sample: Sample, y: Array, weights: Array, density: Ar
     if is_traced(slope) or not (np.isfinite(slope).all() and np.isfinite(curvature).all()):
         slope, curvature = (xp.where((weights[None] > 0) | xp.isfinite(part), part, 0) for part in (slope, curvature))
     return slope, xp.broadcast_to(curvature, (*curvature.shape[:2], slope.shape[2]))
+
+
+def _ridge(problem: Problem, sample: Sample) -> Array:
+    """The penalty's curvature (k,) in each standard coefficient, on the scale of the summed loss."""
+    xp, scaling = namespace(problem.start), sample.scaling
+    if problem.l2 is None:
+        return xp.zeros_like(problem.start[0])
+    units = xp.square((scaling.spread if problem.standardize else 1) / scaling.scale)
+    return problem.l2[0] * problem.per_class(units)[:, 0] * sample.weights.sum()
 
 
 def _free(problem: Problem, scheme: str) -> Array:

@@ -37,6 +37,12 @@ def interval(whole: Values, refits: Values, level: float, method: Method, left_o
     return xp.stack(ends, axis=-1)
 
 
+def percentile(refits: Values, level: float) -> Array:
+    """With the two ends on a last axis."""
+    ends = [quantile(refits.limits, refits.determined, (1 + way * level) / 2, upper=way > 0) for way in (-1, 1)]
+    return namespace(refits.limits).stack(ends, axis=-1)
+
+
 def moments(refits: Values) -> tuple[Array, Array]:
     """The mean and the standard deviation of the refits that succeeded and determine the statistic."""
     return mean_and_spread(refits.limits, refits.determined & refits.ok)[:2]

@@ -12,7 +12,7 @@ from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import held
 from jaxreg.models.families.base import GLM
 from jaxreg.resampling.boot import statistics
-from jaxreg.resampling.boot.errors import Sandwich, standard_errors
+from jaxreg.resampling.boot.errors import Sandwich
 from jaxreg.resampling.boot.experiment import Experiment
 from jaxreg.resampling.boot.geometry import Geometry
 from jaxreg.resampling.boot.schemes import ALIKE, is_penalised
@@ -167,7 +167,7 @@ class Linear:
     def _errors(self, fits: Fit, drawn: dict[str, Array]) -> Array:
         with self.experiment.route().entered():
             parts = self._sandwich.parts(fits, drawn)
-        return standard_errors(*parts, self.contrasts)
+        return parts.standard_errors(self.contrasts)
 
     def _at(self, coef: Array) -> Fit:
         """Fits that have these coefficients (T, k), and are otherwise like the fit."""

@@ -139,6 +139,7 @@ class Bootstrap:
             raise ValueError(f"kind must be 'confidence' or 'prediction', got {kind!r}")
         if kind == "prediction" and (method not in (None, "percentile") or scale != "mean"):
             raise ValueError("a prediction band needs method='percentile' and scale='mean'")
+        intervals.check_interval(level, method)
         rows, route = self._read(X, None, weights, offset, exposure)
         if not is_traced(rows.weights) and weights is not None and not rows.weights.all():
             raise ValueError("the weights of a band's rows must be positive")
@@ -146,15 +147,14 @@ class Bootstrap:
             noise = self._noise(rows, weights) if kind == "prediction" else None
             blocks = []
             for block in rows.blocks(len(self.fits) * self.fit.family.n_predictors):
-
-                def evaluate(fits: Fit, block: NewRows = block) -> Values:
-                    values = statistics.predictions(block, scale, fits)
-                    if noise is None or fits is not self.fits:
-                        return values
-                    arguments = (noise, self.experiment.resampler.words, values.limits, block.weights)
-                    return values._replace(limits=route.xp.asarray(Noise.about(*fresh(arguments))))
-
-                blocks.append(self._interval(evaluate, level, method if noise is None else "percentile")[0])
+                evaluate = functools.partial(statistics.predictions, block, scale)
+                if noise is None:
+                    blocks.append(self._interval(evaluate, level, method)[0])
+                    continue
+                whole, refits = evaluate(statistics.as_batch(self.fit)), evaluate(self.fits)
+                arguments = (noise, self.experiment.resampler.words, refits.limits, block.weights)
+                refits = refits._replace(limits=route.xp.asarray(Noise.about(*fresh(arguments))))
+                blocks.append(masked((whole.determined & whole.ok)[0], intervals.percentile(refits, level)))
             ends = route.xp.concatenate(blocks)
             if scale == "mean" and noise is None:
                 ends = route.xp.clip(ends, *self.fit.family.functions.asymptotes)
@@ -278,11 +278,7 @@ class Bootstrap:
     def _unseen(self) -> Array:
         if self.fit.status.ndim:
             return over_a_stack(Bootstrap._unseen, self)
-        return (
-            self._coefficients.unseen
-            if self._has_leverage
-            else namespace(self.fit.coef).zeros_like(self.fit.identified)
-        )
+        return self._coefficients.unseen if self._has_leverage else self.fit.identified & False
 
     @functools.cached_property
     def _jackknife(self) -> tuple[Fit, Array]:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace
+from jaxreg.resampling.boot.intervals import percentile
 from jaxreg.resampling.boot.linear import FEW, Linear, fetched
 from jaxreg.resampling.boot.schemes import shrinks_twice
 from jaxreg.resampling.boot.statistics import Values
@@ -37,7 +38,7 @@ def studentized(linear: Linear, refits: Values, level: float) -> Array:
     contrary = (used & ok & (xp.sign(actual) != xp.sign(changes))).sum(0) > MAX_CONTRARY * (used & ok).sum(0)
     if is_traced(ends) or (contrary | (se == 0)).any():
         factor = critical(level, df) / critical(level, None) * xp.sqrt(1 + 1 / df)
-        spread = xp.stack([quantile(actual, used, own, upper=own > 0.5) for own in (tail, 1 - tail)])
+        spread = percentile(Values(actual, used, ok), level).T
         ends = xp.where((contrary | (se == 0))[None], _hull(ends, estimate + factor[None] * spread), ends)
     return namespace(refits.limits).asarray(ends.T).reshape(*linear.estimate.shape, 2)
 
