@@ -75,7 +75,7 @@ class Sandwich:
         if not self.shares_bread:
             information = self._gram(geometry.design, curvature * weights[None])
             if len(slope) > 1:
-                means = xp.einsum("ctn,cnr->tnr", curvature, geometry.design)
+                means = _over_classes(curvature, geometry.design)
                 information = information - dot(means.mT * weights[:, None], means)
             bread = _inverse(information + geometry.ridge[None])
         dispersion = xp.ones(slope.shape[1], slope.dtype)
@@ -96,7 +96,7 @@ class Sandwich:
         elif len(slopes) == 1 and strata is None and resampler.block_length is None and not self.penalised:
             return self._gram(geometry.adjusted, slopes * slopes * times[None])
         else:
-            scores = self.xp.einsum("ctn,cnr->tnr", slopes, geometry.adjusted)
+            scores = _over_classes(slopes, geometry.adjusted)
             strata = None if strata is None else strata[self.places]
         times = self.xp.broadcast_to(times, scores.shape[:2])[..., None]
         if strata is not None:
@@ -145,6 +145,11 @@ class Sandwich:
 
         first = ends - xp.ceil((counts + length) / 2)
         return (before(first + length) - before(first)) / xp.sqrt(length)
+
+
+def _over_classes(values: Array, design: Array) -> Array:
+    """The sum (T, n, r) of the products of `values` (classes, T, n) with the rows of `design` (classes, n, r)."""
+    return sum(own[..., None] * rows[None] for own, rows in zip(values, design, strict=True))
 
 
 def _inverse(hessians: Array) -> Array:
