@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, masked, namespace
-from jaxreg.linalg.products import dot
+from jaxreg.linalg.products import dot, einsum
 from jaxreg.solvers.geometry.basis import Scaling, scaling_of
 from jaxreg.solvers.problem import Problem
 
@@ -109,7 +109,9 @@ def standard_columns(features: Array, share: Array, intercept: bool) -> tuple[Ar
     reach = xp.maximum(columns.max(2), -columns.min(2))[..., None]  # in units of which no square overflows
     reach = xp.where(reach > 0, reach, 1)
     columns *= 1 / reach
-    spread = reach * root(xp.einsum("...kn,...kn,...n->...k", columns, columns, share))[..., None]
+    spread = (
+        reach * root((np.einsum if xp is np else einsum)("...kn,...kn,...n->...k", columns, columns, share))[..., None]
+    )
     scaling = scaling_of((anchor + mean)[..., 0].T, spread[..., 0].T, intercept)
     if not intercept:
         columns += (anchor + mean) / reach
