@@ -4,17 +4,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace, pytree, static
+from jaxreg.arrays import Array, is_traced, namespace, pytree, replaced, static
 from jaxreg.fitting.result import Fit
+from jaxreg.linalg.products import dot
 from jaxreg.linalg.variates import open_uniform
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.classical import Gaussian
 from jaxreg.resampling.boot.draws import Resampler
-from jaxreg.resampling.boot.summaries import quantile
+from jaxreg.resampling.boot.geometry import Geometry
+from jaxreg.resampling.boot.schemes import is_penalised
+from jaxreg.resampling.boot.summaries import sparsity
 from jaxreg.resampling.rows import NewRows
 from jaxreg.resampling.streams import keys_of, multiply_high
+from jaxreg.solvers.direct import orthonormal
 from jaxreg.solvers.leverage import leverages
 from jaxreg.solvers.problem import Problem
+from jaxreg.solvers.sample import Sample
 
 WEBB = np.sqrt([1.5, 1, 0.5, 0.5, 1, 1.5]) * [-1, -1, -1, 1, 1, 1]  # a few clusters have too few patterns of signs
 
@@ -37,10 +42,8 @@ def check_scheme(scheme: str, problem: Problem) -> None:
 
 def _quantile_pull(residuals: Array, counted: Array, tau: Array) -> Array:
     """How far a row of leverage 1 draws a quantile fit: its slope, over the density of the residuals at 0."""
-    xp, n = namespace(residuals), counted.sum().astype(residuals.dtype)
-    reach = xp.minimum(2 * xp.sqrt(tau * (1 - tau)) / xp.cbrt(n), xp.minimum(tau, 1 - tau))
-    low, high = (quantile(residuals, counted, tau + way * reach, upper=way > 0) for way in (-1, 1))
-    return (high - low) / (2 * reach) * xp.where(residuals < -1e-5 * (high - low), tau - 1, tau)
+    spacing = sparsity(residuals, counted, tau)
+    return spacing * namespace(residuals).where(residuals < -1e-6 * spacing, tau - 1, tau)
 
 
 @pytree
@@ -56,8 +59,14 @@ class Noise:
     scheme: str = static()
 
     @classmethod
-    def of(cls, fit: Fit, problem: Problem, scheme: str, *, repeats: bool = False, held_out: bool = False) -> "Noise":
-        """With `held_out`, each residual is about what it would be under a fit without its row."""
+    def of(
+        cls, fit: Fit, problem: Problem, scheme: str, *, repeats: bool = False, clustered: Geometry | None = None
+    ) -> "Noise":
+        """Residuals are widened for the leverage of their rows or, given that geometry, of their clusters.
+
+        A penalised fit may pass near every row, so its residuals are about those of fits without their own rows.
+        """
+        held_out = is_penalised(problem)
         rows, family = NewRows.in_problem(problem), fit.filled(0.0).family
         xp = namespace(rows.X)
         counted = rows.weights > 0
@@ -73,14 +82,30 @@ class Noise:
             if not is_traced(room) and (counts * room).sum() < 0.01 and not held_out:
                 raise ValueError("the fit passes through every row, so it has no residuals to learn the noise from")
             if isinstance(family, GLM):
-                dispersion = (counts * xp.square(residuals) / family.unit_variance(mean)).sum() / (counts * room).sum()
+                squares = (counts * xp.square(residuals) / family.unit_variance(mean)).sum()
+                dispersion = squares / (counts * room ** (1 + held_out)).sum()
             if scheme == "wild" and (tau := getattr(family, "tau", None)) is not None:
                 residuals = residuals + (1 - room) * _quantile_pull(residuals, counted, tau)
+            elif clustered is not None:
+                places = clustered.sample.places[0]
+                raw = (residuals / xp.sqrt(weights))[places][None, :, None]
+                for _ in range(1 + held_out):
+                    raw = clustered.widen(raw)[0]
+                residuals = xp.where(counted, raw[0, xp.argsort(places), 0], 0) * xp.sqrt(weights)
             else:
                 residuals = residuals / (room if held_out else xp.sqrt(room))
         if scheme == "residual" and not family.robust:  # a robust fit has centred them in its own sense
             residuals = residuals - (counts * residuals).sum() / counts.sum()
         return cls(family, mean, residuals, counts, weights, xp.asarray(dispersion), scheme)
+
+    def unshrunk(self, problem: Problem) -> "Noise":
+        """About the least-squares fit in place of a penalised one, whose refits would be shrunk twice."""
+        if not (is_penalised(problem) and self.family.quadratic):
+            return self
+        sample = Sample.of(problem)
+        design = dot(sample.columns, orthonormal(sample.columns, sample.weights, sample.magnitude)[0])
+        taken = dot(design, dot(sample.weights * (sample.y - self.mean[sample.places]), design))
+        return replaced(self, mean=self.mean + sample.spread_over(taken, problem.n_rows, 0))
 
     @jax.jit
     def draw(self, resampler: Resampler, resamples: Array) -> Array:

@@ -1,0 +1,159 @@
+"""The standard errors of a tile of refits, each from its own resample and of the kind that suits its scheme."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.arrays import Array, namespace
+from jaxreg.fitting.result import Fit
+from jaxreg.linalg.inverse import invert
+from jaxreg.linalg.products import MAX_UNROLLED, dot, sum_by
+from jaxreg.models.families.base import GLM
+from jaxreg.resampling.boot.clusters import summed_products
+from jaxreg.resampling.boot.geometry import MAX_CELLS, Geometry, derivatives
+from jaxreg.resampling.boot.schemes import ALIKE
+from jaxreg.solvers.sample import root
+
+
+class Parts(NamedTuple):
+    """The covariances of a tile of T refits, in the basis. The matrices may be shared."""
+
+    bread: Array | None  # (T, r, r); None for the identity
+    meat: Array  # (T, r, r); or its root (T, clusters, r), if that is the smaller
+    dispersion: Array  # (T,)
+
+    def standard_errors(self, contrasts: Array) -> Array:
+        """Of each of the `contrasts` (r, m), for each refit: (T, m)."""
+        directions = contrasts[None] if self.bread is None else dot(self.bread, contrasts)
+        products = dot(self.meat, directions)
+        variances = (products * (products if products.shape[1] < len(contrasts) else directions)).sum(1)
+        return root(self.dispersion[:, None] * variances)
+
+
+class Sandwich:
+    """Errors by rows are HC2, by clusters CR2, by blocks Newey and West's, and classical if errors are all alike.
+
+    Every refit is adjusted for the leverages of the full data, which spares it a factorisation for each cluster.
+    """
+
+    def __init__(self, geometry: Geometry, *, penalised: bool) -> None:
+        self.geometry, self.resampler, self.penalised = geometry, geometry.resampler, penalised
+        self.xp, self.places = namespace(geometry.design), geometry.sample.places[0]
+        self.unit_weights = geometry.sample.weights / geometry.repeats[None]
+        self.count = len(self.resampler.counts)
+        # As in the solver, a Hessian for each refit of a large penalised model would cost more than the refit.
+        self.shares_bread = penalised and len(geometry.ridge) > MAX_UNROLLED
+        if geometry.codes is not None:
+            self.sums = [summed_products(rows, geometry.codes, self.count) for rows in geometry.adjusted]
+            # The rows that count come before the others, so a cluster's first row counts if any does.
+            order = self.xp.argsort(geometry.codes, stable=True)
+            firsts = self.xp.searchsorted(geometry.codes[order], self.xp.arange(self.count))
+            self.first_rows = order[self.xp.minimum(firsts, len(order) - 1)]
+
+    def tile_size(self, n_contrasts: int) -> int:
+        """As many refits as make arrays of about `MAX_CELLS`."""
+        n_classes, n, r = self.geometry.design.shape
+        plain = n_classes == 1 and self.xp is np and self.resampler.block_length is None
+        if self.geometry.codes is not None:
+            units = self.count
+        else:
+            units = 0 if plain and self.resampler.strata is None and not self.penalised else n
+        matrices = (min(units or r, r) if self.shares_bread else r) * (r + n_contrasts)
+        return max(2 * MAX_CELLS // (n * (1 if plain else n_classes * r) + units * r + matrices), 1)
+
+    def parts(self, fits: Fit, drawn: dict[str, Array]) -> Parts:
+        """Of these fits, whose own weights or y are `drawn`."""
+        geometry, sample = self.geometry, self.geometry.sample
+        y, weights = (
+            drawn[name].take(self.places, 1).astype(usual.dtype) if name in drawn else usual
+            for name, usual in (("y", sample.y), ("weights", sample.weights))
+        )
+        slope, curvature = derivatives(fits, sample, y, weights, geometry.density)
+        xp, family = self.xp, fits.family
+        information, bread = xp.eye(len(geometry.ridge), dtype=slope.dtype)[None] - geometry.ridge[None], None
+        if not self.shares_bread:
+            information = self._gram(geometry.design, curvature * weights[None])
+            if len(slope) > 1:
+                means = _over_classes(curvature, geometry.design)
+                information = information - dot(means.mT * weights[:, None], means)
+            bread = _inverse(information + geometry.ridge[None])
+        dispersion = xp.ones(slope.shape[1], slope.dtype)
+        if self.resampler.scheme not in ALIKE:
+            times = weights / xp.where(self.unit_weights > 0, self.unit_weights, 1)
+            return Parts(bread, self._meat(slope * self.unit_weights[None], times), dispersion)
+        if not isinstance(family, GLM) or family.dispersed:
+            squares = (weights * slope[0] ** 2 / xp.where(curvature[0] > 0, curvature[0], np.inf)).sum(1)
+            dispersion = squares / (geometry.n_units - geometry.leverage.sum())
+        return Parts(bread, information, dispersion)
+
+    def _meat(self, slopes: Array, times: Array) -> Array:
+        """From the slopes (classes, T, n) of each row's units, and the number of `times` (T, n) that they are drawn."""
+        geometry, resampler, strata = self.geometry, self.resampler, self.resampler.strata
+        if geometry.codes is not None:
+            scores: Array = sum(sums(own) for sums, own in zip(self.sums, slopes, strict=True))
+            times = times[:, self.first_rows] * (resampler.counts > 0)[None]
+        elif len(slopes) == 1 and strata is None and resampler.block_length is None and not self.penalised:
+            return self._gram(geometry.adjusted, slopes * slopes * times[None])
+        else:
+            scores = _over_classes(slopes, geometry.adjusted)
+            strata = None if strata is None else strata[self.places]
+        times = self.xp.broadcast_to(times, scores.shape[:2])[..., None]
+        if strata is not None:
+            scores = self._within_strata(scores, strata)
+        elif self.penalised:  # the scores then add up to the penalty's gradient
+            scores = scores - (times * scores).sum(1, keepdims=True) / times.sum(1, keepdims=True)
+        if resampler.block_length is not None:
+            scores = self._over_blocks(scores, resampler.block_length.astype(scores.dtype))
+        return scores * root(times) if scores.shape[1] < scores.shape[2] else dot((scores * times).mT, scores)
+
+    def _gram(self, design: Array, weights: Array) -> Array:
+        """Of `design` (classes, n, r), under each of `weights` (classes, T, n)."""
+        r = design.shape[-1]
+        rows, weights = design.reshape(-1, r), weights.swapaxes(0, 1).reshape(weights.shape[1], -1)
+        if self.xp is not np or len(weights) < r:
+            return dot(rows.T[None] * weights[:, None], rows)
+        (first, second), step = np.triu_indices(r), max(MAX_CELLS // (8 * r * r), 16)
+        upper, gram = 0, np.empty((len(weights), r, r), rows.dtype)
+        for at in range(0, len(rows), step):  # All the refits share the products of each pair of columns.
+            columns = np.ascontiguousarray(rows[at : at + step].T)
+            pairs = columns[first]
+            pairs *= columns[second]
+            upper = upper + weights[:, at : at + step] @ pairs.T
+        gram[:, first, second] = gram[:, second, first] = upper
+        return gram
+
+    def _within_strata(self, scores: Array, strata: Array) -> Array:
+        """About the mean of all the units of their stratum, since a resample of a small one may hold only one."""
+        xp, count = self.xp, int(strata.max()) + 1 if self.xp is np else len(strata)
+        units = self.geometry.sample.counts[0] if self.geometry.codes is None else self.resampler.counts > 0
+        sizes = xp.maximum(self.resampler.sizes()[strata], 1).astype(scores.dtype)[None, :, None]
+        sums = sum_by(strata, scores.swapaxes(0, 1) * units[:, None, None], count)[strata].swapaxes(0, 1)
+        return (scores - sums / sizes) * xp.sqrt(sizes / xp.maximum(sizes - 1, 1))
+
+    def _over_blocks(self, scores: Array, length: Array) -> Array:
+        """The sums over the block that is centred on each row, wrapping round, over the root of its length."""
+        xp, counts = self.xp, self.geometry.sample.counts[0]
+        ends = xp.cumsum(counts)
+        running = xp.cumsum(scores * counts[None, :, None], 1)
+
+        def before(units: Array) -> Array:
+            turns, units = xp.divmod(units, ends[-1])
+            rows = xp.searchsorted(ends, units, side="right")
+            rest = (ends[rows] - units)[None, :, None] * scores[:, rows]
+            return running[:, rows] - rest + turns[None, :, None] * running[:, -1:]
+
+        first = ends - xp.ceil((counts + length) / 2)
+        return (before(first + length) - before(first)) / xp.sqrt(length)
+
+
+def _over_classes(values: Array, design: Array) -> Array:
+    """The sum (T, n, r) of the products of `values` (classes, T, n) with the rows of `design` (classes, n, r)."""
+    return sum(own[..., None] * rows[None] for own, rows in zip(values, design, strict=True))
+
+
+def _inverse(hessians: Array) -> Array:
+    """A trace of a ridge term stands in for a direction that a resample has lost."""
+    eps, xp = float(np.finfo(hessians.dtype).eps), namespace(hessians)
+    hessians = hessians + eps**0.7 * xp.eye(hessians.shape[1], dtype=hessians.dtype)[None]
+    return np.linalg.inv(hessians) if xp is np else jnp.moveaxis(invert(jnp.moveaxis(hessians, 0, -1)), -1, 0)
