@@ -85,7 +85,7 @@ class Objective:
         return hessian
 
     def condition(self, hessian: Array, inverse: Array) -> Array:
-        """An estimate (B,). It is infinite where every row is so far down a tail that its slope may have underflowed."""
+        """An estimate (B,). It is infinite where rows are so far down a tail that their slopes may have underflowed."""
         limits, weakest = jnp.finfo(inverse.dtype), jnp.abs(diagonal(inverse)).max(0)
         tailed = math.isfinite(self.rows.family.functions.asymptotes[0])
         return jnp.where((weakest > limits.eps / limits.tiny) & tailed, jnp.inf, diagonal(hessian).max(0) * weakest)
