@@ -15,7 +15,8 @@ from jaxreg.guards import unguarded_methods
 from jaxreg.inputs.convert import column_names, to_array
 from jaxreg.inputs.keys import Labels
 from jaxreg.solvers.problem import Status
-from jaxreg.tails import critical, discoveries, false_discovery_rates, log_tail, tail
+from jaxreg.statistics.corrections import counted_discoveries, counted_rates, overruled, widened
+from jaxreg.tails import critical, log_tail, tail
 from jaxreg.text import frame, table
 
 N_SHOWN = 10
@@ -31,6 +32,8 @@ class Effects:
         df: Of the t tests; None for z tests.
         n_rows: That each fit used.
         status: The value of a `Status`.
+        corrected: The normal deviate that stands in for a test which is doubtful or missing; NaN for the others.
+        counted: Whether each member counts among the tests of the false discovery rate, even without a p-value.
     """
 
     coef: Array
@@ -41,6 +44,8 @@ class Effects:
     status: Array
     labels: Labels | None = static()
     classifier: str = static(default="")  # its `Fit.label`, which says which class is modelled
+    corrected: Array | None = None
+    counted: Array | None = None
 
     @property
     def ok(self) -> Array:
@@ -54,29 +59,30 @@ class Effects:
 
     @property
     def statistics(self) -> Array:
-        """t or z."""
+        """t or z, or the `corrected` z where there is one."""
         with np.errstate(divide="ignore", invalid="ignore"):
-            return self.coef / self.se if self.signed_root is None else self.signed_root
+            plain = self.coef / self.se if self.signed_root is None else self.signed_root
+        return overruled(plain, self.corrected, lambda z: z)
 
     @functools.cached_property
     def pvalues(self) -> Array:
         """Two-sided."""
-        return tail(self.statistics**2, 1, self.df)
+        return overruled(tail(self.statistics**2, 1, self.df), self.corrected, lambda z: tail(z * z, 1, None))
 
     @property
     def log_pvalues(self) -> Array:
         """Natural logarithms, which stay finite where `pvalues` underflow."""
-        return log_tail(self.statistics**2, 1, self.df)
+        return overruled(log_tail(self.statistics**2, 1, self.df), self.corrected, lambda z: log_tail(z * z, 1, None))
 
     @property
     def qvalues(self) -> Array:
         """Benjamini and Hochberg's false discovery rates."""
-        return false_discovery_rates(self.pvalues)
+        return counted_rates(self.pvalues, self.counted)
 
     def interval(self, level: float = 0.95) -> Array:
-        """Wald's intervals (B, 2)."""
+        """Wald's intervals (B, 2). One is widened where it would leave out 0 and the `corrected` test would not."""
         reach = critical(level, self.df) * self.se
-        return namespace(reach).stack([self.coef - reach, self.coef + reach], axis=-1)
+        return widened(namespace(reach).stack([self.coef - reach, self.coef + reach], axis=-1), self.corrected, level)
 
     def member(self, label: Any) -> Self:
         """The effect that has this name or label."""
@@ -111,7 +117,9 @@ class Effects:
         best = np.argsort(np.asarray(self.log_pvalues), kind="stable")[:N_SHOWN]
         names = [str(name) for name in (best if self.labels is None else self.labels[best].values)]
         shown = {name: np.asarray(values)[best] for name, values in (columns | {"q": self.qvalues}).items()}
-        heading = f"{len(self):,} effects{subject}: {tally(self.status)}; {discoveries(self.pvalues)}"
+        heading = (
+            f"{len(self):,} effects{subject}: {tally(self.status)}; {counted_discoveries(self.pvalues, self.counted)}"
+        )
         return f"{heading}\n{table(names, shown)}"
 
     def _columns(self, statistic: str, pvalue: str) -> dict[str, Array]:

@@ -29,15 +29,19 @@ from jaxreg.models.penalties import Firth
 from jaxreg.solvers import extension
 from jaxreg.solvers.problem import Problem, Status
 from jaxreg.solvers.sample import Sample
+from jaxreg.statistics.corrections import has_failed
 from jaxreg.statistics.effects import Effects
 from jaxreg.statistics.linearised import Linearised
+from jaxreg.statistics.screening import corrected
 from jaxreg.statistics.stacking import scan_stacked
 from jaxreg.statistics.uncertainty import Dispersion, Method, refuse_penalties
 
-Kind = Literal["wald", "lr", "score"]
+Kind = Literal["saddlepoint", "wald", "lr", "score"]
 
 _PROJECT = limited_jit(lambda own, base: extension.project(base, own))
-_REFIT = {test: limited_jit(lambda own, base, test=test: extension.refit(base, own, test)) for test in get_args(Kind)}
+_REFIT = {
+    test: limited_jit(lambda own, base, test=test: extension.refit(base, own, test)) for test in ("wald", "lr", "score")
+}
 
 
 @takes_a_mesh
@@ -64,8 +68,10 @@ def scan(
         X: (n, p), the covariates that every fit has; None for none.
         candidates: (n, m) of any numeric type: an array, a memmap, a sparse matrix, a dataframe, or names of columns of
             X. A NaN leaves its row out of that candidate's fit alone.
-        test: "wald" is the test of `infer`. "lr" is the likelihood ratio, which a separated fit has too, and is the
-            default under `Firth()`. "score" fits nothing more, and so is far faster; its `coef` is one Newton step.
+        test: "saddlepoint", the default, fits each candidate. It keeps Wald's test where that is accurate, and takes a
+            saddlepoint tail of the score for the rest, such as rare or separated candidates. "score" has the same
+            safeguard but fits nothing more, and so is far faster; its `coef` is one Newton step. "wald" and "lr" are
+            the plain tests of `infer` and `compare`. Under `Firth()` the default is the penalised "lr".
         missing_code: A value that stands for NaN, as integer candidates need.
     """
     if candidates is None:
@@ -77,6 +83,9 @@ def scan(
     candidates = column(X, [candidates] if isinstance(candidates, str) else candidates)
     source = Candidates.of(candidates, data.X.shape[1], missing_code)
     test = _choose_test(model, test)
+    first_stage: Kind = (
+        "wald" if test == "saddlepoint" or model.family.quadratic else test
+    )  # for least squares, all are one
     method = Method.of(model, data, dispersion, weight_kind)
     route = Route.of([*data, source.source if isinstance(source.source, jax.Array) else None], model)
     with route.entered(), threads.lone_blas(), np.errstate(all="ignore"):
@@ -85,8 +94,14 @@ def scan(
         near = Linearised.of(problem.replace(incidental=True), data, schema, route, repeats=method.repeats)
         if method.estimated and not route.traced and near.rounding((near.pearson() ** 2).sum()):
             raise ValueError("y is constant, or the covariates fit it exactly, so no candidate can explain more of it")
-        effects = _Scan(near, problem, source, method, route, test).run()
-        return dataclasses.replace(effects, labels=source.labels, classifier=near.fit.label if schema.classes else "")
+        effects = _Scan(near, problem, source, method, route, first_stage).run()
+        return dataclasses.replace(
+            effects,
+            labels=source.labels,
+            classifier=near.fit.label if schema.classes else "",
+            corrected=corrected(effects, near, source, method, route) if test in ("saddlepoint", "score") else None,
+            counted=has_failed(effects.status),
+        )
 
 
 def _choose_test(model: Model, test: Kind | None) -> Kind:
@@ -98,10 +113,14 @@ def _choose_test(model: Model, test: Kind | None) -> Kind:
     if test not in (None, *get_args(Kind)):
         raise ValueError(f"test must be one of {list(get_args(Kind))}, got {test!r}")
     if test in ("lr", "score") and not isinstance(family, GLM):
-        raise ValueError(f"{family.label} is a loss and not a distribution, so it has only the 'wald' test")
+        raise ValueError(
+            f"{family.label} is a loss and not a distribution, so it has only the 'wald' test and 'saddlepoint'"
+        )
     if test == "score" and firth:
         raise ValueError("a score test fits no candidate, so it has no use for Firth(); drop the penalty")
-    return "wald" if family.quadratic else test or ("lr" if firth else "wald")  # for least squares, all are one
+    if test == "saddlepoint" and firth:
+        raise ValueError("the saddlepoint test takes the place of Firth's; drop the penalty, or leave test unset")
+    return test or ("lr" if firth else "saddlepoint")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,153 @@
+"""The score test of one more column, for each member of a tile. It needs only the fit without that column."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxreg.arrays import Array, is_traced, iterate, namespace
+from jaxreg.linalg.products import dot
+from jaxreg.linalg.roots import held
+from jaxreg.models.families.base import Family
+from jaxreg.models.families.classical import Binomial, Poisson
+from jaxreg.models.families.negative_binomial import NegativeBinomial
+from jaxreg.solvers.direct import orthonormal
+from jaxreg.statistics.saddlepoint import count_deviate
+from jaxreg.statistics.terms import Terms, terms_at
+
+MAX_STEPS = 30
+MAX_STEP = 3.0  # in the linear predictor
+NOTABLE = 1.645  # No test at the 10% level rejects below this z, so its exact tail is not worth finding.
+
+
+class Rows(NamedTuple):
+    """The data of a tile. Each array leads with the members, or with 1 if they share it."""
+
+    family: Family
+    columns: Array  # (B, n, k), in standard form
+    y: Array
+    weights: Array
+    offset: Array
+
+    def fitted(self, values: Array, working: Array) -> Array:
+        """Regress `values` (B, n) on the columns, with `working` weights, and return the fitted values."""
+        basis = self.basis(working)
+        coef = dot(basis, dot(basis.mT, _times(working * values, self.columns)[..., None]))
+        return _times(coef[..., 0], self.columns.mT)
+
+    def basis(self, working: Array) -> Array:
+        xp = namespace(working)
+        magnitude = xp.zeros((1, self.columns.shape[2], 1), working.dtype)
+        return orthonormal(self.columns, xp.nan_to_num(working, posinf=0), magnitude)[0]
+
+    def terms(self, eta: Array) -> Terms:
+        xp = namespace(eta)
+        family = jax.tree.map(lambda leaf: xp.broadcast_to(leaf, (len(eta), *leaf.shape[1:])), self.family)
+        return terms_at(family, eta, self.y)
+
+    def refit(self, eta: Array) -> Array:
+        """Find the linear predictor by Fisher scoring from a guess (B, n); NaN if that does not settle.
+
+        These fits are few and start near their ends, so a compiled solver would not repay its compilation. A separated
+        one stops near its limit.
+        """
+        xp = namespace(eta)
+
+        def scored(rows: Rows, eta: Array) -> tuple[Array, Array]:
+            terms = rows.terms(eta)
+            working = rows.weights * terms.information
+            return rows.offset + rows.fitted(eta - rows.offset + terms.residuals, working), working
+
+        if self.family.quadratic:
+            return scored(self, eta)[0]
+        fixed, tolerance = held(self), float(np.finfo(eta.dtype).eps) ** 0.5
+
+        def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            eta, _, count = state
+            new, working = scored(fixed, eta)
+            step = xp.where(fixed.weights > 0, new - eta, 0)
+            longest = xp.where(count > 0, abs(step).max(1, keepdims=True), 0)  # the guess need not lie in the model
+            moving = (working * step * step).sum(1) > tolerance * (1 + tolerance * working.sum(1))
+            return eta + step / xp.maximum(longest / MAX_STEP, 1), moving, count + 1
+
+        start = (held(eta), xp.ones(len(eta), bool), xp.zeros((), np.int32))
+        eta, moving, _ = iterate(lambda state: state[1].any() & (state[2] < MAX_STEPS), advance, start)
+        return xp.where(moving[:, None], np.nan, eta if xp is np else scored(self, eta)[0])  # for the derivatives
+
+    def adjusted(self, column: Array, working: Array) -> Array:
+        """Return the part of `column` (B, n) that the others do not explain; NaN if that is only rounding."""
+        xp = namespace(column)
+        reach = held(abs(column).max(1, keepdims=True))
+        column = column / xp.where(reach > 0, reach, 1)
+        rest = xp.where(self.weights > 0, column - self.fitted(column, working), 0)
+        left, size = ((working * own * own).sum(1, keepdims=True) for own in (rest, column))
+        return xp.where(left > float(np.finfo(rest.dtype).eps) ** 1.2 * size, rest, np.nan)
+
+
+class CountScore(NamedTuple):
+    """A score that is a sum of `jumps * (count - mean)`, scaled to variance 1. The fields are `count_deviate`'s."""
+
+    score: Array
+    jumps: Array
+    mean: Array
+    weights: Array
+    dispersion: Array
+
+    @classmethod
+    def of(cls, rows: Rows, terms: Terms, column: Array) -> "CountScore":
+        xp, family = namespace(column), rows.family
+        if isinstance(family, NegativeBinomial):
+            dispersion = (family.nuisance if family.theta is None else 1 / family.theta)[:, None]
+        else:
+            dispersion = xp.full((1, 1), -isinstance(family, Binomial), column.dtype)
+        working = rows.weights * terms.information
+        column = rows.adjusted(column, working)
+        column = column / xp.sqrt((working * column * column).sum(1, keepdims=True))
+        variance = terms.mean * (1 + dispersion * terms.mean)
+        jumps = column * xp.sqrt(terms.information / xp.where(variance > 0, variance, np.inf))
+        return cls(-(rows.weights * terms.slope * column).sum(1), jumps, terms.mean, rows.weights, dispersion)
+
+    def cumulants(self) -> tuple[Array, Array]:
+        """Return the skewness, and a bound on the excess kurtosis that also grows with the size of the jumps."""
+        ratio, squares = self.dispersion * self.mean, self.jumps * self.jumps
+        shares = squares * (self.weights * self.mean * (1 + ratio))
+        fourth = 1 + 6 * namespace(ratio).maximum(ratio * (1 + ratio), 0)
+        return (shares * self.jumps * (1 + 2 * ratio)).sum(1), (shares * squares * fourth).sum(1)
+
+    def deviate(self, doubtful: Array) -> Array:
+        """Return the saddlepoint approximation for the members that are `doubtful`, and NaN for the others."""
+        return where_needed(doubtful, lambda own: count_deviate(*own), self)
+
+
+def is_count(family: Family) -> bool:
+    return isinstance(family, Binomial | Poisson | NegativeBinomial)
+
+
+def where_needed(needed: Array, function: Callable[[Any], Array], tile: Any) -> Array:
+    """Apply a function to the members of a `tile` for which it is `needed` (B,), and give the others NaN.
+
+    Concrete members are picked out and go to NumPy, in which their number compiles nothing.
+    """
+    xp, leaves = namespace(needed), jax.tree.leaves(tile)
+    blank = xp.full(len(needed), np.nan, xp.result_type(*leaves))
+    if is_traced((needed, tile)):
+        # The others' numbers may be NaN, and must stay out of the gradients of what all the members share.
+        def guarded(leaf: Array) -> Array:
+            wanted = needed.reshape(-1, *(1,) * (leaf.ndim - 1))
+            return jax.numpy.where(wanted, leaf, held(leaf)) if is_traced(leaf) else jax.numpy.asarray(leaf)
+
+        def apply() -> Array:
+            return jax.numpy.where(needed, function(jax.tree.map(guarded, tile)), blank)
+
+        return jax.lax.cond(needed.any(), apply, lambda: jax.numpy.asarray(blank))
+    results = np.array(blank)
+    if len(members := np.flatnonzero(np.asarray(needed))):
+        results[members] = function(
+            jax.tree.map(lambda leaf: np.asarray(leaf)[members if len(leaf) > 1 else ...], tile)
+        )
+    return xp.asarray(results)
+
+
+def _times(vectors: Array, matrices: Array) -> Array:
+    return dot(vectors, matrices[0]) if len(matrices) == 1 else dot(vectors[:, None], matrices)[:, 0]
