@@ -18,9 +18,9 @@ from jaxreg.models.families.negative_binomial import NegativeBinomial
 from jaxreg.models.model import Model
 from jaxreg.statistics import moderation
 from jaxreg.statistics.covariance import Kind
-from jaxreg.statistics.inference import Inference
 from jaxreg.statistics.nested import checked, likelihood_ratio
 from jaxreg.statistics.reduction import Reduced, check_nested
+from jaxreg.statistics.tables import Tables
 from jaxreg.statistics.tabulation import tabulate
 from jaxreg.statistics.uncertainty import Dispersion, Method, refuse_penalties
 
@@ -44,7 +44,7 @@ def infer_many(
     missing: Missing = "raise",
     weight_kind: WeightKind = "prior",
     mesh: Mesh | None = None,
-) -> Inference:
+) -> Tables:
     """`infer` for each member of a batch. The data are as in `fit_many`, and the options as in `infer`.
 
     With `missing="drop"`, each member leaves out only the rows that it lacks.
@@ -52,8 +52,9 @@ def infer_many(
     Args:
         reduced: A smaller design to test each member against, as `tables.lr`: a `Formula`, a list of the columns to
             keep, or an array like X. The model's intercept stays, so `[]` tests everything else.
-        moderate: Whether the members of a `NegativeBinomial()` estimate their thetas together, and get t and F tests
-            that allow for the estimate. Without it, each is as `infer` gives it, which on few rows finds too much.
+        moderate: Whether the members of a `NegativeBinomial()` estimate their thetas together, leave out wild
+            counts, and get t and F tests that allow for the estimate. Without it, each is as `infer` gives it, which
+            on few rows finds too much.
     """
     arguments = {"y": y, "weights": weights, "offset": offset, "exposure": exposure, "clusters": clusters}
     data, schema = read_data(model, X, **arguments, batch=True, missing=missing)
@@ -76,12 +77,13 @@ def infer_many(
                 )
             pooled = moderation.moderate(problem, schema, layout)
             problem = moderation.at(problem, pooled.theta)
-        full = tabulate(problem, schema, layout, method)
+        outliers = pooled and pooled.outliers
+        full = tabulate(problem, schema, layout, method, outliers=outliers, retest="separated" if pooled else "sparse")
         plain = method.covariance.kind == "classical" and dispersion is None
         if smaller:
-            small = smaller.infer(own.replace(family=problem.family), problem, layout, method)
+            small = smaller.infer(own.replace(family=problem.family), problem, layout, method, outliers)
             lr = likelihood_ratio(small, pooled.for_ratio(full, small) if pooled and plain else full)
-            full = dataclasses.replace(full, lr=checked(lr, full))
+            full = dataclasses.replace(full, lr=full.counting(checked(lr, full)))
         if pooled:
             full = dataclasses.replace(pooled.for_wald(full) if plain else full, n_parameters=full.n_parameters + 1)
         return full
@@ -106,7 +108,7 @@ def infer_groups(
     missing: Missing = "raise",
     weight_kind: WeightKind = "prior",
     mesh: Mesh | None = None,
-) -> Inference:
+) -> Tables:
     """`infer` for each group of the rows. The data are as in `fit_groups`, and `reduced` as in `infer_many`."""
     arguments = {"y": y, "weights": weights, "offset": offset, "exposure": exposure, "clusters": clusters}
     data, schema = read_data(model, X, **arguments, batch=False, missing=missing, groups=groups)
@@ -119,8 +121,8 @@ def infer_groups(
         problem, schema, layout = by_group(model, data, schema, column(X, groups), route, missing)
         if smaller:
             check_nested(own := build_problem(*smaller, None, route, batch=False), problem)
-        full = tabulate(problem, schema, layout, method, GroupFits)
+        full = tabulate(problem, schema, layout, method, GroupFits, retest="sparse")
         if not smaller:
             return full
         small = smaller.infer(layout.centred(own), problem, layout, method)
-        return dataclasses.replace(full, lr=checked(likelihood_ratio(small, full), full))
+        return dataclasses.replace(full, lr=full.counting(checked(likelihood_ratio(small, full), full)))

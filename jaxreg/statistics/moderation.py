@@ -8,26 +8,33 @@ variance. For a normal response with a conjugate prior, this would be Smyth's mo
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, fresh, iterate, namespace, replaced
-from jaxreg.fitting.layouts import Stack
+from jaxreg.arrays import Array, T, fresh, iterate, masked, namespace, put, replaced
+from jaxreg.fitting.layouts import HOST_CELLS, Stack
 from jaxreg.fitting.programs import limited_jit, run
 from jaxreg.fitting.result import Fit
+from jaxreg.fitting.tiles import power_of_two
 from jaxreg.inputs.schema import Schema
 from jaxreg.linalg.designs import OwnDesigns, SharedDesign
 from jaxreg.linalg.inverse import diagonal, identity_like, inverse_factor
 from jaxreg.linalg.products import apply, dot, total
 from jaxreg.models.families.negative_binomial import NegativeBinomial
-from jaxreg.solvers.objective.rows import Rows
+from jaxreg.solvers.objective import rows as objective
 from jaxreg.solvers.problem import Problem, Status
 from jaxreg.solvers.sample import Sample
 from jaxreg.statistics.inference import Inference
 from jaxreg.statistics.linearised import eta_of
+from jaxreg.statistics.outliers import are_wild, log_odds, set_aside, worst_count
+from jaxreg.statistics.saddlepoint import normal_deviate
+from jaxreg.statistics.scores import Rows
+from jaxreg.statistics.tables import Tables
+from jaxreg.tails import log_tail
 
 FIRST_THETA = 10.0  # for the fit about which the likelihoods are expanded
 GRID = np.linspace(-14.4, 4.0, 24)  # of the log dispersion; a spline fills in between
@@ -38,6 +45,7 @@ USUAL_LEVEL, LEVEL_SPREAD, KNOT_SPREAD = math.log(0.1), 3.0, 0.7
 USUAL_SPREAD, USUAL_COUNT = 1.5, 4
 MAX_TEACHERS = 4096  # responses that the prior is fitted to
 MAX_WIDE = 512  # coefficients, if they outnumber the rows, since each response takes their information matrix
+MAX_HOST_TILE = 1024  # so that the few responses with a suspect count are not padded much
 MAX_STEPS, MAX_DF = 60, 1e6
 
 
@@ -45,14 +53,20 @@ class Moderated(NamedTuple):
     theta: Array
     df: Array
     skew: Array  # the dispersion, times the share of the variance that it accounts for
+    outliers: Array  # (B, n): the counts that are left out
 
     # A few skewed counts vary more than their information says. These are the first-order corrections for a balanced
     # design of gamma responses: to the variance of an estimate, and Bartlett's to the likelihood ratio.
 
-    def for_wald(self, full: Inference) -> Inference:
+    def for_wald(self, full: Tables) -> Tables:
         scale = 1 + self.skew * (1 - full.df_resid / full.n_rows) / 2
         roots = {name: getattr(full, name) * scale[:, None, None] ** 0.5 for name in ("root", "centred_root")}
-        return dataclasses.replace(full, df=self.df, dispersion=scale * full.dispersion, **roots)
+        # A separated member's deviate took its theta for known, so it is a t.
+        corrected = full.corrected
+        if corrected is not None:
+            size = normal_deviate(log_tail(corrected * corrected, 1, self.df[:, None]))
+            corrected = namespace(size).sign(corrected) * size
+        return dataclasses.replace(full, df=self.df, dispersion=scale * full.dispersion, corrected=corrected, **roots)
 
     def for_ratio(self, full: Inference, reduced: Inference) -> Inference:
         scale = 1 + self.skew * (2 - (full.df_resid + reduced.df_resid) / full.n_rows) / 6
@@ -63,46 +77,116 @@ class _Evidence(NamedTuple):
     loglik: Array  # (B, len(GRID)), of which the greatest is 0
     mean: Array  # of the counts; 0 for a response that says nothing
 
+    @classmethod
+    def of(cls, rows: Rows, eta: Array, fitted: Array) -> "_Evidence":
+        xp = namespace(eta)
+        parts = fresh((rows.columns, eta, *(xp.broadcast_to(part, eta.shape) for part in (rows.y, rows.weights))))
+        loglik = xp.asarray(run(_adjusted_likelihoods, NegativeBinomial(link=rows.family.link), *parts))
+        mean = (rows.weights * rows.y).sum(1) / rows.weights.sum(1)
+        sound = fitted & xp.isfinite(loglik).all(1) & (mean > 0)
+        return cls(xp.where(sound[:, None], loglik - loglik.max(1, keepdims=True), 0), xp.where(sound, mean, 0))
+
+
+class _Prior(NamedTuple):
+    params: Array  # the trend at its knots, and the log of the scale
+    grid: Array  # of the log dispersion
+    spline: Array  # from `GRID` to that
+
+    @classmethod
+    def of(cls, evidence: _Evidence, n_rows: int, start: Array | None = None) -> "_Prior":
+        xp, size = namespace(evidence.mean), len(evidence.mean)
+        # Fine enough for the narrowest posterior that so many rows can give.
+        grid = np.linspace(GRID[0], GRID[-1], min(max(round(n_rows**0.5 / 2), 5), 64) * (len(GRID) - 1) + 1)
+        grid, spline = (xp.asarray(part, evidence.mean.dtype) for part in (grid, _cubic()(grid).T))
+        chosen = xp.argsort(-evidence.mean, stable=True)
+        reach = xp.maximum((evidence.mean > 0).sum(), count := min(size, MAX_TEACHERS))
+        chosen = chosen[(xp.arange(count) * (reach / count)).astype(np.int32)]
+        likelihoods = _likelihoods(evidence.loglik[chosen], spline)
+        return cls(_fit_prior(likelihoods, evidence.mean[chosen], grid, start), grid, spline)
+
+    def trend(self, mean: Array) -> Array:
+        return namespace(mean).exp(dot(_hats(mean), self.params[:-1]))
+
+    def posterior(self, evidence: _Evidence) -> Array:
+        prior = _prior(self.params, _hats(evidence.mean), self.grid)[0]
+        return _normalised(_likelihoods(evidence.loglik, self.spline) * prior)
+
 
 def at(problem: Problem, theta: Array) -> Problem:
     return problem.replace(family=replaced(problem.family, theta=theta))
 
 
 def moderate(problem: Problem, schema: Schema, layout: Stack) -> Moderated:
-    xp, link = layout.route.xp, problem.family.link
+    route, xp = layout.route, layout.route.xp
     problem = at(problem, xp.full(layout.size, FIRST_THETA, problem.dtype))
-    problem = jax.lax.stop_gradient(problem) if layout.route.traced else problem
+    problem = jax.lax.stop_gradient(problem) if route.traced else problem
     first = Fit.from_solution(layout.solve(problem), problem, replaced(schema, members=None))
+    # Every pass has tiles of one width, and so one program serves them all.
+    cells = problem.n_rows * problem.n_coef + problem.n_coef**2
+    width = power_of_two(min(HOST_CELLS // cells, MAX_HOST_TILE) if route.on_host else 16 * HOST_CELLS // cells, layout.size)
 
-    def weigh(tile: Problem, members: Array) -> _Evidence:
-        sample, fit = Sample.of(tile, tile=True), first[members]
-        rows = fresh((sample.columns, eta_of(fit, sample), sample.y, sample.weights))
-        loglik = xp.asarray(run(_adjusted_likelihoods, NegativeBinomial(link=link), *rows))
-        mean = (sample.weights * sample.y).sum(1) / sample.weights.sum(1)
-        sound = (fit.ok | (fit.status == Status.SEPARATED.value)) & xp.isfinite(loglik).all(1) & (mean > 0)
-        return _Evidence(xp.where(sound[:, None], loglik - loglik.max(1, keepdims=True), 0), xp.where(sound, mean, 0))
+    def each(work: Callable[[Sample, Rows, Array], T], members: Array) -> T:
+        def tile(places: Array) -> T:
+            own = problem.select(members[places])
+            sample = Sample.of(own, tile=True)
+            y = xp.broadcast_to(sample.y, (len(places), problem.n_rows))
+            return work(sample, Rows(own.family, sample.columns, y, sample.weights, sample.offset), members[places])
 
-    evidence = layout.map(weigh, problem)
-    # Fine enough for the narrowest posterior that so many rows can give.
-    grid = np.linspace(GRID[0], GRID[-1], min(max(round(problem.n_rows**0.5 / 2), 5), 64) * (len(GRID) - 1) + 1)
-    grid, spline = layout.route.cast(grid), layout.route.cast(_cubic()(grid).T)
-    chosen = xp.argsort(-evidence.mean, stable=True)
-    reach = xp.maximum((evidence.mean > 0).sum(), count := min(layout.size, MAX_TEACHERS))
-    chosen = chosen[(xp.arange(count) * (reach / count)).astype(np.int32)]
-    prior = _fit_prior(_likelihoods(evidence.loglik[chosen], spline), evidence.mean[chosen], grid)
+        return Stack(len(members), route).walk(tile, cells, width)
 
-    def conclude(members: Array) -> Moderated:
-        mean = evidence.mean[members]
-        posterior = _normalised(_likelihoods(evidence.loglik[members], spline) * _prior(prior, _hats(mean), grid)[0])
-        noise = 1 / xp.where(mean > 0, mean, 1)[:, None]
-        precision = 1 / (noise + xp.exp(grid)[None])
+    def weigh(sample: Sample, rows: Rows, members: Array) -> _Evidence:
+        fit = first[members]
+        return _Evidence.of(rows, eta_of(fit, sample), fit.ok | (fit.status == Status.SEPARATED.value))
+
+    everyone = xp.arange(layout.size, dtype=np.int32)
+    evidence = each(weigh, everyone)
+    prior = _Prior.of(evidence, problem.n_rows)
+    usual = prior.trend(evidence.mean)
+
+    def weigh_the_rest(sample: Sample, rows: Rows, members: Array) -> tuple[Array, _Evidence, Array]:
+        suspects, rest, eta, worst = set_aside(rows, usual[members])
+        own = _Evidence.of(rest, eta, evidence.mean[members] > 0)
+        suspects &= (evidence.mean[members] > 0)[:, None]
+        odds = masked(suspects.any(1), log_odds(worst, xp.exp(prior.grid)))
+        in_place = xp.broadcast_to(xp.argsort(sample.places, axis=1), suspects.shape)
+        return xp.take_along_axis(suspects, in_place, 1), own, odds
+
+    members, outliers = everyone, xp.zeros((layout.size, problem.n_rows), bool)
+    if not route.traced:
+        suspected = each(lambda _, rows, members: worst_count(rows, usual[members])[0].any(1), everyone)
+        members = xp.flatnonzero(suspected & (evidence.mean > 0))
+    if len(members):
+        suspects, rest, odds = each(weigh_the_rest, members)
+        n_counts = xp.broadcast_to(problem.weights > 0, outliers.shape).sum(1) @ (evidence.mean > 0).astype(odds.dtype)
+        cleaned = evidence
+        for _ in range(2):  # The wild counts widened the first prior, and so some of them passed for ordinary.
+            wild = are_wild(odds, prior.posterior(rest), n_counts)
+            if not (route.traced or wild.any()):
+                break
+            cleaned = jax.tree.map(lambda whole, own, wild=wild: _updated(whole, members, own, wild), evidence, rest)
+            outliers = _updated(xp.zeros_like(outliers), members, suspects, wild)
+            prior = _Prior.of(cleaned, problem.n_rows, prior.params)
+        evidence = cleaned
+
+    def conclude(members: Array) -> tuple[Array, Array, Array]:
+        mean, dispersions = evidence.mean[members], xp.exp(prior.grid)[None]
+        posterior = prior.posterior(_Evidence(evidence.loglik[members], mean))
+        precision = 1 / (1 / xp.where(mean > 0, mean, 1)[:, None] + dispersions)
         expected = (posterior * precision).sum(1, keepdims=True)
-        dispersion = (posterior * precision * xp.exp(grid)[None]).sum(1) / expected[:, 0]
+        dispersion = (posterior * precision * dispersions).sum(1) / expected[:, 0]
         variance = (posterior * xp.square(precision / expected - 1)).sum(1)
-        skew = dispersion * dispersion * expected[:, 0]
-        return Moderated(1 / dispersion, 2 / xp.maximum(variance, 2 / MAX_DF), skew)
+        return 1 / dispersion, 2 / xp.maximum(variance, 2 / MAX_DF), dispersion * dispersion * expected[:, 0]
 
-    return layout.walk(conclude, 4 * len(grid))
+    return Moderated(*layout.walk(conclude, 4 * len(prior.grid)), outliers)
+
+
+def _updated(whole: Array, members: Array, own: Array, chosen: Array) -> Array:
+    """Copy an array, with the `own` values of those of some `members` that are `chosen`."""
+    values = masked(chosen, own, whole[members])
+    if namespace(values) is jnp:
+        return jnp.asarray(whole).at[members].set(values)
+    put(whole := whole.copy(), members, values)
+    return whole
 
 
 @limited_jit
@@ -118,7 +202,7 @@ def _adjusted_likelihoods(family: NegativeBinomial, columns: Array, eta: Array, 
     ridge = jnp.finfo(eta.dtype).eps ** 0.6 * weights.sum(axis)
 
     def evaluate(dispersion: Array) -> tuple[Array, Array]:
-        rows = Rows(family.given(dispersion[None]), design, y, weights, eta)
+        rows = objective.Rows(family.given(dispersion[None]), design, y, weights, eta)
         information = design.gram(weights * family.given(dispersion).information(eta))
         factor = inverse_factor(information + identity_like(information) * ridge[None, None])
         step = apply(factor.swapaxes(0, 1), design.transposed_times(weights * rows.each("slope", eta)))
@@ -158,7 +242,7 @@ def _prior(params: Array, hats: Array, grid: Array) -> tuple[Array, Array, Array
     return _normalised(shrink ** ((TAIL_DF + 1) / 2)), pull * xp.exp(-params[-1]), pull * z
 
 
-def _fit_prior(likelihoods: Array, mean: Array, grid: Array) -> Array:
+def _fit_prior(likelihoods: Array, mean: Array, grid: Array, start: Array | None) -> Array:
     """By scoring, with the outer products of the responses' scores for the information."""
     xp, hats, k = namespace(mean), _hats(mean), len(KNOTS)
     rises = np.diff(np.eye(k), axis=0) / KNOT_SPREAD
@@ -178,8 +262,8 @@ def _fit_prior(likelihoods: Array, mean: Array, grid: Array) -> Array:
         size = abs(step).max()
         return params + step / xp.maximum(size, 1), size, count + 1
 
-    start = (usual, xp.ones((), mean.dtype), xp.zeros((), mean.dtype))
-    return iterate(lambda state: (state[1] > 1e-3) & (state[2] < MAX_STEPS), advance, start)[0]
+    state = (usual if start is None else start, xp.ones((), mean.dtype), xp.zeros((), mean.dtype))
+    return iterate(lambda state: (state[1] > 1e-3) & (state[2] < MAX_STEPS), advance, state)[0]
 
 
 def _normalised(weights: Array) -> Array:

@@ -73,17 +73,17 @@ class Reduced(NamedTuple):
         changes = {"n_columns": design.shape[2], "columns": None, "terms": None, "features": model.polynomial}
         return cls(model, data._replace(X=design), replaced(schema, intercept=intercept, **changes))
 
-    def infer(self, own: Problem, problem: Problem, layout: Layout, method: Method) -> Inference:
+    def infer(self, own: Problem, problem: Problem, layout: Layout, method: Method, outliers: Array | None = None) -> Inference:
         """Given this model's `own` problem, and the full one. Columns of zeros let it take that one's program."""
         spare, xp = problem.n_columns - own.n_columns, layout.route.xp
         alike = own.features is None and own.intercept == problem.intercept and own.family.n_predictors == 1
 
-        def padded(own: Problem) -> Solution:
-            wide = own.replace(X=xp.pad(own.X, ((0, 0), (0, 0), (0, spare))), start=problem.start)
+        def padded(own: Problem, layout: Layout) -> Solution:
+            wide = own.replace(X=xp.pad(own.X, ((0, 0), (0, 0), (0, spare))), start=problem.start[:1])
             return layout.solve(wide).by_coefficient(lambda part: part[:, : own.n_coef])
 
         solve = padded if alike and spare > 0 and len(own.X) == len(problem.X) == 1 else None
-        return tabulate(own, self.schema, layout, method, null=False, solve=solve)
+        return tabulate(own, self.schema, layout, method, null=False, solve=solve, outliers=outliers)
 
 
 def check_nested(own: Problem, problem: Problem) -> None:

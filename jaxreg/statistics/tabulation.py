@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 import numpy as np
 
 from jaxreg.arrays import Array, put, replaced
@@ -13,9 +14,10 @@ from jaxreg.inputs.schema import Schema
 from jaxreg.inputs.values import is_weighted
 from jaxreg.solvers.direct import is_direct, least_squares
 from jaxreg.solvers.problem import Problem, Solution
-from jaxreg.statistics.inference import Inference
 from jaxreg.statistics.likelihood import null_intercepts
 from jaxreg.statistics.linearised import Linearised
+from jaxreg.statistics.retesting import Retest, Retests
+from jaxreg.statistics.tables import Tables
 from jaxreg.statistics.uncertainty import Figures, Method
 
 MAX_WIDE_CELLS = 2**26  # of the covariances' roots, for a batch whose members have more coefficients than rows
@@ -44,40 +46,56 @@ def tabulate(
     kind: type[Fit] = Fit,
     *,
     null: bool = True,
-    solve: Callable[[Problem], Solution] | None = None,
-) -> Inference:
-    """Without `null`, no null model is fitted, and its deviance is NaN. `solve` may stand in for the layout's."""
+    solve: Callable[[Problem, Layout], Solution] | None = None,
+    outliers: Array | None = None,
+    retest: Retest | None = None,
+) -> Tables:
+    """Without `null`, no null model is fitted, and its deviance is NaN. `solve` may stand in for the layout's.
+
+    `outliers` (B, n) marks rows to leave out. `retest` says which members' doubtful tests to redo, if any.
+    """
     max_rank = checked_rank(problem, layout)
     xp = layout.route.xp
     clusters = method.covariance.codes(problem.weights)
     sample_of = layout.sampler(problem)
 
-    def measure(near: Linearised, own: Layout, members: Array, intercepts: Array | None) -> Figures:
+    def measure(near: Linearised, own: Layout, members: Array, intercepts: Array | None) -> tuple[Figures, Retests]:
         codes = None if clusters is None else own.rows_of(clusters, members, near.sample.y.shape[1])
-        return method.measure(near, None if intercepts is None else intercepts[members], codes)
+        figures = method.measure(near, None if intercepts is None else intercepts[members], codes)
+        return figures, Retests.of(near, method, retest)
 
-    def in_two_passes(problem: Problem, layout: Layout, solution: Solution) -> tuple[Solution, Figures]:
+    def in_two_passes(problem: Problem, layout: Layout) -> tuple[Solution, tuple[Figures, Retests]]:
+        solution = solve(problem, layout) if solve else layout.solve(problem)
         fit = Fit.from_solution(solution, problem, replaced(schema, members=None))
         intercepts = xp.full((layout.size, fit.family.n_predictors), np.nan, problem.dtype)
         intercepts = null_intercepts(problem, fit, layout.solve, padded=layout.route.on_host) if null else intercepts
 
-        def work(tile: Problem, members: Array) -> Figures:
+        def work(tile: Problem, members: Array) -> tuple[Figures, Retests]:
             near = Linearised.at(fit[members], sample_of(tile, method.repeats), max_rank)
             return measure(near, layout, members, intercepts)
 
         return solution, layout.map(work, problem)
 
-    def in_one_pass(tile: Problem, members: Array) -> tuple[Solution, Figures]:
+    def in_one_pass(tile: Problem, members: Array) -> tuple[Solution, tuple[Figures, Retests]]:
         solution, eta, basis = least_squares(sample := sample_of(tile, method.repeats))
         near = Linearised.direct(Fit.from_solution(solution, tile, schema), sample, eta, basis)
         return solution, measure(near, layout, members, None)
 
-    if not is_direct(problem) or max_rank < problem.n_coef:
-        solution, figures = in_two_passes(problem, layout, (solve or layout.solve)(problem))
+    def without(own: Problem, rows: Array) -> Problem:
+        return own.replace(weights=xp.where(rows, 0, own.weights))
+
+    if is_direct(problem) and max_rank >= problem.n_coef:
+        found = layout.map(in_one_pass, problem)
+        if len(pending := np.flatnonzero(found[0].status)):
+            put(found, pending, in_two_passes(problem.select(pending), layout.only(pending)))
+    elif outliers is not None and not layout.route.on_host:
+        found = in_two_passes(without(problem, outliers), layout)
     else:
-        solution, figures = found = layout.map(in_one_pass, problem)
-        if len(pending := np.flatnonzero(solution.status)):
-            rest, own = layout.only(pending), problem.select(pending)
-            put(found, pending, in_two_passes(own, rest, rest.solve(own)))
+        found = in_two_passes(problem, layout)
+        # The other members keep their shared weights, which are far faster.
+        if outliers is not None and len(pending := np.flatnonzero(outliers.any(1))):
+            found = jax.tree.map(np.array, found)
+            put(found, pending, in_two_passes(without(problem.select(pending), outliers[pending]), layout.only(pending)))
+    solution, (figures, retests) = found
     fit = kind.from_solution(solution, problem, schema)
-    return method.report(fit, figures, weighted=is_weighted(problem.weights))
+    return Tables.of(method.report(fit, figures, weighted=is_weighted(problem.weights)), retests, outliers)

@@ -1,0 +1,146 @@
+"""Wild counts among many negative binomial responses.
+
+A count is a suspect if it lies far from a log-linear fit to the others of its response. It is an outlier if a wild
+count explains it better than that response's distribution does, at any dispersion that the others leave plausible.
+How common wild counts are is learned from all the responses, so that clean data lose next to none.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxreg.arrays import Array, iterate, namespace, replaced, special
+from jaxreg.linalg.products import dot
+from jaxreg.models.families.negative_binomial import NegativeBinomial
+from jaxreg.statistics.scores import Rows
+from jaxreg.statistics.terms import terms_at
+
+MIN_DEVIANCE = 4.0  # of a suspect, beyond the `2 * log(n)` that the worst of n ordinary counts reaches
+TREND_DF = 8  # the weight of the trend against a response's own robust spread
+MAX_LEVERAGE = 0.95  # Beyond it, the other rows say too little of a count to judge it.
+MEDIAN_SQUARE = 0.455  # of a normal variate
+# A wild count is 0 with this chance, and otherwise has this density in its logarithm.
+WILD_ZERO, WILD_DENSITY = 0.25, 0.06
+USUAL_RATE, USUAL_COUNTS = 1e-3, 500  # what is assumed of wild counts before any response is seen
+RATE_STEPS = 20
+
+
+class Suspect(NamedTuple):
+    """The most extreme of each response's suspects, beside the fit without them. Each array is (B,)."""
+
+    count: Array
+    mean: Array
+    support: Array  # how many such counts the mean is as good as
+
+
+def worst_count(rows: Rows, dispersion: Array) -> tuple[Array, Array]:
+    """Mark each response's worst count (B, n), if it is a suspect. Return the log-linear fit of the means too.
+
+    `dispersion` (B,) is what the trend expects. Logarithms keep a wild count from dragging its neighbours' fits far.
+    """
+    xp, seen = namespace(rows.y), rows.weights > 0
+    logs = xp.log(rows.y + 0.5) - rows.offset
+    fitted = rows.fitted(logs, rows.weights)
+    leverage = rows.weights * _variances(rows, rows.weights)
+    residuals, spare = logs - fitted, xp.maximum(1 - leverage, 1 - MAX_LEVERAGE)
+    squares, noise = residuals * residuals / spare, xp.exp(-fitted - rows.offset)
+
+    # Where the design cannot tell which of two counts is wild, as in an arm of two, it is the one far from the rest.
+    apart = xp.square(logs - _median(logs, seen)[:, None])
+    badness = xp.where(seen & (leverage < MAX_LEVERAGE), (squares + apart / 10) / (noise + dispersion[:, None]), -1)
+    places = badness.argmax(1)[:, None]
+
+    def worst(values: Array) -> Array:
+        return xp.take_along_axis(xp.broadcast_to(values, badness.shape), places, 1)[:, 0]
+
+    n = seen.sum(1).astype(logs.dtype)
+    df = n - leverage.sum(1)
+    own_df = xp.maximum(df - 4, 0) / 2  # In a smaller design, one count spoils half of the residuals.
+    own = xp.maximum(_median(squares, seen) / MEDIAN_SQUARE - _median(noise, seen), 0)
+    dispersion = (TREND_DF * dispersion + own_df * own) / (TREND_DF + own_df)
+    count, spare = worst(rows.y), worst(spare)
+    mean = xp.maximum((count + 0.5) * xp.exp(-worst(residuals) / spare) - 0.5, 0.25)
+    deviance = 2 * _losses(dispersion[:, None], mean[:, None], count[:, None])[:, 0] * spare
+    suspected = (deviance > 2 * xp.log(n) + MIN_DEVIANCE) & (worst(badness) > 0) & (df > 1.5)
+    return suspected[:, None] & (xp.arange(logs.shape[1])[None] == places), xp.exp(fitted + rows.offset)
+
+
+def set_aside(rows: Rows, dispersion: Array) -> tuple[Array, Rows, Array, Suspect]:
+    """Take out suspects one by one, so that none hides another, and refit the rest.
+
+    Returns the suspects (B, n), the rows without them, their linear predictor, and what `log_odds` needs.
+    """
+    xp = namespace(rows.y)
+    most = xp.maximum(((rows.weights > 0).sum(1) - rows.columns.any(1).sum(1)) // 4, 1)
+
+    def without(suspects: Array) -> Rows:
+        return rows._replace(weights=xp.where(suspects, 0, rows.weights))
+
+    def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        suspects = state[0]
+        new, mean = worst_count(without(suspects), dispersion)
+        new &= (suspects.sum(1) < most)[:, None]
+        return suspects | new, new.any(), mean
+
+    shape = (len(dispersion), rows.y.shape[1])
+    start = (xp.zeros(shape, bool), xp.ones((), bool), xp.zeros(shape, rows.y.dtype))
+    suspects, _, guess = iterate(lambda state: state[1], advance, start)
+    rest = without(suspects)
+    eta = rest.refit(xp.log(guess) if rows.family.link == "log" else rows.family.eta_of(guess))
+    terms = rest.terms(eta)
+    places = xp.where(suspects, terms.loss, -1).argmax(1)[:, None]
+    variances = terms.information * _variances(rest, rest.weights * terms.information)
+    count, mean, variance = (
+        xp.take_along_axis(xp.broadcast_to(part, shape), places, 1)[:, 0] for part in (rows.y, terms.mean, variances)
+    )
+    return suspects, rest, eta, Suspect(count, mean, 1 / xp.clip(variance, 1e-6, 1e6))
+
+
+def log_odds(suspect: Suspect, dispersions: Array) -> Array:
+    """Compare each suspect's chance as a wild count with that as an ordinary one, at each of the `dispersions` (G,).
+
+    The second allows for the error of the mean, by Laplace's method: the count and the others are pooled.
+    """
+    xp = namespace(suspect.count)
+    count, mean, support = (part[:, None] for part in suspect)
+    mean = mean + 0.5 / xp.maximum(support, 1)  # Others that are all 0 do not prove a mean of 0.
+    pooled = (count + support * mean) / (1 + support)
+    dispersions = xp.broadcast_to(dispersions[None], (len(count), len(dispersions)))
+    ordinary = NegativeBinomial().given(dispersions).saturated(count, xp.ones_like(count)) - xp.log1p(1 / support) / 2
+    ordinary -= _losses(dispersions, pooled, count) + support * _losses(dispersions, pooled, mean)
+    return xp.log(xp.where(count == 0, WILD_ZERO, WILD_DENSITY / (count + 0.5))) - ordinary
+
+
+def are_wild(odds: Array, posterior: Array, n_counts: Array) -> Array:
+    """Judge the suspects, given their `log_odds` and the `posterior` (B, G) of the dispersion without them."""
+    xp = namespace(odds)
+    ratio = (posterior * xp.exp(xp.minimum(-odds, 30))).sum(1)
+    ratio = xp.where(xp.isnan(ratio), np.inf, ratio)
+    rate = xp.asarray(USUAL_RATE, odds.dtype)
+    for _ in range(RATE_STEPS):  # of expectation-maximisation
+        chances = special(xp).expit(xp.log(rate) - xp.log(ratio))
+        rate = (chances.sum() + USUAL_RATE * USUAL_COUNTS) / (n_counts + USUAL_COUNTS)
+    return chances > CUT
+
+
+CUT = 0.5
+
+
+def _variances(rows: Rows, working: Array) -> Array:
+    """Return the variance of each row's fitted linear predictor."""
+    design = dot(rows.columns, rows.basis(working))
+    return namespace(design).einsum("bnr,bnr->bn", design, design)
+
+
+def _losses(dispersion: Array, mean: Array, count: Array) -> Array:
+    """Return half the deviance of each count. The arguments broadcast."""
+    xp = namespace(mean)
+    dispersion, mean, count = xp.broadcast_arrays(dispersion, mean, count)
+    family = replaced(NegativeBinomial(), theta=1 / dispersion.ravel())
+    return terms_at(family, xp.log(mean).reshape(-1, 1), count.reshape(-1, 1)).loss.reshape(mean.shape)
+
+
+def _median(values: Array, seen: Array) -> Array:
+    xp = namespace(values)
+    middle = xp.broadcast_to(seen.sum(1, keepdims=True) // 2, (len(values), 1))
+    return xp.take_along_axis(xp.sort(xp.where(seen, values, np.inf), axis=1), middle, 1)[:, 0]

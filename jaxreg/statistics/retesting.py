@@ -1,0 +1,88 @@
+"""Better tests for the sparse and the separated members of a batch of counts.
+
+Wald's z is skewed where few events bear on a coefficient, and does not exist where the fit is separated. Such a
+coefficient is held at 0, the member is refitted, and its score gets a saddlepoint tail.
+"""
+
+from typing import Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxreg.arrays import Array, is_traced, masked, namespace
+from jaxreg.linalg.products import dot
+from jaxreg.models.families.base import ANY
+from jaxreg.solvers.problem import Status
+from jaxreg.statistics.corrections import has_failed
+from jaxreg.statistics.linearised import Linearised
+from jaxreg.statistics.scores import NOTABLE, CountScore, Rows, is_count, where_needed
+from jaxreg.statistics.uncertainty import Method
+
+Retest = Literal["sparse", "separated"]
+"""Which members to test again. The sparse ones include the separated."""
+
+MAX_ERROR = 0.06  # in z, relative to z, below which a member keeps the test that `infer` gives it
+MAX_Z = 6.0  # No threshold lies beyond this, so a larger z is judged as if it were this.
+
+
+class Retests(NamedTuple):
+    """The `corrected` and `counted` of a tile's `Tables`."""
+
+    corrected: Array | None
+    counted: Array
+
+    @classmethod
+    def of(cls, near: Linearised, method: Method, which: Retest | None) -> "Retests":
+        xp, fit, sample = namespace(near.eta), near.fit, near.sample
+        counted = has_failed(fit.status)
+        if is_traced(counted) or counted.any():  # A response that never varies, as a gene without counts, is no test.
+            counted &= ((sample.y != sample.y[:, :1]) & (sample.weights > 0)).any(1)
+        known = method.covariance.kind == "classical" and not (method.estimated or method.quasi)
+        if not (which and known and is_count(fit.family) and fit.family.eta_range == ANY and fit.centred is None):
+            return cls(None, counted)
+
+        separated = counted & (fit.status == Status.SEPARATED.value)
+        corrected = xp.full(fit.last.shape, np.nan, near.eta.dtype)
+        first, k = int(sample.scaling.intercept), fit.last.shape[1]
+        if first == k or not (which == "sparse" or is_traced(separated) or separated.any()):
+            return cls(corrected, counted)
+        root = sample.to_user(near.basis + xp.zeros((len(counted), 1, 1), near.eta.dtype))
+        se = xp.sqrt(xp.maximum(xp.square(root).sum(2), np.finfo(root.dtype).tiny))
+        directions = root / se[..., None]
+        needed = separated[:, None] & (fit.null_vector == 0)
+        if which == "sparse":
+            z = xp.minimum(abs(fit.filled(0.0).params) / se, MAX_Z)
+            columns = dot(dot(directions, near.basis.mT), sample.columns.mT)
+            skewness = xp.einsum("bkn,bkn,bkn,bn->bk", columns, columns, columns, near.working)
+            needed |= fit.identified & (z > NOTABLE) & (abs(skewness) * z / 6 > MAX_ERROR)
+        rows = Rows(fit.family, sample.columns, sample.y, sample.weights, sample.offset)
+        if fit.family.estimates:
+            rows = rows._replace(family=fit.family.given(xp.nan_to_num(fit.family.nuisance)))
+
+        def test(j: Array) -> Array:
+            return where_needed(needed[:, j], _held_at_zero, (rows, near.basis, directions[:, j]))
+
+        slopes = np.arange(first, k)
+        found = jax.lax.map(test, slopes) if is_traced(needed) else xp.stack([test(j) for j in slopes])
+        return cls(xp.concatenate([corrected[:, :first], found.T], axis=1), counted)
+
+
+def _held_at_zero(tile: tuple[Rows, Array, Array]) -> Array:
+    """Test the coefficient that is a multiple of `direction` (B, r), a unit vector in the orthonormal `basis`."""
+    rows, basis, direction = tile
+    xp = namespace(direction)
+    design = dot(rows.columns, basis)
+    column = dot(design, direction[..., None])[..., 0]
+
+    # Householder's reflection turns that direction into one of the axes. The other axes span the smaller model.
+    axis = xp.arange(direction.shape[1])[None] == abs(direction).argmax(1)[:, None]
+    normal = direction + axis * xp.sign(direction)
+    normal = normal / xp.sqrt((normal * normal).sum(1, keepdims=True) / 2)
+    others = xp.where(axis[:, None], 0, design - dot(design, normal[..., None]) * normal[:, None])
+    rows = rows._replace(columns=others)
+
+    mean = (rows.weights * rows.y).sum(1, keepdims=True) / rows.weights.sum(1, keepdims=True)
+    eta = rows.refit(rows.family.eta_of(xp.broadcast_to((rows.y + mean) / 2, column.shape)))
+    test = CountScore.of(rows, rows.terms(eta), column)
+    notable = abs(test.score) > 1
+    return masked(notable, test.deviate(notable), test.score)
