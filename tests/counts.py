@@ -19,13 +19,16 @@ class Study(NamedTuple):
     everywhere: bool = False
     covariates: int = 0
     seed: int = 0
+    level: float = 4.5  # of the log mean
+    spread: float = 0.5  # of the log dispersion about its trend
+    floor: float = 0.08  # of that trend
 
     def draw(self):
         """The design, whose last column is the arm; the counts; and the sizes of the libraries."""
         rng, n = np.random.default_rng(self.seed), 2 * self.size
         X = np.column_stack([rng.standard_normal((n, self.covariates)), np.arange(n) % 2])
-        depth, means = rng.lognormal(0, 0.25, n), rng.lognormal(4.5, 1.8, (GENES, 1))
-        theta = 1 / ((0.08 + 2 / means) * rng.lognormal(0, 0.5, (GENES, 1)))
+        depth, means = rng.lognormal(0, 0.25, n), rng.lognormal(self.level, 1.8, (GENES, 1))
+        theta = 1 / ((self.floor + 2 / means) * rng.lognormal(0, self.spread, (GENES, 1)))
         changed = np.arange(GENES) < CHANGED
         effects = [
             rng.normal(0, 0.2, (GENES, self.covariates)),

@@ -78,7 +78,7 @@ def infer_many(
             pooled = moderation.moderate(problem, schema, layout)
             problem = moderation.at(problem, pooled.theta)
         outliers = pooled and pooled.outliers
-        full = tabulate(problem, schema, layout, method, outliers=outliers, retest="separated" if pooled else "sparse")
+        full = tabulate(problem, schema, layout, method, outliers=outliers, retest="lr" if pooled else "saddlepoint")
         plain = method.covariance.kind == "classical" and dispersion is None
         if smaller:
             small = smaller.infer(own.replace(family=problem.family), problem, layout, method, outliers)
@@ -121,7 +121,7 @@ def infer_groups(
         problem, schema, layout = by_group(model, data, schema, column(X, groups), route, missing)
         if smaller:
             check_nested(own := build_problem(*smaller, None, route, batch=False), problem)
-        full = tabulate(problem, schema, layout, method, GroupFits, retest="sparse")
+        full = tabulate(problem, schema, layout, method, GroupFits, retest="saddlepoint")
         if not smaller:
             return full
         small = smaller.infer(layout.centred(own), problem, layout, method)

@@ -38,19 +38,21 @@ from jaxreg.tails import log_tail
 
 FIRST_THETA = 10.0  # for the fit about which the likelihoods are expanded
 GRID = np.linspace(-14.4, 4.0, 24)  # of the log dispersion; a spline fills in between
-KNOTS = np.arange(-2.0, 13.0, 2.0)  # of the trend, in the log of the mean count
+KNOTS = np.arange(-2.0, 13.0, 1.0)  # of the trend, in the log of the mean count
 TAIL_DF = 8  # of the prior, so that a response unlike the rest keeps its own dispersion
 # What is assumed before any response is seen, and so decides the prior of a handful.
-USUAL_LEVEL, LEVEL_SPREAD, KNOT_SPREAD = math.log(0.1), 3.0, 0.7
-USUAL_SPREAD, USUAL_COUNT = 1.5, 4
+USUAL_LEVEL, LEVEL_SPREAD, KNOT_SPREAD = math.log(0.1), 3.0, 0.5
+USUAL_SPREAD, SCALE_SPREAD = 1.5, 0.5  # the second is of the first's logarithm
 MAX_TEACHERS = 4096  # responses that the prior is fitted to
 MAX_WIDE = 512  # coefficients, if they outnumber the rows, since each response takes their information matrix
+DECISIVE_Z = 2.8  # about where discoveries are decided
 MAX_HOST_TILE = 1024  # so that the few responses with a suspect count are not padded much
 MAX_STEPS, MAX_DF = 60, 1e6
 
 
 class Moderated(NamedTuple):
     theta: Array
+    variance: Array  # of an estimate, relative to that at this theta
     df: Array
     skew: Array  # the dispersion, times the share of the variance that it accounts for
     outliers: Array  # (B, n): the counts that are left out
@@ -59,23 +61,24 @@ class Moderated(NamedTuple):
     # design of gamma responses: to the variance of an estimate, and Bartlett's to the likelihood ratio.
 
     def for_wald(self, full: Tables) -> Tables:
-        scale = 1 + self.skew * (1 - full.df_resid / full.n_rows) / 2
+        scale = self.variance * (1 + self.skew * (1 - full.df_resid / full.n_rows) / 2)
         roots = {name: getattr(full, name) * scale[:, None, None] ** 0.5 for name in ("root", "centred_root")}
-        # A separated member's deviate took its theta for known, so it is a t.
+        # The likelihood ratio of a sparse member took its theta for known, so its root is a t.
         corrected = full.corrected
         if corrected is not None:
-            size = normal_deviate(log_tail(corrected * corrected, 1, self.df[:, None]))
+            size = normal_deviate(log_tail(corrected * corrected / scale[:, None], 1, self.df[:, None]))
             corrected = namespace(size).sign(corrected) * size
         return dataclasses.replace(full, df=self.df, dispersion=scale * full.dispersion, corrected=corrected, **roots)
 
     def for_ratio(self, full: Inference, reduced: Inference) -> Inference:
-        scale = 1 + self.skew * (2 - (full.df_resid + reduced.df_resid) / full.n_rows) / 6
+        scale = self.variance * (1 + self.skew * (2 - (full.df_resid + reduced.df_resid) / full.n_rows) / 6)
         return dataclasses.replace(full, df=self.df, dispersion=scale * full.dispersion)
 
 
 class _Evidence(NamedTuple):
     loglik: Array  # (B, len(GRID)), of which the greatest is 0
     mean: Array  # of the counts; 0 for a response that says nothing
+    noise: Array  # Poisson's part of the variance of a typical count's logarithm
 
     @classmethod
     def of(cls, rows: Rows, eta: Array, fitted: Array) -> "_Evidence":
@@ -84,7 +87,11 @@ class _Evidence(NamedTuple):
         loglik = xp.asarray(run(_adjusted_likelihoods, NegativeBinomial(link=rows.family.link), *parts))
         mean = (rows.weights * rows.y).sum(1) / rows.weights.sum(1)
         sound = fitted & xp.isfinite(loglik).all(1) & (mean > 0)
-        return cls(xp.where(sound[:, None], loglik - loglik.max(1, keepdims=True), 0), xp.where(sound, mean, 0))
+        floored = xp.maximum(rows.family.mean(eta), mean[:, None] / 4)  # or an arm without counts would be all noise
+        noise = xp.exp(-(rows.weights * xp.log(floored)).sum(1) / rows.weights.sum(1))
+        return cls(
+            masked(sound, loglik - loglik.max(1, keepdims=True), 0), masked(sound, mean, 0), masked(sound, noise, 1)
+        )
 
 
 class _Prior(NamedTuple):
@@ -123,7 +130,9 @@ def moderate(problem: Problem, schema: Schema, layout: Stack) -> Moderated:
     first = Fit.from_solution(layout.solve(problem), problem, replaced(schema, members=None))
     # Every pass has tiles of one width, and so one program serves them all.
     cells = problem.n_rows * problem.n_coef + problem.n_coef**2
-    width = power_of_two(min(HOST_CELLS // cells, MAX_HOST_TILE) if route.on_host else 16 * HOST_CELLS // cells, layout.size)
+    width = power_of_two(
+        min(HOST_CELLS // cells, MAX_HOST_TILE) if route.on_host else 16 * HOST_CELLS // cells, layout.size
+    )
 
     def each(work: Callable[[Sample, Rows, Array], T], members: Array) -> T:
         def tile(places: Array) -> T:
@@ -168,16 +177,37 @@ def moderate(problem: Problem, schema: Schema, layout: Stack) -> Moderated:
             prior = _Prior.of(cleaned, problem.n_rows, prior.params)
         evidence = cleaned
 
-    def conclude(members: Array) -> tuple[Array, Array, Array]:
-        mean, dispersions = evidence.mean[members], xp.exp(prior.grid)[None]
-        posterior = prior.posterior(_Evidence(evidence.loglik[members], mean))
-        precision = 1 / (1 / xp.where(mean > 0, mean, 1)[:, None] + dispersions)
+    def conclude(members: Array) -> tuple[Array, ...]:
+        own, dispersions = _Evidence(*(part[members] for part in evidence)), xp.exp(prior.grid)[None]
+        posterior, precision = prior.posterior(own), 1 / (own.noise[:, None] + dispersions)
         expected = (posterior * precision).sum(1, keepdims=True)
         dispersion = (posterior * precision * dispersions).sum(1) / expected[:, 0]
-        variance = (posterior * xp.square(precision / expected - 1)).sum(1)
-        return 1 / dispersion, 2 / xp.maximum(variance, 2 / MAX_DF), dispersion * dispersion * expected[:, 0]
+        return 1 / dispersion, *_as_student(precision / expected, posterior), dispersion * dispersion * expected[:, 0]
 
     return Moderated(*layout.walk(conclude, 4 * len(prior.grid)), outliers)
+
+
+def _as_student(precision: Array, posterior: Array) -> tuple[Array, Array]:
+    """Find the variance and the degrees of freedom of the t whose tail is that of a normal of uncertain `precision`.
+
+    A t is a normal whose precision has a gamma law. Its tail at z rests on that law's Laplace transform near z**2 / 2,
+    so the transform and its slope are matched there. Moments would also count high precisions, which add no tail.
+    """
+    xp = namespace(precision)
+    spread = xp.minimum((posterior * xp.square(precision - 1)).sum(1), 0.5)  # which is about 2 / df
+    point = xp.square(DECISIVE_Z * (1 + spread * (DECISIVE_Z**2 + 1) / 8)) / 2  # from that z to a t as far out
+    tilted = posterior * xp.exp(point[:, None] * (1 - precision))
+    height, slope = 1 - xp.log(tilted.sum(1)) / point, (_normalised(tilted) * precision).sum(1)
+    # For a gamma law of scale `x / point`, their ratio is `(1 + x) * log(1 + x) / x`.
+    ratio = xp.maximum(height / slope, 1 + point / MAX_DF)
+    log_growth = ratio
+    for _ in range(8):
+        rest = -xp.expm1(-log_growth)
+        log_growth = xp.clip(
+            log_growth - (log_growth - ratio * rest) / (1 - ratio * (1 - rest)), ratio - 1, 2 * (ratio - 1)
+        )
+    mean = slope * xp.exp(log_growth)
+    return 1 / mean, 2 * point * mean / xp.expm1(log_growth)
 
 
 def _updated(whole: Array, members: Array, own: Array, chosen: Array) -> Array:
@@ -246,18 +276,17 @@ def _fit_prior(likelihoods: Array, mean: Array, grid: Array, start: Array | None
     """By scoring, with the outer products of the responses' scores for the information."""
     xp, hats, k = namespace(mean), _hats(mean), len(KNOTS)
     rises = np.diff(np.eye(k), axis=0) / KNOT_SPREAD
-    penalty = xp.asarray(np.pad(rises.T @ rises + 1 / (k * LEVEL_SPREAD) ** 2, (0, 1)), mean.dtype)
+    penalty = np.pad(rises.T @ rises + 1 / (k * LEVEL_SPREAD) ** 2, (0, 1)) + np.diag([0] * k + [SCALE_SPREAD**-2])
+    penalty = xp.asarray(penalty, mean.dtype)
     usual = xp.asarray([USUAL_LEVEL] * k + [math.log(USUAL_SPREAD)], mean.dtype)
-    last = xp.asarray(np.arange(k + 1) == k, mean.dtype)
 
     def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         params, _, count = state
         prior, by_centre, by_scale = _prior(params, hats, grid)
         change = _normalised(likelihoods * prior) - prior
         scores = xp.hstack([(change * by_centre).sum(1)[:, None] * hats, (change * by_scale).sum(1)[:, None]])
-        excess = xp.exp(2 * (usual[-1] - params[-1]))
-        slope = scores.sum(0) - dot(penalty, params - usual) + last * USUAL_COUNT * (excess - 1)
-        information = dot(scores.T, scores) + penalty + xp.diag(0.5 + last * 2 * USUAL_COUNT * excess)
+        slope = scores.sum(0) - dot(penalty, params - usual)
+        information = dot(scores.T, scores) + penalty + 0.5 * xp.eye(k + 1, dtype=mean.dtype)
         step = xp.linalg.solve(information, slope) / (1 + count / 20)
         size = abs(step).max()
         return params + step / xp.maximum(size, 1), size, count + 1

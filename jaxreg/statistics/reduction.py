@@ -73,7 +73,9 @@ class Reduced(NamedTuple):
         changes = {"n_columns": design.shape[2], "columns": None, "terms": None, "features": model.polynomial}
         return cls(model, data._replace(X=design), replaced(schema, intercept=intercept, **changes))
 
-    def infer(self, own: Problem, problem: Problem, layout: Layout, method: Method, outliers: Array | None = None) -> Inference:
+    def infer(
+        self, own: Problem, problem: Problem, layout: Layout, method: Method, outliers: Array | None = None
+    ) -> Inference:
         """Given this model's `own` problem, and the full one. Columns of zeros let it take that one's program."""
         spare, xp = problem.n_columns - own.n_columns, layout.route.xp
         alike = own.features is None and own.intercept == problem.intercept and own.family.n_predictors == 1

@@ -18,10 +18,11 @@ from jaxreg.statistics.linearised import Linearised
 from jaxreg.statistics.scores import NOTABLE, CountScore, Rows, is_count, where_needed
 from jaxreg.statistics.uncertainty import Method
 
-Retest = Literal["sparse", "separated"]
-"""Which members to test again. The sparse ones include the separated."""
+Retest = Literal["saddlepoint", "lr"]
+"""The test that takes over. Moderated counts get the likelihood ratio, to which their corrections of theta apply."""
 
-MAX_ERROR = 0.06  # in z, relative to z, below which a member keeps the test that `infer` gives it
+# The error in z, relative to z, below which Wald's test stays. Without moderation, that is the test of `infer`.
+MAX_ERROR = {"saddlepoint": 0.06, "lr": 0.03}
 MAX_Z = 6.0  # No threshold lies beyond this, so a larger z is judged as if it were this.
 
 
@@ -44,32 +45,33 @@ class Retests(NamedTuple):
         separated = counted & (fit.status == Status.SEPARATED.value)
         corrected = xp.full(fit.last.shape, np.nan, near.eta.dtype)
         first, k = int(sample.scaling.intercept), fit.last.shape[1]
-        if first == k or not (which == "sparse" or is_traced(separated) or separated.any()):
+        if first == k:
             return cls(corrected, counted)
         root = sample.to_user(near.basis + xp.zeros((len(counted), 1, 1), near.eta.dtype))
         se = xp.sqrt(xp.maximum(xp.square(root).sum(2), np.finfo(root.dtype).tiny))
         directions = root / se[..., None]
         needed = separated[:, None] & (fit.null_vector == 0)
-        if which == "sparse":
-            z = xp.minimum(abs(fit.filled(0.0).params) / se, MAX_Z)
-            columns = dot(dot(directions, near.basis.mT), sample.columns.mT)
-            skewness = xp.einsum("bkn,bkn,bkn,bn->bk", columns, columns, columns, near.working)
-            needed |= fit.identified & (z > NOTABLE) & (abs(skewness) * z / 6 > MAX_ERROR)
+        z = xp.minimum(abs(fit.filled(0.0).params) / se, MAX_Z)
+        columns = dot(dot(directions, near.basis.mT), sample.columns.mT)  # each one's part that the others leave
+        skewness = xp.einsum("bkn,bkn,bkn,bn->bk", columns, columns, columns, near.working)
+        needed |= fit.identified & (z > NOTABLE) & (abs(skewness) * z / 6 > MAX_ERROR[which])
+        loss = (sample.weights * near.terms.loss).sum(1)
         rows = Rows(fit.family, sample.columns, sample.y, sample.weights, sample.offset)
         if fit.family.estimates:
             rows = rows._replace(family=fit.family.given(xp.nan_to_num(fit.family.nuisance)))
 
         def test(j: Array) -> Array:
-            return where_needed(needed[:, j], _held_at_zero, (rows, near.basis, directions[:, j]))
+            return where_needed(
+                needed[:, j], lambda tile: _held_at_zero(*tile, which), (rows, near.basis, directions[:, j], loss)
+            )
 
         slopes = np.arange(first, k)
         found = jax.lax.map(test, slopes) if is_traced(needed) else xp.stack([test(j) for j in slopes])
         return cls(xp.concatenate([corrected[:, :first], found.T], axis=1), counted)
 
 
-def _held_at_zero(tile: tuple[Rows, Array, Array]) -> Array:
+def _held_at_zero(rows: Rows, basis: Array, direction: Array, loss: Array, which: Retest) -> Array:
     """Test the coefficient that is a multiple of `direction` (B, r), a unit vector in the orthonormal `basis`."""
-    rows, basis, direction = tile
     xp = namespace(direction)
     design = dot(rows.columns, basis)
     column = dot(design, direction[..., None])[..., 0]
@@ -83,6 +85,8 @@ def _held_at_zero(tile: tuple[Rows, Array, Array]) -> Array:
 
     mean = (rows.weights * rows.y).sum(1, keepdims=True) / rows.weights.sum(1, keepdims=True)
     eta = rows.refit(rows.family.eta_of(xp.broadcast_to((rows.y + mean) / 2, column.shape)))
-    test = CountScore.of(rows, rows.terms(eta), column)
+    test = CountScore.of(rows, terms := rows.terms(eta), column)
+    if which == "lr":
+        return xp.sign(test.score) * xp.sqrt(xp.maximum(2 * ((rows.weights * terms.loss).sum(1) - loss), 1e-12))
     notable = abs(test.score) > 1
     return masked(notable, test.deviate(notable), test.score)

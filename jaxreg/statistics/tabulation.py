@@ -95,7 +95,9 @@ def tabulate(
         # The other members keep their shared weights, which are far faster.
         if outliers is not None and len(pending := np.flatnonzero(outliers.any(1))):
             found = jax.tree.map(np.array, found)
-            put(found, pending, in_two_passes(without(problem.select(pending), outliers[pending]), layout.only(pending)))
+            put(
+                found, pending, in_two_passes(without(problem.select(pending), outliers[pending]), layout.only(pending))
+            )
     solution, (figures, retests) = found
     fit = kind.from_solution(solution, problem, schema)
     return Tables.of(method.report(fit, figures, weighted=is_weighted(problem.weights)), retests, outliers)
