@@ -167,15 +167,13 @@ def moderate(problem: Problem, schema: Schema, layout: Stack) -> Moderated:
     if len(members):
         suspects, rest, odds = each(weigh_the_rest, members)
         n_counts = xp.broadcast_to(problem.weights > 0, outliers.shape).sum(1) @ (evidence.mean > 0).astype(odds.dtype)
-        cleaned = evidence
+        raw, first_params = evidence, prior.params
         for _ in range(2):  # The wild counts widened the first prior, and so some of them passed for ordinary.
             wild = are_wild(odds, prior.posterior(rest), n_counts)
-            if not (route.traced or wild.any()):
-                break
-            cleaned = jax.tree.map(lambda whole, own, wild=wild: _updated(whole, members, own, wild), evidence, rest)
+            evidence = _Evidence(*(_updated(whole, members, own, wild) for whole, own in zip(raw, rest, strict=True)))
             outliers = _updated(xp.zeros_like(outliers), members, suspects, wild)
-            prior = _Prior.of(cleaned, problem.n_rows, prior.params)
-        evidence = cleaned
+            params = _Prior.of(evidence, problem.n_rows, prior.params).params if route.traced or wild.any() else 0
+            prior = prior._replace(params=xp.where(wild.any(), params, first_params))
 
     def conclude(members: Array) -> tuple[Array, ...]:
         own, dispersions = _Evidence(*(part[members] for part in evidence)), xp.exp(prior.grid)[None]

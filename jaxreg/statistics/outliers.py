@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.arrays import Array, iterate, namespace, replaced, special
+from jaxreg.arrays import Array, iterate, namespace
 from jaxreg.linalg.products import dot
 from jaxreg.models.families.negative_binomial import NegativeBinomial
-from jaxreg.statistics.scores import Rows
-from jaxreg.statistics.terms import terms_at
+from jaxreg.statistics.scores import Rows, count_loss
 
 MIN_DEVIANCE = 4.0  # of a suspect, beyond the `2 * log(n)` that the worst of n ordinary counts reaches
 TREND_DF = 8  # the weight of the trend against a response's own robust spread
@@ -46,23 +45,23 @@ def worst_count(rows: Rows, dispersion: Array) -> tuple[Array, Array]:
     squares, noise = residuals * residuals / spare, xp.exp(-fitted - rows.offset)
 
     # Where the design cannot tell which of two counts is wild, as in an arm of two, it is the one far from the rest.
-    apart = xp.square(logs - _median(logs, seen)[:, None])
+    n = seen.sum(1).astype(logs.dtype)
+    apart = xp.square(logs - ((logs * seen).sum(1) / n)[:, None])
     badness = xp.where(seen & (leverage < MAX_LEVERAGE), (squares + apart / 10) / (noise + dispersion[:, None]), -1)
     places = badness.argmax(1)[:, None]
 
     def worst(values: Array) -> Array:
         return xp.take_along_axis(xp.broadcast_to(values, badness.shape), places, 1)[:, 0]
 
-    n = seen.sum(1).astype(logs.dtype)
     df = n - leverage.sum(1)
     own_df = xp.maximum(df - 4, 0) / 2  # In a smaller design, one count spoils half of the residuals.
-    own = xp.maximum(_median(squares, seen) / MEDIAN_SQUARE - _median(noise, seen), 0)
+    own = xp.maximum(_median(squares, seen) / MEDIAN_SQUARE - (noise * seen).sum(1) / n, 0)
     dispersion = (TREND_DF * dispersion + own_df * own) / (TREND_DF + own_df)
     count, spare = worst(rows.y), worst(spare)
     mean = xp.maximum((count + 0.5) * xp.exp(-worst(residuals) / spare) - 0.5, 0.25)
-    deviance = 2 * _losses(dispersion[:, None], mean[:, None], count[:, None])[:, 0] * spare
+    deviance = 2 * count_loss(dispersion, mean, count) * spare
     suspected = (deviance > 2 * xp.log(n) + MIN_DEVIANCE) & (worst(badness) > 0) & (df > 1.5)
-    return suspected[:, None] & (xp.arange(logs.shape[1])[None] == places), xp.exp(fitted + rows.offset)
+    return suspected[:, None] & (xp.arange(logs.shape[1])[None] == places), 1 / noise
 
 
 def set_aside(rows: Rows, dispersion: Array) -> tuple[Array, Rows, Array, Suspect]:
@@ -86,9 +85,9 @@ def set_aside(rows: Rows, dispersion: Array) -> tuple[Array, Rows, Array, Suspec
     start = (xp.zeros(shape, bool), xp.ones((), bool), xp.zeros(shape, rows.y.dtype))
     suspects, _, guess = iterate(lambda state: state[1], advance, start)
     rest = without(suspects)
-    eta = rest.refit(xp.log(guess) if rows.family.link == "log" else rows.family.eta_of(guess))
+    eta = rest.refit(rows.eta_of(guess))
     terms = rest.terms(eta)
-    places = xp.where(suspects, terms.loss, -1).argmax(1)[:, None]
+    places = xp.where(suspects, count_loss(rest.dispersion, terms.mean, rows.y), -1).argmax(1)[:, None]
     variances = terms.information * _variances(rest, rest.weights * terms.information)
     count, mean, variance = (
         xp.take_along_axis(xp.broadcast_to(part, shape), places, 1)[:, 0] for part in (rows.y, terms.mean, variances)
@@ -107,7 +106,7 @@ def log_odds(suspect: Suspect, dispersions: Array) -> Array:
     pooled = (count + support * mean) / (1 + support)
     dispersions = xp.broadcast_to(dispersions[None], (len(count), len(dispersions)))
     ordinary = NegativeBinomial().given(dispersions).saturated(count, xp.ones_like(count)) - xp.log1p(1 / support) / 2
-    ordinary -= _losses(dispersions, pooled, count) + support * _losses(dispersions, pooled, mean)
+    ordinary -= count_loss(dispersions, pooled, count) + support * count_loss(dispersions, pooled, mean)
     return xp.log(xp.where(count == 0, WILD_ZERO, WILD_DENSITY / (count + 0.5))) - ordinary
 
 
@@ -118,26 +117,15 @@ def are_wild(odds: Array, posterior: Array, n_counts: Array) -> Array:
     ratio = xp.where(xp.isnan(ratio), np.inf, ratio)
     rate = xp.asarray(USUAL_RATE, odds.dtype)
     for _ in range(RATE_STEPS):  # of expectation-maximisation
-        chances = special(xp).expit(xp.log(rate) - xp.log(ratio))
+        chances = rate / (rate + ratio)
         rate = (chances.sum() + USUAL_RATE * USUAL_COUNTS) / (n_counts + USUAL_COUNTS)
-    return chances > CUT
-
-
-CUT = 0.5
+    return chances > 0.5
 
 
 def _variances(rows: Rows, working: Array) -> Array:
     """Return the variance of each row's fitted linear predictor."""
     design = dot(rows.columns, rows.basis(working))
     return namespace(design).einsum("bnr,bnr->bn", design, design)
-
-
-def _losses(dispersion: Array, mean: Array, count: Array) -> Array:
-    """Return half the deviance of each count. The arguments broadcast."""
-    xp = namespace(mean)
-    dispersion, mean, count = xp.broadcast_arrays(dispersion, mean, count)
-    family = replaced(NegativeBinomial(), theta=1 / dispersion.ravel())
-    return terms_at(family, xp.log(mean).reshape(-1, 1), count.reshape(-1, 1)).loss.reshape(mean.shape)
 
 
 def _median(values: Array, seen: Array) -> Array:

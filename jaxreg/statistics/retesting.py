@@ -15,7 +15,7 @@ from jaxreg.models.families.base import ANY
 from jaxreg.solvers.problem import Status
 from jaxreg.statistics.corrections import has_failed
 from jaxreg.statistics.linearised import Linearised
-from jaxreg.statistics.scores import NOTABLE, CountScore, Rows, is_count, where_needed
+from jaxreg.statistics.scores import NOTABLE, CountScore, Rows, count_loss, is_count, where_needed
 from jaxreg.statistics.uncertainty import Method
 
 Retest = Literal["saddlepoint", "lr"]
@@ -53,7 +53,7 @@ class Retests(NamedTuple):
         needed = separated[:, None] & (fit.null_vector == 0)
         z = xp.minimum(abs(fit.filled(0.0).params) / se, MAX_Z)
         columns = dot(dot(directions, near.basis.mT), sample.columns.mT)  # each one's part that the others leave
-        skewness = xp.einsum("bkn,bkn,bkn,bn->bk", columns, columns, columns, near.working)
+        skewness = dot(columns * columns * columns, near.working[..., None])[..., 0]
         needed |= fit.identified & (z > NOTABLE) & (abs(skewness) * z / 6 > MAX_ERROR[which])
         loss = (sample.weights * near.terms.loss).sum(1)
         rows = Rows(fit.family, sample.columns, sample.y, sample.weights, sample.offset)
@@ -84,9 +84,9 @@ def _held_at_zero(rows: Rows, basis: Array, direction: Array, loss: Array, which
     rows = rows._replace(columns=others)
 
     mean = (rows.weights * rows.y).sum(1, keepdims=True) / rows.weights.sum(1, keepdims=True)
-    eta = rows.refit(rows.family.eta_of(xp.broadcast_to((rows.y + mean) / 2, column.shape)))
+    eta = rows.refit(rows.eta_of(xp.broadcast_to((rows.y + mean) / 2, column.shape)))
     test = CountScore.of(rows, terms := rows.terms(eta), column)
     if which == "lr":
-        return xp.sign(test.score) * xp.sqrt(xp.maximum(2 * ((rows.weights * terms.loss).sum(1) - loss), 1e-12))
+        return xp.sign(test.score) * xp.sqrt(xp.maximum(2 * ((rows.weights * count_loss(rows.dispersion, terms.mean, rows.y)).sum(1) - loss), 1e-12))
     notable = abs(test.score) > 1
     return masked(notable, test.deviate(notable), test.score)

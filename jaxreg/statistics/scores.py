@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, iterate, namespace
+from jaxreg.arrays import Array, T, is_traced, masked, namespace
 from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import held
 from jaxreg.models.families.base import Family
@@ -18,7 +18,7 @@ from jaxreg.statistics.terms import Terms, terms_at
 
 MAX_STEPS = 30
 MAX_STEP = 3.0  # in the linear predictor
-NOTABLE = 1.645  # No test at the 10% level rejects below this z, so its exact tail is not worth finding.
+NOTABLE = 1.9  # No test at the 5% level rejects below this z, so its exact tail is not worth finding.
 
 
 class Rows(NamedTuple):
@@ -41,39 +41,69 @@ class Rows(NamedTuple):
         magnitude = xp.zeros((1, self.columns.shape[2], 1), working.dtype)
         return orthonormal(self.columns, xp.nan_to_num(working, posinf=0), magnitude)[0]
 
-    def terms(self, eta: Array) -> Terms:
-        xp = namespace(eta)
-        family = jax.tree.map(lambda leaf: xp.broadcast_to(leaf, (len(eta), *leaf.shape[1:])), self.family)
-        return terms_at(family, eta, self.y)
+    @property
+    def dispersion(self) -> Array:
+        """(B, 1), for counts: their variance is `mean + dispersion * mean**2`."""
+        family = self.family
+        if isinstance(family, NegativeBinomial):
+            return (family.nuisance if family.theta is None else 1 / family.theta)[:, None]
+        return namespace(self.y).full((1, 1), -isinstance(family, Binomial), self.y.dtype)
 
-    def refit(self, eta: Array) -> Array:
-        """Find the linear predictor by Fisher scoring from a guess (B, n); NaN if that does not settle.
+    def terms(self, eta: Array) -> Terms:
+        """Return all but the loss. The usual links of counts have closed forms, for which nothing is compiled."""
+        xp, family = namespace(eta), self.family
+        if not (is_count(family) and family.link in ("log", "logit")):
+            family = jax.tree.map(lambda leaf: xp.broadcast_to(leaf, (len(eta), *leaf.shape[1:])), family)
+            return terms_at(family, eta, self.y)._replace(loss=None)
+        mean = family.mean(eta)
+        inflation = 1 + self.dispersion * mean
+        if family.link == "logit":
+            return Terms(None, mean - self.y, mean * inflation, mean)
+        return Terms(None, (mean - self.y) / inflation, mean / inflation, mean)
+
+    def eta_of(self, mean: Array) -> Array:
+        if self.family.link not in ("log", "logit"):
+            return self.family.eta_of(mean)
+        return namespace(mean).log(mean if self.family.link == "log" else mean / (1 - mean))
+
+    def refit(self, guess: Array) -> Array:
+        """Find the linear predictor by Fisher scoring from a `guess` (B, n); NaN if that does not settle.
 
         These fits are few and start near their ends, so a compiled solver would not repay its compilation. A separated
         one stops near its limit.
         """
-        xp = namespace(eta)
-
-        def scored(rows: Rows, eta: Array) -> tuple[Array, Array]:
-            terms = rows.terms(eta)
-            working = rows.weights * terms.information
-            return rows.offset + rows.fitted(eta - rows.offset + terms.residuals, working), working
-
+        xp = namespace(guess)
+        eta = self._scored(guess)[0]  # The guess need not lie in the model, so this step is taken whole.
         if self.family.quadratic:
-            return scored(self, eta)[0]
-        fixed, tolerance = held(self), float(np.finfo(eta.dtype).eps) ** 0.5
+            return eta
+        moving = xp.ones(len(eta), bool)
+        if xp is np:
+            for _ in range(MAX_STEPS):
+                if len(members := np.flatnonzero(moving)):
+                    eta[members], moving[members] = _picked(self, members)._damped(eta[members])
+        else:
+            fixed = held(self)
+            eta, moving, _ = jax.lax.while_loop(
+                lambda state: state[1].any() & (state[2] < MAX_STEPS),
+                lambda state: (*fixed._damped(state[0]), state[2] + 1),
+                (held(eta), moving, 0),
+            )
+            eta = self._scored(eta)[0]  # One more step carries the derivatives.
+        return masked(~moving, eta)
 
-        def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            eta, _, count = state
-            new, working = scored(fixed, eta)
-            step = xp.where(fixed.weights > 0, new - eta, 0)
-            longest = xp.where(count > 0, abs(step).max(1, keepdims=True), 0)  # the guess need not lie in the model
-            moving = (working * step * step).sum(1) > tolerance * (1 + tolerance * working.sum(1))
-            return eta + step / xp.maximum(longest / MAX_STEP, 1), moving, count + 1
+    def _scored(self, eta: Array) -> tuple[Array, Array]:
+        terms = self.terms(eta)
+        working = self.weights * terms.information
+        return self.offset + self.fitted(eta - self.offset + terms.residuals, working), working
 
-        start = (held(eta), xp.ones(len(eta), bool), xp.zeros((), np.int32))
-        eta, moving, _ = iterate(lambda state: state[1].any() & (state[2] < MAX_STEPS), advance, start)
-        return xp.where(moving[:, None], np.nan, eta if xp is np else scored(self, eta)[0])  # for the derivatives
+    def _damped(self, eta: Array) -> tuple[Array, Array]:
+        """Take a step of limited length, and tell whether each member still moves."""
+        xp, tolerance = namespace(eta), float(np.finfo(eta.dtype).eps) ** 0.5
+        new, working = self._scored(eta)
+        step = new - eta
+        longest = xp.where(self.weights > 0, abs(step), 0).max(1, keepdims=True)
+        moving = (working * step * step).sum(1) > tolerance * (1 + tolerance * working.sum(1))
+        return eta + step / xp.maximum(longest / MAX_STEP, 1), moving
 
     def adjusted(self, column: Array, working: Array) -> Array:
         """Return the part of `column` (B, n) that the others do not explain; NaN if that is only rounding."""
@@ -96,11 +126,7 @@ class CountScore(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows, terms: Terms, column: Array) -> "CountScore":
-        xp, family = namespace(column), rows.family
-        if isinstance(family, NegativeBinomial):
-            dispersion = (family.nuisance if family.theta is None else 1 / family.theta)[:, None]
-        else:
-            dispersion = xp.full((1, 1), -isinstance(family, Binomial), column.dtype)
+        xp, dispersion = namespace(column), rows.dispersion
         working = rows.weights * terms.information
         column = rows.adjusted(column, working)
         column = column / xp.sqrt((working * column * column).sum(1, keepdims=True))
@@ -124,6 +150,13 @@ def is_count(family: Family) -> bool:
     return isinstance(family, Binomial | Poisson | NegativeBinomial)
 
 
+def count_loss(dispersion: Array, mean: Array, count: Array) -> Array:
+    """Return half the deviance of negative binomial counts, in closed form. The arguments broadcast."""
+    xp = namespace(dispersion, mean, count)
+    own = count * xp.log(xp.where(count > 0, count, 1) / xp.where(count > 0, mean, 1))
+    return own - (count + 1 / dispersion) * xp.log1p(dispersion * (count - mean) / (1 + dispersion * mean))
+
+
 def where_needed(needed: Array, function: Callable[[Any], Array], tile: Any) -> Array:
     """Apply a function to the members of a `tile` for which it is `needed` (B,), and give the others NaN.
 
@@ -143,10 +176,12 @@ def where_needed(needed: Array, function: Callable[[Any], Array], tile: Any) -> 
         return jax.lax.cond(needed.any(), apply, lambda: jax.numpy.asarray(blank))
     results = np.array(blank)
     if len(members := np.flatnonzero(np.asarray(needed))):
-        results[members] = function(
-            jax.tree.map(lambda leaf: np.asarray(leaf)[members if len(leaf) > 1 else ...], tile)
-        )
+        results[members] = function(_picked(tile, members))
     return xp.asarray(results)
+
+
+def _picked(tile: T, members: np.ndarray) -> T:
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[members if len(leaf) > len(members) else ...], tile)
 
 
 def _times(vectors: Array, matrices: Array) -> Array:

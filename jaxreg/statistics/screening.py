@@ -63,12 +63,15 @@ def corrected(effects: Effects, near: Linearised, candidates: Candidates, method
     if not len(members):
         return xp.full(len(effects), np.nan, route.dtype)
 
+    whole = not route.traced and len(sample.places) == candidates.source.shape[0]
+
     def work(places: Array) -> Array:
         chosen = members[places]
-        column = route.cast(candidates.take(chosen).T[:, sample.places].copy())
+        own = candidates.take(chosen)
+        column = route.cast((own if whole else own[sample.places]).T.copy())
         return where_needed(notable[chosen], retest, _Tile(column, statistics[chosen], *shared))
 
-    found = Stack(len(members), route).walk(work, 4 * max(len(sample.y), 2048))
+    found = Stack(len(members), route).walk(work, 2 * max(len(sample.y), 4096))
     if route.traced:
         return found
     deviates = np.full(len(effects), np.nan, route.dtype)
