@@ -39,7 +39,7 @@ def test_candidates_are_a_loop_of_infer(name):
 
 def test_wald_and_score_tests_are_statsmodels():
     X, y = simulate("binomial")
-    wald, score = (scan(LOGISTIC, X, y, DOSES, test=test) for test in (None, "score"))
+    wald, score = (scan(LOGISTIC, X, y, DOSES, test=test) for test in ("wald", "score"))
     null = sm.GLM(y, sm.add_constant(X), sm.families.Binomial()).fit(tol=1e-12)
     for j, doses in enumerate(DOSES.T):
         peer = sm.Logit(y, np.column_stack([null.model.exog, doses])).fit(disp=0)

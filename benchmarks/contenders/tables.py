@@ -34,7 +34,7 @@ def with_jaxreg(job: Job) -> Run:
 
 
 def reference(job: Job) -> np.ndarray:
-    """By statsmodels; for genes, at jaxreg's thetas and dispersions."""
+    """By statsmodels; for genes, at jaxreg's thetas and dispersions, and without its outliers."""
     import statsmodels.api as sm
 
     if job.kind == "scan":
@@ -49,7 +49,9 @@ def reference(job: Job) -> np.ndarray:
 
     def fit(i: int) -> tuple[float, float]:
         family = sm.families.NegativeBinomial(alpha=1 / tables.fit.theta[i])
-        result = sm.GLM(job.y[i], job.design, family, exposure=job.extra).fit(tol=1e-12, scale=tables.dispersion[i])
+        kept = ~tables.outliers[i]
+        peer = sm.GLM(job.y[i, kept], job.design[kept], family, exposure=job.extra[kept])
+        result = peer.fit(tol=1e-12, scale=tables.dispersion[i])
         return result.params[-1], result.bse[-1]
 
     return np.array([fit(i) for i in range(job.checked)])

@@ -162,7 +162,7 @@ def moderate(problem: Problem, schema: Schema, layout: Stack) -> Moderated:
 
     members, outliers = everyone, xp.zeros((layout.size, problem.n_rows), bool)
     if not route.traced:
-        suspected = each(lambda _, rows, members: worst_count(rows, usual[members])[0].any(1), everyone)
+        suspected = each(lambda _, rows, members: worst_count(rows, usual[members]).any(1), everyone)
         members = xp.flatnonzero(suspected & (evidence.mean > 0))
     if len(members):
         suspects, rest, odds = each(weigh_the_rest, members)

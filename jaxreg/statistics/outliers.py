@@ -5,13 +5,17 @@ count explains it better than that response's distribution does, at any dispersi
 How common wild counts are is learned from all the responses, so that clean data lose next to none.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxreg.arrays import Array, iterate, namespace
+from jaxreg.fitting.layouts import Layout
 from jaxreg.linalg.products import dot
 from jaxreg.models.families.negative_binomial import NegativeBinomial
+from jaxreg.solvers.problem import Problem, Solution
+from jaxreg.solvers.sample import Sample
 from jaxreg.statistics.scores import Rows, count_loss
 
 MIN_DEVIANCE = 4.0  # of a suspect, beyond the `2 * log(n)` that the worst of n ordinary counts reaches
@@ -22,6 +26,7 @@ MEDIAN_SQUARE = 0.455  # of a normal variate
 WILD_ZERO, WILD_DENSITY = 0.25, 0.06
 USUAL_RATE, USUAL_COUNTS = 1e-3, 500  # what is assumed of wild counts before any response is seen
 RATE_STEPS = 20
+LEAST_MEAN = 1e-6  # A smaller one is on its way to 0, in a fit that is separated.
 
 
 class Suspect(NamedTuple):
@@ -32,8 +37,8 @@ class Suspect(NamedTuple):
     support: Array  # how many such counts the mean is as good as
 
 
-def worst_count(rows: Rows, dispersion: Array) -> tuple[Array, Array]:
-    """Mark each response's worst count (B, n), if it is a suspect. Return the log-linear fit of the means too.
+def worst_count(rows: Rows, dispersion: Array) -> Array:
+    """Mark each response's worst count (B, n), if it is a suspect.
 
     `dispersion` (B,) is what the trend expects. Logarithms keep a wild count from dragging its neighbours' fits far.
     """
@@ -61,7 +66,7 @@ def worst_count(rows: Rows, dispersion: Array) -> tuple[Array, Array]:
     mean = xp.maximum((count + 0.5) * xp.exp(-worst(residuals) / spare) - 0.5, 0.25)
     deviance = 2 * count_loss(dispersion, mean, count) * spare
     suspected = (deviance > 2 * xp.log(n) + MIN_DEVIANCE) & (worst(badness) > 0) & (df > 1.5)
-    return suspected[:, None] & (xp.arange(logs.shape[1])[None] == places), 1 / noise
+    return suspected[:, None] & (xp.arange(logs.shape[1])[None] == places)
 
 
 def set_aside(rows: Rows, dispersion: Array) -> tuple[Array, Rows, Array, Suspect]:
@@ -75,17 +80,15 @@ def set_aside(rows: Rows, dispersion: Array) -> tuple[Array, Rows, Array, Suspec
     def without(suspects: Array) -> Rows:
         return rows._replace(weights=xp.where(suspects, 0, rows.weights))
 
-    def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def advance(state: tuple[Array, Array]) -> tuple[Array, Array]:
         suspects = state[0]
-        new, mean = worst_count(without(suspects), dispersion)
-        new &= (suspects.sum(1) < most)[:, None]
-        return suspects | new, new.any(), mean
+        new = worst_count(without(suspects), dispersion) & (suspects.sum(1) < most)[:, None]
+        return suspects | new, new.any()
 
     shape = (len(dispersion), rows.y.shape[1])
-    start = (xp.zeros(shape, bool), xp.ones((), bool), xp.zeros(shape, rows.y.dtype))
-    suspects, _, guess = iterate(lambda state: state[1], advance, start)
+    suspects = iterate(lambda state: state[1], advance, (xp.zeros(shape, bool), xp.ones((), bool)))[0]
     rest = without(suspects)
-    eta = rest.refit(rows.eta_of(guess))
+    eta = rest.refit(rest.guess())
     terms = rest.terms(eta)
     places = xp.where(suspects, count_loss(rest.dispersion, terms.mean, rows.y), -1).argmax(1)[:, None]
     variances = terms.information * _variances(rest, rest.weights * terms.information)
@@ -120,6 +123,28 @@ def are_wild(odds: Array, posterior: Array, n_counts: Array) -> Array:
         chances = rate / (rate + ratio)
         rate = (chances.sum() + USUAL_RATE * USUAL_COUNTS) / (n_counts + USUAL_COUNTS)
     return chances > 0.5
+
+
+def solve_without(problem: Problem, outliers: Array, layout: Layout, solve: Callable[[Problem], Solution]) -> Solution:
+    """Fit the members without their `outliers` (B, n), by the program that was compiled for shared weights.
+
+    A count that equals the mean which the others give it has no effect on the fit, so such counts stand in.
+    """
+
+    def imputed(tile: Problem, members: Array) -> Array:
+        sample = Sample.of(tile, tile=True)
+        places = np.broadcast_to(sample.places, (len(members), tile.n_rows))
+        wild = np.take_along_axis(outliers[members], places, 1)
+        rows = Rows(tile.family, sample.columns, sample.y, np.where(wild, 0, sample.weights), sample.offset)
+        guess = rows.guess()
+        eta = rows.refit(guess)
+        mean = rows.family.mean(np.where(np.isnan(eta), guess, eta))
+        mean = np.where(mean > LEAST_MEAN, mean, 0)
+        return np.where(outliers[members], np.take_along_axis(mean, places.argsort(1), 1), tile.y)
+
+    solution = solve(problem.replace(y=layout.map(imputed, problem)))
+    weights = np.broadcast_to(problem.weights, outliers.shape)
+    return solution._replace(objective=solution.objective * weights.sum(1) / np.where(outliers, 0, weights).sum(1))
 
 
 def _variances(rows: Rows, working: Array) -> Array:

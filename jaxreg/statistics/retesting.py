@@ -83,10 +83,11 @@ def _held_at_zero(rows: Rows, basis: Array, direction: Array, loss: Array, which
     others = xp.where(axis[:, None], 0, design - dot(design, normal[..., None]) * normal[:, None])
     rows = rows._replace(columns=others)
 
-    mean = (rows.weights * rows.y).sum(1, keepdims=True) / rows.weights.sum(1, keepdims=True)
-    eta = rows.refit(rows.eta_of(xp.broadcast_to((rows.y + mean) / 2, column.shape)))
+    eta = rows.refit(xp.broadcast_to(rows.guess(), column.shape))
     test = CountScore.of(rows, terms := rows.terms(eta), column)
     if which == "lr":
-        return xp.sign(test.score) * xp.sqrt(xp.maximum(2 * ((rows.weights * count_loss(rows.dispersion, terms.mean, rows.y)).sum(1) - loss), 1e-12))
+        return xp.sign(test.score) * xp.sqrt(
+            xp.maximum(2 * ((rows.weights * count_loss(rows.dispersion, terms.mean, rows.y)).sum(1) - loss), 1e-12)
+        )
     notable = abs(test.score) > 1
     return masked(notable, test.deviate(notable), test.score)

@@ -61,10 +61,14 @@ class Rows(NamedTuple):
             return Terms(None, mean - self.y, mean * inflation, mean)
         return Terms(None, (mean - self.y) / inflation, mean / inflation, mean)
 
-    def eta_of(self, mean: Array) -> Array:
-        if self.family.link not in ("log", "logit"):
-            return self.family.eta_of(mean)
-        return namespace(mean).log(mean if self.family.link == "log" else mean / (1 - mean))
+    def guess(self) -> Array:
+        """Return a linear predictor to start from: that of means halfway between each response and their average."""
+        xp, link = namespace(self.y), self.family.link
+        average = (self.weights * self.y).sum(1, keepdims=True) / self.weights.sum(1, keepdims=True)
+        mean = xp.maximum(xp.where(self.weights > 0, (self.y + average) / 2, average), 1e-10)
+        if link in ("log", "logit"):
+            return xp.log(mean if link == "log" else mean / (1 - mean))
+        return self.family.eta_of(mean)
 
     def refit(self, guess: Array) -> Array:
         """Find the linear predictor by Fisher scoring from a `guess` (B, n); NaN if that does not settle.

@@ -97,7 +97,7 @@ def _on_its_own_rows(tile: _Tile, *, intercept: bool) -> _Tile:
 def _by_counts(tile: _Tile) -> Array:
     test = CountScore.of(tile.rows, tile.terms, tile.column)
     doubtful = _in_doubt(test.score, tile.statistic, *test.cumulants())
-    return _or_plain(test.deviate(doubtful), test.score, tile.statistic)
+    return _settled(test.deviate(doubtful), test.score, tile.statistic)
 
 
 def _by_residuals(tile: _Tile) -> Array:
@@ -118,7 +118,7 @@ def _by_residuals(tile: _Tile) -> Array:
     else:  # a sandwich allows for any distribution, given rows enough
         doubtful = (fourth > 1 / MIN_CARRIERS) | (xp.isnan(tile.statistic) & (abs(score) > NOTABLE))
     found = where_needed(doubtful, lambda own: resampled_deviate(*own, pool), (score, multipliers, counts))
-    return _or_plain(found, score, tile.statistic)
+    return _settled(found, score, tile.statistic)
 
 
 def _exchangeable(rows: Rows, terms: Terms, counts: Array) -> tuple[Array, Array]:
@@ -140,7 +140,8 @@ def _in_doubt(score: Array, statistic: Array, skewness: Array, kurtosis: Array) 
     return ~(error <= MAX_ERROR * z) & (z > NOTABLE) & xp.isfinite(score)
 
 
-def _or_plain(found: Array, score: Array, statistic: Array) -> Array:
-    """Give the plain score to a candidate that has neither a corrected deviate nor a statistic of its own."""
+def _settled(found: Array, score: Array, statistic: Array) -> Array:
+    """Keep a statistic that proved accurate, and give the plain score to a candidate that has nothing else."""
     xp = namespace(found)
+    found = masked(~(abs(found - statistic) <= MAX_ERROR * abs(found)), found)
     return xp.where(xp.isnan(found), masked(xp.isnan(statistic), score), found)

@@ -58,7 +58,7 @@ def scan_stacked(
         if test == "score":
             return score(own, infer(xp.zeros_like(own), method, weights=weights), weights)
         full = infer(own, method, weights=weights)
-        effects = full.contrast(schema.names[-1])
+        effects = dataclasses.replace(full.contrast(schema.names[-1]), counted=None)  # as the shared route's are
         if test == "wald":
             return effects
         chi2 = likelihood_ratio(infer(xp.zeros_like(own), method, weights=weights), full).statistic

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxreg.arrays import Array, put, replaced
 from jaxreg.backend import check_room
-from jaxreg.fitting.layouts import Layout, Partition
+from jaxreg.fitting.layouts import Layout, Partition, Stack
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.tiles import result_numbers
 from jaxreg.inputs.schema import Schema
@@ -16,11 +16,15 @@ from jaxreg.solvers.direct import is_direct, least_squares
 from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.statistics.likelihood import null_intercepts
 from jaxreg.statistics.linearised import Linearised
+from jaxreg.statistics.outliers import solve_without
 from jaxreg.statistics.retesting import Retest, Retests
 from jaxreg.statistics.tables import Tables
 from jaxreg.statistics.uncertainty import Figures, Method
 
 MAX_WIDE_CELLS = 2**26  # of the covariances' roots, for a batch whose members have more coefficients than rows
+
+Solve = Callable[[Problem, Layout], Solution]
+_Found = tuple[Solution, tuple[Figures, Retests]]
 
 
 def checked_rank(problem: Problem, layout: Layout) -> int:
@@ -46,7 +50,7 @@ def tabulate(
     kind: type[Fit] = Fit,
     *,
     null: bool = True,
-    solve: Callable[[Problem, Layout], Solution] | None = None,
+    solve: Solve | None = None,
     outliers: Array | None = None,
     retest: Retest | None = None,
 ) -> Tables:
@@ -58,25 +62,30 @@ def tabulate(
     xp = layout.route.xp
     clusters = method.covariance.codes(problem.weights)
     sample_of = layout.sampler(problem)
+    retest = None if problem.firth else retest  # whose own tests suit sparse data
 
     def measure(near: Linearised, own: Layout, members: Array, intercepts: Array | None) -> tuple[Figures, Retests]:
         codes = None if clusters is None else own.rows_of(clusters, members, near.sample.y.shape[1])
         figures = method.measure(near, None if intercepts is None else intercepts[members], codes)
         return figures, Retests.of(near, method, retest)
 
-    def in_two_passes(problem: Problem, layout: Layout) -> tuple[Solution, tuple[Figures, Retests]]:
-        solution = solve(problem, layout) if solve else layout.solve(problem)
+    def in_two_passes(problem: Problem, layout: Layout, wild: Array | None = None) -> _Found:
+        def solved(own: Problem, solve: Solve | None = None) -> Solution:
+            plainly = layout.solve if solve is None else lambda own: solve(own, layout)
+            return plainly(own) if wild is None else solve_without(own, wild, layout, plainly)
+
+        solution = solved(problem, solve)
         fit = Fit.from_solution(solution, problem, replaced(schema, members=None))
         intercepts = xp.full((layout.size, fit.family.n_predictors), np.nan, problem.dtype)
-        intercepts = null_intercepts(problem, fit, layout.solve, padded=layout.route.on_host) if null else intercepts
+        intercepts = null_intercepts(problem, fit, solved, padded=layout.route.on_host) if null else intercepts
 
         def work(tile: Problem, members: Array) -> tuple[Figures, Retests]:
             near = Linearised.at(fit[members], sample_of(tile, method.repeats), max_rank)
             return measure(near, layout, members, intercepts)
 
-        return solution, layout.map(work, problem)
+        return solution, layout.map(work, problem if wild is None else without(problem, wild))
 
-    def in_one_pass(tile: Problem, members: Array) -> tuple[Solution, tuple[Figures, Retests]]:
+    def in_one_pass(tile: Problem, members: Array) -> _Found:
         solution, eta, basis = least_squares(sample := sample_of(tile, method.repeats))
         near = Linearised.direct(Fit.from_solution(solution, tile, schema), sample, eta, basis)
         return solution, measure(near, layout, members, None)
@@ -94,10 +103,9 @@ def tabulate(
         found = in_two_passes(problem, layout)
         # The other members keep their shared weights, which are far faster.
         if outliers is not None and len(pending := np.flatnonzero(outliers.any(1))):
-            found = jax.tree.map(np.array, found)
-            put(
-                found, pending, in_two_passes(without(problem.select(pending), outliers[pending]), layout.only(pending))
-            )
+            found, pending = jax.tree.map(np.array, found), np.resize(pending, max(len(pending), 2))  # 1 looks shared
+            rest = Stack(len(pending), layout.route, like=layout.size)
+            put(found, pending, in_two_passes(problem.select(pending), rest, outliers[pending]))
     solution, (figures, retests) = found
     fit = kind.from_solution(solution, problem, schema)
     return Tables.of(method.report(fit, figures, weighted=is_weighted(problem.weights)), retests, outliers)

@@ -1,0 +1,87 @@
+"""Moderated tests of genes withstand wild counts, and are as powerful as edgeR's."""
+
+import os
+
+import numpy as np
+import pytest
+import statsmodels.api as sm
+from counts import CHANGED, Study
+
+import jaxreg
+from jaxreg import Model, infer_many
+
+COUNTS = Model(jaxreg.NegativeBinomial())
+
+# The true discoveries of edgeR 3.40.2 at a false discovery rate of 5%, on the counts of `Study.draw`:
+#   genes <- estimateDisp(DGEList(counts, lib.size = depth * mean(colSums(counts))), design)
+#   p.adjust(glmQLFTest(glmQLFit(genes, design, robust = TRUE))$table$PValue, "BH")
+EDGER = {
+    Study(3, 2, level=6.0, floor=0.04): 566,
+    Study(3, 2, 100, level=6.0, floor=0.04): 405,
+    Study(3, 2, level=6.0, spread=0.0): 342,
+    Study(3, 3): 537,
+    Study(3, 4): 745,
+    Study(3, 4, 100): 665,
+    Study(3, 4, 10): 666,
+    Study(3, 4, 0): 665,
+    Study(3, 4, 100, everywhere=True): 233,
+    Study(10, 2): 712,
+    Study(10, 2, 100): 714,
+    Study(10, 2, 10): 700,
+    Study(10, 4, 100): 950,
+}
+if os.environ.get("JAXREG_EXHAUSTIVE"):
+    EDGER |= {
+        Study(3, 2, level=6.0, spread=1.0, floor=0.04): 335,
+        Study(10, 4): 951,
+        Study(10, 2, 0): 703,
+        Study(10, 2, 100, everywhere=True): 717,
+        Study(2, 4): 593,
+        Study(5, 2): 328,
+        Study(5, 2, 100): 283,
+        Study(5, 2, covariates=1): 304,
+        Study(5, 4, 100, covariates=1): 841,
+    }
+
+
+@pytest.mark.parametrize("study", EDGER, ids=lambda study: "-".join(map(str, study)))
+def test_the_false_discovery_rate_holds_with_the_power_of_edger(study):
+    X, counts, depth = study.draw()
+    tables = infer_many(COUNTS, X, counts, exposure=depth, reduced=X[:, :-1])
+    for pvalues, qvalues in ((tables.pvalues[:, -1], tables.qvalues[:, -1]), (tables.lr.pvalue, tables.lr.qvalue)):
+        true, false = (qvalues[:CHANGED] < 0.05).sum(), (qvalues[CHANGED:] < 0.05).sum()
+        assert true >= 0.95 * EDGER[study]
+        assert false <= (expected := 0.05 * (true + false)) + 2 * expected**0.5
+        assert (pvalues[CHANGED:] < 0.05).mean() < 0.07
+    assert study.wild != 1 or tables.outliers.sum() <= 3
+
+
+def test_a_gene_is_fitted_without_its_wild_counts():
+    X, counts, depth = Study(10, 1, 100).draw()
+    counts[:3] = np.random.default_rng(0).poisson(200 * depth, (3, 20))
+    wild = np.zeros((3, 20), bool)
+    wild[0, 3] = wild[1, [0, 2, 7]] = wild[2, 5] = True
+    counts[:3] *= np.where(wild, [[100], [100], [0]], 1)
+    tables = infer_many(COUNTS, X, counts, exposure=depth, reduced=[])
+    np.testing.assert_array_equal(tables.outliers[:3], wild)
+    assert (tables.qvalues[:, 1] < 0.05).sum() <= 1
+    for i, kept in enumerate(~wild):
+        family = sm.families.NegativeBinomial(alpha=1 / tables.fit.theta[i])
+        peer = sm.GLM(counts[i, kept], sm.add_constant(X[kept]), family, exposure=depth[kept])
+        peer, own = peer.fit(tol=1e-12, scale=tables.dispersion[i]), tables[i]
+        np.testing.assert_allclose([own.fit.params, own.se], [peer.params, peer.bse], rtol=1e-4, atol=1e-6)
+        np.testing.assert_allclose(
+            [own.n_rows, own.deviance, own.null_deviance, 2 * own.n_rows * own.fit.objective],
+            [kept.sum(), peer.deviance, peer.null_deviance, peer.deviance],
+            rtol=1e-4,
+        )
+
+
+def test_a_gene_that_is_off_in_one_arm_is_found_and_a_lone_count_is_not():
+    X, counts, depth = Study(3, 1, 100).draw()
+    counts[:3] = [[0, 80, 0, 100, 0, 90], [0, 0, 0, 5000, 0, 0], [0] * 6]
+    tables = infer_many(COUNTS, X, counts, exposure=depth)
+    assert tables.pvalues[0, 1] < 1e-4
+    assert not tables.pvalues[1, 1] < 0.01
+    assert np.isnan(tables.pvalues[2]).all()
+    assert not tables.counted[2]

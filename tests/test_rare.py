@@ -1,0 +1,174 @@
+"""Tests of rare candidates and sparse members hold their level, and agree with exact tails."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+import jaxreg
+from jaxreg import Model, Status, infer_groups, infer_many, scan
+
+N, NULL, CAUSAL = 5050, 5000, 300
+LOGISTIC, COUNTS = Model(jaxreg.Binomial()), Model(jaxreg.Poisson())
+RNG = np.random.default_rng(0)
+X, ILL = RNG.normal(size=(N, 2)), 1.0 * (np.arange(N) < 60)
+RESPONSES = {
+    "few cases": (LOGISTIC, ILL),
+    "probit": (Model(jaxreg.Binomial("probit")), ILL),
+    "a tenth of cases": (LOGISTIC, 1.0 * (RNG.logistic(size=N) < X[:, 0] - 2.5)),
+    "rare events": (COUNTS, RNG.poisson(0.02 * np.exp(X[:, 0] / 2))),
+    "overdispersed": (Model(jaxreg.NegativeBinomial(0.5)), RNG.poisson(RNG.gamma(0.5, 0.1, N))),
+    "skewed": (Model(), X[:, 0] + RNG.lognormal(size=N)),
+    "heavy tails": (Model(), RNG.standard_t(3, N)),
+    "linear probability": (Model(), ILL),
+    "gamma": (Model(jaxreg.Gamma()), RNG.gamma(0.5, np.exp(X[:, 0] / 2))),
+}
+
+
+def variants(y, carriers):
+    """Null variants, and then causal ones, which are 50 times as common where y is in its top 1%."""
+    rng, odds = np.random.default_rng(1), np.where(y >= np.quantile(y, 0.99), 50.0, 1.0)
+    columns = np.arange(NULL + CAUSAL).repeat(1 + rng.poisson(carriers - 1, NULL + CAUSAL))
+    rows = np.where(
+        columns < NULL, rng.integers(N, size=len(columns)), rng.choice(N, len(columns), p=odds / odds.sum())
+    )
+    doses = np.zeros((N, NULL + CAUSAL), np.int8)
+    np.add.at(doses, (rows, columns), 1)
+    return doses
+
+
+def assert_calibrated(null):
+    assert np.isfinite(null.pvalues).all()
+    assert (null.pvalues < 0.05).mean() < 0.06
+    assert (null.pvalues < 0.002).mean() < 0.004
+    assert not (null.qvalues < 0.05).any()
+
+
+def carried(rows, n):
+    return np.isin(np.arange(n), rows)
+
+
+def test_the_default_scan_of_rare_variants_is_as_good_as_fishers_exact_test():
+    doses = variants(ILL, 10)
+    hits, plain = (scan(LOGISTIC, X, ILL, doses, test=test) for test in (None, "wald"))
+    assert_calibrated(hits[:NULL])
+    assert (hits.status == Status.SEPARATED).sum() > 4000
+    np.testing.assert_array_equal([hits.coef, hits.se], [plain.coef, plain.se])
+    exact = 2 * stats.hypergeom.sf((doses[:60, NULL:] > 0).sum(0) - 1, N, 60, (doses[:, NULL:] > 0).sum(0))
+    assert (hits.pvalues[NULL:] < 1e-4).sum() >= 0.95 * (exact < 1e-4).sum() > 100
+    low, high = hits.interval().T
+    assert not (((low > 0) | (high < 0)) & (hits.pvalues > 0.05)).any()
+    # Wald's test has no p-value for a separated variant, which counts as a test all the same.
+    counted = stats.false_discovery_control(np.nan_to_num(plain.pvalues, nan=1))
+    np.testing.assert_allclose(plain.qvalues[plain.ok], counted[plain.ok])
+
+
+@pytest.mark.parametrize("name", RESPONSES)
+def test_the_score_test_holds_its_level_with_ten_carriers(name):
+    model, y = RESPONSES[name]
+    hits = scan(model, X, y, variants(y, 10), test="score")
+    assert_calibrated(hits[:NULL])
+    assert (hits.pvalues[NULL:] < 0.002).mean() > 0.2
+
+
+@pytest.mark.parametrize("name", ["a tenth of cases", "rare events", "skewed"])
+def test_singletons(name):
+    model, y = RESPONSES[name]
+    hits = scan(model, X, y, variants(y, 1), test="score")
+    assert_calibrated(hits[:NULL])
+    assert (hits.pvalues[NULL:] < 0.05).mean() > 2 * (hits.pvalues[:NULL] < 0.05).mean()
+
+
+@pytest.mark.parametrize("name", ["few cases", "skewed"])
+def test_missing_doses(name):
+    model, y = RESPONSES[name]
+    doses = variants(y, 20)[:, NULL - 1000 :]
+    doses[
+        np.random.default_rng(2).random(doses.shape, np.float32) < np.where(y > np.median(y), 0.05, 0.2)[:, None]
+    ] = -1
+    hits = scan(model, X, y, doses, missing_code=-1, test=None if model.family.quadratic else "score")
+    assert_calibrated(hits[:1000])
+    assert (hits.pvalues[1000:] < 0.002).mean() > 0.7
+
+
+def test_far_tails_are_the_exact_mid_p_values():
+    """Up to 10 cases among 10 carriers, which separate the response. 600 cases keep the test's own margin small."""
+    y, cases = 1.0 * (np.arange(N) < 600), np.arange(4, 11)
+    doses = np.column_stack([carried([*range(k), *range(600, 610 - k)], N) for k in cases])
+    law = stats.hypergeom(N, 600, 10)
+    hits = scan(LOGISTIC, None, y, doses, test="score")
+    np.testing.assert_allclose(hits.pvalues, 2 * law.sf(cases) + law.pmf(cases), rtol=0.3)
+
+
+def test_a_skewed_response_gets_the_tail_of_all_permutations():
+    y = np.random.default_rng(0).lognormal(size=1500)
+    order, residuals = np.argsort(-y), y - y.mean()
+    pairs = [(order[i], order[j]) for i, j in ((0, 1), (1, 4), (0, 700), (5, 20), (15, 30))]
+    sums = abs(residuals[:, None] + residuals)
+    exact = [(sums >= abs(residuals[list(pair)].sum())).mean() for pair in pairs]
+    ratios = scan(Model(), None, y, np.column_stack([carried(pair, 1500) for pair in pairs])).pvalues / exact
+    assert (ratios > 0.8).all()
+    assert (ratios < 2.5).all()
+
+
+def test_frequency_weights_are_repeated_rows():
+    rng = np.random.default_rng(0)
+    x, repeats = rng.normal(size=(400, 1)), rng.integers(0, 4, 400)
+    for model, y in ((COUNTS, rng.poisson(0.1, 400)), (Model(), rng.lognormal(size=400))):
+        doses = 1.0 * (rng.random((400, 8)) < np.where(y >= np.quantile(y, 0.95), 0.2, 0.01)[:, None])
+        short = scan(model, x, y, doses, test="score", weights=repeats, weight_kind="frequency")
+        long = scan(model, *(part.repeat(repeats, 0) for part in (x, y, doses)), test="score")
+        assert np.isfinite(short.corrected).sum() > 4
+        np.testing.assert_allclose(short.log_pvalues, long.log_pvalues, rtol=1e-5)
+
+
+def test_a_corrected_scan_has_the_same_values_and_right_gradients_under_jit(x64):
+    rng = np.random.default_rng(0)
+    y = rng.lognormal(size=200)
+    doses = 1.0 * np.column_stack([carried(np.argsort(-y)[[1, 4, 90]], 200), rng.random(200) < 0.3])
+
+    def log_pvalue(y):
+        return scan(Model(), None, y, doses).log_pvalues[0]
+
+    value, gradient = jax.jit(jax.value_and_grad(log_pvalue))(y)
+    step = 1e-6 * rng.normal(size=200)
+    np.testing.assert_allclose(value, log_pvalue(y), rtol=1e-6)
+    np.testing.assert_allclose(2 * gradient @ step, log_pvalue(y + step) - log_pvalue(y - step), rtol=0.05)
+
+
+def test_many_responses_to_a_rare_exposure():
+    rng, exposed = np.random.default_rng(0), 1.0 * (np.arange(500) < 10)
+    rates = 0.02 * np.where((np.arange(2200) >= 2000)[:, None] & (exposed > 0), 30, 1)
+    Y = rng.poisson(rates)
+    tables = infer_many(COUNTS, exposed, Y)
+    effects = tables.contrast("x0")
+    np.testing.assert_array_equal([effects.pvalues, effects.qvalues], [tables.pvalues[:, 1], tables.qvalues[:, 1]])
+    np.testing.assert_array_equal(tables.contrast({"x0": -2}).statistics, -effects.statistics)
+    assert_calibrated(effects[:2000])
+    assert (effects.pvalues[2000:] < 0.002).mean() > 0.8
+    # Given their total, the events among the exposed are binomial.
+    law, events = stats.binom(Y[2000:].sum(1), 0.02), Y[2000:, :10].sum(1)
+    mid_p = 2 * law.sf(events) + law.pmf(events)
+    assert np.median(abs(stats.norm.isf(mid_p / 2) / effects.statistics[2000:] - 1)) < 0.2
+    joint = tables.wald("x0")
+    counted = stats.false_discovery_control(np.nan_to_num(joint.pvalue, nan=1))
+    np.testing.assert_allclose(joint.qvalue[tables.fit.ok], counted[tables.fit.ok])
+
+
+def test_every_table_of_two_by_two_in_groups():
+    """Each group is one outcome of 8 exposed rows and 120 others, so the level is summed exactly."""
+    outcomes = np.array(list(itertools.product(range(9), range(1, 26))))
+    y = np.hstack([np.arange(8) < outcomes[:, :1], np.arange(120) < outcomes[:, 1:]])
+    exposed = np.tile(1.0 * (np.arange(128) < 8), len(y))
+    tables = infer_groups(LOGISTIC, exposed, 1.0 * y.ravel(), groups=np.arange(len(y)).repeat(128))
+    assert np.isfinite(pvalues := tables.pvalues[:, 1]).all()
+
+    def rejected(level, exposed_rate, rate):
+        chances = stats.binom.pmf(outcomes[:, 0], 8, exposed_rate) * stats.binom.pmf(outcomes[:, 1], 120, rate)
+        return chances[pvalues < level].sum()
+
+    for rate, level in itertools.product((0.02, 0.05, 0.1), (0.05, 1e-3, 1e-5)):
+        assert rejected(level, rate, rate) < level
+    assert rejected(0.05, 0.5, 0.05) > 0.8
