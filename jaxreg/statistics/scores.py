@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array, T, is_traced, masked, namespace
@@ -169,15 +170,12 @@ def where_needed(needed: Array, function: Callable[[Any], Array], tile: Any) -> 
     xp, leaves = namespace(needed), jax.tree.leaves(tile)
     blank = xp.full(len(needed), np.nan, xp.result_type(*leaves))
     if is_traced((needed, tile)):
-        # The others' numbers may be NaN, and must stay out of the gradients of what all the members share.
-        def guarded(leaf: Array) -> Array:
-            wanted = needed.reshape(-1, *(1,) * (leaf.ndim - 1))
-            return jax.numpy.where(wanted, leaf, held(leaf)) if is_traced(leaf) else jax.numpy.asarray(leaf)
-
-        def apply() -> Array:
-            return jax.numpy.where(needed, function(jax.tree.map(guarded, tile)), blank)
-
-        return jax.lax.cond(needed.any(), apply, lambda: jax.numpy.asarray(blank))
+        # The others' numbers may be NaN, which would spoil the gradients of what all share. So a copy stands in.
+        members = jnp.where(needed, jnp.arange(len(needed)), jnp.argmax(needed))
+        copies = jax.tree.map(lambda leaf: jnp.asarray(leaf)[members if len(leaf) > 1 else ...], tile)
+        return jax.lax.cond(
+            needed.any(), lambda: jnp.where(needed, function(copies), blank), lambda: jnp.asarray(blank)
+        )
     results = np.array(blank)
     if len(members := np.flatnonzero(np.asarray(needed))):
         results[members] = function(_picked(tile, members))

@@ -1,0 +1,154 @@
+"""What many responses say of their negative binomial dispersions, `1 / theta`, by empirical Bayes.
+
+Each response's likelihood has Cox and Reid's adjustment for its coefficients. The prior of the log dispersion is
+Student's, about a trend in the mean count, and is fitted by marginal likelihood.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.arrays import Array, fresh, iterate, masked, namespace
+from jaxreg.fitting.programs import limited_jit, run
+from jaxreg.linalg.designs import OwnDesigns, SharedDesign
+from jaxreg.linalg.inverse import diagonal, identity_like, inverse_factor
+from jaxreg.linalg.products import apply, dot, total
+from jaxreg.models.families.negative_binomial import NegativeBinomial
+from jaxreg.solvers.objective import rows as objective
+from jaxreg.statistics.scores import Rows
+
+GRID = np.linspace(-14.4, 4.0, 24)  # of the log dispersion; a spline fills in between
+KNOTS = np.arange(-2.0, 13.0, 1.0)  # of the trend, in the log of the mean count
+TAIL_DF = 8  # of the prior, so that a response unlike the rest keeps its own dispersion
+# What is assumed before any response is seen, and so decides the prior of a handful.
+USUAL_LEVEL, LEVEL_SPREAD, KNOT_SPREAD = math.log(0.1), 3.0, 0.5
+USUAL_SPREAD, SCALE_SPREAD = 1.5, 0.5  # the second is of the first's logarithm
+MAX_TEACHERS = 4096  # responses that the prior is fitted to
+MAX_STEPS = 60
+
+
+class Evidence(NamedTuple):
+    loglik: Array  # (B, len(GRID)), of which the greatest is 0
+    mean: Array  # of the counts; 0 for a response that says nothing
+    noise: Array  # Poisson's part of the variance of a typical count's logarithm
+
+    @classmethod
+    def of(cls, rows: Rows, eta: Array, fitted: Array) -> "Evidence":
+        xp = namespace(eta)
+        parts = fresh((rows.columns, eta, *(xp.broadcast_to(part, eta.shape) for part in (rows.y, rows.weights))))
+        loglik = xp.asarray(run(_adjusted_likelihoods, NegativeBinomial(link=rows.family.link), *parts))
+        mean = (rows.weights * rows.y).sum(1) / rows.weights.sum(1)
+        sound = fitted & xp.isfinite(loglik).all(1) & (mean > 0)
+        floored = xp.maximum(rows.family.mean(eta), mean[:, None] / 4)  # or an arm without counts would be all noise
+        noise = xp.exp(-(rows.weights * xp.log(floored)).sum(1) / rows.weights.sum(1))
+        return cls(
+            masked(sound, loglik - loglik.max(1, keepdims=True), 0), masked(sound, mean, 0), masked(sound, noise, 1)
+        )
+
+
+class Prior(NamedTuple):
+    params: Array  # the trend at its knots, and the log of the scale
+    grid: Array  # of the log dispersion
+    spline: Array  # from `GRID` to that
+
+    @classmethod
+    def of(cls, evidence: Evidence, n_rows: int, start: Array | None = None) -> "Prior":
+        xp, size = namespace(evidence.mean), len(evidence.mean)
+        # Fine enough for the narrowest posterior that so many rows can give.
+        grid = np.linspace(GRID[0], GRID[-1], min(max(round(n_rows**0.5 / 2), 5), 64) * (len(GRID) - 1) + 1)
+        grid, spline = (xp.asarray(part, evidence.mean.dtype) for part in (grid, _cubic()(grid).T))
+        chosen = xp.argsort(-evidence.mean, stable=True)
+        reach = xp.maximum((evidence.mean > 0).sum(), count := min(size, MAX_TEACHERS))
+        chosen = chosen[(xp.arange(count) * (reach / count)).astype(np.int32)]
+        likelihoods = _likelihoods(evidence.loglik[chosen], spline)
+        return cls(_fit_prior(likelihoods, evidence.mean[chosen], grid, start), grid, spline)
+
+    def trend(self, mean: Array) -> Array:
+        return namespace(mean).exp(dot(_hats(mean), self.params[:-1]))
+
+    def posterior(self, evidence: Evidence) -> Array:
+        prior = _prior(self.params, _hats(evidence.mean), self.grid)[0]
+        return _normalised(_likelihoods(evidence.loglik, self.spline) * prior)
+
+
+@limited_jit
+def _adjusted_likelihoods(family: NegativeBinomial, columns: Array, eta: Array, y: Array, weights: Array) -> Array:
+    """At each point of the grid. One Newton step from `eta` stands in for the fit at that dispersion."""
+    if len(columns) == 1:
+        design: SharedDesign | OwnDesigns = SharedDesign.for_many(columns[0], pairs=True)
+        eta, y, weights = eta.T, y.T, weights.T
+    else:
+        design = OwnDesigns(columns.mT).with_pairs()
+    y, axis = jnp.broadcast_to(y, eta.shape), design.row_axis
+    # It stands for directions that the data leave open, as where every count of one arm is 0.
+    ridge = jnp.finfo(eta.dtype).eps ** 0.6 * weights.sum(axis)
+
+    def evaluate(dispersion: Array) -> tuple[Array, Array]:
+        rows = objective.Rows(family.given(dispersion[None]), design, y, weights, eta)
+        information = design.gram(weights * family.given(dispersion).information(eta))
+        factor = inverse_factor(information + identity_like(information) * ridge[None, None])
+        step = apply(factor.swapaxes(0, 1), design.transposed_times(weights * rows.each("slope", eta)))
+        slope = -dispersion * total(weights * rows.each("nuisance_slope", eta), axis)
+        return slope, (jnp.square(step) / 2 + jnp.log(diagonal(factor))).sum(0)
+
+    # The likelihood is the integral of its slope, which is far quicker to evaluate.
+    slopes, adjustments = jax.lax.map(evaluate, jnp.exp(jnp.asarray(GRID, eta.dtype)))
+    return dot(slopes.T, jnp.asarray(_cubic().antiderivative()(GRID).T, eta.dtype)) + adjustments.T
+
+
+def _cubic() -> Any:
+    """The weights by which a spline interpolates values on the grid."""
+    from scipy.interpolate import CubicSpline  # slow to import
+
+    return CubicSpline(GRID, np.eye(len(GRID)))
+
+
+def _likelihoods(loglik: Array, spline: Array) -> Array:
+    fine = dot(loglik, spline)
+    return namespace(fine).exp(fine - fine.max(1, keepdims=True))
+
+
+def _hats(mean: Array) -> Array:
+    """The weights (B, knots) that interpolate the trend."""
+    xp = namespace(mean)
+    place = xp.clip(xp.log(xp.maximum(mean, 1e-9)), KNOTS[0], KNOTS[-1])
+    return xp.maximum(1 - abs(place[:, None] - xp.asarray(KNOTS, mean.dtype)[None]) / float(KNOTS[1] - KNOTS[0]), 0)
+
+
+def _prior(params: Array, hats: Array, grid: Array) -> tuple[Array, Array, Array]:
+    """On the grid, and the slopes of its logarithm in its centre and in the last of `params`, the log of its scale."""
+    xp = namespace(params)
+    z = (grid[None] - dot(hats, params[:-1])[:, None]) * xp.exp(-params[-1])
+    shrink = TAIL_DF / (TAIL_DF + z * z)
+    pull = (1 + 1 / TAIL_DF) * shrink * z
+    return _normalised(shrink ** ((TAIL_DF + 1) / 2)), pull * xp.exp(-params[-1]), pull * z
+
+
+def _fit_prior(likelihoods: Array, mean: Array, grid: Array, start: Array | None) -> Array:
+    """By scoring, with the outer products of the responses' scores for the information."""
+    xp, hats, k = namespace(mean), _hats(mean), len(KNOTS)
+    rises = np.diff(np.eye(k), axis=0) / KNOT_SPREAD
+    penalty = np.pad(rises.T @ rises + 1 / (k * LEVEL_SPREAD) ** 2, (0, 1)) + np.diag([0] * k + [SCALE_SPREAD**-2])
+    penalty = xp.asarray(penalty, mean.dtype)
+    usual = xp.asarray([USUAL_LEVEL] * k + [math.log(USUAL_SPREAD)], mean.dtype)
+
+    def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        params, _, count = state
+        prior, by_centre, by_scale = _prior(params, hats, grid)
+        change = _normalised(likelihoods * prior) - prior
+        scores = xp.hstack([(change * by_centre).sum(1)[:, None] * hats, (change * by_scale).sum(1)[:, None]])
+        slope = scores.sum(0) - dot(penalty, params - usual)
+        information = dot(scores.T, scores) + penalty + 0.5 * xp.eye(k + 1, dtype=mean.dtype)
+        step = xp.linalg.solve(information, slope) / (1 + count / 20)
+        size = abs(step).max()
+        return params + step / xp.maximum(size, 1), size, count + 1
+
+    state = (usual if start is None else start, xp.ones((), mean.dtype), xp.zeros((), mean.dtype))
+    return iterate(lambda state: (state[1] > 1e-3) & (state[2] < MAX_STEPS), advance, state)[0]
+
+
+def _normalised(weights: Array) -> Array:
+    return weights / weights.sum(1, keepdims=True)
