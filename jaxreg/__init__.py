@@ -30,6 +30,7 @@ from jaxreg.statistics.effects import Effects
 from jaxreg.statistics.inference import Inference
 from jaxreg.statistics.nested import compare
 from jaxreg.statistics.scanning import scan
+from jaxreg.statistics.tables import Tables
 from jaxreg.statistics.verbs import diagnose, infer
 from jaxreg.worlds import World
 
@@ -73,6 +74,7 @@ __all__ = [
     "SmoothQuantile",
     "Status",
     "Sweep",
+    "Tables",
     "Tweedie",
     "World",
     "bias_variance",
