@@ -51,7 +51,8 @@ def test_the_false_discovery_rate_holds_with_the_power_of_edger(study):
     for pvalues, qvalues in ((tables.pvalues[:, -1], tables.qvalues[:, -1]), (tables.lr.pvalue, tables.lr.qvalue)):
         true, false = (qvalues[:CHANGED] < 0.05).sum(), (qvalues[CHANGED:] < 0.05).sum()
         assert true >= 0.95 * EDGER[study]
-        assert false <= (expected := 0.05 * (true + false)) + 2 * expected**0.5
+        expected = 0.05 * (true + false)
+        assert false <= expected + 2 * expected**0.5
         assert (pvalues[CHANGED:] < 0.05).mean() < 0.07
     assert study.wild != 1 or tables.outliers.sum() <= 3
 

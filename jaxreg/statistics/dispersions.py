@@ -25,7 +25,7 @@ KNOTS = np.arange(-2.0, 13.0, 1.0)  # of the trend, in the log of the mean count
 TAIL_DF = 8  # of the prior, so that a response unlike the rest keeps its own dispersion
 # What is assumed before any response is seen, and so decides the prior of a handful.
 USUAL_LEVEL, LEVEL_SPREAD, KNOT_SPREAD = math.log(0.1), 3.0, 0.5
-USUAL_SPREAD, SCALE_SPREAD = 1.5, 0.5  # the second is of the first's logarithm
+USUAL_SPREAD, SCALE_SPREAD = 1.5, 0.4  # the second is of the first's logarithm
 MAX_TEACHERS = 4096  # responses that the prior is fitted to
 MAX_STEPS = 60
 
