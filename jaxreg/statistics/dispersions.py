@@ -134,13 +134,14 @@ def _fit_prior(likelihoods: Array, mean: Array, grid: Array, start: Array | None
     penalty = np.pad(rises.T @ rises + 1 / (k * LEVEL_SPREAD) ** 2, (0, 1)) + np.diag([0] * k + [SCALE_SPREAD**-2])
     penalty = xp.asarray(penalty, mean.dtype)
     usual = xp.asarray([USUAL_LEVEL] * k + [math.log(USUAL_SPREAD)], mean.dtype)
+    least = xp.asarray([-np.inf] * k + [-2 * SCALE_SPREAD], mean.dtype)  # so that many responses can all be alike
 
     def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         params, _, count = state
         prior, by_centre, by_scale = _prior(params, hats, grid)
         change = _normalised(likelihoods * prior) - prior
         scores = xp.hstack([(change * by_centre).sum(1)[:, None] * hats, (change * by_scale).sum(1)[:, None]])
-        slope = scores.sum(0) - dot(penalty, params - usual)
+        slope = scores.sum(0) - dot(penalty, xp.maximum(params - usual, least))
         information = dot(scores.T, scores) + penalty + 0.5 * xp.eye(k + 1, dtype=mean.dtype)
         step = xp.linalg.solve(information, slope) / (1 + count / 20)
         size = abs(step).max()

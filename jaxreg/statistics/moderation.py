@@ -123,7 +123,8 @@ def moderate(problem: Problem, schema: Schema, layout: Stack) -> Moderated:
         dispersion = (posterior * precision * dispersions).sum(1) / expected[:, 0]
         return 1 / dispersion, *_as_student(precision / expected, posterior), dispersion * dispersion * expected[:, 0]
 
-    return Moderated(*layout.walk(conclude, 4 * len(prior.grid)), outliers)
+    theta, variance, df, skew = layout.walk(conclude, 4 * len(prior.grid))
+    return Moderated(theta, variance, df, skew, outliers)
 
 
 def _as_student(precision: Array, posterior: Array) -> tuple[Array, Array]:

@@ -4,6 +4,7 @@ Wald's z is skewed where few events bear on a coefficient, and does not exist wh
 coefficient is held at 0, the member is refitted, and its score gets a saddlepoint tail.
 """
 
+import functools
 from typing import Literal, NamedTuple
 
 import jax
@@ -61,9 +62,8 @@ class Retests(NamedTuple):
             rows = rows._replace(family=fit.family.given(xp.nan_to_num(fit.family.nuisance)))
 
         def test(j: Array) -> Array:
-            return where_needed(
-                needed[:, j], lambda tile: _held_at_zero(*tile, which), (rows, near.basis, directions[:, j], loss)
-            )
+            held_at_zero = functools.partial(_held_at_zero, which=which)
+            return where_needed(needed[:, j], held_at_zero, rows, near.basis, directions[:, j], loss)
 
         slopes = np.arange(first, k)
         found = jax.lax.map(test, slopes) if is_traced(needed) else xp.stack([test(j) for j in slopes])

@@ -47,7 +47,8 @@ class Rows(NamedTuple):
         """(B, 1), for counts: their variance is `mean + dispersion * mean**2`."""
         family = self.family
         if isinstance(family, NegativeBinomial):
-            return (family.nuisance if family.theta is None else 1 / family.theta)[:, None]
+            dispersion: Array = family.nuisance if family.theta is None else 1 / family.theta
+            return dispersion[:, None]
         return namespace(self.y).full((1, 1), -isinstance(family, Binomial), self.y.dtype)
 
     def terms(self, eta: Array) -> Terms:
@@ -148,7 +149,7 @@ class CountScore(NamedTuple):
 
     def deviate(self, doubtful: Array) -> Array:
         """Return the saddlepoint approximation for the members that are `doubtful`, and NaN for the others."""
-        return where_needed(doubtful, lambda own: count_deviate(*own), self)
+        return where_needed(doubtful, count_deviate, *self)
 
 
 def is_count(family: Family) -> bool:
@@ -162,8 +163,8 @@ def count_loss(dispersion: Array, mean: Array, count: Array) -> Array:
     return own - (count + 1 / dispersion) * xp.log1p(dispersion * (count - mean) / (1 + dispersion * mean))
 
 
-def where_needed(needed: Array, function: Callable[[Any], Array], tile: Any) -> Array:
-    """Apply a function to the members of a `tile` for which it is `needed` (B,), and give the others NaN.
+def where_needed(needed: Array, function: Callable[..., Array], *tile: Any) -> Array:
+    """Call a function on the members of a `tile` for which it is `needed` (B,), and give the others NaN.
 
     Concrete members are picked out and go to NumPy, in which their number compiles nothing.
     """
@@ -171,14 +172,14 @@ def where_needed(needed: Array, function: Callable[[Any], Array], tile: Any) -> 
     blank = xp.full(len(needed), np.nan, xp.result_type(*leaves))
     if is_traced((needed, tile)):
         # The others' numbers may be NaN, which would spoil the gradients of what all share. So a copy stands in.
-        members = jnp.where(needed, jnp.arange(len(needed)), jnp.argmax(needed))
-        copies = jax.tree.map(lambda leaf: jnp.asarray(leaf)[members if len(leaf) > 1 else ...], tile)
+        places = jnp.where(needed, jnp.arange(len(needed)), jnp.argmax(needed))
+        copies = jax.tree.map(lambda leaf: jnp.asarray(leaf)[places if len(leaf) > 1 else ...], tile)
         return jax.lax.cond(
-            needed.any(), lambda: jnp.where(needed, function(copies), blank), lambda: jnp.asarray(blank)
+            needed.any(), lambda: jnp.where(needed, function(*copies), blank), lambda: jnp.asarray(blank)
         )
     results = np.array(blank)
     if len(members := np.flatnonzero(np.asarray(needed))):
-        results[members] = function(_picked(tile, members))
+        results[members] = function(*_picked(tile, members))
     return xp.asarray(results)
 
 

@@ -4,6 +4,7 @@ Counts have a known distribution, so their score gets a saddlepoint approximatio
 residuals of the fit without a candidate stand in for the distribution.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -117,7 +118,7 @@ def _by_residuals(tile: _Tile) -> Array:
         doubtful = _in_doubt(score, rival, skewness * third, kurtosis * fourth)
     else:  # a sandwich allows for any distribution, given rows enough
         doubtful = (fourth > 1 / MIN_CARRIERS) | (xp.isnan(tile.statistic) & (abs(score) > NOTABLE))
-    found = where_needed(doubtful, lambda own: resampled_deviate(*own, pool), (score, multipliers, counts))
+    found = where_needed(doubtful, functools.partial(resampled_deviate, residuals=pool), score, multipliers, counts)
     return _settled(found, score, tile.statistic)
 
 
