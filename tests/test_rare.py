@@ -65,6 +65,16 @@ def test_the_default_scan_of_rare_variants_is_as_good_as_fishers_exact_test():
     np.testing.assert_allclose(plain.qvalues[plain.ok], counted[plain.ok])
 
 
+def test_firths_test_is_corrected_where_it_overstates():
+    """One case among 10 carriers has a chance of 11%, which the penalised likelihood ratio puts below 5%."""
+    y, model = 1.0 * (np.arange(500) < 6), Model(jaxreg.Binomial(), jaxreg.Firth())
+    doses = np.column_stack([carried([*range(k), *range(6, 16 - k)], 500) for k in (0, 1, 4)])
+    hits = scan(model, None, y, doses)
+    assert hits.ok.all()
+    assert (hits.pvalues[:2] > 0.1).all()
+    assert hits.pvalues[2] < 1e-4
+
+
 @pytest.mark.parametrize("name", RESPONSES)
 def test_the_score_test_holds_its_level_with_ten_carriers(name):
     model, y = RESPONSES[name]

@@ -71,7 +71,8 @@ def scan(
         test: "saddlepoint", the default, fits each candidate. It keeps Wald's test where that is accurate, and takes a
             saddlepoint tail of the score for the rest, such as rare or separated candidates. "score" has the same
             safeguard but fits nothing more, and so is far faster; its `coef` is one Newton step. "wald" and "lr" are
-            the plain tests of `infer` and `compare`. Under `Firth()` the default is the penalised "lr".
+            the plain tests of `infer` and `compare`. Under `Firth()`, the penalised "lr" takes the place of
+            Wald's test in the default.
         missing_code: A value that stands for NaN, as integer candidates need.
     """
     if candidates is None:
@@ -83,9 +84,8 @@ def scan(
     candidates = column(X, [candidates] if isinstance(candidates, str) else candidates)
     source = Candidates.of(candidates, data.X.shape[1], missing_code)
     test = _choose_test(model, test)
-    first_stage: Kind = (
-        "wald" if test == "saddlepoint" or model.family.quadratic else test
-    )  # for least squares, all are one
+    first_stage: Kind = ("lr" if isinstance(model.penalty, Firth) else "wald") if test == "saddlepoint" else test
+    first_stage = "wald" if model.family.quadratic else first_stage  # for least squares, all are one
     method = Method.of(model, data, dispersion, weight_kind)
     route = Route.of([*data, source.source if isinstance(source.source, jax.Array) else None], model)
     with route.entered(), threads.lone_blas(), np.errstate(all="ignore"):
@@ -118,9 +118,7 @@ def _choose_test(model: Model, test: Kind | None) -> Kind:
         )
     if test == "score" and firth:
         raise ValueError("a score test fits no candidate, so it has no use for Firth(); drop the penalty")
-    if test == "saddlepoint" and firth:
-        raise ValueError("the saddlepoint test takes the place of Firth's; drop the penalty, or leave test unset")
-    return test or ("lr" if firth else "saddlepoint")
+    return test or "saddlepoint"
 
 
 @dataclasses.dataclass(frozen=True)

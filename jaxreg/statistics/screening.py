@@ -25,6 +25,7 @@ from jaxreg.statistics.uncertainty import Method
 
 MAX_ERROR = 0.02  # in z, relative to z. That is a tenth of a p-value of 0.05, and a factor of 2 at 5e-8.
 MAX_JARQUE_BERA = 13.8  # which normal residuals pass 999 times in 1,000
+MAX_OVERSTATEMENT = 0.05  # the same for a likelihood ratio, which is kept unless it claims too much
 MIN_CARRIERS = 25  # effective rows of a candidate, below which a sandwich error is too noisy to trust
 
 
@@ -58,7 +59,10 @@ def corrected(effects: Effects, near: Linearised, candidates: Candidates, method
 
     def retest(tile: _Tile) -> Array:
         tile = _on_its_own_rows(tile, intercept=sample.scaling.intercept)
-        return _by_counts(tile) if counted else _by_residuals(tile)
+        found = _by_counts(tile) if counted else _by_residuals(tile)
+        if effects.signed_root is None:
+            return found
+        return masked(~(abs(tile.statistic) <= (1 + MAX_OVERSTATEMENT) * abs(found)), found)
 
     members = xp.arange(len(effects), dtype=np.int32) if route.traced else np.flatnonzero(np.asarray(notable))
     if not len(members):
