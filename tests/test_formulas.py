@@ -132,6 +132,9 @@ def test_numbers_and_booleans_keep_their_kind():
     line = fit("y ~ k", pd.DataFrame({"k": [1, 2, 3], "y": [2, 4, 6]}))
     np.testing.assert_allclose(line.predict(pd.DataFrame({"k": pd.Categorical([3, None, 5])})), [6, np.nan, 10])
     np.testing.assert_allclose(line.predict(pd.DataFrame({"k": [2.5]})), [5])
+    np.testing.assert_allclose(line.predict(pd.DataFrame({"k": ["2.5", None, "10"]})), [5, np.nan, 20])
+    step = fit("y ~ I(~b)", pd.DataFrame({"b": [True, False], "y": [1, 7]}))
+    np.testing.assert_allclose(step.predict(pl.DataFrame({"b": ["FALSE", "true"]})), [7, 1])
     with pytest.raises(ValueError, match=r"column 'k'.*held numbers.*'many'"):
         line.predict(pd.DataFrame({"k": ["many"]}))
     forms = [[False, True, None], pd.array([False, True, None]), [0, 1, np.nan]]
@@ -182,6 +185,44 @@ def test_successes_and_failures():
     with pytest.raises(ValueError, match="'f' must be a count, but row 0 is -1"):
         fit("s + f ~ x", DATA.assign(f=-1), BINOMIAL)
     np.testing.assert_array_equal(read("a + b ~ x", family=BINOMIAL, batch=True)[0].y, DATA[["a", "b"]].T)
+
+
+def test_a_printed_fit_names_the_successes():
+    assert "for P(y = 's')" in repr(jaxreg.infer(model("s + f ~ x", BINOMIAL), DATA))
+
+
+def test_a_lazy_frame_is_refused():
+    with pytest.raises(ValueError, match=r"collect\(\)"):
+        fit("y ~ x", pl.LazyFrame({"x": [1, 2], "y": [1, 2]}))
+
+
+def test_each_member_finds_its_own_response():
+    losses = np.array([smf.ols(f"{left} ~ x", DATA).fit().ssr / N / 2 for left in ("y", "np.log(z)", "z")])
+    fits = jaxreg.fit_many(model("y + log(z) + z ~ x"), DATA)
+    assert fits.member("log(z)").score(DATA[["x", "z"]]) == pytest.approx(losses[1])
+    for members in (slice(None, None, -1), slice(1), np.array([2, 0]), np.array([False, True, True])):
+        np.testing.assert_allclose(fits[members].score(DATA), losses[members])
+    listed = jaxreg.fit_many(model("x"), DATA, ["y", "z"])
+    np.testing.assert_allclose(listed.score(DATA), losses[[0, 2]])
+    np.testing.assert_allclose(listed[1:].score(DATA), losses[2:])
+
+
+@pytest.mark.parametrize("left", ["np.cumsum(y)", "y.rank() / (len(y) + 1)", "y.rank()"])
+def test_a_response_may_depend_on_the_other_rows_that_count(left):
+    frame = DATA.assign(x=DATA.x.mask(DATA.a))
+    kept = frame[~DATA.a & DATA.b]
+    expected = sm.OLS(eval(left, {"np": np, "y": kept.y}), sm.add_constant(kept.x)).fit()
+    np.testing.assert_allclose(fit(f"{left} ~ x", frame, weights="b", missing="drop").params, expected.params)
+
+
+def test_new_rows_in_single_precision():
+    frame = DATA.assign(dose=DATA.s / 10, x=np.r_[-4.3, 4.3, DATA.x[2:]])  # float32 moves both ends outwards.
+    text = "y ~ bs(x, df=4) + C(dose)"
+    single = frame.astype({"x": np.float32, "dose": np.float32})
+    np.testing.assert_allclose(fit(text, frame).predict(single), smf.ols(text, frame).fit().fittedvalues, atol=1e-5)
+    ids = fit("y ~ C(k)", pd.DataFrame({"k": [1.0, 2.0**24 + 1], "y": [1, 2]}))
+    with pytest.raises(ValueError, match="did not see"):
+        ids.predict(pd.DataFrame({"k": [2.0**24]}))
 
 
 def test_several_responses():
@@ -359,6 +400,26 @@ def test_beyond_a_spline_s_knots():
     np.testing.assert_allclose(clipped, smf.ols("y ~ bs(age, df=4)", DATA).fit().predict(new.clip(upper=89)))
 
 
+@libraries
+def test_a_row_that_does_not_count_may_hold_anything(library):
+    text = "y ~ bs(age, df=4) + g + x"
+    expected = smf.ols(text, DATA).fit()
+    wild = DATA.loc[:1, ["y", "age", "g", "x"]].assign(age=[99999, 40], g=["a", "unseen"])
+
+    def beside(**changes):
+        both = pd.concat([wild.assign(**changes), DATA[wild.columns]])
+        return library.DataFrame({name: both[name].tolist() for name in both})
+
+    own = fit(text, beside(y=np.nan), missing="drop")
+    loss = pytest.approx(expected.ssr / N / 2)
+    assert own.score(beside(y=np.nan), missing="drop") == loss
+    assert own.score(beside(x=np.nan), missing="drop") == loss
+    assert own.score(beside(), weights=np.arange(N + 2) > 1) == loss
+    np.testing.assert_allclose(own.predict(beside(x=np.nan)), np.r_[np.nan, np.nan, expected.fittedvalues])
+    with pytest.raises(ValueError, match="'age' is 99999 in row 0"):
+        own.score(beside(), missing="drop")
+
+
 def test_a_level_that_a_group_lacks():
     frame = DATA[DATA.a | (DATA.g != "c")]
     tables, new = jaxreg.infer_groups(model("y ~ g"), frame, groups="a"), DATA
@@ -372,6 +433,16 @@ def test_a_level_that_a_group_lacks():
     for rows in (new, new.drop(columns="a")):
         assert np.isnan(fits.score(rows)).tolist() == [True, False]
         assert np.isfinite(fits.score(rows, weights=new.g != "c")).all()
+
+
+@pytest.mark.parametrize("groups", ["code", "month", ["code", "month"]])
+def test_groups_are_found_after_a_trip_through_a_file(groups):
+    frame = DATA.assign(code=np.where(DATA.a, "01", "007"), month=DATA.t.dt.to_period("M").dt.to_timestamp())
+    fits = jaxreg.fit_groups(model("y ~ 1"), frame, groups=groups)
+    again = pd.read_csv(io.StringIO(frame.to_csv()))
+    np.testing.assert_allclose(fits.predict(again), frame.groupby(groups).y.transform("mean"))
+    with pytest.raises(ValueError, match="the fit has no"):
+        fits.predict(again.assign(code=2, month="2020-01-02"))
 
 
 def test_an_id_as_a_category_is_refused_at_once():
@@ -448,6 +519,10 @@ def test_equal_formulas_and_frames_compile_once():
         ("y ~ log(height)", "no column 'height'"),
         ("y ~ log(g)", r"log\(g\) cannot be evaluated"),
         ("y ~ I(1)", "reads no column"),
+        ("y ~ sqrt(z)", "write np.sqrt"),
+        ("y ~ factor(s)", r"as C\(x\)"),
+        ("cbind(s, f) ~ x", r"s \+ f"),
+        ("g ~ x", r"y must hold numbers.*Multinomial"),
         ("y ~ C(g, contr.treatment('q'))", "do not suit its levels"),
     ],
 )

@@ -21,10 +21,10 @@ class _Bracket(NamedTuple):
     high: Array  # the shortest known to overshoot
     undefined: Array  # whether the objective is so there
     done: Array
-    count: Array
+    n_trials: Array
 
 
-def search(slope: Callable[[Array], Array], first_slope: Array, longest: float) -> Array:
+def search(slope: Callable[[Array], Array], first_slope: Array, longest: Array) -> Array:
     """The multiple of a step, up to `longest`, at which the objective's `slope` along it has nearly vanished.
 
     The slope is NaN where the objective is undefined. Only slopes are compared, since values differ by less than
@@ -40,16 +40,20 @@ def search(slope: Callable[[Array], Array], first_slope: Array, longest: float) 
         length = jnp.where(low == 0, high * jnp.minimum(high, 0.5), between)
         length = jnp.where(high == jnp.inf, jnp.minimum(2 * low, longest), length)
         undefined = jnp.where(found < 0, last.undefined, jnp.isnan(found))
-        spent = (last.count >= MAX_TRIALS) | (length <= low) | (length >= high) | (undefined & (low > TO_EDGE * high))
+        spent = (
+            (last.n_trials >= MAX_TRIALS) | (length <= low) | (length >= high) | (undefined & (low > TO_EDGE * high))
+        )
         return _Bracket(
             jnp.where(flat, last.length, jnp.where(spent, low, length)),
             low,
             high,
             undefined,
             flat | spent,
-            last.count + 1,
+            last.n_trials + 1,
         )
 
     one = jnp.ones_like(first_slope)
-    start = _Bracket(one, 0 * one, jnp.inf * one, jnp.asarray(False), ~(first_slope < 0), jnp.int32(0))
+    start = _Bracket(
+        jnp.minimum(one, longest), 0 * one, jnp.inf * one, jnp.asarray(False), ~(first_slope < 0), jnp.int32(0)
+    )
     return lax.while_loop(lambda last: ~last.done, advance, start).length
