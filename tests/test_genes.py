@@ -38,7 +38,6 @@ if os.environ.get("JAXREG_EXHAUSTIVE"):
         Study(10, 2, 100, everywhere=True): 717,
         Study(2, 4): 593,
         Study(5, 2): 328,
-        Study(5, 2, 100): 283,
         Study(5, 2, covariates=1): 304,
         Study(5, 4, 100, covariates=1): 841,
     }
@@ -55,6 +54,16 @@ def test_the_false_discovery_rate_holds_with_the_power_of_edger(study):
         assert false <= expected + 2 * expected**0.5
         assert (pvalues[CHANGED:] < 0.05).mean() < 0.07
     assert study.wild != 1 or tables.outliers.sum() <= 3
+
+
+@pytest.mark.skipif(not os.environ.get("JAXREG_EXHAUSTIVE"), reason="a long study")
+def test_the_false_discovery_rate_over_many_seeds():
+    """One seed has too few discoveries to tell 5% from 7%. At the first, edgeR makes 283 true ones."""
+    studies = (Study(5, 2, 100, seed=seed).draw() for seed in range(16))
+    found = np.array([infer_many(COUNTS, X, y, exposure=depth).qvalues[:, 1] < 0.05 for X, y, depth in studies])
+    expected = 0.05 * found.sum()
+    assert found[:, CHANGED:].sum() <= expected + 2 * expected**0.5
+    assert found[0, :CHANGED].sum() >= 283
 
 
 def test_a_gene_is_fitted_without_its_wild_counts():

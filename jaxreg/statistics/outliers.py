@@ -19,6 +19,7 @@ from jaxreg.solvers.sample import Sample
 from jaxreg.statistics.scores import Rows, count_loss
 
 MIN_DEVIANCE = 4.0  # of a suspect, beyond the `2 * log(n)` that the worst of n ordinary counts reaches
+MIN_FURTHER_DEVIANCE = 16.0  # of a further suspect, which shares the verdict on the worst
 TREND_DF = 8  # the weight of the trend against a response's own robust spread
 MAX_LEVERAGE = 0.95  # Beyond it, the other rows say too little of a count to judge it.
 MEDIAN_SQUARE = 0.455  # of a normal variate
@@ -37,7 +38,7 @@ class Suspect(NamedTuple):
     support: Array  # how many such counts the mean is as good as
 
 
-def worst_count(rows: Rows, dispersion: Array) -> Array:
+def worst_count(rows: Rows, dispersion: Array, least: Array = MIN_DEVIANCE) -> Array:
     """Mark each response's worst count (B, n), if it is a suspect.
 
     `dispersion` (B,) is what the trend expects. Logarithms keep a wild count from dragging its neighbours' fits far.
@@ -65,7 +66,7 @@ def worst_count(rows: Rows, dispersion: Array) -> Array:
     count, spare = worst(rows.y), worst(spare)
     mean = xp.maximum((count + 0.5) * xp.exp(-worst(residuals) / spare) - 0.5, 0.25)
     deviance = 2 * count_loss(dispersion, mean, count) * spare
-    suspected = (deviance > 2 * xp.log(n) + MIN_DEVIANCE) & (worst(badness) > 0) & (df > 1.5)
+    suspected = (deviance > 2 * xp.log(n) + least) & (worst(badness) > 0) & (df > 1.5)
     return suspected[:, None] & (xp.arange(logs.shape[1])[None] == places)
 
 
@@ -82,7 +83,8 @@ def set_aside(rows: Rows, dispersion: Array) -> tuple[Array, Rows, Array, Suspec
 
     def advance(state: tuple[Array, Array]) -> tuple[Array, Array]:
         suspects = state[0]
-        new = worst_count(without(suspects), dispersion) & (suspects.sum(1) < most)[:, None]
+        least = xp.where(suspects.any(1), MIN_FURTHER_DEVIANCE, MIN_DEVIANCE)
+        new = worst_count(without(suspects), dispersion, least) & (suspects.sum(1) < most)[:, None]
         return suspects | new, new.any()
 
     shape = (len(dispersion), rows.y.shape[1])
