@@ -1,0 +1,191 @@
+"""The score test of one more column, for each member of a tile. It needs only the fit without that column."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.arrays import Array, T, is_traced, masked, namespace
+from jaxreg.linalg.products import dot
+from jaxreg.linalg.roots import held
+from jaxreg.models.families.base import Family
+from jaxreg.models.families.classical import Binomial, Poisson
+from jaxreg.models.families.negative_binomial import NegativeBinomial
+from jaxreg.solvers.direct import orthonormal
+from jaxreg.statistics.saddlepoint import count_deviate
+from jaxreg.statistics.terms import Terms, terms_at
+
+MAX_STEPS = 30
+MAX_STEP = 3.0  # in the linear predictor
+NOTABLE = 1.9  # No test at the 5% level rejects below this z, so its exact tail is not worth finding.
+
+
+class Rows(NamedTuple):
+    """The data of a tile. Each array leads with the members, or with 1 if they share it."""
+
+    family: Family
+    columns: Array  # (B, n, k), in standard form
+    y: Array
+    weights: Array
+    offset: Array
+
+    def fitted(self, values: Array, working: Array) -> Array:
+        """Regress `values` (B, n) on the columns, with `working` weights, and return the fitted values."""
+        basis = self.basis(working)
+        coef = dot(basis, dot(basis.mT, _times(working * values, self.columns)[..., None]))
+        return _times(coef[..., 0], self.columns.mT)
+
+    def basis(self, working: Array) -> Array:
+        xp = namespace(working)
+        magnitude = xp.zeros((1, self.columns.shape[2], 1), working.dtype)
+        return orthonormal(self.columns, xp.nan_to_num(working, posinf=0), magnitude)[0]
+
+    @property
+    def dispersion(self) -> Array:
+        """(B, 1), for counts: their variance is `mean + dispersion * mean**2`."""
+        family = self.family
+        if isinstance(family, NegativeBinomial):
+            dispersion: Array = family.nuisance if family.theta is None else 1 / family.theta
+            return dispersion[:, None]
+        return namespace(self.y).full((1, 1), -isinstance(family, Binomial), self.y.dtype)
+
+    def terms(self, eta: Array) -> Terms:
+        """Return all but the loss. The usual links of counts have closed forms, for which nothing is compiled."""
+        xp, family = namespace(eta), self.family
+        if not (is_count(family) and family.link in ("log", "logit")):
+            family = jax.tree.map(lambda leaf: xp.broadcast_to(leaf, (len(eta), *leaf.shape[1:])), family)
+            return terms_at(family, eta, self.y)._replace(loss=None)
+        mean = family.mean(eta)
+        inflation = 1 + self.dispersion * mean
+        if family.link == "logit":
+            return Terms(None, mean - self.y, mean * inflation, mean)
+        return Terms(None, (mean - self.y) / inflation, mean / inflation, mean)
+
+    def guess(self) -> Array:
+        """Return a linear predictor to start from: that of means halfway between each response and their average."""
+        xp, link = namespace(self.y), self.family.link
+        average = (self.weights * self.y).sum(1, keepdims=True) / self.weights.sum(1, keepdims=True)
+        mean = xp.maximum(xp.where(self.weights > 0, (self.y + average) / 2, average), 1e-10)
+        if link in ("log", "logit"):
+            return xp.log(mean if link == "log" else mean / (1 - mean))
+        return self.family.eta_of(mean)
+
+    def refit(self, guess: Array) -> Array:
+        """Find the linear predictor by Fisher scoring from a `guess` (B, n); NaN if that does not settle.
+
+        These fits are few and start near their ends, so a compiled solver would not repay its compilation. A separated
+        one stops near its limit.
+        """
+        xp = namespace(guess)
+        eta = self._scored(guess)[0]  # The guess need not lie in the model, so this step is taken whole.
+        if self.family.quadratic:
+            return eta
+        moving = xp.ones(len(eta), bool)
+        if xp is np:
+            for _ in range(MAX_STEPS):
+                if len(members := np.flatnonzero(moving)):
+                    eta[members], moving[members] = _picked(self, members)._damped(eta[members])
+        else:
+            fixed = held(self)
+            eta, moving, _ = jax.lax.while_loop(
+                lambda state: state[1].any() & (state[2] < MAX_STEPS),
+                lambda state: (*fixed._damped(state[0]), state[2] + 1),
+                (held(eta), moving, 0),
+            )
+            eta = self._scored(eta)[0]  # One more step carries the derivatives.
+        return masked(~moving, eta)
+
+    def _scored(self, eta: Array) -> tuple[Array, Array]:
+        terms = self.terms(eta)
+        working = self.weights * terms.information
+        return self.offset + self.fitted(eta - self.offset + terms.residuals, working), working
+
+    def _damped(self, eta: Array) -> tuple[Array, Array]:
+        """Take a step of limited length, and tell whether each member still moves."""
+        xp, tolerance = namespace(eta), float(np.finfo(eta.dtype).eps) ** 0.5
+        new, working = self._scored(eta)
+        step = new - eta
+        longest = xp.where(self.weights > 0, abs(step), 0).max(1, keepdims=True)
+        moving = (working * step * step).sum(1) > tolerance * (1 + tolerance * working.sum(1))
+        return eta + step / xp.maximum(longest / MAX_STEP, 1), moving
+
+    def adjusted(self, column: Array, working: Array) -> Array:
+        """Return the part of `column` (B, n) that the others do not explain; NaN if that is only rounding."""
+        xp = namespace(column)
+        reach = held(abs(column).max(1, keepdims=True))
+        column = column / xp.where(reach > 0, reach, 1)
+        rest = xp.where(self.weights > 0, column - self.fitted(column, working), 0)
+        left, size = ((working * own * own).sum(1, keepdims=True) for own in (rest, column))
+        return xp.where(left > float(np.finfo(rest.dtype).eps) ** 1.2 * size, rest, np.nan)
+
+
+class CountScore(NamedTuple):
+    """A score that is a sum of `jumps * (count - mean)`, scaled to variance 1. The fields are `count_deviate`'s."""
+
+    score: Array
+    jumps: Array
+    mean: Array
+    weights: Array
+    dispersion: Array
+
+    @classmethod
+    def of(cls, rows: Rows, terms: Terms, column: Array) -> "CountScore":
+        xp, dispersion = namespace(column), rows.dispersion
+        working = rows.weights * terms.information
+        column = rows.adjusted(column, working)
+        column = column / xp.sqrt((working * column * column).sum(1, keepdims=True))
+        variance = terms.mean * (1 + dispersion * terms.mean)
+        jumps = column * xp.sqrt(terms.information / xp.where(variance > 0, variance, np.inf))
+        return cls(-(rows.weights * terms.slope * column).sum(1), jumps, terms.mean, rows.weights, dispersion)
+
+    def cumulants(self) -> tuple[Array, Array]:
+        """Return the skewness, and a bound on the excess kurtosis that also grows with the size of the jumps."""
+        ratio, squares = self.dispersion * self.mean, self.jumps * self.jumps
+        shares = squares * (self.weights * self.mean * (1 + ratio))
+        fourth = 1 + 6 * namespace(ratio).maximum(ratio * (1 + ratio), 0)
+        return (shares * self.jumps * (1 + 2 * ratio)).sum(1), (shares * squares * fourth).sum(1)
+
+    def deviate(self, doubtful: Array) -> Array:
+        """Return the saddlepoint approximation for the members that are `doubtful`, and NaN for the others."""
+        return where_needed(doubtful, count_deviate, *self)
+
+
+def is_count(family: Family) -> bool:
+    return isinstance(family, Binomial | Poisson | NegativeBinomial)
+
+
+def count_loss(dispersion: Array, mean: Array, count: Array) -> Array:
+    """Return half the deviance of negative binomial counts, in closed form. The arguments broadcast."""
+    xp = namespace(dispersion, mean, count)
+    own = count * xp.log(xp.where(count > 0, count, 1) / xp.where(count > 0, mean, 1))
+    return own - (count + 1 / dispersion) * xp.log1p(dispersion * (count - mean) / (1 + dispersion * mean))
+
+
+def where_needed(needed: Array, function: Callable[..., Array], *tile: Any) -> Array:
+    """Call a function on the members of a `tile` for which it is `needed` (B,), and give the others NaN.
+
+    Concrete members are picked out and go to NumPy, in which their number compiles nothing.
+    """
+    xp, leaves = namespace(needed), jax.tree.leaves(tile)
+    blank = xp.full(len(needed), np.nan, xp.result_type(*leaves))
+    if is_traced((needed, tile)):
+        # The others' numbers may be NaN, which would spoil the gradients of what all share. So a copy stands in.
+        places = jnp.where(needed, jnp.arange(len(needed)), jnp.argmax(needed))
+        copies = jax.tree.map(lambda leaf: jnp.asarray(leaf)[places if len(leaf) > 1 else ...], tile)
+        return jax.lax.cond(
+            needed.any(), lambda: jnp.where(needed, function(*copies), blank), lambda: jnp.asarray(blank)
+        )
+    results = np.array(blank)
+    if len(members := np.flatnonzero(np.asarray(needed))):
+        results[members] = function(*_picked(tile, members))
+    return xp.asarray(results)
+
+
+def _picked(tile: T, members: np.ndarray) -> T:
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[members if len(leaf) > len(members) else ...], tile)
+
+
+def _times(vectors: Array, matrices: Array) -> Array:
+    return dot(vectors, matrices[0]) if len(matrices) == 1 else dot(vectors[:, None], matrices)[:, 0]
