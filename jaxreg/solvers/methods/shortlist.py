@@ -159,4 +159,5 @@ def _smooth(objective: Objective, rough: Rows, start: Array, response: Response,
     stepper = _UntilNear(NewtonStepper(objective, rows), share.astype(start.dtype))
     limits = Limits(limits.tol, jnp.minimum(limits.max_steps, MAX_SMOOTHING_STEPS), math.inf)
     # This fit is only a start, so no row's shift need be small.
-    return minimise(dataclasses.replace(objective, rows=rows, row_length=0.0), stepper, start, response, limits, rows)
+    smoothed = dataclasses.replace(objective, rows=rows, row_length=0.0)
+    return minimise(smoothed, stepper, start, response, limits, rows, valued=False)
