@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
@@ -14,13 +15,20 @@ Array: TypeAlias = Any
 
 T = TypeVar("T")
 
+_ON_THE_HOST = (np.ndarray, np.generic, type(None), str, int, float)
+
 
 def namespace(*values: object) -> Any:
     """`jax.numpy` if any value is a JAX array, otherwise `numpy`."""
     for value in values:
-        if not isinstance(value, np.ndarray | np.generic) and isinstance(value, jax.Array):  # the first test is quicker
+        if is_jax(value):
             return jnp
     return np
+
+
+def is_jax(value: object) -> bool:
+    """Whether this is a JAX array or a tracer. To ask JAX is slow, so the commonest other types are tried first."""
+    return not isinstance(value, _ON_THE_HOST) and isinstance(value, jax.Array)
 
 
 def is_traced(tree: object) -> bool:
@@ -143,8 +151,11 @@ def pytree(cls: type[T]) -> type[T]:
     choices = tuple(field.name for field in fields if field.metadata.get("static"))
     numbers = tuple(field.name for field in fields if field.name not in choices)
 
-    def flatten(self: T) -> tuple[list[Any], tuple[Any, ...]]:
-        return [getattr(self, name) for name in numbers], tuple([getattr(self, name) for name in choices])
+    read = operator.attrgetter(*numbers, *choices, "__class__", "__class__")  # Only two or more names give a tuple.
+
+    def flatten(self: T) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        values = read(self)
+        return values[: len(numbers)], values[len(numbers) : -2]
 
     def flatten_with_keys(self: T) -> tuple[list[Any], tuple[Any, ...]]:
         leaves, chosen = flatten(self)

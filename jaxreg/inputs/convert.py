@@ -14,9 +14,11 @@ from jaxreg.arrays import Array, is_traced
 
 MAX_DENSIFIED = 2**28
 
+_PLAIN = (type(None), np.ndarray, float, jax.Array)
+
 
 def is_frame(value: object) -> bool:
-    if isinstance(value, np.ndarray | jax.Array | float | None) or nw.dependencies.is_pandas_series(value):
+    if isinstance(value, _PLAIN) or nw.dependencies.is_pandas_series(value):
         return False  # which narwhals takes far longer to tell
     return nw.dependencies.is_into_dataframe(value)
 

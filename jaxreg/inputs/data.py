@@ -170,7 +170,8 @@ def read_beside(
 ) -> tuple[Data, Classes | None]:
     """Read what goes with the rows of X. A classifier's classes are found in y, unless they are given."""
     n = X.shape[-2]
-    weights, offset, exposure = (in_order(value, column_names(y)) for value in (weights, offset, exposure))
+    if responses := column_names(y):
+        weights, offset, exposure = (in_order(value, responses) for value in (weights, offset, exposure))
     weights = read_rows("weights", weights, n, batch=batch)
     exposure = read_rows("exposure", exposure, n, batch=batch)
     if y is not None and is_classifier(family):

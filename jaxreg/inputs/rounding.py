@@ -15,9 +15,10 @@ SUSPECT = 1e-9  # A column is looked at in full if, on a sample, others explain 
 
 def is_rounded(X: Array) -> Array:
     """Which columns of X (..., n, p) hold float32 values, whatever their dtype. Small integers are exact."""
-    with np.errstate(all="ignore"):
-        inexact = (np.rint(X) != X) | (np.abs(X) > 2**24)
-        return ((X.astype(np.float32) == X) | np.isnan(X)).all(-2) & (inexact & np.isfinite(X)).any(-2)
+    spare_bits = np.bitwise_or.reduce(np.asarray(X, float).view(np.int64), -2) & (2**29 - 1)
+    if spare_bits.all():
+        return spare_bits == 0
+    return (spare_bits == 0) & (((np.rint(X) != X) | (np.abs(X, dtype=float) > 2**24)) & np.isfinite(X)).any(-2)
 
 
 def null_tolerance(X: Array, dtype: DTypeLike) -> float:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg import backend
-from jaxreg.arrays import Array, T, beside, is_traced
+from jaxreg.arrays import Array, T, beside, is_jax, is_traced
 from jaxreg.guards import P, refuse_if_forked, unguarded
 
 _DATA = ("X", "y", "weights", "offset", "exposure", "candidates")
@@ -27,7 +27,7 @@ class Route(NamedTuple):
     def of(cls, data: Sequence[Array | None], others: object = None) -> "Route":
         """The route for `data`, X first. Of the `others`, such as a model or a key, only tracers matter."""
         traced = is_traced((data, others))
-        in_jax = [array for array in data if isinstance(array, jax.Array)]
+        in_jax = [array for array in data if is_jax(array)]
         if not traced and not in_jax:
             return cls(
                 on_host=True, traced=False, dtype=np.dtype(np.float64 if backend.current().has_float64 else np.float32)
@@ -115,7 +115,7 @@ def in_numpy_on_a_cpu(verb: Callable[P, T]) -> Callable[P, T]:
 
 
 def _is_concrete(value: object) -> bool:
-    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return is_jax(value) and not isinstance(value, jax.core.Tracer)
 
 
 def _is_staging() -> bool:

@@ -43,6 +43,6 @@ def as_named(option: Any) -> Any:
     """Make a dict or a pandas series `Named`, with a list of its values. Anything else is returned as it is."""
     if isinstance(option, Mapping):
         return Named(list(option.values()), tuple(option))
-    if nw.dependencies.is_pandas_series(option):
+    if option is not None and nw.dependencies.is_pandas_series(option):
         return Named(option.tolist(), tuple(option.index))
     return option
