@@ -141,7 +141,7 @@ class Rounds(NamedTuple):
 
         unsound = ~(condition <= limits.max_condition)
         at_once = ~first & ~converged & (outcome.n_steps[0] == 1) & (limits.max_steps > 1)
-        stuck = lost | (unsound if self._one_round else at_once) | (last.converged & ~self._agree(coef, last.coef))
+        stuck = lost | (unsound if self._one_round else at_once) | (last.converged & ~self._agree(coef, last.coef, limits))
         resolved = ~stuck & is_resolved(*self._sensitivity(objective, outcome.coef, jnp.where(converged, condition, 1)))
 
         direction = last.direction
@@ -170,11 +170,11 @@ class Rounds(NamedTuple):
             return 1 / (16 * self.problem.n_coef * float(jnp.finfo(self.design.dtype).eps))
         return self._fair_condition
 
-    def _agree(self, coef: Array, other: Array) -> Array:
+    def _agree(self, coef: Array, other: Array, limits: Limits) -> Array:
         """Whether two fits have the same standard slopes, to within the worst error that is allowed."""
         slopes, others = (jnp.where(intercepts(self.problem), 0, self.scaling.from_user(own)) for own in (coef, other))
         scale = jnp.maximum(jnp.abs(slopes).max(), 1e-3 * self.response.spread[0])
-        return jnp.abs(slopes - others).max() <= jnp.maximum(WORST_ERROR / 2, 2 * self.problem.tol[0]) * scale
+        return jnp.abs(slopes - others).max() <= jnp.maximum(WORST_ERROR / 2, 2 * limits.tol[0]) * scale
 
     def _sensitivity(self, objective: Objective, coef: Array, condition: Array) -> tuple[Array, Array]:
         """By how much the basis amplifies rounding, and the Hessian's condition.
