@@ -25,7 +25,9 @@ def least_squares(rows, y=SKEWED):
 @pytest.mark.parametrize("method", ["percentile", "basic", "bca"])
 def test_intervals_are_scipys(method):
     boot = bootstrap(Model(), X, SKEWED, n_resamples=B)
-    own = stats.bootstrap((np.arange(N),), least_squares, n_resamples=B, method=method, vectorized=False, rng=0)
+    own = stats.bootstrap(
+        (np.arange(N),), least_squares, n_resamples=B, method=method, vectorized=False, random_state=0
+    )
     assert (abs(boot.interval(method=method).T - own.confidence_interval) < 0.25 * boot.se).all()
 
     own.bootstrap_distribution = boot.fits.params.T  # on the same refits they agree exactly

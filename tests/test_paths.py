@@ -32,7 +32,8 @@ def test_paths_are_scikit_learns(n, p, shared, l1_ratio):
     X = (X - X.mean(0)) / X.std(0)
     y = X[:, :5] @ [3, -2, 1, 1, 0.3] + rng.normal(size=n)
     ours = path(Model(penalty=ElasticNet(1.0, l1_ratio)), X, y, n_alphas=30, min_ratio=0.01)
-    options = {"l1_ratio": l1_ratio, "alphas": 30, "eps": 0.01, "tol": 1e-14, "max_iter": 10**6}
+    grid = linear_model.ElasticNetCV(l1_ratio=l1_ratio, alphas=30, eps=0.01, cv=2, tol=1.0).fit(X, y).alphas_
+    options = {"l1_ratio": l1_ratio, "alphas": grid, "tol": 1e-14, "max_iter": 10**6}
     alphas, coef, _ = linear_model.enet_path(X, y - y.mean(), **options)
     np.testing.assert_allclose(ours.alphas, alphas, rtol=2e-8)
     np.testing.assert_allclose(ours.fits.coef, coef.T, atol=1e-6)

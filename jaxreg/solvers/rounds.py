@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxreg.linalg.designs import SharedDesign
@@ -141,7 +140,9 @@ class Rounds(NamedTuple):
 
         unsound = ~(condition <= limits.max_condition)
         at_once = ~first & ~converged & (outcome.n_steps[0] == 1) & (limits.max_steps > 1)
-        stuck = lost | (unsound if self._one_round else at_once) | (last.converged & ~self._agree(coef, last.coef, limits))
+        stuck = (
+            lost | (unsound if self._one_round else at_once) | (last.converged & ~self._agree(coef, last.coef, limits))
+        )
         resolved = ~stuck & is_resolved(*self._sensitivity(objective, outcome.coef, jnp.where(converged, condition, 1)))
 
         direction = last.direction
@@ -278,9 +279,9 @@ class Rounds(NamedTuple):
         return whiten(columns, share, scaling, ridge)
 
     def _separation(self, margins: Margins, coef: Array, step: Array) -> Separation:
-        low, high = (bound.T for bound in self.problem.bounds or (np.array([[-np.inf]]), np.array([[np.inf]])))
+        low, high = (-math.inf, math.inf) if self.problem.bounds is None else (own.T for own in self.problem.bounds)
         free = self.free & (coef > low) & (coef < high)
-        return find_separation(margins, coef, step, free & (high == np.inf), free & (low == -np.inf))
+        return find_separation(margins, coef, step, free & (high == math.inf), free & (low == -math.inf))
 
     def _columns(self, scaling: Scaling) -> Array:
         return jnp.where(self.rows.weights > 0, scaling.rows(self.design), 0)
