@@ -140,6 +140,18 @@ def rare_events(n: int, carriers: int, chance: float, tested: int = 1) -> Design
     return Design(Model(jaxreg.Binomial(), jaxreg.Firth()), draw, {}, tested)
 
 
+def overdispersed(n: int, mean: float, theta: float, p: int = 1, tested: int = 1, spread: float = 0) -> Design:
+    """The first column is a dummy for half of the rows. Their exposures are lognormal, of this `spread`."""
+    exposure = np.exp(spread * np.random.default_rng(1).normal(size=n))
+
+    def draw(rng: np.random.Generator, size: int) -> tuple[np.ndarray, np.ndarray]:
+        X = rng.normal(size=(size, n, p))
+        X[..., 0] = np.arange(n) % 2
+        return X, 1.0 * rng.poisson(mean * exposure * rng.gamma(theta, 1 / theta, (size, n)))
+
+    return Design(Model(jaxreg.NegativeBinomial()), draw, {"exposure": exposure, "moderate": False}, tested)
+
+
 def five_times(x: np.ndarray) -> np.ndarray:
     return 1 + 4 * x
 
@@ -156,6 +168,13 @@ DESIGNS = {
     "the same, with 4 treated and a weak effect": clustered([190] + [10] * 19, 4, spread=0.3),
     "the same, with 2 treated": clustered([190] + [10] * 19, 2),
     "one cluster of 20 holds half the rows, 3 slopes jointly": clustered([190] + [10] * 19, tested=3),
+    **{
+        f"one cluster of 400 and 19 of 5, 2 treated, {effect} effect": clustered([400] + [5] * 19, 2, spread=spread)
+        for effect, spread in (("no", 0), ("a weak", 0.2), ("a moderate", 0.35), ("a strong", 1))
+    },
+    "one cluster of 400 and 19 of 5, 5 treated, a weak effect": clustered([400] + [5] * 19, 5, spread=0.2),
+    "one cluster of 400 and 19 single rows, 2 treated": clustered([400] + [1] * 19, 2, spread=2),
+    "Poisson, one cluster of 400 and 19 of 5, 2 treated": clustered([400] + [5] * 19, 2, "Poisson", spread=0.35),
     "clusters of 1 to 20 rows, 4 treated": clustered(list(range(20, 0, -1)), 4),
     "12 clusters, lognormal weights": clustered([20] * 12, weights=stats.lognorm.ppf(np.arange(0.5, N) / N, 1)),
     "40 clusters": clustered([6] * 40),
@@ -203,6 +222,12 @@ DESIGNS = {
     "Newey-West, a trend in 100 rows, autocorrelation 0.7": series(100, 0.7, trend=True),
     "gamma, a wrong mean, robust": wrong_mean(cov="robust"),
     "gamma, a wrong mean, 40 clusters": wrong_mean(clusters=np.arange(N) // 6),
+    **{f"negative binomial, {n} rows": overdispersed(n, 20, 2) for n in (6, 10, 30, N)},
+    "negative binomial, 10 rows, theta 0.5": overdispersed(10, 20, 0.5),
+    "negative binomial, 10 rows, mean 3": overdispersed(10, 3, 2),
+    "negative binomial, 30 rows, unequal exposures": overdispersed(30, 3, 10, spread=2),
+    "negative binomial, 30 rows, 8 columns": overdispersed(30, 20, 2, 8),
+    "negative binomial, 30 rows, 8 slopes jointly": overdispersed(30, 20, 2, 8, 8),
     "Firth, 24 carriers and 5% cases": rare_events(N, 24, 0.05),
     "Firth, 5 carriers and 30% cases": rare_events(N, 5, 0.3),
     "Firth, 2 slopes jointly, 5% cases": rare_events(N, 24, 0.05, tested=2),

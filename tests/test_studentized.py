@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 import statsmodels.api as sm
+from oracle import CASES
 from scipy import linalg, stats
 from support import FAMILIES, simulate
 
@@ -45,11 +46,8 @@ def test_the_wild_cluster_interval_is_numpys():
         factors = (responses - DESIGN @ estimate)[:, own] / (block @ (GROUPED - DESIGN @ estimate)[own])
         np.testing.assert_allclose(np.unique((2 * factors**2).round(5)), [1, 2, 3])
 
-    covariance = np.eye(N) + 0.2 * (CLUSTERS[:, None] == CLUSTERS[None])
-    moments = terms @ covariance @ terms.mT
-    mean = np.trace(moments, axis1=1, axis2=2)
-    df = mean**2 / np.square(moments).sum((1, 2))
-    reach = stats.t.ppf(0.975, df) * se * np.sqrt(np.diag(solve @ covariance @ solve.T) / mean)
+    df = jaxreg.infer(Model(), X, GROUPED, clusters=CLUSTERS).df  # which has its own test against dense matrices
+    reach = stats.t.ppf(0.975, df) * se
     errors = np.maximum(np.linalg.norm(terms @ responses.T, axis=1).T, se / np.sqrt(df + 1))
     lower, upper = bootstrap_t(estimate, se, responses @ solve.T, errors).T
     expected = np.column_stack([np.minimum(lower, estimate - reach), np.maximum(upper, estimate + reach)])
@@ -76,6 +74,15 @@ def test_the_pairs_interval_is_numpys(name, family):
     errors = list(map(hc2, boot.fits.params, boot.resample_weights(np.arange(B)) / weights))
     expected = bootstrap_t(boot.fit.params, hc2(boot.fit.params, 1), boot.fits.params, errors)
     np.testing.assert_allclose(boot.interval(method="studentized"), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["gaussian", "poisson", "multinomial"])
+@pytest.mark.parametrize("clusters", [CLUSTERS, None], ids=["clusters", "rows"])
+def test_the_fits_own_errors_and_degrees_of_freedom_are_infers(name, clusters):
+    data, options = (Model(CASES[name].family), *simulate(name)), {"weights": ROWS % 4, "clusters": clusters}
+    own = bootstrap(*data, scheme="bayesian", n_resamples=100, **options)._coefficients
+    table = jaxreg.infer(*data, cov="robust" if clusters is None else None, **options)
+    np.testing.assert_allclose([own.se, own.freedom[0]], [table.se.ravel(), table.df.ravel()], rtol=1e-5)
 
 
 @pytest.mark.parametrize("scheme", ["cluster", "bayesian"])
@@ -143,7 +150,7 @@ def test_frequency_weights_are_repeated_rows(options):
 def test_two_classes_have_a_binomials_intervals():
     X, y = simulate("binomial")
     binomial, multinomial = (
-        bootstrap(Model(family), X, y, clusters=CLUSTERS, scheme="bayesian", n_resamples=100)._coefficients
+        bootstrap(Model(family), X, y, scheme="bayesian", n_resamples=100)._coefficients
         for family in (jaxreg.Binomial(), jaxreg.Multinomial())
     )
     np.testing.assert_allclose(2 * multinomial.refit_se[:, 5:], binomial.refit_se, rtol=1e-4)

@@ -123,7 +123,7 @@ class Segments:
             result = function(Scattered(self._slots, self._size), *flat)
         else:
             result = np.empty(flat[0].shape, flat[0].dtype)
-            for part in self._padded(result.shape[1]):
+            for part in self._padded(max(each.shape[1] for each in flat)):
                 result[part.rows[part.present]] = function(part, *map(part.take, flat))[part.present]
         return result.reshape(*self.codes.shape, -1)
 

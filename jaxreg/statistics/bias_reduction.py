@@ -36,11 +36,21 @@ def unseen_directions(clusters: Segments, columns: Array) -> Array:
     if xp is np and not is_one(clusters.sums(np.vecdot(columns, columns)[..., None])).any():
         return np.zeros((*columns.shape[:-2], columns.shape[-1], columns.shape[-1]), columns.dtype)
 
-    def project(part: Part, own: Array) -> Array:
-        leverages, directions = _spectrum(part, own)
-        return part.times(part.times(own, directions * is_one(leverages)[:, None]), directions.mT)
+    return squares(clusters.transform(_unseen_part, columns))
 
-    return squares(clusters.transform(project, columns))
+
+def adjusted_residuals(clusters: Segments, columns: Array, residuals: Array) -> Array:
+    """`residuals` (n, 1) of equal variance, widened by what the fit took from each cluster.
+
+    A lasso's can have a part along a direction of leverage 1, which is dropped.
+    """
+
+    def adjust(part: Part, values: Array, own: Array) -> Array:
+        unseen = _unseen_part(part, held(own))
+        values = values - part.times(unseen, part.gram(unseen, values))
+        return _inverse_root_times(part, None, -own, own, values, _room(part, own), 1.0)
+
+    return clusters.transform(adjust, residuals, columns)
 
 
 def adjusted_columns(clusters: Segments, columns: Array, variances: Array | None, weights: Array | None) -> Array:
@@ -96,6 +106,11 @@ def _spectrum(part: Part, columns: Array) -> tuple[Array, Array]:
         _, singular, rows = np.linalg.svd(columns[heavy], full_matrices=False)
         leverages[heavy], directions[heavy] = singular**2, rows.mT
     return leverages, directions
+
+
+def _unseen_part(part: Part, columns: Array) -> Array:
+    leverages, directions = _spectrum(part, columns)
+    return part.times(part.times(columns, directions * is_one(leverages)[:, None]), directions.mT)
 
 
 def _room(part: Part, columns: Array) -> Array:

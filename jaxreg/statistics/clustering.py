@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from jaxreg.arrays import Array, is_traced, namespace
+from jaxreg.arrays import Array, is_traced, namespace, with_rank
 from jaxreg.linalg.roots import held, positive_part
 from jaxreg.linalg.segments import Segments, squares
 from jaxreg.models.families.base import GLM
@@ -11,6 +11,9 @@ from jaxreg.solvers.sample import Sample, root
 from jaxreg.statistics.bias_reduction import adjusted_columns, unseen_directions
 from jaxreg.statistics.linearised import Linearised, class_contrasts
 from jaxreg.statistics.satterthwaite import ByCluster, Middle
+
+# The least correlation that a cluster's rows are given: in standard errors of its estimate, and at most.
+UNDETECTED, MAX_UNDETECTED = 0.6, 0.9
 
 
 def segments(sample: Sample, codes: Array) -> list[Segments]:
@@ -38,12 +41,40 @@ def plain(near: Linearised, ways: list[Segments]) -> Middle:
 
 def bias_reduced(near: Linearised, ways: list[Segments]) -> Middle:
     """CR2. Several ways add what each has beyond their common cells, so that no variance is below any one way's."""
-    matrices, variabilities = zip(*(_one_way(near, way) for way in ways), strict=True)
+    columns = [adjusted(near, way) for way in ways]
+    matrices = [_meat(near, way, own) for way, own in zip(ways, columns, strict=True)]
     matrix = matrices[0]
     if len(ways) > 1:
-        common = _one_way(near, _crossed(ways))[0]
+        common = _meat(near, cells := _crossed(ways), adjusted(near, cells))
         matrix = common + sum(positive_part(each - common) for each in matrices)
+    variabilities = tuple(variability(near, way, own) for way, own in zip(ways, columns, strict=True))
     return _middle(matrix, near, ways)._replace(variabilities=variabilities)
+
+
+def adjusted(near: Linearised, way: Segments) -> Array:
+    """The whitened columns as CR2 has them."""
+    family, sample = near.family, near.sample
+    variances = weights = None
+    if isinstance(family, GLM) and not family.quadratic:
+        if family.n_predictors == 1:
+            variances = family.unit_variance(near.terms.mean) * _over(sample.counts, sample.weights)
+    elif is_traced(near.variances) or (near.variances != (sample.weights > 0)).any():
+        weights = near.variances
+    return adjusted_columns(_stacked(near, way), near.whitened, variances, weights)
+
+
+def variability(near: Linearised, way: Segments, columns: Array) -> ByCluster:
+    """Of CR2 with these `adjusted` columns, if each cluster has a random intercept."""
+    way = way.broadcast_to(near.terms.loss.shape)
+    clusters, effects = _stacked(near, way), root(near.working)[..., None]
+    if near.family.n_predictors > 1:
+        effects = effects * class_contrasts(near.terms.mean)
+    loads = clusters.grams(near.stacked(effects), near.whitened)
+    own, shared = _components(near, way, effects, loads)
+    variances, spread = own * near.stacked(near.variances[..., None]), root(shared)
+    return ByCluster.of(
+        clusters, spread[..., None] * loads, near.whitened, columns, variances, spread * near.stacked(effects)
+    )
 
 
 def unseen(near: Linearised, ways: list[Segments]) -> Array:
@@ -55,38 +86,27 @@ def _middle(matrix: Array, near: Linearised, ways: list[Segments]) -> Middle:
     return Middle(matrix, counts.min(-1) - 1, unseen(near, ways), n_clusters=counts)
 
 
-def _one_way(near: Linearised, way: Segments) -> tuple[Array, ByCluster]:
-    family, sample, columns = near.family, near.sample, near.whitened
-    variances = weights = None
-    if isinstance(family, GLM) and not family.quadratic:
-        if family.n_predictors == 1:
-            variances = family.unit_variance(near.terms.mean) * _over(sample.counts, sample.weights)
-    elif is_traced(near.variances) or (near.variances != (sample.weights > 0)).any():
-        weights = near.variances
-    adjusted = adjusted_columns(_stacked(near, way), columns, variances, weights)
-
+def _meat(near: Linearised, way: Segments, columns: Array) -> Array:
     way = way.broadcast_to(near.terms.loss.shape)
-    clusters, unit = _stacked(near, way), root(near.working)
-    slopes = near.terms.slope * (sample.weights[None] if family.n_predictors > 1 else sample.weights)
-    scores = clusters.sums(adjusted * near.stacked(_over(slopes, unit)[..., None]))
+    residuals = near.stacked(_over(_slopes(near), root(near.working))[..., None])
+    scores = _stacked(near, way).grams(residuals, columns)[..., 0, :]
     if (rest := near.scale_scores) is not None:
-        scores += way.sums(rest * sample.weights[..., None])
-
-    effects = unit[..., None]
-    if family.n_predictors > 1:
-        effects = effects * class_contrasts(near.terms.mean)
-    own, shared = _components(near, way, slopes, effects)
-    parts = (columns, adjusted, own * near.stacked(near.variances[..., None]), root(shared) * near.stacked(effects))
-    return squares(scores), ByCluster.of(clusters, *parts)
+        scores += way.sums(rest * near.sample.weights[..., None])
+    return squares(scores)
 
 
-def _components(near: Linearised, way: Segments, slopes: Array, effects: Array) -> tuple[Array, Array]:
+def _slopes(near: Linearised) -> Array:
+    return near.terms.slope * with_rank(near.sample.weights, near.terms.slope.ndim)
+
+
+def _components(near: Linearised, way: Segments, effects: Array, loads: Array) -> tuple[Array, Array]:
     """The variances (..., 1, 1) of a row's own error and of its cluster's random intercept, by Imbens and Kolesar.
 
-    Only their ratio matters, so they are scaled to keep the moments in range.
+    The `loads` are the products of each cluster's `effects` with the whitened columns. Only the ratio of the variances
+    matters, so they are scaled to keep the moments in range.
     """
     xp, counts = namespace(effects), near.sample.counts[..., None]
-    several = near.family.n_predictors > 1
+    several, slopes = near.family.n_predictors > 1, _slopes(near)
     slopes = xp.moveaxis(slopes, 0, -1) if several else slopes[..., None]
     slopes = _over(slopes, abs(held(slopes)).max((-2, -1), keepdims=True))
     information = xp.einsum("c...i,c...j->...ij", effects, effects) if several else effects[..., None] ** 2
@@ -97,9 +117,12 @@ def _components(near: Linearised, way: Segments, slopes: Array, effects: Array) 
     def total(values: Array) -> Array:
         return values.sum((-2, -1), keepdims=True)
 
-    # Large clusters count as ones of mean size. Otherwise the largest would decide, whose effect the fit has absorbed.
+    # Large clusters count as ones of the mean size, in which those whose effects the fit absorbs have no say.
+    # Otherwise the largest would decide, and its residuals show next to nothing of its effect.
     sizes = way.sums(trace)
-    shares = xp.minimum(_over(_over(total(sizes), total(xp.sign(held(sizes)))), sizes), 1) ** 2
+    absorbed = _over(_over(xp.square(loads).sum((-2, -1))[..., None], size), sizes)
+    room = xp.maximum(1 - absorbed, 1e-3) * xp.sign(held(sizes))
+    shares = xp.minimum(_over(_over(total(room * sizes), total(room)), sizes), 1) ** 2
 
     def over_pairs(values: Array) -> tuple[Array, Array]:
         """The sums of products within a row, and between the rows of a cluster."""
@@ -107,7 +130,11 @@ def _components(near: Linearised, way: Segments, slopes: Array, effects: Array) 
         return total(within), total(shares * (xp.square(way.sums(values)).sum(-1, keepdims=True) - way.sums(within)))
 
     (squared, crossed), (alone, pairs) = over_pairs(slopes), over_pairs(information)
-    shared = xp.maximum(_over(crossed, xp.where(pairs > 1e-9 * alone, pairs, 0)), 0)
+    pairs = xp.where(pairs > 1e-9 * alone, pairs, 0)
+    # An effect that is too weak to detect can still be most of the variance of a contrast that a large cluster carries.
+    noise = root(_over(2 * _over(alone, total(counts * xp.sign(held(trace)))), pairs))
+    least = xp.minimum(UNDETECTED * noise, MAX_UNDETECTED) * _over(squared, alone)
+    shared = xp.maximum(_over(crossed, pairs), least)
     own = xp.maximum(_over(squared - shared * alone, total(trace * near.variances[..., None])), 0)
     whole = own * held(near.variances).max(-1)[..., None, None] + shared
     return xp.where(whole > 0, _over(own, whole), 1), _over(shared, whole * size)

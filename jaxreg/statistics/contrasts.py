@@ -7,7 +7,7 @@ import numpy as np
 from jaxreg.arrays import Array, masked, namespace, with_rank
 from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import held, kept_orthonormal, row_lengths
-from jaxreg.statistics.effects import Effects, read_contrasts
+from jaxreg.statistics.effects import Effects, read_contrasts, read_values
 from jaxreg.tails import Test
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def wald(table: "Inference", contrasts: Any, value: Any) -> Test:
     estimates, root, known = _combined(table, matrix)
     se, eps = xp.linalg.norm(held(root), axis=-1), float(np.finfo(table.root.dtype).eps)
     se = xp.where(se > 0, se, 1)
-    gaps = (estimates - with_rank(xp.asarray(value, matrix.dtype), estimates.ndim)) / se
+    gaps = (estimates - with_rank(read_values(value, contrasts, table.fit, matrix), estimates.ndim)) / se
     root = xp.nan_to_num(root / se[..., None])
     left, singular, _ = xp.linalg.svd(held(root), full_matrices=False)
     kept = singular > eps**0.5 * singular[..., :1]  # a contrast may repeat others
@@ -58,7 +58,9 @@ def effect(table: "Inference", contrast: Any) -> Effects:
         ratio = table.profile.signed_roots(_directions(table, matrix), coef[..., None])[..., 0][()]
     elif table.sandwich is not None and table.sandwich.variabilities:
         df = table.sandwich.df(_directions(table, matrix))[..., 0][()]
-    return Effects(coef, se, ratio, df, table.n_rows, table.fit.status, table.fit.schema.members)
+    fit = table.fit
+    classifier = fit.label if fit.schema.classes else ""
+    return Effects(coef, se, ratio, df, table.n_rows, fit.status, fit.schema.members, classifier=classifier)
 
 
 def _combined(table: "Inference", matrix: Array) -> tuple[Array, Array, Array]:

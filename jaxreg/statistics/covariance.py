@@ -77,7 +77,7 @@ class Covariance(NamedTuple):
         if ways:
             middle = clustering.bias_reduced(near, ways) if self.kind == "CR2" else clustering.plain(near, ways)
         elif self.kind == "newey-west":
-            middle = Middle(*newey_west(near, self.lags), _unseen_rows(near))
+            middle = Middle(*newey_west(near, self.lags), unseen_rows(near))
         else:
             middle = self._by_row(near)
         if isinstance(near.family, Quantile) and self.has_df:
@@ -90,21 +90,30 @@ class Covariance(NamedTuple):
         factors = (sample.size / freedom)[..., None] / counts if self.kind == "HC1" else 1 / counts
         if isinstance(family, Quantile):  # The slope's variance is known, whatever the leverage.
             scores = near.design * (sample.weights * xp.sqrt(family.tau * (1 - family.tau)))[..., None]
-            return Middle(dot(scores.mT * factors[..., None, :], scores), freedom, _unseen_rows(near))
-        # A multinomial's row has a leverage for each class but one, and their mean stands for all.
-        leverage = near.leverage / counts / max(family.n_predictors - 1, 1)
-        room = xp.where(is_one(leverage), np.inf, 1 - leverage)
-        factors = factors / room ** {"robust": 1, "HC2": 1, "HC3": 2}.get(self.kind, 0)
+            return Middle(dot(scores.mT * factors[..., None, :], scores), freedom, unseen_rows(near))
+        factors = factors / room_of_rows(near) ** {"robust": 1, "HC2": 1, "HC3": 2}.get(self.kind, 0)
         scores = near.scores * sample.weights[..., None]
-        middle = Middle(dot(scores.mT * factors[..., None, :], scores), freedom, _unseen_rows(near))
-        if self.kind != "robust":
-            return middle
-        rows = near.whitened * near.stacked(root(near.variances)[..., None])
-        spread = near.stacked((counts * room)[..., None] ** -0.25) * max(family.n_predictors - 1, 1) ** 0.25
-        return middle._replace(variabilities=(ByRow(squares(rows), rows * spread),))
+        middle = Middle(dot(scores.mT * factors[..., None, :], scores), freedom, unseen_rows(near))
+        return middle._replace(variabilities=(variability_of_rows(near),)) if self.kind == "robust" else middle
 
 
-def _unseen_rows(near: Linearised) -> Array:
+def room_of_rows(near: Linearised) -> Array:
+    """One less the leverage of each row, or of each of its repeats; infinite in place of 0."""
+    xp, counts = namespace(near.design), near.sample.counts
+    # A multinomial's row has a leverage for each class but one, and their mean stands for all.
+    leverage = near.leverage / xp.where(counts > 0, counts, 1) / max(near.family.n_predictors - 1, 1)
+    return xp.where(is_one(leverage), np.inf, 1 - leverage)
+
+
+def variability_of_rows(near: Linearised) -> ByRow:
+    """That of HC2."""
+    counts = namespace(near.design).where(near.sample.counts > 0, near.sample.counts, 1)
+    rows = near.whitened * near.stacked(root(near.variances)[..., None])
+    spread = near.stacked((counts * room_of_rows(near))[..., None] ** -0.25)
+    return ByRow(squares(rows), rows * spread * max(near.family.n_predictors - 1, 1) ** 0.25)
+
+
+def unseen_rows(near: Linearised) -> Array:
     """The projection on the directions that one row alone determines."""
     xp, counts = namespace(near.design), near.sample.counts
     alone = is_one(held(near.leverage) / xp.where(counts > 0, counts, 1))

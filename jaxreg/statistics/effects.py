@@ -153,7 +153,28 @@ def read_contrasts(given: Any, fit: Fit, like: Array) -> Array:
     return xp.concatenate(rows)
 
 
-def _by_label(contrast: Any, names: tuple[str, ...]) -> dict[str, Any] | None:
+def read_values(given: Any, contrasts: Any, fit: Fit, matrix: Array) -> Array:
+    """What the `contrasts`, read as `matrix`, are tested against. A dict or a series is matched to them by name."""
+    names = tuple(map(str, range(len(matrix))))
+    if nw.dependencies.is_pandas_dataframe(contrasts):
+        names = tuple(map(str, contrasts.index))
+    elif _by_label(given, names, "value") is not None and not is_traced(contrasts):
+        rows = read_contrasts(contrasts, fit, np.zeros(0))
+        if not ((rows == 1).sum(1) * (rows != 0).sum(1) == 1).all():
+            raise ValueError("value can have names only if each contrast is one coefficient; pass a list")
+        names = tuple(fit.all_names[place] for place in rows.argmax(1))
+    xp = namespace(matrix)
+    if (labelled := _by_label(given, names, "value")) is not None:
+        if set(labelled) != set(names):
+            raise ValueError(f"value names {list(labelled)}, but the contrasts are {list(names)}")
+        given = xp.stack(xp.broadcast_arrays(*(xp.asarray(labelled[name]) for name in names)), -1)
+    values = xp.asarray(to_array("value", given), matrix.dtype)
+    if values.shape[-1:] not in ((), (1,), (len(matrix),)):
+        raise ValueError(f"value must be a number, or one for each of the {len(matrix)} contrasts; got {values.shape}")
+    return values
+
+
+def _by_label(contrast: Any, names: tuple[str, ...], what: str = "a contrast") -> dict[str, Any] | None:
     """The multipliers of a dict, a series or a dataframe's columns, by name. pandas' default labels are no names."""
     if (labels := column_names(contrast)) is not None:
         values = list(np.asarray(to_array("contrasts", contrast)).T)
@@ -162,7 +183,7 @@ def _by_label(contrast: Any, names: tuple[str, ...]) -> dict[str, Any] | None:
     else:
         return None
     if len(set(labels)) < len(labels):
-        raise ValueError(f"a contrast must name each coefficient once, but it names {list(labels)}")
+        raise ValueError(f"{what} must name each coefficient once, but it names {list(labels)}")
     numbered = not isinstance(contrast, Mapping) and labels == tuple(map(str, range(len(names))))
     return None if numbered and set(labels) != set(names) else dict(zip(labels, values, strict=True))
 

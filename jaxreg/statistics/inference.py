@@ -159,6 +159,7 @@ class Inference:
 
         A contrast is a coefficient's name, a dict from names to multipliers, or a multiplier for each coefficient.
         Pass one, or a list of them. The name of a formula's category or spline stands for all its columns.
+        `value` is a number, one for each contrast, or a dict or a series that is matched to them by name.
 
         With CR2 or robust errors, this is the approximate Hotelling test. Under `Firth()` it is the penalised
         likelihood ratio.

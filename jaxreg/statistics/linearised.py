@@ -63,13 +63,11 @@ class Linearised:
         """A separated fit is taken at its limit, and with the rank that its design has. See `orthonormal` too."""
         xp, columns, tile = namespace(sample.y), sample.columns, fit.status.ndim > 0
         separated, eta = fit.status == Status.SEPARATED.value, eta_of(fit, sample)
-        family = fit.family.given(xp.nan_to_num(fit.family.nuisance)) if fit.family.estimates else fit.family
-        terms = terms_at(family, eta, sample.y)
+        terms = terms_at(family := family_of(fit), eta, sample.y)
         family = family.along(1) if tile else family
         working = terms.information
-        if isinstance(family, Quantile):  # rounding must not decide the side of a row that the fit passes through
-            apart = terms.loss > float(np.finfo(eta.dtype).eps) ** 0.5 * terms.loss.mean(-1, keepdims=True)
-            terms = terms._replace(slope=xp.where(apart, terms.slope, 0))
+        if isinstance(family, Quantile):
+            terms = terms._replace(slope=xp.where(apart := are_apart(terms), terms.slope, 0))
             working = density(family.tau, sample, eta, apart)
         elif not isinstance(family, GLM):  # Rows on which the loss is linear may be all that a column has.
             secant = abs(terms.slope) / xp.where(eta == sample.y, 1, abs(eta - sample.y))
@@ -84,8 +82,7 @@ class Linearised:
         magnitude = sample.magnitude
         stacked, weights = columns, working
         if n_classes > 1:  # the information is the variance, over the classes, of each class's copy of the row
-            shifted = class_contrasts(chances)
-            columns = (shifted[..., None] * columns[None, ..., None, :]).reshape(*shifted.shape[:-1], -1)
+            columns = class_columns(chances, columns)
             stacked = xp.concatenate(list(columns), axis=-2)
             weights = xp.concatenate(list(working), axis=-1)
             magnitude = xp.concatenate([magnitude] * n_classes, axis=-2)
@@ -187,6 +184,17 @@ class Linearised:
         return residuals * root(with_rank(sample.weights, variance.ndim) / xp.where(variance > 0, variance, np.inf))
 
 
+def family_of(fit: Fit) -> Family:
+    """With the number that the fit estimated, or a harmless one if it failed."""
+    family = fit.family
+    return family.given(namespace(family.nuisance).nan_to_num(family.nuisance)) if family.estimates else family
+
+
+def are_apart(terms: Terms) -> Array:
+    """The rows that a quantile fit does not pass through. Rounding must not decide the side of the others."""
+    return terms.loss > float(np.finfo(terms.loss.dtype).eps) ** 0.5 * terms.loss.mean(-1, keepdims=True)
+
+
 def eta_of(fit: Fit, sample: Sample) -> Array:
     """The linear predictor: far out on the rows where a separated fit runs off, and the offset for another failure."""
     xp, own, batch = namespace(sample.y), fit.centred or fit, fit.status.shape
@@ -213,3 +221,9 @@ def class_contrasts(chances: Array) -> Array:
     xp, count = namespace(chances), len(chances)
     own = xp.eye(count, dtype=chances.dtype).reshape(count, *(1,) * (chances.ndim - 1), count)
     return own - xp.moveaxis(chances, 0, -1)[None]
+
+
+def class_columns(chances: Array, columns: Array) -> Array:
+    """The slopes (classes, n, classes * k) of each class's log-probability, in the coefficients of all."""
+    shifted = class_contrasts(chances)
+    return (shifted[..., None] * columns[None, ..., None, :]).reshape(*shifted.shape[:-1], -1)

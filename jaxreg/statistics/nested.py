@@ -24,7 +24,7 @@ def compare(reduced: Inference, full: Inference, test: Literal["lr", "F"] | None
     """
     if not (isinstance(reduced, Inference) and isinstance(full, Inference)):
         raise ValueError("compare takes two results of infer, the smaller model first")
-    family, estimated = full.fit.family, full.df is not None
+    family, estimated = full.fit.family, full.df is not None and not full.fit.family.estimates
     if not isinstance(family, GLM) or not reduced.cov_type == full.cov_type == "classical":
         raise ValueError("compare trusts the family's variance, and sandwich errors do not; use full.wald(names)")
     if reduced.fit.family.label != family.label:

@@ -94,7 +94,8 @@ class ByCluster:
     count: int | None = static()  # a bound on the codes
 
     @classmethod
-    def of(cls, clusters: Segments, *rows: Array) -> "ByCluster":
+    def of(cls, clusters: Segments, loads: Array, *rows: Array) -> "ByCluster":
+        """The `loads` are each cluster's `effects.T @ columns`."""
         xp, shape = namespace(*rows), clusters.codes.shape
         columns, adjusted, variances, effects = (xp.broadcast_to(each, (*shape, each.shape[-1])) for each in rows)
         if xp is np and len(shape) == 1:  # Rows in the order of their clusters are several times quicker to gather.
@@ -103,7 +104,7 @@ class ByCluster:
                 each.take(order, 0) for each in (columns, adjusted, variances, effects)
             )
             clusters = Segments(clusters.codes[order], clusters.count)
-        shared = clusters.grams(effects, columns).reshape(*shape[:-1], -1, columns.shape[-1])
+        shared = loads.reshape(*shape[:-1], -1, columns.shape[-1])
         truth = dot(columns.mT, variances * columns) + squares(shared)
         return cls(clusters.codes, columns, adjusted, variances, effects, truth, clusters.count)
 
@@ -212,32 +213,11 @@ class Sandwich:
     observed: Array  # whether the data refuted the expected information, so that the observed is the bread
 
     def sees(self, directions: Array) -> Array:
-        """Whether residuals show all the variance of each of the `directions` (..., m, r)."""
-        directions = _unit(held(directions))
-        share = (dot(directions, self.unseen) * directions).sum(-1)
-        return ~(share > float(np.finfo(share.dtype).eps) ** 0.6)
+        return is_seen(directions, self.unseen)
 
     def df(self, directions: Array) -> Array:
         """Of each of the `directions` (..., m, r). They mean nothing for one that is not seen."""
-        xp, (*members, m, r) = namespace(directions), directions.shape
-        tests, seen = xp.moveaxis(_unit(directions), -2, 0)[..., None, :], self.sees(directions)
-        wanted = np.flatnonzero(seen.reshape(-1, m).any(0) | (np.arange(m) == 0)) if xp is np else slice(None)
-
-        def each(variability: Variability) -> Array:
-            own = variability.folded() if m > 2 * r * r and r <= 2 * MAX_FOLDED else variability
-
-            def ratio(tests: Array) -> Array:
-                mean, variance = own.moments(tests)
-                mean, truth = mean[..., 0, 0], (dot(tests, own.truth) * tests).sum((-2, -1))
-                return _allowing_for_bias(2 * mean**2 / xp.where(variance > 0, variance, 1), mean, truth)
-
-            return in_pieces(ratio, tests[wanted], own.cells)
-
-        df = self._least([each(variability) for variability in self.variabilities], self.most_df[None])
-        if xp is np:
-            df, found = np.ones((m, *members), df.dtype), df
-            df[wanted] = found
-        return xp.moveaxis(df, 0, -1)
+        return degrees_of_freedom(directions, self.variabilities, self.most_df, self.sees(directions))
 
     def joint_df(self, directions: Array) -> Array:
         """Of the covariance of `directions` (..., q, r), of which those that are not 0 must be independent."""
@@ -259,31 +239,72 @@ class Sandwich:
             left = q * (q + 1) / xp.where(variance > 0, variance, 1) - (q - 1)
             return xp.where((q > 1) & (left < 1), left, _allowing_for_bias(left, q, truth)) + (q - 1)
 
-        return self._least([each(variability) for variability in self.variabilities], self.most_df)
+        return _least([each(variability) for variability in self.variabilities], self.most_df)
 
     def for_a_batch(self, length: int) -> "Sandwich":
         """In the smaller of its forms, and of one shape for all members of up to `length` rows."""
-        fold = self.axes.shape[-1] <= min(math.cbrt(2 * length), MAX_FOLDED)
+        fold = _folds(self.axes.shape[-1], length)
         return replaced(
             self, variabilities=tuple(own.folded() if fold else own.padded(length) for own in self.variabilities)
         )
 
-    @staticmethod
-    def _least(found: list[Array], most: Array) -> Array:
-        xp = namespace(most)
-        return xp.minimum(xp.maximum(xp.stack(found).min(0), LEAST_DF), most)
+
+def kept_numbers(rank: int, length: int, *, clustered: bool) -> int:
+    """How many a member of a batch keeps for one variability."""
+    return 2 * rank**2 + (rank**4 if _folds(rank, length) else length * (2 * rank + 3 if clustered else rank))
+
+
+def _folds(rank: int, length: int) -> bool:
+    return rank <= min(math.cbrt(2 * length), MAX_FOLDED)
+
+
+def is_seen(directions: Array, unseen: Array, tolerance: float = 0.0) -> Array:
+    """Whether residuals show all the variance of each of the `directions` (..., m, r), or all but this share of it."""
+    directions = _unit(held(directions))
+    share = (dot(directions, unseen) * directions).sum(-1)
+    return ~(share > max(tolerance, float(np.finfo(share.dtype).eps) ** 0.6))
+
+
+def degrees_of_freedom(directions: Array, variabilities: tuple[Variability, ...], most: Array, seen: Array) -> Array:
+    """Of each of the `directions` (..., m, r) that is `seen`."""
+    xp, (*members, m, r) = namespace(directions), directions.shape
+    tests = xp.moveaxis(_unit(directions), -2, 0)[..., None, :]
+    wanted = np.flatnonzero(seen.reshape(-1, m).any(0) | (np.arange(m) == 0)) if xp is np else slice(None)
+
+    def each(variability: Variability) -> Array:
+        own = variability.folded() if m > 2 * r * r and r <= 2 * MAX_FOLDED else variability
+
+        def ratio(tests: Array) -> Array:
+            mean, variance = own.moments(tests)
+            mean, truth = mean[..., 0, 0], (dot(tests, own.truth) * tests).sum((-2, -1))
+            return _allowing_for_bias(2 * mean**2 / xp.where(variance > 0, variance, 1), mean, truth)
+
+        return in_pieces(ratio, tests[wanted], own.cells)
+
+    df = _least([each(variability) for variability in variabilities], most[None])
+    if xp is np:
+        df, found = np.ones((m, *members), df.dtype), df
+        df[wanted] = found
+    return xp.moveaxis(df, 0, -1)
+
+
+def _least(found: list[Array], most: Array) -> Array:
+    xp = namespace(most)
+    return xp.minimum(xp.maximum(xp.stack(found).min(0), LEAST_DF), most)
 
 
 def _allowing_for_bias(df: Array, mean: Array, truth: Array) -> Array:
-    """Fewer degrees of freedom, whose 95% interval is longer by as much as the error is too small on average.
-
-    CR2 is unbiased for independent rows. Under a random effect it is not, if one large cluster carries a contrast.
-    """
+    """CR2 is unbiased for independent rows. Under a random effect it is not, if a large cluster carries a contrast."""
     xp = namespace(df)
-    shortfall = xp.log(xp.maximum(truth / xp.where(mean > 0, (1 + TOLERATED_BIAS) * mean, np.inf), 1)) / 2
+    return lengthened(df, xp.maximum(truth / xp.where(mean > 0, (1 + TOLERATED_BIAS) * mean, np.inf), 1))
+
+
+def lengthened(df: Array, ratio: Array) -> Array:
+    """Fewer degrees of freedom, whose 95% interval makes up for a variance that is too small by this `ratio`."""
+    xp = namespace(df)
     # The logarithm of Student's 97.5% point over the normal one is close to `first / df + second / df**2`.
     first, second, inverse = 1.21, 0.66, 1 / xp.maximum(df, 1)
-    excess = first * inverse + second * inverse**2 + shortfall
+    excess = first * inverse + second * inverse**2 + xp.log(ratio) / 2
     return (first + xp.sqrt(first**2 + 4 * second * excess)) / (2 * excess)
 
 

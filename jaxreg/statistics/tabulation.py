@@ -27,7 +27,7 @@ Solve = Callable[[Problem, Layout], Solution]
 _Found = tuple[Solution, tuple[Figures, Retests]]
 
 
-def checked_rank(problem: Problem, layout: Layout) -> int:
+def checked_rank(problem: Problem, layout: Layout, method: Method) -> int:
     """The greatest rank that a member can have. A batch whose covariances would be too large is refused."""
     n_rows = int(layout.sizes.max()) if isinstance(layout, Partition) else problem.n_rows
     k, max_rank = problem.n_coef, n_rows * problem.family.n_predictors
@@ -38,7 +38,8 @@ def checked_rank(problem: Problem, layout: Layout) -> int:
             f"{16 * layout.size * cells / 1e9:,.1f} GB, and so few rows cannot determine so many coefficients; "
             "use fewer columns, or jaxreg.scan to test one at a time"
         )
-    check_room(layout.size, 2 * cells + result_numbers(k), on_host=layout.route.on_host)
+    kept = method.kept_numbers(problem.family, k, max_rank)
+    check_room(layout.size, 2 * cells + kept + result_numbers(k), on_host=layout.route.on_host)
     return max_rank
 
 
@@ -58,7 +59,7 @@ def tabulate(
 
     `outliers` (B, n) marks rows to leave out. `retest` says which members' doubtful tests to redo, if any.
     """
-    max_rank = checked_rank(problem, layout)
+    max_rank = checked_rank(problem, layout, method)
     xp = layout.route.xp
     clusters = method.covariance.codes(problem.weights)
     sample_of = layout.sampler(problem)

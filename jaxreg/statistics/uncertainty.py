@@ -11,7 +11,8 @@ from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import Data, WeightKind, are_repeats
 from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import square_root
-from jaxreg.models.families.base import GLM
+from jaxreg.models.families.base import GLM, Family
+from jaxreg.models.families.robust import Quantile
 from jaxreg.models.model import Model
 from jaxreg.models.penalties import Firth
 from jaxreg.solvers.problem import Status
@@ -21,7 +22,7 @@ from jaxreg.statistics.inference import Inference, about_zero
 from jaxreg.statistics.likelihood import Likelihood
 from jaxreg.statistics.linearised import Linearised
 from jaxreg.statistics.profile import Profile
-from jaxreg.statistics.satterthwaite import Sandwich
+from jaxreg.statistics.satterthwaite import Sandwich, kept_numbers, lengthened
 
 Dispersion = Literal["pearson"] | float | None
 
@@ -82,6 +83,20 @@ class Method(NamedTuple):
         estimated = dispersion == "pearson" or (dispersion is None and dispersed)
         return cls(covariance, dispersion, estimated, not dispersed and dispersion not in (None, 1), repeats, firth)
 
+    def kept_numbers(self, family: Family, k: int, length: int) -> int:
+        """How many a member of a batch keeps for its contrasts, given `k` coefficients and `length` as below."""
+        covariance, rank = self.covariance, min(k, length)
+        if covariance.kind == "classical":
+            return length * (rank + 3) * self.firth
+        by_row = (covariance.kind == "robust") + (isinstance(family, Quantile) and covariance.has_df)
+        by_cluster = len(covariance.ways) * (covariance.kind == "CR2")
+        for_rows, for_clusters = (kept_numbers(rank, length, clustered=own) for own in (False, True))
+        return (k + rank) * rank + by_row * for_rows + by_cluster * for_clusters
+
+    def allows_for_theta(self, family: Family) -> bool:
+        """Whether the errors take a negative binomial's estimate of theta for the truth, so that the tests must not."""
+        return family.estimates and self.covariance.kind == "classical" and self.dispersion is None
+
     def measure(self, near: Linearised, intercepts: Array | None, clusters: Array | None, length: int = 0) -> Figures:
         """`clusters` are the codes of all the rows that the sample was taken from.
 
@@ -108,7 +123,7 @@ class Method(NamedTuple):
 
         n_clusters = sandwich = profile = None
         if self.covariance.kind == "classical":
-            known, df = scale == scale, df_resid
+            known, df = scale == scale, _df_of_theta(near) if self.allows_for_theta(family) else df_resid
             factor = masked(known, near.basis * root(scale)[..., None, None])
         else:
             middle = self.covariance.middle(near, clusters)
@@ -135,7 +150,7 @@ class Method(NamedTuple):
         return Figures._make((factor, df, *((part + zeros)[()] for part in figures), *rest))
 
     def report(self, fit: Fit, figures: Figures, *, weighted: bool) -> Inference:
-        students = self.estimated or fit.family.robust or self.covariance.has_df
+        students = self.estimated or fit.family.robust or self.covariance.has_df or self.allows_for_theta(fit.family)
         counts = figures.n_clusters
         if counts is not None and counts.shape[-1] == 1:
             figures = figures._replace(n_clusters=counts[..., 0][()])
@@ -154,6 +169,21 @@ def refuse_penalties(verb: str, model: Model, *, firth: bool = False) -> None:
     """With `firth`, that penalty is allowed."""
     if (model.penalty is not None and not (firth and isinstance(model.penalty, Firth))) or model.bounds is not None:
         raise ValueError(f"the theory behind {verb} does not hold under a penalty or bounds; use jaxreg.bootstrap")
+
+
+def _df_of_theta(near: Linearised) -> Array:
+    """Degrees of freedom for variances that rest on theta's estimate by maximum likelihood.
+
+    Like a normal model's, they are too small by the residuals' share of the rows. A row counts for as much as its
+    variance depends on theta, so that a few large counts among many small ones count as a few rows.
+    """
+    xp, counts, family = namespace(near.eta), near.sample.counts, near.family
+    reliance = 1 - 1 / (1 + xp.maximum(family.nuisance, 1e-6) * near.terms.mean)
+    reliance = xp.where(counts > 0, reliance, 0)
+    typical = (near.leverage * reliance).sum(-1) / near.rank
+    size = xp.fmin((counts * reliance**2).sum(-1) / typical**2, near.sample.size)
+    df = xp.maximum(size - near.rank, 1)
+    return lengthened(df, 1 + near.rank / df)
 
 
 def _for_each(values: Array, members: tuple[int, ...]) -> Array:

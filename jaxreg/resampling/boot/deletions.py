@@ -9,8 +9,8 @@ from jaxreg.fitting.members import tally
 from jaxreg.fitting.result import Fit
 from jaxreg.guards import unguarded_methods
 from jaxreg.resampling.boot import statistics
+from jaxreg.resampling.boot.delta_method import FEW, DeltaMethod, has_leverage
 from jaxreg.resampling.boot.experiment import Experiment
-from jaxreg.resampling.boot.linear import FEW, Linear, has_leverage
 from jaxreg.tails import critical
 from jaxreg.text import frame, table
 
@@ -68,7 +68,7 @@ class Jackknife:
         usual = xp.broadcast_to(self.counts.sum() - 1, self.fit.params.shape)
         if not has_leverage(self.experiment):
             return usual
-        df = Linear.of_coefficients(self.fit, self.fits, self.experiment).freedom[0].reshape(usual.shape)
+        df = DeltaMethod.of_coefficients(self.fit, self.fits, self.experiment).freedom[0].reshape(usual.shape)
         return xp.where(df < FEW, df, usual)
 
     def _moments(self) -> tuple[Array, Array]:

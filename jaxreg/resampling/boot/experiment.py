@@ -17,7 +17,7 @@ from jaxreg.inputs.data import Data
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.schema import Schema
 from jaxreg.resampling.boot.draws import Resampler
-from jaxreg.resampling.boot.geometry import Geometry
+from jaxreg.resampling.boot.influence import Influence
 from jaxreg.resampling.boot.responses import Noise, check_scheme
 from jaxreg.resampling.boot.schemes import NEW_RESPONSES
 from jaxreg.resampling.boot.statistics import as_batch
@@ -58,16 +58,16 @@ class Experiment:
         experiment = cls(problem, resampler, None, schema, size)
         if not responses:
             return experiment, fit, batch
-        clustered = None if resampler.clusters is None else experiment.geometry(fit)
+        clustered = None if resampler.clusters is None else experiment.influence(fit)
         noise = Noise.of(fit, problem, resampler.scheme, clustered=clustered).unshrunk(problem)
         return replaced(experiment, noise=noise), fit, None
 
-    def geometry(self, fit: Fit) -> Geometry:
+    def influence(self, fit: Fit) -> Influence:
         """Of the fit to the full data. Unless it is traced, it is in NumPy, where its small steps compile nothing."""
         parts = (fit, self.problem, self.resampler)
         with self.route().entered(), np.errstate(all="ignore"):
             fit, problem, resampler = jax.tree.map(jnp.asarray, parts) if is_traced(parts) else jax.device_get(parts)
-            return Geometry.of(as_batch(fit), problem, resampler)
+            return Influence.of(as_batch(fit), problem, resampler)
 
     def route(self, *others: Any) -> Route:
         if self.problem.start.ndim > 2:

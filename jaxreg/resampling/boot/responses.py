@@ -11,7 +11,7 @@ from jaxreg.linalg.variates import open_uniform
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.classical import Gaussian
 from jaxreg.resampling.boot.draws import Resampler
-from jaxreg.resampling.boot.geometry import Geometry
+from jaxreg.resampling.boot.influence import Influence
 from jaxreg.resampling.boot.schemes import is_penalised
 from jaxreg.resampling.boot.summaries import sparsity
 from jaxreg.resampling.rows import NewRows
@@ -60,9 +60,9 @@ class Noise:
 
     @classmethod
     def of(
-        cls, fit: Fit, problem: Problem, scheme: str, *, repeats: bool = False, clustered: Geometry | None = None
+        cls, fit: Fit, problem: Problem, scheme: str, *, repeats: bool = False, clustered: Influence | None = None
     ) -> "Noise":
-        """Residuals are widened for the leverage of their rows or, given that geometry, of their clusters.
+        """Residuals are widened for the leverage of their rows or, if they are `clustered`, of their clusters.
 
         A penalised fit may pass near every row, so its residuals are about those of fits without their own rows.
         """
@@ -88,10 +88,10 @@ class Noise:
                 residuals = residuals + (1 - room) * _quantile_pull(residuals, counted, tau)
             elif clustered is not None:
                 places = clustered.sample.places[0]
-                raw = (residuals / xp.sqrt(weights))[places][None, :, None]
+                raw = (residuals / xp.sqrt(weights))[places]
                 for _ in range(1 + held_out):
-                    raw = clustered.widen(raw)[0]
-                residuals = xp.where(counted, raw[0, xp.argsort(places), 0], 0) * xp.sqrt(weights)
+                    raw = clustered.widen(raw)
+                residuals = xp.where(counted, raw[xp.argsort(places)], 0) * xp.sqrt(weights)
             else:
                 residuals = residuals / (room if held_out else xp.sqrt(room))
         if scheme == "residual" and not family.robust:  # a robust fit has centred them in its own sense

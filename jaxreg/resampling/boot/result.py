@@ -14,9 +14,9 @@ from jaxreg.inputs.labels import is_classifier
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.values import FORGOTTEN_WEIGHTS, is_weighted
 from jaxreg.resampling.boot import bagging, intervals, statistics
+from jaxreg.resampling.boot.delta_method import DeltaMethod, has_leverage
 from jaxreg.resampling.boot.experiment import Experiment
 from jaxreg.resampling.boot.intervals import Method
-from jaxreg.resampling.boot.linear import Linear, has_leverage
 from jaxreg.resampling.boot.responses import Noise, check_scheme, is_additive
 from jaxreg.resampling.boot.schemes import is_penalised, shrinks_twice
 from jaxreg.resampling.boot.statistics import Evaluate, Statistic, Values, over_a_stack
@@ -251,25 +251,25 @@ class Bootstrap:
 
         unseen = xp.zeros(whole.limits.shape[1:], bool)
         if chosen == "studentized":
-            linear = self._linear(evaluate, whole)
-            ends, unseen = studentized(linear, refits, level), linear.unseen
+            delta = self._delta_method(evaluate, whole)
+            ends, unseen = studentized(delta, refits, level), delta.unseen
         else:
             ends = intervals.interval(whole, refits, level, chosen, left_out)
             if self._has_leverage or (method is None and self.experiment.resampler.scheme == "bayesian"):
-                linear = self._linear(evaluate, whole)
-                ends, unseen = ends if method else at_least_students(ends, linear, level), linear.unseen
+                delta = self._delta_method(evaluate, whole)
+                ends, unseen = ends if method else at_least_students(ends, delta, level), delta.unseen
         known = (whole.determined & whole.ok)[0]
         return xp.where((known & ~unseen)[..., None], ends, np.nan), unseen & known, whole, refits
 
-    def _linear(self, evaluate: Evaluate, whole: Values) -> Linear:
+    def _delta_method(self, evaluate: Evaluate, whole: Values) -> DeltaMethod:
         if evaluate is statistics.coefficients:
             return self._coefficients
         return self._coefficients.of(evaluate, whole)
 
     @functools.cached_property
-    def _coefficients(self) -> Linear:
+    def _coefficients(self) -> DeltaMethod:
         """Kept, so that the refits' own errors are found only once."""
-        return Linear.of_coefficients(self.fit, self.fits, self.experiment)
+        return DeltaMethod.of_coefficients(self.fit, self.fits, self.experiment)
 
     @functools.cached_property
     def _has_leverage(self) -> bool:

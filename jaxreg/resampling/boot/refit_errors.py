@@ -5,15 +5,17 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, namespace
+from jaxreg.arrays import Array, namespace, with_rank
 from jaxreg.fitting.result import Fit
 from jaxreg.linalg.inverse import invert
 from jaxreg.linalg.products import MAX_UNROLLED, dot, sum_by
 from jaxreg.models.families.base import GLM
-from jaxreg.resampling.boot.clusters import summed_products
-from jaxreg.resampling.boot.geometry import MAX_CELLS, Geometry, derivatives
+from jaxreg.resampling.boot.influence import Influence, smoothed_terms
 from jaxreg.resampling.boot.schemes import ALIKE
 from jaxreg.solvers.sample import root
+from jaxreg.statistics.linearised import eta_of
+
+MAX_CELLS = 2**20  # of an array that is made for many refits at a time
 
 
 class Parts(NamedTuple):
@@ -31,31 +33,30 @@ class Parts(NamedTuple):
         return root(self.dispersion[:, None] * variances)
 
 
-class Sandwich:
+class RefitErrors:
     """Errors by rows are HC2, by clusters CR2, by blocks Newey and West's, and classical if errors are all alike.
 
     Every refit is adjusted for the leverages of the full data, which spares it a factorisation for each cluster.
     """
 
-    def __init__(self, geometry: Geometry, *, penalised: bool) -> None:
-        self.geometry, self.resampler, self.penalised = geometry, geometry.resampler, penalised
-        self.xp, self.places = namespace(geometry.design), geometry.sample.places[0]
-        self.unit_weights = geometry.sample.weights / geometry.repeats[None]
+    def __init__(self, influence: Influence, *, penalised: bool) -> None:
+        self.influence, self.resampler, self.penalised = influence, influence.resampler, penalised
+        self.xp, self.places = namespace(influence.design), influence.sample.places[0]
+        self.unit_weights = influence.sample.weights / self.xp.maximum(influence.sample.counts, 1)
         self.count = len(self.resampler.counts)
         # As in the solver, a Hessian for each refit of a large penalised model would cost more than the refit.
-        self.shares_bread = penalised and len(geometry.ridge) > MAX_UNROLLED
-        if geometry.codes is not None:
-            self.sums = [summed_products(rows, geometry.codes, self.count) for rows in geometry.adjusted]
+        self.shares_bread = penalised and len(influence.ridge) > MAX_UNROLLED
+        if influence.clusters is not None:
             # The rows that count come before the others, so a cluster's first row counts if any does.
-            order = self.xp.argsort(geometry.codes, stable=True)
-            firsts = self.xp.searchsorted(geometry.codes[order], self.xp.arange(self.count))
+            order = self.xp.argsort(codes := influence.clusters.codes[0], stable=True)
+            firsts = self.xp.searchsorted(codes[order], self.xp.arange(self.count))
             self.first_rows = order[self.xp.minimum(firsts, len(order) - 1)]
 
     def tile_size(self, n_contrasts: int) -> int:
         """As many refits as make arrays of about `MAX_CELLS`."""
-        n_classes, n, r = self.geometry.design.shape
+        n_classes, n, r = self.influence.design.shape
         plain = n_classes == 1 and self.xp is np and self.resampler.block_length is None
-        if self.geometry.codes is not None:
+        if self.influence.clusters is not None:
             units = self.count
         else:
             units = 0 if plain and self.resampler.strata is None and not self.penalised else n
@@ -64,39 +65,41 @@ class Sandwich:
 
     def parts(self, fits: Fit, drawn: dict[str, Array]) -> Parts:
         """Of these fits, whose own weights or y are `drawn`."""
-        geometry, sample = self.geometry, self.geometry.sample
+        influence, sample = self.influence, self.influence.sample
         y, weights = (
             drawn[name].take(self.places, 1).astype(usual.dtype) if name in drawn else usual
             for name, usual in (("y", sample.y), ("weights", sample.weights))
         )
-        slope, curvature = derivatives(fits, sample, y, weights, geometry.density)
+        terms = smoothed_terms(fits, eta_of(fits, sample), y, weights, influence.density)
+        slope, curvature = with_rank(terms.slope, 3), with_rank(terms.information, 3)
         xp, family = self.xp, fits.family
-        information, bread = xp.eye(len(geometry.ridge), dtype=slope.dtype)[None] - geometry.ridge[None], None
+        information, bread = xp.eye(len(influence.ridge), dtype=slope.dtype)[None] - influence.ridge[None], None
         if not self.shares_bread:
-            information = self._gram(geometry.design, curvature * weights[None])
+            information = self._gram(influence.design, curvature * weights[None])
             if len(slope) > 1:
-                means = _over_classes(curvature, geometry.design)
+                means = _over_classes(curvature, influence.design)
                 information = information - dot(means.mT * weights[:, None], means)
-            bread = _inverse(information + geometry.ridge[None])
+            bread = _inverse(information + influence.ridge[None])
         dispersion = xp.ones(slope.shape[1], slope.dtype)
         if self.resampler.scheme not in ALIKE:
             times = weights / xp.where(self.unit_weights > 0, self.unit_weights, 1)
             return Parts(bread, self._meat(slope * self.unit_weights[None], times), dispersion)
         if not isinstance(family, GLM) or family.dispersed:
             squares = (weights * slope[0] ** 2 / xp.where(curvature[0] > 0, curvature[0], np.inf)).sum(1)
-            dispersion = squares / (geometry.n_units - geometry.leverage.sum())
+            dispersion = squares / influence.df_resid
         return Parts(bread, information, dispersion)
 
     def _meat(self, slopes: Array, times: Array) -> Array:
         """From the slopes (classes, T, n) of each row's units, and the number of `times` (T, n) that they are drawn."""
-        geometry, resampler, strata = self.geometry, self.resampler, self.resampler.strata
-        if geometry.codes is not None:
-            scores: Array = sum(sums(own) for sums, own in zip(self.sums, slopes, strict=True))
+        influence, resampler, strata = self.influence, self.resampler, self.resampler.strata
+        if (clusters := influence.clusters) is not None:
+            scores: Array = sum(map(clusters.grams, slopes.mT, influence.adjusted))
+            scores = scores[0].swapaxes(0, 1)
             times = times[:, self.first_rows] * (resampler.counts > 0)[None]
         elif len(slopes) == 1 and strata is None and resampler.block_length is None and not self.penalised:
-            return self._gram(geometry.adjusted, slopes * slopes * times[None])
+            return self._gram(influence.adjusted, slopes * slopes * times[None])
         else:
-            scores = _over_classes(slopes, geometry.adjusted)
+            scores = _over_classes(slopes, influence.adjusted)
             strata = None if strata is None else strata[self.places]
         times = self.xp.broadcast_to(times, scores.shape[:2])[..., None]
         if strata is not None:
@@ -126,14 +129,14 @@ class Sandwich:
     def _within_strata(self, scores: Array, strata: Array) -> Array:
         """About the mean of all the units of their stratum, since a resample of a small one may hold only one."""
         xp, count = self.xp, int(strata.max()) + 1 if self.xp is np else len(strata)
-        units = self.geometry.sample.counts[0] if self.geometry.codes is None else self.resampler.counts > 0
+        units = self.influence.sample.counts[0] if self.influence.clusters is None else self.resampler.counts > 0
         sizes = xp.maximum(self.resampler.sizes()[strata], 1).astype(scores.dtype)[None, :, None]
         sums = sum_by(strata, scores.swapaxes(0, 1) * units[:, None, None], count)[strata].swapaxes(0, 1)
         return (scores - sums / sizes) * xp.sqrt(sizes / xp.maximum(sizes - 1, 1))
 
     def _over_blocks(self, scores: Array, length: Array) -> Array:
         """The sums over the block that is centred on each row, wrapping round, over the root of its length."""
-        xp, counts = self.xp, self.geometry.sample.counts[0]
+        xp, counts = self.xp, self.influence.sample.counts[0]
         ends = xp.cumsum(counts)
         running = xp.cumsum(scores * counts[None, :, None], 1)
 

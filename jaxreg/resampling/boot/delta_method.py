@@ -12,9 +12,9 @@ from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import held
 from jaxreg.models.families.base import GLM
 from jaxreg.resampling.boot import statistics
-from jaxreg.resampling.boot.errors import Sandwich
 from jaxreg.resampling.boot.experiment import Experiment
-from jaxreg.resampling.boot.geometry import Geometry
+from jaxreg.resampling.boot.influence import Influence
+from jaxreg.resampling.boot.refit_errors import RefitErrors
 from jaxreg.resampling.boot.schemes import ALIKE, is_penalised
 from jaxreg.resampling.boot.statistics import Evaluate, Values
 from jaxreg.solvers.leverage import leverages
@@ -23,6 +23,7 @@ from jaxreg.solvers.problem import Solution
 FEW = 15  # with fewer degrees of freedom, a 95% interval that takes its error as known covers less than 92%
 N_POINTS = 4  # at which a statistic is followed towards each end of its interval
 MAX_FOLLOWED = 256  # of its elements at a time
+MAX_UNSEEN = 1e-3  # of its variance; any less may be the error of a numerical gradient
 
 
 def has_leverage(experiment: Experiment) -> bool:
@@ -42,28 +43,28 @@ def has_leverage(experiment: Experiment) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Linear:
+class DeltaMethod:
     """The statistic's m elements lie along one axis. `evaluate` is None for the coefficients, which are linear."""
 
     fit: Fit
     fits: Fit
     experiment: Experiment
-    geometry: Geometry
+    influence: Influence
     evaluate: Evaluate | None
     estimate: Array  # in the statistic's own shape
 
     @classmethod
-    def of_coefficients(cls, fit: Fit, fits: Fit, experiment: Experiment) -> "Linear":
-        return cls(fit, fits, experiment, experiment.geometry(fit), None, fetched(fit).params)
+    def of_coefficients(cls, fit: Fit, fits: Fit, experiment: Experiment) -> "DeltaMethod":
+        return cls(fit, fits, experiment, experiment.influence(fit), None, fetched(fit).params)
 
-    def of(self, evaluate: Evaluate, whole: Values) -> "Linear":
+    def of(self, evaluate: Evaluate, whole: Values) -> "DeltaMethod":
         """Another statistic of the same fits."""
         return dataclasses.replace(self, evaluate=evaluate, estimate=whole.limits[0])
 
     @functools.cached_property
     def contrasts(self) -> Array:
         """The gradients (r, m), by central differences, since a statistic need not be written in JAX."""
-        xp, basis = namespace(self.geometry.basis), self._directions
+        xp, basis = namespace(self.influence.basis), self._directions
         if self.evaluate is None:
             with self.experiment.route().entered():
                 return fetched(self._at(basis).params).reshape(len(basis), -1)
@@ -76,14 +77,14 @@ class Linear:
 
     @property
     def unseen(self) -> Array:
-        return namespace(self.estimate).asarray(self.geometry.unseen(self.contrasts)).reshape(self.estimate.shape)
+        return namespace(self.estimate).asarray(~self._seen).reshape(self.estimate.shape)
 
     @functools.cached_property
     def freedom(self) -> tuple[Array, Array]:
         """The degrees of freedom of `se`, and the factor that makes it unbiased."""
-        df, factor = self.geometry.freedom(self.contrasts)
+        df, factor = self.influence.freedom(self.contrasts, self._seen)
         family = self.fit.family
-        known = self.geometry.resampler.scheme in ALIKE and isinstance(family, GLM) and not family.dispersed
+        known = self.influence.resampler.scheme in ALIKE and isinstance(family, GLM) and not family.dispersed
         return df * (1e6 if known else 1), factor
 
     @functools.cached_property
@@ -99,7 +100,7 @@ class Linear:
         def errors(members: Array, drawn: dict[str, Array]) -> Array:
             return self._errors(jax.tree.map(lambda leaf: leaf[members], fits), drawn)
 
-        return self.experiment.map_resamples(errors, len(fits), self._sandwich.tile_size(self.estimate.size))
+        return self.experiment.map_resamples(errors, len(fits), self._refit_errors.tile_size(self.estimate.size))
 
     def changes(self, limits: Array) -> Array:
         """The linear part (B, m) of the statistic's change in each refit, given its `limits` there."""
@@ -141,13 +142,17 @@ class Linear:
         return xp.where(sound, estimate + ways * xp.sign(reaches) * gains.max(0), ways * np.inf)
 
     @functools.cached_property
-    def _sandwich(self) -> Sandwich:
-        return Sandwich(self.geometry, penalised=is_penalised(self.experiment.problem))
+    def _seen(self) -> Array:
+        return self.influence.sees(self.contrasts, 0 if self.evaluate is None else MAX_UNSEEN)
+
+    @functools.cached_property
+    def _refit_errors(self) -> RefitErrors:
+        return RefitErrors(self.influence, penalised=is_penalised(self.experiment.problem))
 
     @functools.cached_property
     def _directions(self) -> Array:
         """The basis (r, k), in the solver's coefficients."""
-        return self.geometry.sample.to_user(self.geometry.basis).T
+        return self.influence.sample.to_user(self.influence.basis).T
 
     @property
     def _start(self) -> Array:
@@ -162,11 +167,11 @@ class Linear:
         return self._coordinates(moves), self._coordinates((fits.centred or fits).direction.reshape(last.shape))
 
     def _coordinates(self, coef: Array) -> Array:
-        return dot(self.geometry.dual, self.geometry.sample.from_user(coef.T)).T
+        return dot(self.influence.dual, self.influence.sample.from_user(coef.T)).T
 
     def _errors(self, fits: Fit, drawn: dict[str, Array]) -> Array:
         with self.experiment.route().entered():
-            parts = self._sandwich.parts(fits, drawn)
+            parts = self._refit_errors.parts(fits, drawn)
         return parts.standard_errors(self.contrasts)
 
     def _at(self, coef: Array) -> Fit:
