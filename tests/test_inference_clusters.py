@@ -51,7 +51,8 @@ def firms(name, clusters, **options):
 
 @pytest.mark.parametrize("by", ["firm", "year", "era"])
 @pytest.mark.parametrize("name", FITS)
-def test_cr2_is_club_sandwichs(name, by):
+def test_cr2_is_club_sandwichs(name, by, monkeypatch):
+    monkeypatch.setattr("jaxreg.statistics.clustering.UNDETECTED", 0)  # which changes only the degrees of freedom
     table, expected = firms(name, by), FROM_R[name][by]
     close(table.se[1:3], expected["se"])
     # Where the residuals show no effect of the cluster, Imbens and Kolesar's model is clubSandwich's.
@@ -67,8 +68,10 @@ def dense(X, y, clusters, contrasts):
     influence = np.linalg.pinv(design)
     maker = np.eye(len(y)) - design @ influence
     residuals = maker @ y
-    pairs = (same - np.eye(len(y))) * np.minimum(len(y) / len(set(clusters)) / same.sum(0), 1) ** 2
-    rho = max(residuals @ pairs @ residuals / pairs.sum(), 0)
+    sizes = same.sum(0)
+    room = (same @ maker * same).sum(1) / sizes  # the share of each cluster's effect that the residuals show
+    pairs = (same - np.eye(len(y))) * np.minimum(room.sum() / (room / sizes).sum() / sizes, 1) ** 2
+    rho = max(residuals @ pairs @ residuals / pairs.sum(), 0.6 * np.mean(residuals**2) * (2 / pairs.sum()) ** 0.5)
     errors = max(np.mean(residuals**2) - rho, 0) * np.eye(len(y)) + rho * same
     rows = [clusters == label for label in np.unique(clusters)]
     maps = np.array(
@@ -87,15 +90,15 @@ def dense(X, y, clusters, contrasts):
     return scores.T @ scores, df + q - 1
 
 
-@pytest.mark.parametrize(("count", "p"), [(25, 2), (9, 6)])
-def test_degrees_of_freedom_are_imbens_and_kolesars(count, p):
+@pytest.mark.parametrize(("count", "p", "spread"), [(25, 2, 1), (9, 6, 1), (25, 2, 0)])
+def test_degrees_of_freedom_are_imbens_and_kolesars(count, p, spread):
     rng = np.random.default_rng(0)
     clusters = np.r_[np.zeros(40, int), np.arange(80) % count]
     X = rng.normal(size=(120, p)) + rng.normal(size=(count, p))[clusters]
-    y = rng.normal(size=120) + rng.normal(size=count)[clusters]
+    y = rng.normal(size=120) + spread * rng.normal(size=count)[clusters]
     contrasts, new = rng.normal(size=(2, p + 1)), rng.normal(size=(300, p))
     cov, df = dense(X, y, clusters, contrasts)
-    batch = infer_many(Model(), X, np.stack([y[::-1], y]), clusters=clusters)
+    batch = infer_many(Model(), X, np.stack([y[::-1], y, -y, y * y]), clusters=clusters)
     groups = np.arange(150) >= 30
     long = [np.concatenate([part[35:65], part]) for part in (X, y, clusters)]
     grouped = infer_groups(Model(), *long[:2], clusters=long[2], groups=groups)

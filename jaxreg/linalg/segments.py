@@ -28,11 +28,20 @@ class Padded(NamedTuple):
     slots: np.ndarray
     rows: np.ndarray
     present: np.ndarray
+    run: slice | None = None  # the rows, if they are consecutive and need no padding, and so no copy
 
     def take(self, values: np.ndarray) -> np.ndarray:
+        if self.run is not None:
+            return values[self.run].reshape(*self.rows.shape, -1)
         taken = rows_at(values, self.rows)
         taken[~self.present] = 0
         return taken
+
+    def put(self, values: np.ndarray, taken: np.ndarray) -> None:
+        if self.run is None:
+            values[self.rows[self.present]] = taken[self.present]
+        else:
+            values[self.run] = taken.reshape(self.rows.size, -1)
 
     def gram(self, left: Array, right: Array) -> Array:
         return left.mT @ right
@@ -124,7 +133,7 @@ class Segments:
         else:
             result = np.empty(flat[0].shape, flat[0].dtype)
             for part in self._padded(max(each.shape[1] for each in flat)):
-                result[part.rows[part.present]] = function(part, *map(part.take, flat))[part.present]
+                part.put(result, function(part, *map(part.take, flat)))
         return result.reshape(*self.codes.shape, -1)
 
     @property
@@ -138,8 +147,16 @@ class Segments:
         ).ravel()
 
     @functools.cached_property
+    def order(self) -> np.ndarray:
+        """That sorts the rows by member and segment. NumPy sorts 16-bit keys by radix, which is far faster."""
+        low = np.argsort(self._slots.astype(np.uint16), kind="stable")
+        return (
+            low if self._size <= 2**16 else low[np.argsort((self._slots[low] >> 16).astype(np.uint16), kind="stable")]
+        )
+
+    @functools.cached_property
     def _blocks(self) -> list[Padded]:
-        order, sizes = np.argsort(self._slots, kind="stable"), np.bincount(self._slots)
+        order, sizes = self.order, np.bincount(self._slots)
         starts, used = np.cumsum(sizes) - sizes, np.flatnonzero(sizes)
         classes, blocks = np.ceil(SIZES_PER_OCTAVE * np.log2(sizes[used])), []
         for slots in (used[classes == own] for own in np.unique(classes)):
@@ -151,7 +168,10 @@ class Segments:
         for block in self._blocks:
             step = max(BLOCK_CELLS // (block.rows.shape[1] * width), 1)
             for begin in range(0, len(block.slots), step):
-                yield Padded(*(each[begin : begin + step] for each in block))
+                slots, rows, present = (each[begin : begin + step] for each in block[:3])
+                run = slice(rows[0, 0], rows[-1, -1] + 1)
+                whole = run.stop - run.start == rows.size and (np.diff(rows.ravel()) == 1).all()
+                yield Padded(slots, rows, present, run if whole else None)
 
     def _flat(self, values: Array) -> Array:
         return (

@@ -54,7 +54,7 @@ def infer_many(
             keep, or an array like X. The model's intercept stays, so `[]` tests everything else.
         moderate: Whether the members of a `NegativeBinomial()` estimate their thetas together, leave out wild
             counts, and get t and F tests that allow for the estimate. Without it, each is as `infer` gives it, which
-            on few rows finds too much.
+            on few rows has less power.
     """
     arguments = {"y": y, "weights": weights, "offset": offset, "exposure": exposure, "clusters": clusters}
     data, schema = read_data(model, X, **arguments, batch=True, missing=missing)

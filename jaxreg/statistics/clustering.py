@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
+
 from jaxreg.arrays import Array, is_traced, namespace, with_rank
 from jaxreg.linalg.roots import held, positive_part
 from jaxreg.linalg.segments import Segments, squares
@@ -10,7 +12,7 @@ from jaxreg.models.families.base import GLM
 from jaxreg.solvers.sample import Sample, root
 from jaxreg.statistics.bias_reduction import adjusted_columns, unseen_directions
 from jaxreg.statistics.linearised import Linearised, class_contrasts
-from jaxreg.statistics.satterthwaite import ByCluster, Middle
+from jaxreg.statistics.satterthwaite import ByCluster, Middle, Moments, folds
 
 # The least correlation that a cluster's rows are given: in standard errors of its estimate, and at most.
 UNDETECTED, MAX_UNDETECTED = 0.6, 0.9
@@ -20,7 +22,8 @@ def segments(sample: Sample, codes: Array) -> list[Segments]:
     """For each way, given the `codes` (1 or B, n, ways) of all the rows that the sample was taken from."""
     xp, ways = namespace(sample.weights), []
     for own in namespace(codes).moveaxis(codes if sample.y.ndim > 1 else codes[0], -1, 0):
-        way = Segments.of(own)
+        compact = namespace(own) is np and len(codes) == 1 and own.max() < own.size  # and so needs no sorting
+        way = Segments(own, int(own.max()) + 1) if compact else Segments.of(own)
         ways.append(Segments(xp.take_along_axis(xp.asarray(way.codes), sample.places, -1), way.count))
     return ways
 
@@ -63,18 +66,25 @@ def adjusted(near: Linearised, way: Segments) -> Array:
     return adjusted_columns(_stacked(near, way), near.whitened, variances, weights)
 
 
-def variability(near: Linearised, way: Segments, columns: Array) -> ByCluster:
+def variability(near: Linearised, way: Segments, columns: Array) -> ByCluster | Moments:
     """Of CR2 with these `adjusted` columns, if each cluster has a random intercept."""
-    way = way.broadcast_to(near.terms.loss.shape)
-    clusters, effects = _stacked(near, way), root(near.working)[..., None]
+    xp, effects = namespace(columns), root(near.working)[..., None]
     if near.family.n_predictors > 1:
         effects = effects * class_contrasts(near.terms.mean)
-    loads = clusters.grams(near.stacked(effects), near.whitened)
-    own, shared = _components(near, way, effects, loads)
-    variances, spread = own * near.stacked(near.variances[..., None]), root(shared)
-    return ByCluster.of(
-        clusters, spread[..., None] * loads, near.whitened, columns, variances, spread * near.stacked(effects)
-    )
+    loads = _stacked(near, way).grams(near.stacked(effects), near.whitened)
+    own, shared = _components(near, way.broadcast_to(near.terms.loss.shape), effects, loads)
+
+    def model(own: Array, shared: Array) -> ByCluster:
+        clusters = _stacked(near, way).broadcast_to(own.shape[:-1])
+        variances, spread = own * near.stacked(near.variances[..., None]), root(shared)
+        rows = (near.whitened, columns, variances, spread * near.stacked(effects))
+        return ByCluster.of(clusters, spread[..., None] * loads, *rows)
+
+    if own.size <= 3 or len(loads) > 1 or not folds(columns.shape[-1], columns.shape[-2]):
+        return model(own, shared)
+    # Members that share their design and weights differ only in these two variances.
+    unit, corners = held(effects).max() ** 2, xp.asarray([[1, 0, 1], [0, 1, 1]], own.dtype)[..., None, None]
+    return model(corners[0], _over(corners[1], unit)).folded().mixed(own, shared * unit)
 
 
 def unseen(near: Linearised, ways: list[Segments]) -> Array:

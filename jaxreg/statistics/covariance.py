@@ -63,7 +63,7 @@ class Covariance(NamedTuple):
             return None
         counted = (weights != 0).any(0)
         ways = [read_codes("clusters", way, counted)[0] for way in self.ways]
-        if not is_traced((ways, counted)) and any(len(np.unique(own[np.asarray(counted)])) == 1 for own in ways):
+        if not is_traced((ways, counted)) and any(np.count_nonzero(np.bincount(own, counted)) == 1 for own in ways):
             raise ValueError("clusters must hold at least 2 different labels")
         return namespace(*ways).stack(ways, -1)[None]
 

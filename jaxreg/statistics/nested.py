@@ -20,11 +20,11 @@ def compare(reduced: Inference, full: Inference, test: Literal["lr", "F"] | None
 
     Args:
         test: "lr" is the likelihood ratio, and "F" the deviance over the full model's estimate of the dispersion.
-            None is F if there is such an estimate.
+            None is F if there is such an estimate. If theta is estimated, F is a function of the likelihood ratio.
     """
     if not (isinstance(reduced, Inference) and isinstance(full, Inference)):
         raise ValueError("compare takes two results of infer, the smaller model first")
-    family, estimated = full.fit.family, full.df is not None and not full.fit.family.estimates
+    family, estimated = full.fit.family, full.df is not None
     if not isinstance(family, GLM) or not reduced.cov_type == full.cov_type == "classical":
         raise ValueError("compare trusts the family's variance, and sandwich errors do not; use full.wald(names)")
     if reduced.fit.family.label != family.label:
@@ -52,7 +52,11 @@ def likelihood_ratio(reduced: Inference, full: Inference, test: Literal["lr", "F
     nested = (df > 0) & (family.estimates | ~(reduced.deviance < full.deviance - noise))
     nested &= reduced.fit.ok | (reduced.deviance > noise)  # a response that is all zeros tests nothing
     with np.errstate(all="ignore"):
-        if family.estimates or (test == "lr" and isinstance(family, GLM) and family.dispersed and full.df is not None):
+        if family.estimates and full.df is not None and test != "lr":  # In a normal model, this is the F test exactly.
+            chi2, df_resid = full.df_resid * xp.expm1(2 * (full.loglik - reduced.loglik) / full.n_rows), full.df_resid
+        elif family.estimates or (
+            test == "lr" and isinstance(family, GLM) and family.dispersed and full.df is not None
+        ):
             chi2, df_resid = 2 * (full.loglik - reduced.loglik), None
         else:
             chi2, df_resid = (reduced.deviance - full.deviance) / full.dispersion, full.df

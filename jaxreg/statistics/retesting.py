@@ -55,7 +55,8 @@ class Retests(NamedTuple):
         z = xp.minimum(abs(fit.filled(0.0).params) / se, MAX_Z)
         columns = dot(dot(directions, near.basis.mT), sample.columns.mT)  # each one's part that the others leave
         skewness = dot(columns * columns * columns, near.working[..., None])[..., 0]
-        needed |= fit.identified & (z > NOTABLE) & (abs(skewness) * z / 6 > MAX_ERROR[which])
+        if not method.allows_for_theta(fit.family):  # That t test is better than one which takes theta for known.
+            needed |= fit.identified & (z > NOTABLE) & (abs(skewness) * z / 6 > MAX_ERROR[which])
         loss = (sample.weights * near.terms.loss).sum(1)
         rows = Rows(fit.family, sample.columns, sample.y, sample.weights, sample.offset)
         if fit.family.estimates:

@@ -41,6 +41,12 @@ class Moments(NamedTuple):
         variance = namespace(directions).moveaxis((dot(flat, paired) * flat).sum(-1), -1, 0)
         return dot(dot(directions, self.mean), directions.mT), variance
 
+    def mixed(self, own: Array, shared: Array) -> "Moments":
+        """For errors with these multiples (B, 1, 1) of two covariances, given the members for each and for their sum."""
+        first, second, both = self.covariance[:, None]
+        covariance = own * own * first + shared * shared * second + own * shared * (both - first - second)
+        return Moments(*(own * each[:1] + shared * each[1:2] for each in self[:2]), covariance)
+
     def folded(self) -> "Moments":
         return self
 
@@ -99,7 +105,7 @@ class ByCluster:
         xp, shape = namespace(*rows), clusters.codes.shape
         columns, adjusted, variances, effects = (xp.broadcast_to(each, (*shape, each.shape[-1])) for each in rows)
         if xp is np and len(shape) == 1:  # Rows in the order of their clusters are several times quicker to gather.
-            order = np.argsort(clusters.codes, kind="stable")
+            order = clusters.order
             columns, adjusted, variances, effects = (
                 each.take(order, 0) for each in (columns, adjusted, variances, effects)
             )
@@ -114,42 +120,38 @@ class ByCluster:
 
     def moments(self, directions: Array) -> tuple[Array, Array]:
         xp = namespace(directions)
-        own, left, right = self._score_covariances(directions)
-        shared = dot(left, right.mT)
-        whole = own + shared
+        whole, shared, left = self._score_covariances(directions)
         variance = sum(
             sign * (xp.einsum("...gst,...gts->...", each, each) + xp.square(xp.trace(each, 0, -2, -1)).sum(-1))
             for sign, each in ((1, whole), (-1, shared))
         )
         *lead, count, q, p = left.shape
         if count < p:  # Fewer clusters than coefficients: their pairs are the cheaper to sum over.
-            traces = 0
+            traces, right = 0, xp.roll(left, p // 2, -1)
             for s in range(q):
                 across = dot(left[..., s, :], right.reshape(*lead, -1, p).mT).reshape(*lead, count, count, q)
                 variance += (across * across.swapaxes(-3, -2)).sum((-3, -2, -1))
                 traces += across[..., s]
             return whole.sum(-3), variance + xp.square(traces).sum((-2, -1))
         for s in range(q):
-            first, second = (
-                dot(each[..., s, :].mT, each.reshape(*lead, count, -1)).reshape(*lead, p, q, p)
-                for each in (left, right)
-            )
+            first = dot(left[..., s, :].mT, left.reshape(*lead, count, -1)).reshape(*lead, p, q, p)
+            second = xp.roll(first, p // 2, (-3, -1))
             variance += (first * (second + second.swapaxes(-3, -1))).sum((-3, -2, -1))
         return whole.sum(-3), variance
 
     def folded(self) -> Moments:
         xp, (*members, _, r) = namespace(self.columns), self.columns.shape
         identity = xp.broadcast_to(xp.eye(r, dtype=self.columns.dtype), (1, *members, r, r))
-        own, left, right = (each[0] for each in self._score_covariances(identity))
-        shared = dot(left, right.mT)
-        whole, p = own + shared, left.shape[-1]
+        whole, shared, left = (each[0] for each in self._score_covariances(identity))
 
         def products(values: Array, width: int) -> Array:
             """Summed over the clusters, with the two directions on one axis and the two other indices on the next."""
             sums = squares(values.reshape(*members, -1, r * width)).reshape(*members, r, width, r, width)
             return sums.swapaxes(-3, -2).reshape(*members, r * r, -1)
 
-        half = products(whole, r) - products(shared, r) + dot(products(left, p), products(right, p).mT)
+        first = products(left, 2 * r)
+        second = xp.roll(first.reshape(*members, r * r, 2 * r, 2 * r), r, (-2, -1)).reshape(first.shape)
+        half = products(whole, r) - products(shared, r) + dot(first, second.mT)
         return Moments(whole.sum(-3), self.truth, half + half.reshape(*members, -1, r, r).mT.reshape(half.shape))
 
     def padded(self, length: int) -> "ByCluster":
@@ -165,7 +167,10 @@ class ByCluster:
         return 4 * self._count * self.columns[..., 0, :].size
 
     def _score_covariances(self, directions: Array) -> tuple[Array, Array, Array]:
-        """Clusters g and h have scores of covariance `left[g] @ right[h].T`, plus `own[g]` if they are the same."""
+        """The covariance of each cluster's scores, the part of it that the fit causes, and a factor `left` of that.
+
+        The fit gives clusters g and h the covariance `left[g] @ right[h].T`, where `right` has the halves exchanged.
+        """
         xp, (m, *members, q, r) = namespace(directions), directions.shape
         clusters = Segments(self.codes, self._count)
         along = dot(self.adjusted, xp.moveaxis(directions, 0, -3).reshape(*members, m * q, r).mT)
@@ -174,18 +179,23 @@ class ByCluster:
         def by_test(sums: Array) -> Array:
             return xp.moveaxis(sums.reshape(*members, clusters.count, m, q, -1), -3, 0)
 
-        sums = clusters.grams(xp.concatenate([along, weighted, self.effects], -1), self.columns)
-        fitted, moved, effects = xp.split(sums, [m * q, 2 * m * q], axis=-2)
-        fitted, common = by_test(fitted), by_test(clusters.grams(along, self.effects))
-        moved = by_test(moved) + dot(common, effects)
+        alike = xp is np and bool((self.variances == self.variances[..., :1, :]).all())
+        sums = clusters.grams(xp.concatenate([along, *[weighted] * (not alike), self.effects], -1), self.columns)
+        fitted, common = by_test(sums[..., : m * q, :]), by_test(clusters.grams(along, self.effects))
+        moved = self.variances[None, ..., :1, :, None] * fitted if alike else by_test(sums[..., m * q : 2 * m * q, :])
+        for place in range(-self.effects.shape[-1], 0):
+            moved += common[..., place, None] * sums[None, ..., place, None, :]
         if q == 1:
             own = xp.moveaxis(clusters.sums(along * weighted), -1, 0)[..., None, None]
         else:
             own = xp.stack(
                 [clusters.grams(*(each[..., i * q : (i + 1) * q] for each in (along, weighted))) for i in range(m)]
             )
-        other = dot(fitted.reshape(m, *members, -1, r), self.truth).reshape(fitted.shape) / 2 - moved
-        return own + dot(common, common.mT), xp.concatenate([fitted, other], -1), xp.concatenate([other, fitted], -1)
+        other = dot(fitted.reshape(m, *members, -1, r), self.truth / 2).reshape(fitted.shape)
+        other -= moved
+        half = _outer(fitted, other)
+        shared = half + half.mT
+        return own + _outer(common, common) + shared, shared, xp.concatenate([fitted, other], -1)
 
 
 Variability = Moments | ByRow | ByCluster
@@ -243,7 +253,7 @@ class Sandwich:
 
     def for_a_batch(self, length: int) -> "Sandwich":
         """In the smaller of its forms, and of one shape for all members of up to `length` rows."""
-        fold = _folds(self.axes.shape[-1], length)
+        fold = folds(self.axes.shape[-1], length)
         return replaced(
             self, variabilities=tuple(own.folded() if fold else own.padded(length) for own in self.variabilities)
         )
@@ -251,10 +261,11 @@ class Sandwich:
 
 def kept_numbers(rank: int, length: int, *, clustered: bool) -> int:
     """How many a member of a batch keeps for one variability."""
-    return 2 * rank**2 + (rank**4 if _folds(rank, length) else length * (2 * rank + 3 if clustered else rank))
+    return 2 * rank**2 + (rank**4 if folds(rank, length) else length * (2 * rank + 3 if clustered else rank))
 
 
-def _folds(rank: int, length: int) -> bool:
+def folds(rank: int, length: int) -> bool:
+    """Whether `Moments` are smaller than so many rows."""
     return rank <= min(math.cbrt(2 * length), MAX_FOLDED)
 
 
@@ -311,6 +322,13 @@ def lengthened(df: Array, ratio: Array) -> Array:
 def pad_rows(rows: Array, length: int) -> Array:
     """With rows of zeros, up to this length."""
     return namespace(rows).pad(rows, [(0, 0)] * (rows.ndim - 2) + [(0, max(length - rows.shape[-2], 0)), (0, 0)])
+
+
+def _outer(first: Array, second: Array) -> Array:
+    """`first @ second.mT`. For stacks of single rows, a call to BLAS for each would be slower."""
+    if namespace(first, second) is np and first.shape[-2] == 1:
+        return np.einsum("...r,...r->...", first, second)[..., None]
+    return dot(first, second.mT)
 
 
 def _unit(directions: Array) -> Array:

@@ -61,8 +61,9 @@ def scan_stacked(
         effects = dataclasses.replace(full.contrast(schema.names[-1]), counted=None)  # as the shared route's are
         if test == "wald":
             return effects
-        chi2 = likelihood_ratio(infer(xp.zeros_like(own), method, weights=weights), full).statistic
-        return dataclasses.replace(effects, signed_root=xp.sign(full.fit.limit[:, -1]) * xp.sqrt(chi2))
+        ratio = likelihood_ratio(infer(xp.zeros_like(own), method, weights=weights), full)
+        signed_root = xp.sign(full.fit.limit[:, -1]) * xp.sqrt(ratio.statistic)
+        return dataclasses.replace(effects, signed_root=signed_root, df=ratio.df_resid)
 
     if route.traced:
         return Stack(len(members), route).walk(work, 0, width=width)

@@ -134,9 +134,9 @@ class Method(NamedTuple):
             variabilities = jax.tree.map(lambda part: _for_each(part, zeros.shape), middle.variabilities)
             observed = xp.logical_or(middle.observed, zeros > 0)
             sandwich = Sandwich(sample.to_user(each(near.basis)), each(middle.unseen), variabilities, df[()], observed)
+            sandwich = sandwich.for_a_batch(length) if length else sandwich
             if variabilities:
                 df = sandwich.df(about_zero(fit, sandwich.axes)).reshape(fit.last.shape)
-            sandwich = sandwich.for_a_batch(length) if length else sandwich
         factor = sample.to_user(each(factor))
         if self.firth:
             profile = jax.tree.map(lambda part: _for_each(part, zeros.shape), Profile.of(near, length))
