@@ -20,7 +20,7 @@ Generator = np.random.Generator
 
 
 class Dataset(NamedTuple):
-    """What is judged is the first slope, or else the `statistic`."""
+    """What is judged is the first slope, or else the `statistic`, or the prediction band at `new` rows (X, y)."""
 
     X: np.ndarray
     y: np.ndarray
@@ -28,6 +28,7 @@ class Dataset(NamedTuple):
     options: dict[str, Any] | None = None
     truth: float = SLOPES[0]
     statistic: Callable[[jaxreg.Fit], Any] | None = None
+    new: tuple[np.ndarray, np.ndarray] | None = None
 
 
 def additive(rng: Generator, errors: Callable[[np.ndarray], np.ndarray], family: Any = None, n: int = N) -> Dataset:
@@ -41,6 +42,21 @@ def uneven(rng: Generator, n: int = N) -> Dataset:
 
 def skewed(rng: Generator, n: int = N) -> Dataset:
     return additive(rng, lambda X: rng.exponential(size=n), n=n)
+
+
+def lognormal_intercept(rng: Generator, n: int) -> Dataset:
+    data = additive(rng, lambda X: rng.lognormal(size=n), n=n)
+    return data._replace(truth=np.exp(0.5), statistic=lambda fits: fits.intercept)
+
+
+def predicted(rng: Generator, simulate: Callable[[Generator], Dataset]) -> Dataset:
+    """The new rows are those of a second dataset, and so lie in new clusters."""
+    return simulate(rng)._replace(new=simulate(rng)[:2])
+
+
+def gamma(rng: Generator, n: int) -> Dataset:
+    X = rng.normal(size=(n, 3))
+    return Dataset(X, rng.gamma(3, np.exp(X @ SLOPES)), Model(jaxreg.Gamma()))
 
 
 def quantile(rng: Generator) -> Dataset:
@@ -97,6 +113,13 @@ def clustered(rng: Generator, sizes: list[int], treated: int = 0, between: bool 
     return Dataset(values[:, :3], values[:, :3] @ SLOPES + errors, options={"clusters": clusters})
 
 
+def one_large(rng: Generator) -> Dataset:
+    """The clusters' effects are too weak to detect, and yet are most of the variance of the treatment's."""
+    data = clustered(rng, [400] + [5] * 19, treated=2)
+    errors = rng.normal(size=495) + 0.3 * rng.normal(size=20)[(data.options or {})["clusters"]]
+    return data._replace(y=data.X @ SLOPES + errors)
+
+
 def six(rng: Generator, kind: str = "") -> Dataset:
     """Six clusters of 20 rows, for other families, penalties and statistics."""
     data = clustered(rng, [20] * 6)
@@ -127,6 +150,7 @@ CASES: list[tuple[str, Simulate, tuple[str, ...]]] = [
     ("20 clusters, one with half the rows", partial(clustered, sizes=HALF), (*ALL, "jackknife")),
     ("2 treated clusters of 20", partial(clustered, sizes=[6] * 20, treated=2), (*ALL, "jackknife")),
     ("3 of 40, with twice the spread", partial(clustered, sizes=[3] * 40, treated=3, spread=2), ALL),
+    ("400 rows and 19 clusters of 5, 2 treated", one_large, ALL),
     ("6 clusters, logistic", partial(six, kind="logistic"), ("cluster", "bayesian")),
     ("6 clusters, Poisson", partial(six, kind="poisson"), ("cluster", "bayesian")),
     ("6 clusters, Huber", partial(six, kind="huber"), ("cluster", "wild")),
@@ -142,12 +166,21 @@ CASES: list[tuple[str, Simulate, tuple[str, ...]]] = [
     ("A level of 3 rows", rare_level, ("pairs", "bayesian", "wild", "jackknife")),
     ("200 rows, skewed errors", skewed, ("residual",)),
     ("8 rows, skewed errors", partial(skewed, n=8), ("residual",)),
+    ("The intercept of 25 rows, lognormal errors", partial(lognormal_intercept, n=25), ("residual",)),
     ("200 Poisson counts", counts, ("parametric",)),
     ("Logistic, 50 cases and 150 controls", case_control, ("stratified",)),
     ("Logistic, levels with two events each", sparse_logistic, ("pairs", "bayesian")),
     ("The 0.75 quantile of 200 rows", quantile, ("pairs", "wild")),
     ("Lasso, for a slope that it nearly drops", partial(shrunken, penalty=jaxreg.L1(0.45)), FITTED),
     ("Ridge, 50 rows and 45 columns", partial(shrunken, penalty=jaxreg.L2(0.1), n=50, p=45), FITTED),
+    (
+        "New responses, 12 rows, skewed errors",
+        partial(predicted, simulate=partial(skewed, n=12)),
+        ("pairs", "residual"),
+    ),
+    ("New responses, 12 gamma rows", partial(predicted, simulate=partial(gamma, n=12)), ("parametric",)),
+    ("New responses, 6 clusters", partial(predicted, simulate=six), ("cluster",)),
+    ("New responses, 3 clusters", partial(predicted, simulate=partial(clustered, sizes=[40] * 3)), ("cluster",)),
 ]
 
 
@@ -158,7 +191,7 @@ def coverage(scheme: str, simulate: Simulate, n_datasets: int) -> list[float]:
     """
     rng, found = np.random.default_rng(0), []
     while len(found) < n_datasets:
-        X, y, model, options, truth, statistic = simulate(rng)
+        X, y, model, options, truth, statistic, new = simulate(rng)
         try:
             if scheme == "jackknife":
                 jack = jaxreg.jackknife(model, X, y, **options or {})
@@ -166,13 +199,17 @@ def coverage(scheme: str, simulate: Simulate, n_datasets: int) -> list[float]:
             else:
                 options = {"scheme": scheme, "n_resamples": RESAMPLES, "key": len(found), **(options or {})}
                 boot, place = jaxreg.bootstrap(model, X, y, **options), () if statistic else 1
-                usual = boot.summary(statistic, vectorized=True)
-                plain = boot.interval(method="percentile", statistic=statistic, vectorized=True)
-                values = [usual.estimate[place], *usual.interval[place], *plain[place]]
+                if new:  # each of whose responses is a truth of its own
+                    middle, ends = boot.fit.predict(new[0]), boot.band(new[0], kind="prediction").T
+                    values, truth = [middle, *ends, *np.nan * ends], new[1]
+                else:
+                    usual = boot.summary(statistic, vectorized=True)
+                    plain = boot.interval(method="percentile", statistic=statistic, vectorized=True)
+                    values = [usual.estimate[place], *usual.interval[place], *plain[place]]
         except jaxreg.FitError:
             continue
         found.append(np.array(values) - truth)
-    errors, lower, upper, plain_lower, plain_upper = np.transpose(found)
+    errors, lower, upper, plain_lower, plain_upper = np.swapaxes(found, 0, 1)
     width = np.median(upper - lower) / (2 * np.quantile(abs(errors), 0.95))
     return [np.mean((lower <= 0) & (upper >= 0)), width, np.mean((plain_lower <= 0) & (plain_upper >= 0))]
 
@@ -200,7 +237,7 @@ def main() -> None:
             continue
         for scheme in schemes:
             usual, width, plain = coverage(scheme, simulate, arguments.datasets)
-            last = "" if scheme == "jackknife" else f"{100 * plain:.1f}"
+            last = "" if scheme == "jackknife" or description.startswith("New") else f"{100 * plain:.1f}"
             label = description * (scheme == schemes[0])
             print(f"| {label} | {scheme} | {100 * usual:.1f} | {width:.2f} | {last} |", flush=True)
     if not arguments.only:

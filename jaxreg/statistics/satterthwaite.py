@@ -42,7 +42,7 @@ class Moments(NamedTuple):
         return dot(dot(directions, self.mean), directions.mT), variance
 
     def mixed(self, own: Array, shared: Array) -> "Moments":
-        """For errors with these multiples (B, 1, 1) of two covariances, given the members for each and for their sum."""
+        """For errors with these multiples (B, 1, 1) of two covariances, from members for each and for their sum."""
         first, second, both = self.covariance[:, None]
         covariance = own * own * first + shared * shared * second + own * shared * (both - first - second)
         return Moments(*(own * each[:1] + shared * each[1:2] for each in self[:2]), covariance)

@@ -6,19 +6,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxreg.arrays import Array, fresh, is_traced, joined, masked, namespace, pytree, replaced
+from jaxreg.arrays import Array, is_traced, joined, masked, namespace, pytree, replaced
 from jaxreg.fitting.members import tally
 from jaxreg.fitting.result import Fit
 from jaxreg.guards import unguarded_methods
-from jaxreg.inputs.labels import is_classifier
 from jaxreg.inputs.route import Route
-from jaxreg.inputs.values import FORGOTTEN_WEIGHTS, is_weighted
 from jaxreg.resampling.boot import bagging, intervals, statistics
 from jaxreg.resampling.boot.delta_method import DeltaMethod, has_leverage
 from jaxreg.resampling.boot.experiment import Experiment
 from jaxreg.resampling.boot.intervals import Method
-from jaxreg.resampling.boot.responses import Noise, check_scheme, is_additive
-from jaxreg.resampling.boot.schemes import is_penalised, shrinks_twice
+from jaxreg.resampling.boot.prediction import Predictive
+from jaxreg.resampling.boot.schemes import feels_skew, shrinks_twice
 from jaxreg.resampling.boot.statistics import Evaluate, Statistic, Values, over_a_stack
 from jaxreg.resampling.boot.studentized import at_least_students, studentized
 from jaxreg.resampling.boot.tables import ObservedBiasVariance, Summary, advice, heading
@@ -89,8 +87,9 @@ class Bootstrap:
 
         Args:
             method: "percentile", "basic", "normal", "bca" or "studentized". None is "studentized" with clusters or
-                blocks, and for new responses about a penalised fit other than least squares. Otherwise it is
-                "percentile", widened to Student's interval under Bayesian weights or if few rows decide it.
+                blocks, for new responses about a penalised fit other than least squares, and for the residual scheme on
+                up to 500 rows. Otherwise it is "percentile", widened to Student's interval under Bayesian weights or
+                if few rows decide it.
             statistic: A function from one `Fit` to a number or an array, in place of the coefficients.
             vectorized: Whether it takes a batch of fits instead, which is faster.
         """
@@ -144,19 +143,18 @@ class Bootstrap:
         if not is_traced(rows.weights) and weights is not None and not rows.weights.all():
             raise ValueError("the weights of a band's rows must be positive")
         with route.entered():
-            noise = self._noise(rows, weights) if kind == "prediction" else None
+            predictive = Predictive.of(self.fit, self.experiment, rows, weights) if kind == "prediction" else None
             blocks = []
             for block in rows.blocks(len(self.fits) * self.fit.family.n_predictors):
                 evaluate = functools.partial(statistics.predictions, block, scale)
-                if noise is None:
+                if predictive is None:
                     blocks.append(self._interval(evaluate, level, method)[0])
                     continue
                 whole, refits = evaluate(statistics.as_batch(self.fit)), evaluate(self.fits)
-                arguments = (noise, self.experiment.resampler.words, refits.limits, block.weights)
-                refits = refits._replace(limits=route.xp.asarray(Noise.about(*fresh(arguments))))
-                blocks.append(masked((whole.determined & whole.ok)[0], intervals.percentile(refits, level)))
+                ends = predictive.ends(refits, block.weights, level)
+                blocks.append(masked((whole.determined & whole.ok)[0], ends))
             ends = route.xp.concatenate(blocks)
-            if scale == "mean" and noise is None:
+            if scale == "mean" and predictive is None:
                 ends = route.xp.clip(ends, *self.fit.family.functions.asymptotes)
             return masked(~route.xp.isnan(rows.X).any(1), ends)
 
@@ -231,10 +229,11 @@ class Bootstrap:
         return NewRows.read(self.fit, *arguments)
 
     def _default_method(self) -> Method:
-        """Percentiles are too narrow if units are few, and off centre if a penalty shrinks a fitted mean again."""
-        resampler = self.experiment.resampler
+        """Percentiles are too narrow if units are few, and off centre under skewed errors or a second shrinkage."""
+        resampler, problem = self.experiment.resampler, self.experiment.problem
         grouped = resampler.clusters is not None or resampler.scheme == "block"
-        return "studentized" if grouped or shrinks_twice(resampler.scheme, self.experiment.problem) else "percentile"
+        off_centre = shrinks_twice(resampler.scheme, problem) or feels_skew(resampler.scheme, problem)
+        return "studentized" if grouped or off_centre else "percentile"
 
     def _interval(self, evaluate: Evaluate, level: float, method: Method | None) -> tuple[Array, Array, Values, Values]:
         """The ends, which of them no resample can see, and the statistic at the fit and at the refits."""
@@ -289,20 +288,6 @@ class Bootstrap:
         groups = route.xp.arange(most if is_traced(count) else min(int(count), most), dtype=np.int32)
         with route.entered():
             return self.experiment.leave_out(groups, len(groups)), groups < count.astype(np.int32)
-
-    def _noise(self, rows: NewRows, weights: Any) -> Noise:
-        family, experiment = self.fit.family, self.experiment
-        if is_classifier(family) and (weights is None or family.n_predictors > 1):
-            raise ValueError("a label has no prediction band; for a binomial proportion, pass its trials as weights")
-        problem, repeats = experiment.problem, experiment.resampler.repeats
-        if weights is None and not (repeats or family.robust) and is_weighted(problem.weights):
-            raise ValueError(FORGOTTEN_WEIGHTS)
-        # A penalised fit's bias is an error that its refits do not show, and its held-out residuals do.
-        penalised = is_penalised(problem)
-        drawn = not is_additive(family) or (experiment.resampler.scheme == "parametric" and not penalised)
-        scheme = "parametric" if drawn else "residual"
-        check_scheme(scheme, problem.replace(weights=rows.weights[None]))
-        return Noise.of(self.fit, problem, scheme, repeats=repeats)
 
 
 def _evaluator(statistic: Statistic | None, vectorized: bool) -> Evaluate:

@@ -16,6 +16,7 @@ Scheme = Literal["pairs", "bayesian", "stratified", "cluster", "block", "residua
 
 NEW_RESPONSES = ("residual", "wild", "parametric")
 ALIKE = ("residual", "parametric")  # which learn the variance of each row from all the others
+MAX_SKEWED = 500  # rows, beyond which percentiles hold their level even under lognormal errors
 _OPTIONS = {  # the scheme that each implies comes first
     "clusters": ("cluster", "stratified", "bayesian", "wild"),
     "strata": ("stratified", "cluster"),
@@ -47,6 +48,13 @@ def shrinks_twice(scheme: str, problem: Problem) -> bool:
     Those of least squares are drawn about the unpenalised fit, which unlike other families' always exists.
     """
     return scheme in NEW_RESPONSES and is_penalised(problem) and not problem.family.quadratic
+
+
+def feels_skew(scheme: str, problem: Problem) -> bool:
+    """Whether drawn residuals are few enough that skewed errors would tie an estimate to its standard error."""
+    return (
+        scheme == "residual" and not (problem.family.robust or is_penalised(problem)) and problem.n_rows <= MAX_SKEWED
+    )
 
 
 def make_resampler(

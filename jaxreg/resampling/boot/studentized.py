@@ -56,11 +56,11 @@ def at_least_students(ends: Array, delta: DeltaMethod, level: float) -> Array:
 def _too_thin(delta: DeltaMethod) -> Array:
     """For each element, whether its interval must reach as far as Student's.
 
-    A few units have too few resamples to show the tails of a t statistic. Bayesian weights never leave a unit out, and
-    a second shrinkage piles refits up on 0.
+    A few units have too few resamples to show the tails of a t statistic. Bayesian weights never leave a unit out,
+    residuals understate the skew of the errors, and a second shrinkage piles refits up on 0.
     """
     resampler, problem = delta.experiment.resampler, delta.experiment.problem
-    always = resampler.clusters is not None or resampler.scheme in ("block", "bayesian")
+    always = resampler.clusters is not None or resampler.scheme in ("block", "bayesian", "residual")
     return (delta.freedom[0] < FEW) | (always or shrinks_twice(resampler.scheme, problem))
 
 
