@@ -2,6 +2,7 @@ import pickle
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 from oracle import CASES
@@ -106,6 +107,48 @@ def test_estimated_theta_and_classes():
     table, peer = infer(Model(jaxreg.Multinomial()), X, y), sm.MNLogit(y, sm.add_constant(X)).fit(disp=0)
     close([table.loglik, table.aic, table.null_deviance], [peer.llf, peer.aic, -2 * peer.llnull])
     close(table.wald({"2: x1": 1, "0: x1": -1}).pvalue, peer.pvalues[2, 1])
+
+
+def test_tests_allow_for_an_estimated_theta_less_as_the_rows_grow():
+    model, rng = Model(jaxreg.NegativeBinomial()), np.random.default_rng(0)
+    arm, y = np.arange(2000) % 2, rng.negative_binomial(2, 0.1, 2000)
+    few, many = (infer(model, arm[:n], y[:n]) for n in (10, 2000))
+    assert stats.t.ppf(0.975, few.df) == pytest.approx(stats.t.ppf(0.975, 8) * (10 / 8) ** 0.5, rel=0.02)
+    close(many.pvalues[1], 2 * stats.norm.sf(abs(many.statistics[1])), 0.01)
+    null = infer(model, np.empty((2000, 0)), y)
+    close(compare(null, many, "lr").statistic, 2 * (many.loglik - null.loglik))
+    close(compare(null, many).pvalue, compare(null, many, "lr").pvalue, 0.01)
+
+
+def test_a_batch_with_estimated_thetas_holds_its_level_and_is_a_loop():
+    model, arm = Model(jaxreg.NegativeBinomial()), np.arange(10) % 2
+    changes = np.where(np.arange(1000) < 200, 4.0, 1)[:, None] ** arm
+    counts = np.random.default_rng(0).negative_binomial(2, 2 / (2 + 20 * changes))
+    tables = jaxreg.infer_many(model, arm, counts, moderate=False, reduced=[])
+    for pvalues in (tables.pvalues[:, 1], tables.lr.pvalue):
+        assert np.mean(pvalues[200:] < 0.05) <= 0.08
+        assert np.mean(pvalues[:200] < 0.05) > 0.6
+    close(tables.pvalues[:10], [infer(model, arm, y).pvalues for y in counts[:10]], 1e-4)
+
+
+def test_the_values_of_a_wald_test_are_matched_by_name():
+    table, values = infer(Model(), X, Y), {"x2": 0.3, "x0": -0.1}
+    expected = sm.OLS(Y, DESIGN).fit().f_test("x1 = -0.1, x3 = 0.3").fvalue
+    frame = pd.DataFrame(np.eye(2), ["first", "second"], ["x0", "x2"])
+    for contrasts, value in (
+        (["x0", "x2"], values),
+        (["x0", "x2"], pd.Series(values)),
+        (["x0", "x2"], pd.Series([-0.1, 0.3])),
+        (frame, pd.Series({"second": 0.3, "first": -0.1})),
+    ):
+        close(table.wald(contrasts, value).statistic, expected)
+    for contrasts, value, message in (
+        (["x0", "x1"], values, "but the contrasts are"),
+        ([{"x0": 1, "x1": 1}, "x2"], values, "only if each contrast is one coefficient"),
+        (["x0", "x2"], [1, 2, 3], "each of the 2 contrasts"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            table.wald(contrasts, value)
 
 
 @pytest.mark.parametrize("family", [jaxreg.Quantile(0.7), jaxreg.Huber(), jaxreg.Huber(1.0)])

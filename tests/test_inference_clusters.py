@@ -203,6 +203,17 @@ def test_memory_is_linear_in_the_rows():
     assert peak < 80 * X.nbytes
 
 
+@pytest.mark.parametrize("p", [4, 12])
+@pytest.mark.parametrize("options", [{"cov": "robust"}, {"clusters": np.arange(120) // 6}], ids=["rows", "clusters"])
+def test_a_batch_is_refused_if_what_it_keeps_for_contrasts_would_not_fit(p, options, monkeypatch):
+    X, Y = simulate("gaussian", p=p, batch=(8,))
+    kept = sum(leaf.nbytes for leaf in jax.tree.leaves(infer_many(Model(), X, Y, **options).sandwich))
+    monkeypatch.setattr("jaxreg.backend.HOST_MEMORY", 0.95 * kept)
+    assert infer_many(Model(), X, Y).fit.ok.all()
+    with pytest.raises(ValueError, match="ask for fewer"):
+        infer_many(Model(), X, Y, **options)
+
+
 def test_several_ways_in_a_batch_under_jit(x64):
     (X, Y), ways = simulate("gaussian", n=60, p=2, batch=(2,)), [np.arange(60) % 7, np.arange(60) // 10]
 

@@ -13,6 +13,9 @@ QUICK = {  # with the least power
     "2 treated clusters of 20": 0.1,
     "one cluster of 20 holds half the rows": 0.5,
     "the same, with 2 treated": 0.45,
+    "one cluster of 400 and 19 of 5, 2 treated, no effect": 0.25,
+    "one cluster of 400 and 19 of 5, 2 treated, a weak effect": 0.6,
+    "negative binomial, 10 rows": 0.65,
     "3 slopes jointly, 12 clusters": 0.25,
     "Poisson, 6 clusters": 0.4,
     "two ways, 30 by 8": 0.55,
@@ -35,6 +38,7 @@ UNTESTABLE = [
 @pytest.mark.parametrize("name", [name for name in DESIGNS if name not in UNTESTABLE] if EXHAUSTIVE else QUICK)
 def test_level_and_power(name):
     tested, level, power = study(DESIGNS[name], 2000 if EXHAUSTIVE else 400)
+    print(f"| {name} | {level:.1%} | {power:.0%} |")
     assert tested > 0.95
     assert level <= 0.08
     assert power > QUICK.get(name, level)

@@ -119,6 +119,7 @@ def test_folds_and_scorers_follow_the_order():
 
 
 RESULTS = {
+    "contrast": lambda: jaxreg.infer(LOGISTIC, X, STATUS).contrast("x0"),
     "fit": lambda: jaxreg.fit(LOGISTIC, X, STATUS),
     "fit_many": lambda: jaxreg.fit_many(LOGISTIC, X, pd.DataFrame({"a": STATUS, "b": STATUS})),
     "fit_groups": lambda: jaxreg.fit_groups(LOGISTIC, X, STATUS, groups=GROUPS),

@@ -238,3 +238,23 @@ def test_level_and_power_with_few_clusters(scheme, sizes, treated, least_power):
     estimates, lower, upper = np.transpose(found)
     assert np.mean((lower > 0) | (upper < 0)) <= 0.08
     assert np.mean(upper < 4 * estimates.std()) > least_power
+
+
+@pytest.mark.parametrize(("n", "count"), [(10, None), (N, 4)])
+def test_a_prediction_band_covers_with_few_rows_or_clusters(n, count):
+    """The errors are standard normal, so the ideal width is 3.92."""
+    rng, clusters, ends = np.random.default_rng(0), count and ROWS % count, []
+    for key in range(150):
+        y = rng.normal(size=n) if count is None else (rng.normal(size=n) + rng.normal(size=count)[clusters]) / 2**0.5
+        boot = bootstrap(Model(), X[:n, :2], y, clusters=clusters, n_resamples=B, key=key)
+        ends.append(boot.band(X[-20:, :2], kind="prediction"))
+    assert np.diff(stats.norm.cdf(ends)).mean() > 0.92
+    assert np.median(np.diff(ends)) < 6
+
+
+def test_the_residual_scheme_covers_a_mean_of_skewed_errors():
+    errors = np.random.default_rng(0).exponential(size=(300, 20)) - 1
+    boots = (bootstrap(Model(), X[:20, :1], y, scheme="residual", n_resamples=B, key=i) for i, y in enumerate(errors))
+    lower, upper = np.transpose([boot.interval()[0] for boot in boots])
+    assert np.mean((lower < 0) & (upper > 0)) > 0.92
+    assert np.mean(lower > -3 / 20**0.5) > 0.7

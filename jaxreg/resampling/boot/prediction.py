@@ -18,7 +18,7 @@ from jaxreg.resampling.boot.summaries import quantile
 from jaxreg.resampling.rows import NewRows
 from jaxreg.tails import critical
 
-TAIL_EFFICIENCY = 0.75  # A few clusters show the tails of their effects less well than their variance.
+TAIL_EFFICIENCY = 0.7  # Unless errors are normal, a few of them show their tails less well than their variance.
 
 
 class Predictive(NamedTuple):
@@ -40,8 +40,10 @@ class Predictive(NamedTuple):
         check_scheme(scheme, problem.replace(weights=rows.weights[None]))
         clustered = None if drawn or resampler.clusters is None else experiment.influence(fit)
         noise = Noise.of(fit, problem, scheme, repeats=resampler.repeats, clustered=clustered)
-        estimated = is_additive(family) or family.estimates or getattr(family, "dispersed", False)
-        return cls(noise, resampler.words, _freedom(noise, experiment) if estimated else None)
+        if not (is_additive(family) or family.estimates or getattr(family, "dispersed", False)):
+            return cls(noise, resampler.words, None)
+        df = _freedom(noise, experiment) * (1 if drawn and is_additive(family) else TAIL_EFFICIENCY)
+        return cls(noise, resampler.words, namespace(df).maximum(df, 1))
 
     def ends(self, refits: Values, weights: Array, level: float) -> Array:
         """The band (m, 2) about the refits' means, widened as Student's interval is wider than the normal."""
@@ -71,5 +73,4 @@ def _freedom(noise: Noise, experiment: Experiment) -> Array:
     sums, sizes = sum_by(resampler.clusters, xp.stack([residuals, noise.counts], 1), count).T
     squares = xp.maximum(xp.square(residuals).sum(), np.finfo(df.dtype).tiny)
     between = (sums * sums / xp.maximum(sizes, 1)).sum() / squares
-    df_between = TAIL_EFFICIENCY * (resampler.total.astype(df.dtype) - 1)
-    return xp.maximum(1 / (between / df_between + (1 - between) ** 2 / df), 1)
+    return 1 / (between / (resampler.total.astype(df.dtype) - 1) + (1 - between) ** 2 / df)
