@@ -242,16 +242,19 @@ def test_level_and_power_with_few_clusters(scheme, sizes, treated, least_power):
 
 @pytest.mark.parametrize(("n", "count"), [(10, None), (N, 4)])
 def test_a_prediction_band_covers_with_few_rows_or_clusters(n, count):
-    """The errors are standard normal, so the ideal width is 3.92."""
+    """The errors are standard normal. The width is judged against a t band at their true variance."""
     rng, clusters, ends = np.random.default_rng(0), count and ROWS % count, []
     for key in range(150):
         y = rng.normal(size=n) if count is None else (rng.normal(size=n) + rng.normal(size=count)[clusters]) / 2**0.5
         boot = bootstrap(Model(), X[:n, :2], y, clusters=clusters, n_resamples=B, key=key)
         ends.append(boot.band(X[-20:, :2], kind="prediction"))
     assert np.diff(stats.norm.cdf(ends)).mean() > 0.92
-    assert np.median(np.diff(ends)) < 6
+    leverages = np.square(DESIGN[-20:, :3] @ np.linalg.pinv(DESIGN[:n, :3])).sum(1, keepdims=True)
+    textbook = 2 * stats.t.ppf(0.975, n - 3 if count is None else 2 * count) * np.sqrt(1 + leverages)
+    assert np.median(np.diff(ends) / textbook) < 1.25
 
 
+@EXHAUSTIVE
 def test_the_residual_scheme_covers_a_mean_of_skewed_errors():
     errors = np.random.default_rng(0).exponential(size=(300, 20)) - 1
     boots = (bootstrap(Model(), X[:20, :1], y, scheme="residual", n_resamples=B, key=i) for i, y in enumerate(errors))
