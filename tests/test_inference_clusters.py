@@ -71,7 +71,7 @@ def dense(X, y, clusters, contrasts):
     sizes = same.sum(0)
     room = (same @ maker * same).sum(1) / sizes  # the share of each cluster's effect that the residuals show
     pairs = (same - np.eye(len(y))) * np.minimum(room.sum() / (room / sizes).sum() / sizes, 1) ** 2
-    rho = max(residuals @ pairs @ residuals / pairs.sum(), 0.6 * np.mean(residuals**2) * (2 / pairs.sum()) ** 0.5)
+    rho = max(residuals @ pairs @ residuals / pairs.sum(), 0.8 * np.mean(residuals**2) * (2 / pairs.sum()) ** 0.5)
     errors = max(np.mean(residuals**2) - rho, 0) * np.eye(len(y)) + rho * same
     rows = [clusters == label for label in np.unique(clusters)]
     maps = np.array(

@@ -13,7 +13,7 @@ QUICK = {  # with the least power
     "2 treated clusters of 20": 0.1,
     "one cluster of 20 holds half the rows": 0.5,
     "the same, with 2 treated": 0.45,
-    "one cluster of 400 and 19 of 5, 2 treated, no effect": 0.25,
+    "one cluster of 400 and 19 of 5, 2 treated, no effect": 0.1,
     "one cluster of 400 and 19 of 5, 2 treated, a weak effect": 0.6,
     "negative binomial, 10 rows": 0.65,
     "3 slopes jointly, 12 clusters": 0.25,

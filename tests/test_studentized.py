@@ -32,7 +32,7 @@ def dense_cr2(design, clusters):
     """The matrices (k, clusters, n) that take y to each cluster's term in CR2, and the blocks that widen residuals."""
     residual = np.eye(len(design)) - design @ np.linalg.pinv(design)
     masks = [clusters == label for label in np.unique(clusters)]
-    blocks = [linalg.fractional_matrix_power(residual[np.ix_(own, own)], -0.5) for own in masks]
+    blocks = [linalg.fractional_matrix_power(residual[np.ix_(own, own)], -0.5).real for own in masks]
     terms = [np.linalg.pinv(design)[:, own] @ block @ residual[own] for own, block in zip(masks, blocks, strict=True)]
     return np.stack(terms, 1), zip(masks, blocks, strict=True)
 

@@ -15,7 +15,7 @@ from jaxreg.statistics.linearised import Linearised, class_contrasts
 from jaxreg.statistics.satterthwaite import ByCluster, Middle, Moments, folds
 
 # The least correlation that a cluster's rows are given: in standard errors of its estimate, and at most.
-UNDETECTED, MAX_UNDETECTED = 0.6, 0.9
+UNDETECTED, MAX_UNDETECTED = 0.8, 0.9
 
 
 def segments(sample: Sample, codes: Array) -> list[Segments]:
