@@ -215,7 +215,7 @@ def test_a_batch_is_refused_if_what_it_keeps_for_contrasts_would_not_fit(p, opti
 
 
 def test_several_ways_in_a_batch_under_jit(x64):
-    (X, Y), ways = simulate("gaussian", n=60, p=2, batch=(2,)), [np.arange(60) % 7, np.arange(60) // 10]
+    (X, Y), ways = simulate("gaussian", n=60, p=2, batch=(4,)), [np.arange(60) % 7, np.arange(60) // 10]
 
     def figures(weights, ways):
         tables = infer_many(Model(), X, Y, weights=weights, clusters=ways)

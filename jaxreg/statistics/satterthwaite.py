@@ -45,7 +45,8 @@ class Moments(NamedTuple):
         """For errors with these multiples (B, 1, 1) of two covariances, from members for each and for their sum."""
         first, second, both = self.covariance[:, None]
         covariance = own * own * first + shared * shared * second + own * shared * (both - first - second)
-        return Moments(*(own * each[:1] + shared * each[1:2] for each in self[:2]), covariance)
+        mean, truth = (own * each[:1] + shared * each[1:2] for each in (self.mean, self.truth))
+        return Moments(mean, truth, covariance)
 
     def folded(self) -> "Moments":
         return self
