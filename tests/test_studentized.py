@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 import statsmodels.api as sm
+from oracle import CASES
 from scipy import linalg, stats
 from support import FAMILIES, simulate
 
@@ -31,7 +32,7 @@ def dense_cr2(design, clusters):
     """The matrices (k, clusters, n) that take y to each cluster's term in CR2, and the blocks that widen residuals."""
     residual = np.eye(len(design)) - design @ np.linalg.pinv(design)
     masks = [clusters == label for label in np.unique(clusters)]
-    blocks = [linalg.fractional_matrix_power(residual[np.ix_(own, own)], -0.5) for own in masks]
+    blocks = [linalg.fractional_matrix_power(residual[np.ix_(own, own)], -0.5).real for own in masks]
     terms = [np.linalg.pinv(design)[:, own] @ block @ residual[own] for own, block in zip(masks, blocks, strict=True)]
     return np.stack(terms, 1), zip(masks, blocks, strict=True)
 
@@ -45,11 +46,8 @@ def test_the_wild_cluster_interval_is_numpys():
         factors = (responses - DESIGN @ estimate)[:, own] / (block @ (GROUPED - DESIGN @ estimate)[own])
         np.testing.assert_allclose(np.unique((2 * factors**2).round(5)), [1, 2, 3])
 
-    covariance = np.eye(N) + 0.2 * (CLUSTERS[:, None] == CLUSTERS[None])
-    moments = terms @ covariance @ terms.mT
-    mean = np.trace(moments, axis1=1, axis2=2)
-    df = mean**2 / np.square(moments).sum((1, 2))
-    reach = stats.t.ppf(0.975, df) * se * np.sqrt(np.diag(solve @ covariance @ solve.T) / mean)
+    df = jaxreg.infer(Model(), X, GROUPED, clusters=CLUSTERS).df  # which has its own test against dense matrices
+    reach = stats.t.ppf(0.975, df) * se
     errors = np.maximum(np.linalg.norm(terms @ responses.T, axis=1).T, se / np.sqrt(df + 1))
     lower, upper = bootstrap_t(estimate, se, responses @ solve.T, errors).T
     expected = np.column_stack([np.minimum(lower, estimate - reach), np.maximum(upper, estimate + reach)])
@@ -76,6 +74,15 @@ def test_the_pairs_interval_is_numpys(name, family):
     errors = list(map(hc2, boot.fits.params, boot.resample_weights(np.arange(B)) / weights))
     expected = bootstrap_t(boot.fit.params, hc2(boot.fit.params, 1), boot.fits.params, errors)
     np.testing.assert_allclose(boot.interval(method="studentized"), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["gaussian", "poisson", "multinomial"])
+@pytest.mark.parametrize("clusters", [CLUSTERS, None], ids=["clusters", "rows"])
+def test_the_fits_own_errors_and_degrees_of_freedom_are_infers(name, clusters):
+    data, options = (Model(CASES[name].family), *simulate(name)), {"weights": ROWS % 4, "clusters": clusters}
+    own = bootstrap(*data, scheme="bayesian", n_resamples=100, **options)._coefficients
+    table = jaxreg.infer(*data, cov="robust" if clusters is None else None, **options)
+    np.testing.assert_allclose([own.se, own.freedom[0]], [table.se.ravel(), table.df.ravel()], rtol=1e-5)
 
 
 @pytest.mark.parametrize("scheme", ["cluster", "bayesian"])
@@ -143,7 +150,7 @@ def test_frequency_weights_are_repeated_rows(options):
 def test_two_classes_have_a_binomials_intervals():
     X, y = simulate("binomial")
     binomial, multinomial = (
-        bootstrap(Model(family), X, y, clusters=CLUSTERS, scheme="bayesian", n_resamples=100)._coefficients
+        bootstrap(Model(family), X, y, scheme="bayesian", n_resamples=100)._coefficients
         for family in (jaxreg.Binomial(), jaxreg.Multinomial())
     )
     np.testing.assert_allclose(2 * multinomial.refit_se[:, 5:], binomial.refit_se, rtol=1e-4)
@@ -231,3 +238,26 @@ def test_level_and_power_with_few_clusters(scheme, sizes, treated, least_power):
     estimates, lower, upper = np.transpose(found)
     assert np.mean((lower > 0) | (upper < 0)) <= 0.08
     assert np.mean(upper < 4 * estimates.std()) > least_power
+
+
+@pytest.mark.parametrize(("n", "count"), [(10, None), (N, 4)])
+def test_a_prediction_band_covers_with_few_rows_or_clusters(n, count):
+    """The errors are standard normal. The width is judged against a t band at their true variance."""
+    rng, clusters, ends = np.random.default_rng(0), count and ROWS % count, []
+    for key in range(150):
+        y = rng.normal(size=n) if count is None else (rng.normal(size=n) + rng.normal(size=count)[clusters]) / 2**0.5
+        boot = bootstrap(Model(), X[:n, :2], y, clusters=clusters, n_resamples=B, key=key)
+        ends.append(boot.band(X[-20:, :2], kind="prediction"))
+    assert np.diff(stats.norm.cdf(ends)).mean() > 0.92
+    leverages = np.square(DESIGN[-20:, :3] @ np.linalg.pinv(DESIGN[:n, :3])).sum(1, keepdims=True)
+    textbook = 2 * stats.t.ppf(0.975, n - 3 if count is None else 2 * count) * np.sqrt(1 + leverages)
+    assert np.median(np.diff(ends) / textbook) < 1.25
+
+
+@EXHAUSTIVE
+def test_the_residual_scheme_covers_a_mean_of_skewed_errors():
+    errors = np.random.default_rng(0).exponential(size=(300, 20)) - 1
+    boots = (bootstrap(Model(), X[:20, :1], y, scheme="residual", n_resamples=B, key=i) for i, y in enumerate(errors))
+    lower, upper = np.transpose([boot.interval()[0] for boot in boots])
+    assert np.mean((lower < 0) & (upper > 0)) > 0.92
+    assert np.mean(lower > -3 / 20**0.5) > 0.7
