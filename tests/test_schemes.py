@@ -1,6 +1,7 @@
 """Each scheme draws what it says, and gives the standard errors that theory does."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -166,3 +167,15 @@ def test_the_jackknife():
 def test_bad_options(family, options, message):
     with pytest.raises(ValueError, match=message):
         bootstrap(Model(CASES[family].family), *simulate(family), **options)
+
+
+def test_a_jackknife_gives_no_bias_that_is_mostly_rounding():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=2000)
+    y = 1000 + x + rng.normal(size=2000)
+    exact, rounded = (
+        jackknife(Model(), x, y),
+        jackknife(Model(), jnp.asarray(x, jnp.float32), jnp.asarray(y, jnp.float32)),
+    )
+    assert np.isnan(rounded.bias[0])
+    assert rounded.bias[1] == pytest.approx(exact.bias[1], abs=exact.se[1] / 20)

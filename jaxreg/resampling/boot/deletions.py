@@ -40,7 +40,7 @@ class Jackknife:
 
     @property
     def bias(self) -> Array:
-        """Of the estimates; to correct them, subtract it."""
+        """Of the estimates; to correct them, subtract it. It is NaN where rounding would pass a twentieth of `se`."""
         return self._moments()[0]
 
     def interval(self, level: float = 0.95) -> Array:
@@ -81,7 +81,8 @@ class Jackknife:
         mean = (counts * changes).sum(0) / total
         se = xp.sqrt((counts * xp.square(changes - mean[None])).sum(0) * (total - 1) / total)
         known = (sound | (counts == 0)).all(0)
-        return xp.where(known, (total - 1) * mean, np.nan), xp.where(known, se, np.nan)
+        resolved = total * float(np.finfo(se.dtype).eps) * abs(self.fit.params) <= se / 20
+        return xp.where(known & (resolved | (se == 0)), (total - 1) * mean, np.nan), xp.where(known, se, np.nan)
 
     def _columns(self, lower: str, upper: str) -> dict[str, np.ndarray]:
         ends = dict(zip((lower, upper), np.moveaxis(self.interval(), -1, 0), strict=True))
