@@ -141,7 +141,9 @@ class Rounds(NamedTuple):
 
         unsound = ~(condition <= limits.max_condition)
         at_once = ~first & ~converged & (outcome.n_steps[0] == 1) & (limits.max_steps > 1)
-        stuck = lost | (unsound if self._one_round else at_once) | (last.converged & ~self._agree(coef, last.coef, limits))
+        stuck = (
+            lost | (unsound if self._one_round else at_once) | (last.converged & ~self._agree(coef, last.coef, limits))
+        )
         resolved = ~stuck & is_resolved(*self._sensitivity(objective, outcome.coef, jnp.where(converged, condition, 1)))
 
         direction = last.direction

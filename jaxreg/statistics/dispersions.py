@@ -5,7 +5,7 @@ Student's, about a trend in the mean count, and is fitted by marginal likelihood
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -59,7 +59,7 @@ class Prior(NamedTuple):
         xp, size = namespace(evidence.mean), len(evidence.mean)
         # Fine enough for the narrowest posterior that so many rows can give.
         grid = np.linspace(GRID[0], GRID[-1], min(max(round(n_rows**0.5 / 2), 5), 64) * (len(GRID) - 1) + 1)
-        grid, spline = (xp.asarray(part, evidence.mean.dtype) for part in (grid, _cubic()(grid).T))
+        grid, spline = (xp.asarray(part, evidence.mean.dtype) for part in (grid, _cubic(grid)))
         chosen = xp.argsort(-evidence.mean, stable=True)
         reach = xp.maximum((evidence.mean > 0).sum(), count := min(size, MAX_TEACHERS))
         chosen = chosen[(xp.arange(count) * (reach / count)).astype(np.int32)]
@@ -85,25 +85,31 @@ def _adjusted_likelihoods(family: NegativeBinomial, columns: Array, eta: Array, 
     y, axis = jnp.broadcast_to(y, eta.shape), design.row_axis
     # It stands for directions that the data leave open, as where every count of one arm is 0.
     ridge = jnp.finfo(eta.dtype).eps ** 0.6 * weights.sum(axis)
+    rough = eta.astype(np.float32), y.astype(np.float32)  # The slope is most of the work, and its terms do not cancel.
 
     def evaluate(dispersion: Array) -> tuple[Array, Array]:
         rows = objective.Rows(family.given(dispersion[None]), design, y, weights, eta)
         information = design.gram(weights * family.given(dispersion).information(eta))
         factor = inverse_factor(information + identity_like(information) * ridge[None, None])
         step = apply(factor.swapaxes(0, 1), design.transposed_times(weights * rows.each("slope", eta)))
-        slope = -dispersion * total(weights * rows.each("nuisance_slope", eta), axis)
+        slopes = family.given(dispersion.astype(np.float32)).nuisance_slope(*rough)
+        slope = -dispersion * total(weights * slopes, axis)
         return slope, (jnp.square(step) / 2 + jnp.log(diagonal(factor))).sum(0)
 
     # The likelihood is the integral of its slope, which is far quicker to evaluate.
     slopes, adjustments = jax.lax.map(evaluate, jnp.exp(jnp.asarray(GRID, eta.dtype)))
-    return dot(slopes.T, jnp.asarray(_cubic().antiderivative()(GRID).T, eta.dtype)) + adjustments.T
+    return dot(slopes.T, jnp.asarray(_cubic(GRID, integral=True), eta.dtype)) + adjustments.T
 
 
-def _cubic() -> Any:
-    """The weights by which a spline interpolates values on the grid."""
-    from scipy.interpolate import CubicSpline  # slow to import
+def _cubic(points: np.ndarray, *, integral: bool = False) -> np.ndarray:
+    """Weigh the values on the grid, (len(GRID), points), to give their not-a-knot cubic spline, or its `integral`.
 
-    return CubicSpline(GRID, np.eye(len(GRID)))
+    SciPy's splines take over half a second to import.
+    """
+    knots, powers = np.r_[[GRID[0]] * 4, GRID[2:-2]][:, None], np.minimum(np.arange(len(GRID)), 3)[:, None]
+    reach = np.maximum(points - knots, 0)
+    values = reach ** (powers + 1) / (powers + 1) if integral else reach**powers
+    return np.linalg.solve(np.maximum(GRID - knots, 0) ** powers, values)
 
 
 def _likelihoods(loglik: Array, spline: Array) -> Array:
@@ -124,7 +130,7 @@ def _prior(params: Array, hats: Array, grid: Array) -> tuple[Array, Array, Array
     z = (grid[None] - dot(hats, params[:-1])[:, None]) * xp.exp(-params[-1])
     shrink = TAIL_DF / (TAIL_DF + z * z)
     pull = (1 + 1 / TAIL_DF) * shrink * z
-    return _normalised(shrink ** ((TAIL_DF + 1) / 2)), pull * xp.exp(-params[-1]), pull * z
+    return _normalised(xp.exp((TAIL_DF + 1) / 2 * xp.log(shrink))), pull * xp.exp(-params[-1]), pull * z
 
 
 def _fit_prior(likelihoods: Array, mean: Array, grid: Array, start: Array | None) -> Array:

@@ -1,10 +1,12 @@
-"""Better tests for the sparse and the separated members of a batch of counts.
+"""Better tests for the members of a batch in which few events or few rows bear on a coefficient.
 
 Wald's z is skewed where few events bear on a coefficient, and does not exist where the fit is separated. Such a
-coefficient is held at 0, the member is refitted, and its score gets a saddlepoint tail.
+coefficient is held at 0, the member is refitted, and its score gets a saddlepoint tail. In least squares, the t of a
+rare column is no more normal than the errors are, so its score is compared with those of residuals drawn at random.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax
@@ -14,16 +16,19 @@ from jaxreg.arrays import Array, is_traced, masked, namespace
 from jaxreg.linalg.products import dot
 from jaxreg.models.families.base import ANY
 from jaxreg.solvers.problem import Status
+from jaxreg.solvers.sample import root
 from jaxreg.statistics.corrections import has_failed
 from jaxreg.statistics.linearised import Linearised
+from jaxreg.statistics.saddlepoint import Residuals, are_normal, resampled_deviate
 from jaxreg.statistics.scores import NOTABLE, CountScore, Rows, count_loss, is_count, where_needed
-from jaxreg.statistics.uncertainty import Method
+from jaxreg.statistics.uncertainty import Figures, Method
 
 Retest = Literal["saddlepoint", "lr"]
 """The test that takes over. Moderated counts get the likelihood ratio, to which their corrections of theta apply."""
 
 # The error in z, relative to z, below which Wald's test stays. Without moderation, that is the test of `infer`.
 MAX_ERROR = {"saddlepoint": 0.06, "lr": 0.03}
+MIN_RARITY = 5.0  # the kurtosis of a rare column, such as a dummy for a seventh of the rows
 MAX_Z = 6.0  # No threshold lies beyond this, so a larger z is judged as if it were this.
 
 
@@ -34,40 +39,111 @@ class Retests(NamedTuple):
     counted: Array
 
     @classmethod
-    def of(cls, near: Linearised, method: Method, which: Retest | None) -> "Retests":
+    def of(cls, near: Linearised, figures: Figures, method: Method, which: Retest | None) -> "Retests":
         xp, fit, sample = namespace(near.eta), near.fit, near.sample
         counted = has_failed(fit.status)
         if is_traced(counted) or counted.any():  # A response that never varies, as a gene without counts, is no test.
             counted &= ((sample.y != sample.y[:, :1]) & (sample.weights > 0)).any(1)
-        known = method.covariance.kind == "classical" and not (method.estimated or method.quasi)
-        if not (which and known and is_count(fit.family) and fit.family.eta_range == ANY and fit.centred is None):
+        first, k = int(sample.scaling.intercept), fit.last.shape[1]
+        if not (which and method.covariance.kind == "classical" and fit.centred is None):
+            return cls(None, counted)
+        if fit.family.quadratic and method.estimated:
+            test = _of_least_squares(near, figures)
+        elif is_count(fit.family) and fit.family.eta_range == ANY and not (method.estimated or method.quasi):
+            test = _of_counts(near, counted & (fit.status == Status.SEPARATED.value), which)
+        else:
             return cls(None, counted)
 
-        separated = counted & (fit.status == Status.SEPARATED.value)
         corrected = xp.full(fit.last.shape, np.nan, near.eta.dtype)
-        first, k = int(sample.scaling.intercept), fit.last.shape[1]
-        if first == k:
+        if first == k or test is None:
             return cls(corrected, counted)
-        root = sample.to_user(near.basis + xp.zeros((len(counted), 1, 1), near.eta.dtype))
-        se = xp.sqrt(xp.maximum(xp.square(root).sum(2), np.finfo(root.dtype).tiny))
-        directions = root / se[..., None]
-        needed = separated[:, None] & (fit.null_vector == 0)
-        z = xp.minimum(abs(fit.filled(0.0).params) / se, MAX_Z)
-        columns = dot(dot(directions, near.basis.mT), sample.columns.mT)  # each one's part that the others leave
-        skewness = dot(columns * columns * columns, near.working[..., None])[..., 0]
-        needed |= fit.identified & (z > NOTABLE) & (abs(skewness) * z / 6 > MAX_ERROR[which])
-        loss = (sample.weights * near.terms.loss).sum(1)
-        rows = Rows(fit.family, sample.columns, sample.y, sample.weights, sample.offset)
-        if fit.family.estimates:
-            rows = rows._replace(family=fit.family.given(xp.nan_to_num(fit.family.nuisance)))
-
-        def test(j: Array) -> Array:
-            held_at_zero = functools.partial(_held_at_zero, which=which)
-            return where_needed(needed[:, j], held_at_zero, rows, near.basis, directions[:, j], loss)
-
         slopes = np.arange(first, k)
-        found = jax.lax.map(test, slopes) if is_traced(needed) else xp.stack([test(j) for j in slopes])
+        found = jax.lax.map(test, slopes) if is_traced(near.eta) else xp.stack([test(j) for j in slopes])
         return cls(xp.concatenate([corrected[:, :first], found.T], axis=1), counted)
+
+
+def _directions(near: Linearised) -> tuple[Array, Array]:
+    """Return each coefficient's unit vector (B, k, r) in the orthonormal basis, and its z at dispersion 1."""
+    xp = namespace(near.eta)
+    axes = near.sample.to_user(near.basis)
+    se = xp.sqrt(xp.maximum(xp.square(axes).sum(2), np.finfo(axes.dtype).tiny))
+    return axes / se[..., None], near.fit.filled(0.0).params / se
+
+
+def _of_counts(near: Linearised, separated: Array, which: Retest) -> Callable[[Array], Array]:
+    """Return the test of the coefficient at a given place. It gives NaN for the members whose Wald test stays."""
+    xp, fit, sample = namespace(near.eta), near.fit, near.sample
+    directions, z = _directions(near)
+    z = xp.minimum(abs(z), MAX_Z)
+    columns = dot(dot(directions, near.basis.mT), sample.columns.mT)  # each one's part that the others leave
+    skewness = xp.einsum("bkn,bkn->bk", columns * columns, columns * near.working[:, None])
+    needed = separated[:, None] & (fit.null_vector == 0)
+    needed |= fit.identified & (z > NOTABLE) & (abs(skewness) * z / 6 > MAX_ERROR[which])
+    loss = (sample.weights * near.terms.loss).sum(1)
+    rows = Rows(fit.family, sample.columns, sample.y, sample.weights, sample.offset)
+    if fit.family.estimates:
+        rows = rows._replace(family=fit.family.given(xp.nan_to_num(fit.family.nuisance)))
+    held_at_zero = functools.partial(_held_at_zero, which=which)
+    return lambda j: where_needed(needed[:, j], held_at_zero, rows, near.basis, directions[:, j], loss)
+
+
+def _of_least_squares(near: Linearised, figures: Figures) -> Callable[[Array], Array] | None:
+    """Return the same for least squares, or None if no member needs it.
+
+    Normal residuals are independent of t, so to judge normality by those of the full fit keeps that test exact.
+    """
+    xp, sample = namespace(near.eta), near.sample
+    counts = sample.counts
+    factors = root(sample.weights / xp.where(counts > 0, counts, 1))
+    residuals = -near.terms.slope * factors
+    squares = residuals * residuals
+    second, third, fourth = (
+        xp.einsum("...n,...n,...n->...", squares, own, counts / sample.size[:, None])
+        for own in (xp.ones_like(counts), residuals, squares)
+    )
+    skewness, kurtosis = third / second**1.5, fourth / second**2 - 3
+    suspected = near.fit.ok & ~figures.exact & ~are_normal(sample.size, skewness, kurtosis)
+    if not is_traced(suspected) and not suspected.any():
+        return None
+    directions, effects = _directions(near)
+    z = xp.minimum(abs(effects) / figures.dispersion[:, None] ** 0.5, MAX_Z)
+    needed = suspected[:, None] & near.fit.identified & (z > NOTABLE)
+    standard = dot(directions, near.basis.mT)
+
+    def test(j: Array) -> Array:
+        parts = (factors, counts, residuals, effects[:, j], z[:, j], skewness, kurtosis, figures.df_resid)
+        return where_needed(needed[:, j], _if_rare, sample.columns, standard[:, j], *parts)
+
+    return test
+
+
+def _if_rare(
+    columns: Array,
+    combination: Array,
+    factors: Array,
+    counts: Array,
+    residuals: Array,
+    effect: Array,
+    z: Array,
+    skewness: Array,
+    kurtosis: Array,
+    df: Array,
+) -> Array:
+    """Test a coefficient whose own `combination` of the columns is rare, if Cornish and Fisher's terms doubt its t."""
+    multipliers = dot(columns, combination[..., None])[..., 0] * factors
+    cubes = counts * multipliers * multipliers * multipliers
+    third, fourth = cubes.sum(1), (cubes * multipliers).sum(1)
+    error = abs(skewness * third) * z / 6 + abs(kurtosis) * fourth * z * z / 24
+    doubtful = (counts.sum(1) * fourth > MIN_RARITY) & (error > MAX_ERROR["saddlepoint"])
+    return where_needed(doubtful, _resampled, multipliers, counts, residuals, effect, df)
+
+
+def _resampled(multipliers: Array, counts: Array, residuals: Array, effect: Array, df: Array) -> Array:
+    xp = namespace(residuals)
+    residuals = residuals + effect[:, None] * multipliers  # those of the fit without the column
+    score = effect / xp.sqrt((counts * residuals * residuals).sum(1) / (df + 1))
+    multipliers = xp.broadcast_to(multipliers, residuals.shape)
+    return resampled_deviate(score, multipliers, counts, Residuals.of_each(residuals, counts))
 
 
 def _held_at_zero(rows: Rows, basis: Array, direction: Array, loss: Array, which: Retest) -> Array:

@@ -6,6 +6,7 @@ its far tail, but its cumulant generating function still says all. Arrays lead w
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxreg.arrays import Array, iterate, namespace, special
@@ -13,6 +14,7 @@ from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import held
 
 MAX_STEPS = 50
+MAX_JARQUE_BERA = 13.8  # which normal residuals pass 999 times in 1,000
 ATOMS = 96  # values that stand for all the residuals
 SIDE = 16  # The inversion integral has the square of this many nodes.
 SMOOTHING = 0.6  # of the nodes' resolution, which damps the last of them by exp(-7)
@@ -100,16 +102,30 @@ class Residuals(NamedTuple):
         values = xp.where(sizes > 0, values - (chances * values).sum(), 0)
         return cls(values / xp.sqrt((chances * values * values).sum()), chances)
 
+    @classmethod
+    def of_each(cls, residuals: Array, counts: Array) -> "Residuals":
+        """Take a distribution from each member's residuals (B, n)."""
+        counts = namespace(residuals).broadcast_to(counts, residuals.shape)
+        if namespace(residuals) is not np:
+            return jax.vmap(cls.of)(residuals, counts)
+        return cls(*map(np.stack, zip(*map(cls.of, residuals, counts), strict=True)))
+
     def cumulants(self) -> tuple[Array, Array]:
         """Return the skewness and the excess kurtosis."""
         return (self.chances * self.values**3).sum(), (self.chances * self.values**4).sum() - 3
+
+
+def are_normal(size: Array, skewness: Array, kurtosis: Array) -> Array:
+    """Tell whether so many residuals pass Jarque and Bera's test, given their excess `kurtosis`."""
+    return size * (skewness**2 / 6 + kurtosis**2 / 24) < MAX_JARQUE_BERA
 
 
 def resampled_deviate(score: Array, multipliers: Array, counts: Array, residuals: Residuals) -> Array:
     """Compare `score` (B,) in size with the sum of `multipliers` (B, n) times residuals that are drawn at random.
 
     A row has `counts` terms, and the sum has variance 1. A few wild residuals give it several modes, which defeat
-    any saddlepoint formula, so the inversion integral through the saddlepoint is summed instead.
+    any saddlepoint formula, so the inversion integral through the saddlepoint is summed instead. The members may
+    share their `residuals`, or each have their own.
     """
     xp = namespace(score)
     top, bottom = multipliers.max(1, keepdims=True), multipliers.min(1, keepdims=True)
@@ -122,11 +138,12 @@ def resampled_deviate(score: Array, multipliers: Array, counts: Array, residuals
     second, fourth = (xp.stack([(own * power).sum(1) for own in sets], 1) for power in (1, squares))
     sizes = held(xp.maximum(xp.round(second**2 / xp.where(fourth > 0, fourth, 1)), 1))
     units = xp.sqrt(xp.maximum(second, 1e-20) / sizes) * xp.asarray([[1, 1, -1]], score.dtype)
-    terms = units[..., None] * residuals.values[None, None]
+    values, chances = (part.reshape(-1, 1, ATOMS) for part in residuals)
+    terms = units[..., None] * values
 
     greatest = xp.maximum((sizes * terms.max(2)).sum(1), -(sizes * terms.min(2)).sum(1))
     target = xp.minimum(abs(score), greatest)
-    tails = (_log_tail(target, own, residuals.chances[None, None], sizes) for own in (terms, -terms))
+    tails = (_log_tail(target, own, chances, sizes) for own in (terms, -terms))
     return xp.sign(score) * normal_deviate(xp.minimum(xp.logaddexp(*tails), 0))
 
 

@@ -18,13 +18,12 @@ from jaxreg.models.families.base import GLM
 from jaxreg.solvers.problem import Status
 from jaxreg.statistics.effects import Effects
 from jaxreg.statistics.linearised import Linearised
-from jaxreg.statistics.saddlepoint import Residuals, resampled_deviate
+from jaxreg.statistics.saddlepoint import Residuals, are_normal, resampled_deviate
 from jaxreg.statistics.scores import NOTABLE, CountScore, Rows, is_count, where_needed
 from jaxreg.statistics.terms import Terms
 from jaxreg.statistics.uncertainty import Method
 
 MAX_ERROR = 0.02  # in z, relative to z. That is a tenth of a p-value of 0.05, and a factor of 2 at 5e-8.
-MAX_JARQUE_BERA = 13.8  # which normal residuals pass 999 times in 1,000
 MAX_OVERSTATEMENT = 0.05  # the same for a likelihood ratio, which is kept unless it claims too much
 MIN_CARRIERS = 25  # effective rows of a candidate, below which a sandwich error is too noisy to trust
 
@@ -45,9 +44,7 @@ def corrected(effects: Effects, near: Linearised, candidates: Candidates, method
     counted = is_count(family) and not (method.estimated or method.quasi)
     rows = Rows(family, sample.columns, sample.y, sample.weights, sample.offset)
     residuals = Residuals.of(_exchangeable(rows, near.terms, sample.counts)[0], sample.counts)
-    skewness, kurtosis = residuals.cumulants()
-    normal = sample.size * (skewness**2 / 6 + kurtosis**2 / 24) < MAX_JARQUE_BERA
-    trusted = normal & (isinstance(family, GLM) and not counted)
+    trusted = are_normal(sample.size, *residuals.cumulants()) & (isinstance(family, GLM) and not counted)
 
     statistics = effects.statistics
     explained = (effects.ok & xp.isnan(effects.coef)) | (effects.status == Status.INVALID_INPUT.value)

@@ -29,8 +29,8 @@ class Tables(Inference):
     """An `Inference` with a leading axis of members, whose tests allow for sparse data and for members that fail.
 
     Attributes:
-        corrected: For each coefficient of a count model, the normal deviate that stands in for a Wald test which is
-            doubtful or missing; NaN for the others.
+        corrected: For each coefficient of counts or of least squares, the normal deviate that stands in for a Wald
+            test which is doubtful or missing; NaN for the others.
         counted: Whether each member counts among the tests of the false discovery rate, even without a p-value.
         outliers: (B, n): the wild counts that moderated negative binomials left out; otherwise None.
     """

@@ -67,7 +67,7 @@ def tabulate(
     def measure(near: Linearised, own: Layout, members: Array, intercepts: Array | None) -> tuple[Figures, Retests]:
         codes = None if clusters is None else own.rows_of(clusters, members, near.sample.y.shape[1])
         figures = method.measure(near, None if intercepts is None else intercepts[members], codes, max_rank)
-        return figures, Retests.of(near, method, retest)
+        return figures, Retests.of(near, figures, method, retest)
 
     def in_two_passes(problem: Problem, layout: Layout, wild: Array | None = None) -> _Found:
         def solved(own: Problem, solve: Solve | None = None) -> Solution:
