@@ -53,7 +53,7 @@ class Stack:
     def walk(self, each: Callable[[Array], T], cells: int, width: int = 0) -> T:
         """The same for a function of the members' indices alone, which works on so many cells for each."""
         room = HOST_CELLS if self.route.on_host else backend.current().tile_bytes // 64
-        width = width or power_of_two(room // cells, self.size)
+        width = width or power_of_two(room // cells, max(self.size, self.like))
         if self.route.traced:
             return staged.map_members(each, self.size, width)
         fetch = backend.fetched if self.route.on_host else lambda results: results
