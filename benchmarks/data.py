@@ -46,12 +46,12 @@ def groups(model: str, n: int, p: int, size: int) -> Job:
     return Job(model, "groups", X, job.y, size, extra=rng.permutation(np.repeat(np.arange(size), sizes)))
 
 
-def genes(n: int, p: int, size: int, changed: int = 0, by: float = 2) -> Job:
+def genes(n: int, p: int, size: int, changed: int = 0, by: float = 2, *, level: float = 4.5, seed: int = 0) -> Job:
     """Dispersions that scatter about a trend in the mean. The last column is the arm, which changes some."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     X = np.column_stack([rng.standard_normal((n, p - 1)), np.arange(n) % 2])
     depth = rng.lognormal(0, 0.25, n)
-    means = rng.lognormal(4.5, 1.8, (size, 1))
+    means = rng.lognormal(level, 1.8, (size, 1))
     theta = 1 / ((0.08 + 2 / means) * rng.lognormal(0, 0.5, (size, 1)))
     fold = np.log(by) * rng.choice([-1, 1], size) * (np.arange(size) < changed)
     means = means * depth * np.exp(np.column_stack([rng.normal(0, 0.2, (size, p - 1)), fold]) @ X.T)
