@@ -1,7 +1,7 @@
 """How often each table's tests reject a true null, and how often a false one.
 
-The genes are compared with edgeR, which needs `Rscript` and Debian's r-bioc-edger. Name some of `levels`, `rare` and
-`genes` to run only those.
+The genes are compared with edgeR, which needs `Rscript` and Debian's r-bioc-edger. Name some of `levels`, `rare`,
+`genes` and `low` to run only those.
 """
 
 import subprocess
@@ -117,7 +117,21 @@ def genes() -> None:
             row(f"{size} against {size}", f"{fold}-fold", kind, rate(tables.pvalues[CHANGED:, -1]), *found)
 
 
+def low() -> None:
+    """Sum the discoveries of eight studies of 3 against 3, whose median mean is 12."""
+    found, tails = np.zeros((2, GENES), int), []
+    for seed in range(8):
+        job = data.genes(6, 1, GENES, CHANGED, 4, level=2.5, seed=seed)
+        tables = jaxreg.infer_many(Model(jaxreg.NegativeBinomial()), job.X, job.y, exposure=job.extra)
+        theirs = edger(job.X, job.y, job.extra)
+        found += np.array([tables.qvalues[:, -1], false_discovery_rates(theirs)]) < 0.05
+        tails.append(np.array([tables.pvalues[:, -1], theirs])[:, CHANGED:][:, job.y[CHANGED:].mean(1) >= 10])
+    heading("Library", "True", "False", "Nulls of mean 10 or more: below 0.002")
+    for name, own, nulls in zip(("jaxreg", "edgeR"), found, np.hstack(tails), strict=True):
+        row(name, own[:CHANGED].sum(), own[CHANGED:].sum(), rate(nulls, 0.002))
+
+
 if __name__ == "__main__":
-    for study in (levels, rare, genes):
+    for study in (levels, rare, genes, low):
         if study.__name__ in sys.argv[1:] or not sys.argv[1:]:
             study()

@@ -163,3 +163,37 @@ def test_under_jit(x64):
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         infer_many(Model(), *simulate("gaussian", batch=(6,)), **options)
+
+
+def _rare_dummy(carriers, n=200):
+    return np.column_stack([np.random.default_rng(1).normal(size=n), np.arange(n) < carriers])
+
+
+@pytest.mark.parametrize("errors", ["lognormal", "two-valued"])
+def test_a_rare_dummy_holds_its_level_under_skewed_errors(errors):
+    """The t test rejects 9% of the two-valued nulls at 5%, and over 1% of either kind at 0.1%."""
+    rng, X = np.random.default_rng(0), _rare_dummy(5)
+    Y = rng.lognormal(size=(4200, 200)) if errors == "lognormal" else 1.0 * (rng.random((4200, 200)) < 0.03)
+    Y[:200] += 6 * Y.std() * X[:, 1]
+    pvalues = infer_many(Model(), X, Y).pvalues[:, 2]
+    assert (pvalues[200:] < 0.05).mean() < 0.06
+    assert (pvalues[200:] < 0.001).mean() < 0.0025
+    assert (pvalues[:200] < 0.001).mean() > 0.9
+
+
+def test_a_rare_dummy_has_one_test_however_it_is_asked_for():
+    rng, X = np.random.default_rng(0), _rare_dummy(3)
+    Y = np.stack([rng.lognormal(size=200), rng.normal(size=200)]) + 6 * X[:, 1]
+    repeats = rng.integers(1, 3, 200)
+    tables = infer_many(Model(), X.repeat(repeats, 0), Y.repeat(repeats, 1))
+    np.testing.assert_array_equal(np.isfinite(tables.corrected), [[False, False, True], [False] * 3])
+
+    def weighted(Y):
+        return infer_many(Model(), X, Y, weights=repeats, weight_kind="frequency").statistics
+
+    stacked = np.tile(X.repeat(repeats, 0), (2, 1)), Y.repeat(repeats, 1).ravel()
+    groups = jaxreg.infer_groups(Model(), *stacked, groups=np.arange(2).repeat(repeats.sum()))
+    scanned = jaxreg.scan(Model(), X[:, :1], Y[0], X[:, 1:], weights=repeats, weight_kind="frequency")
+    np.testing.assert_allclose(scanned.statistics[0], tables.statistics[0, 2], rtol=1e-6)
+    for statistics in (weighted(Y), groups.statistics, jax.jit(weighted)(Y)):
+        np.testing.assert_allclose(statistics, tables.statistics, rtol=2e-3)

@@ -20,7 +20,7 @@ from jaxreg.solvers.sample import root
 from jaxreg.statistics.corrections import has_failed
 from jaxreg.statistics.linearised import Linearised
 from jaxreg.statistics.saddlepoint import Residuals, are_normal, resampled_deviate
-from jaxreg.statistics.scores import NOTABLE, CountScore, Rows, count_loss, is_count, where_needed
+from jaxreg.statistics.scores import NOTABLE, CountScore, Rows, count_loss, is_count, picked, where_needed
 from jaxreg.statistics.uncertainty import Figures, Method
 
 Retest = Literal["saddlepoint", "lr"]
@@ -29,6 +29,7 @@ Retest = Literal["saddlepoint", "lr"]
 # The error in z, relative to z, below which Wald's test stays. Without moderation, that is the test of `infer`.
 MAX_ERROR = {"saddlepoint": 0.06, "lr": 0.03}
 MIN_RARITY = 5.0  # the kurtosis of a rare column, such as a dummy for a seventh of the rows
+MAX_REFITS = 256  # that are made together
 MAX_Z = 6.0  # No threshold lies beyond this, so a larger z is judged as if it were this.
 
 
@@ -74,6 +75,7 @@ def _of_counts(near: Linearised, separated: Array, which: Retest) -> Callable[[A
     """Return the test of the coefficient at a given place. It gives NaN for the members whose Wald test stays."""
     xp, fit, sample = namespace(near.eta), near.fit, near.sample
     directions, z = _directions(near)
+    directions = xp.broadcast_to(directions, (len(z), *directions.shape[1:]))
     z = xp.minimum(abs(z), MAX_Z)
     columns = dot(dot(directions, near.basis.mT), sample.columns.mT)  # each one's part that the others leave
     skewness = xp.einsum("bkn,bkn->bk", columns * columns, columns * near.working[:, None])
@@ -84,7 +86,21 @@ def _of_counts(near: Linearised, separated: Array, which: Retest) -> Callable[[A
     if fit.family.estimates:
         rows = rows._replace(family=fit.family.given(xp.nan_to_num(fit.family.nuisance)))
     held_at_zero = functools.partial(_held_at_zero, which=which)
-    return lambda j: where_needed(needed[:, j], held_at_zero, rows, near.basis, directions[:, j], loss)
+    if xp is not np:
+        return lambda j: where_needed(needed[:, j], held_at_zero, rows, near.basis, directions[:, j], loss)
+
+    # All the slopes are refitted together, the shortest members first, so that few rows of padding are worked on.
+    needed[:, : int(sample.scaling.intercept)] = False
+    lengths = np.broadcast_to((sample.weights > 0).sum(1), len(needed))
+    pairs = np.argwhere(needed)
+    pairs = pairs[lengths[pairs[:, 0]].argsort(kind="stable")]
+    found, width = np.full(needed.shape, np.nan, near.eta.dtype), min(len(needed), MAX_REFITS)
+    for begin in range(0, len(pairs), width):
+        members, slopes = pairs[begin : begin + width].T
+        own, basis, own_loss = picked((rows, near.basis, loss), members)
+        own = Rows(own.family, *(part[:, : lengths[members[-1]]] for part in own[1:]))
+        found[members, slopes] = held_at_zero(own, basis, directions[members, slopes], own_loss)
+    return lambda j: found[:, j]
 
 
 def _of_least_squares(near: Linearised, figures: Figures) -> Callable[[Array], Array] | None:

@@ -79,14 +79,14 @@ class Rows(NamedTuple):
         one stops near its limit.
         """
         xp = namespace(guess)
-        eta = self._scored(guess)[0]  # The guess need not lie in the model, so this step is taken whole.
+        eta = self._scored(guess, observed=False)[0]  # The guess need not lie in the model, so the step is whole.
         if self.family.quadratic:
             return eta
         moving = xp.ones(len(eta), bool)
         if xp is np:
             for _ in range(MAX_STEPS):
                 if len(members := np.flatnonzero(moving)):
-                    eta[members], moving[members] = _picked(self, members)._damped(eta[members])
+                    eta[members], moving[members] = picked(self, members)._damped(eta[members])
         else:
             fixed = held(self)
             eta, moving, _ = jax.lax.while_loop(
@@ -97,8 +97,11 @@ class Rows(NamedTuple):
             eta = self._scored(eta)[0]  # One more step carries the derivatives.
         return masked(~moving, eta)
 
-    def _scored(self, eta: Array) -> tuple[Array, Array]:
+    def _scored(self, eta: Array, *, observed: bool = True) -> tuple[Array, Array]:
         terms = self.terms(eta)
+        if observed and isinstance(self.family, NegativeBinomial) and self.family.link == "log":  # Newton's step
+            ratio = (1 + self.dispersion * self.y) / (1 + self.dispersion * terms.mean)
+            terms = terms._replace(information=terms.information * ratio)
         working = self.weights * terms.information
         return self.offset + self.fitted(eta - self.offset + terms.residuals, working), working
 
@@ -179,12 +182,13 @@ def where_needed(needed: Array, function: Callable[..., Array], *tile: Any) -> A
         )
     results = np.array(blank)
     if len(members := np.flatnonzero(np.asarray(needed))):
-        results[members] = function(*_picked(tile, members))
+        results[members] = function(*picked(tile, members))
     return xp.asarray(results)
 
 
-def _picked(tile: T, members: np.ndarray) -> T:
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[members if len(leaf) > len(members) else ...], tile)
+def picked(tile: T, members: np.ndarray) -> T:
+    """Take some members of a tile, in NumPy. What they all share stays shared."""
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[members if len(leaf) > 1 else ...], tile)
 
 
 def _times(vectors: Array, matrices: Array) -> Array:
