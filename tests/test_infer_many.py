@@ -183,7 +183,8 @@ def test_a_rare_dummy_holds_its_level_under_skewed_errors(errors):
 
 def test_a_rare_dummy_has_one_test_however_it_is_asked_for():
     rng, X = np.random.default_rng(0), _rare_dummy(3)
-    Y = np.stack([rng.lognormal(size=200), rng.normal(size=200)]) + 6 * X[:, 1]
+    Y = np.stack([rng.lognormal(size=200), rng.permutation(stats.norm.ppf(np.linspace(0.005, 0.995, 200)))])
+    Y += 6 * X[:, 1]
     repeats = rng.integers(1, 3, 200)
     tables = infer_many(Model(), X.repeat(repeats, 0), Y.repeat(repeats, 1))
     np.testing.assert_array_equal(np.isfinite(tables.corrected), [[False, False, True], [False] * 3])

@@ -111,18 +111,19 @@ def _of_least_squares(near: Linearised, figures: Figures) -> Callable[[Array], A
     xp, sample = namespace(near.eta), near.sample
     counts = sample.counts
     factors = root(sample.weights / xp.where(counts > 0, counts, 1))
-    residuals = -near.terms.slope * factors
+    spread = root(figures.dispersion)[:, None]
+    spread = xp.where(spread > 0, spread, 1)
+    residuals = near.terms.slope * factors / -spread
     squares = residuals * residuals
-    second, third, fourth = (
-        xp.einsum("...n,...n,...n->...", squares, own, counts / sample.size[:, None])
-        for own in (xp.ones_like(counts), residuals, squares)
-    )
+    weighted = squares * (counts / sample.size[:, None])
+    second, third, fourth = weighted.sum(1), *(xp.einsum("bn,bn->b", weighted, own) for own in (residuals, squares))
     skewness, kurtosis = third / second**1.5, fourth / second**2 - 3
     suspected = near.fit.ok & ~figures.exact & ~are_normal(sample.size, skewness, kurtosis)
     if not is_traced(suspected) and not suspected.any():
         return None
     directions, effects = _directions(near)
-    z = xp.minimum(abs(effects) / figures.dispersion[:, None] ** 0.5, MAX_Z)
+    effects = effects / spread
+    z = xp.minimum(abs(effects), MAX_Z)
     needed = suspected[:, None] & near.fit.identified & (z > NOTABLE)
     standard = dot(directions, near.basis.mT)
 
