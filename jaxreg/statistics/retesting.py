@@ -110,10 +110,12 @@ def _of_least_squares(near: Linearised, figures: Figures) -> Callable[[Array], A
     """
     xp, sample = namespace(near.eta), near.sample
     counts = sample.counts
-    factors = root(sample.weights / xp.where(counts > 0, counts, 1))
+    plain = xp is np and np.array_equal(counts, sample.weights)
+    factors = counts > 0 if plain else root(sample.weights / xp.where(counts > 0, counts, 1))
     spread = root(figures.dispersion)[:, None]
     spread = xp.where(spread > 0, spread, 1)
-    residuals = near.terms.slope * factors / -spread
+    residuals = near.terms.slope * (-1 / spread)
+    residuals *= factors
     squares = residuals * residuals
     weighted = squares * (counts / sample.size[:, None])
     second, third, fourth = weighted.sum(1), *(xp.einsum("bn,bn->b", weighted, own) for own in (residuals, squares))
