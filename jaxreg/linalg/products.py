@@ -29,6 +29,11 @@ def einsum(subscripts: str, *operands: Array) -> Array:
     return jnp.einsum(subscripts, *operands, precision=_precision())
 
 
+def contract(subscripts: str, *operands: Array) -> Array:
+    """`einsum` in the operands' own namespace."""
+    return (np.einsum if namespace(*operands) is np else einsum)(subscripts, *operands)
+
+
 def matmul(first: Array, second: Array) -> Array:
     """`first @ second`. NumPy arrays give one back, but stay clear of BLAS, whose idle threads would slow XLA's."""
     if namespace(first, second) is jnp:

@@ -110,7 +110,8 @@ def _spectrum(part: Part, columns: Array) -> tuple[Array, Array]:
 
 def _unseen_part(part: Part, columns: Array) -> Array:
     leverages, directions = _spectrum(part, columns)
-    return part.times(part.times(columns, directions * is_one(leverages)[:, None]), directions.mT)
+    unseen = directions * is_one(leverages)[:, None].astype(directions.dtype)
+    return part.times(part.times(columns, unseen), directions.mT)
 
 
 def _room(part: Part, columns: Array) -> Array:

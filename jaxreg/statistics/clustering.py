@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, with_rank
+from jaxreg.linalg.products import contract
 from jaxreg.linalg.roots import held, positive_part
 from jaxreg.linalg.segments import Segments, squares
 from jaxreg.models.families.base import GLM
@@ -119,7 +120,7 @@ def _components(near: Linearised, way: Segments, effects: Array, loads: Array) -
     several, slopes = near.family.n_predictors > 1, _slopes(near)
     slopes = xp.moveaxis(slopes, 0, -1) if several else slopes[..., None]
     slopes = _over(slopes, abs(held(slopes)).max((-2, -1), keepdims=True))
-    information = xp.einsum("c...i,c...j->...ij", effects, effects) if several else effects[..., None] ** 2
+    information = contract("c...i,c...j->...ij", effects, effects) if several else effects[..., None] ** 2
     size = held(information).max((-3, -2, -1))[..., None, None]
     trace = _over(xp.trace(information, 0, -2, -1)[..., None], size)
     information = _over(information.reshape(*information.shape[:-2], -1), size)

@@ -121,7 +121,7 @@ def unseen_rows(near: Linearised) -> Array:
         return np.zeros((near.design.shape[-1],) * 2, near.design.dtype)
     if near.family.n_predictors > 1:
         return clustering.unseen(near, [Segments(xp.cumsum(xp.ones(alone.shape, np.int32), -1) - 1, alone.shape[-1])])
-    return squares(held(near.whitened) * alone[..., None])
+    return squares(held(near.whitened) * alone[..., None].astype(near.design.dtype))
 
 
 def _density_noise(near: Linearised) -> ByRow:

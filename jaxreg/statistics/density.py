@@ -7,7 +7,7 @@ fitted value, as in Brown and Wang's induced smoothing, and so it follows the sp
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, special
-from jaxreg.linalg.products import dot
+from jaxreg.linalg.products import contract, dot
 from jaxreg.linalg.roots import held
 from jaxreg.linalg.segments import each_matrix
 from jaxreg.solvers.direct import orthonormal
@@ -32,7 +32,7 @@ def density(tau: Array, sample: Sample, eta: Array, apart: Array) -> Array:
     middle = gram(tau * (1 - tau) * weights**2 / xp.where(sample.counts > 0, sample.counts, 1))
 
     def errors(cov: Array) -> Array:
-        variances = xp.vecdot(dot(design, cov), design)
+        variances = contract("...i,...i->...", dot(design, cov), design)
         return root(xp.maximum(variances, eps * variances.max(-1, keepdims=True)))
 
     noise = errors(middle)  # of the share of responses below the fit, about each row

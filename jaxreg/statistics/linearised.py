@@ -14,7 +14,7 @@ from jaxreg.fitting.verbs import fit_one
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.schema import Schema
-from jaxreg.linalg.products import dot
+from jaxreg.linalg.products import contract, dot
 from jaxreg.linalg.roots import held
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.classical import Binomial, Poisson
@@ -104,7 +104,7 @@ class Linearised:
 
     @functools.cached_property
     def leverage(self) -> Array:
-        squares = namespace(self.design).einsum("...r,...r->...", self.design, self.design)
+        squares = contract("...r,...r->...", self.design, self.design)
         return self.over_classes(self.working * squares)
 
     @property

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.arrays import Array, iterate, masked, namespace
-from jaxreg.linalg.products import dot
+from jaxreg.linalg.products import contract, dot
 from jaxreg.linalg.roots import held
 from jaxreg.linalg.segments import each_matrix, in_pieces, squares
 from jaxreg.solvers.sample import root
@@ -158,7 +158,11 @@ class Profile(NamedTuple):
         ridge = xp.where(design.any(-2), float(np.finfo(eta.dtype).eps) ** 0.9, 1).astype(eta.dtype)
         ridge = ridge[..., None] * xp.eye(coef.shape[-1], dtype=eta.dtype)[(None,) * (coef.ndim - 1)]
         information = dot(design.mT * (weights * variance)[..., None, :], design) + ridge
-        leverage = weights * variance * xp.vecdot(dot(design, each_matrix(xp.linalg.inv, information)), design)
+        leverage = (
+            weights
+            * variance
+            * contract("...i,...i->...", dot(design, each_matrix(xp.linalg.inv, information)), design)
+        )
         penalty = each_matrix(lambda own: xp.linalg.slogdet(own)[1], information) / 2
         slope = dot((weights * (y - mean) + leverage * (0.5 - mean))[..., None, :], design)[..., 0, :]
         curvature = information + dot(design.mT * (leverage * variance)[..., None, :], design)

@@ -172,9 +172,9 @@ class _PowerVariance(GLM):
     def slope(self, eta: Array, y: Array) -> Array:
         log_mean = self.functions.log_mean(eta)
         # A zero far down the tail would overflow its second term, which is 0.
-        in_log_mean = jnp.exp((2 - self.power) * log_mean) - y * jnp.exp(
-            jnp.where(y == 0, jnp.minimum((1 - self.power) * log_mean, 30), (1 - self.power) * log_mean)
-        )
+        exponent = (1 - self.power) * log_mean
+        exponent = jnp.where(y == 0, jnp.minimum(exponent, 30), exponent)
+        in_log_mean = jnp.exp((2 - self.power) * log_mean) - y * jnp.exp(exponent)
         return in_log_mean * derivative(self.functions.log_mean, eta)
 
     def unit_variance(self, mean: Array) -> Array:
