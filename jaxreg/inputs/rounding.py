@@ -5,7 +5,6 @@ combination that it was rounded from, and every solver and test then finds it co
 """
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from jaxreg.arrays import Array
 
@@ -21,7 +20,7 @@ def is_rounded(X: Array) -> Array:
     return (spare_bits == 0) & (((np.rint(X) != X) | (np.abs(X, dtype=float) > 2**24)) & np.isfinite(X)).any(-2)
 
 
-def null_tolerance(X: Array, dtype: DTypeLike) -> float:
+def null_tolerance(X: Array, dtype: np.dtype) -> float:
     """How far from orthogonal to a null vector a row of X may be, relative to its terms, and be estimable."""
     rounded = isinstance(X, np.ndarray) and X.dtype.kind == "f" and is_rounded(X).any()
     return max(float(np.finfo(dtype).eps) ** 0.5, 4 * ROUNDING * rounded)
