@@ -97,8 +97,7 @@ def pinball(prediction: ArrayLike, target: ArrayLike, tau: ArrayLike = 0.5) -> A
     """
 
     def loss(quantile: Array, y: Array) -> Array:
-        level, residual = _parameter("tau", tau, y, 0, 1), y - quantile
-        return jnp.where(residual > 0, level, 1 - level) * l1(residual)
+        return deviances.pinball(y - quantile, _parameter("tau", tau, y, 0, 1))
 
     return _elementwise(loss, prediction, target)
 

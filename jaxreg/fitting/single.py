@@ -12,7 +12,7 @@ from jaxreg.backend import MIN_LARGE_CELLS
 from jaxreg.fitting import tiles
 from jaxreg.fitting.programs import limited_jit, run
 from jaxreg.fitting.threads import lone_blas, lone_lapack
-from jaxreg.linalg.cores import over_rows
+from jaxreg.linalg.blocks import over_rows
 from jaxreg.solvers.careful import solve_carefully
 from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.solvers.shortcuts.alone import has_short_cut, solve_alone

@@ -4,10 +4,11 @@ Shapes: `n` rows, `k` columns, `B` members; an axis of length 1 in place of `B` 
 (k, B). Arrays with a value for each row are laid out as their design multiplies them fastest.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 import numpy as np
 from jax import lax
 
@@ -30,27 +31,29 @@ class SharedDesign(NamedTuple):
     @classmethod
     def for_many(cls, rows: Array, *, pairs: bool) -> "SharedDesign":
         """With `pairs`, and room for them, the Gram matrices of a whole tile are one matrix product."""
-        pairs &= rows.size * rows.shape[1] // 2 * rows.dtype.itemsize <= backend.current().pair_bytes
+        pairs = pairs & (rows.size * rows.shape[1] // 2 * rows.dtype.itemsize <= backend.current().pair_bytes)
         return cls(rows, rows.T, _pairs(rows.T) if pairs else None)
 
     def block(self, block: Block) -> "SharedDesign":
-        """Some of the rows. Their pairs are as quick to make again as to copy."""
-        return SharedDesign(block.of(self.rows, 0), None if self.columns is None else block.of(self.columns, 1))
+        """Return some of the rows. XLA would copy their pairs, and makes them again as quickly."""
+        parts = (self.columns, self.pairs if xp.eager else None)
+        return SharedDesign(block.of(self.rows, 0), *(None if part is None else block.of(part, 1) for part in parts))
 
     def take(self, chosen: Array) -> "OwnDesigns":
         """Each member's own choice (B, m) of the rows."""
-        return OwnDesigns(jnp.asarray(self.rows).at[chosen].get(mode="promise_in_bounds").mT)
+        rows = self.rows[chosen] if xp.eager else xp.asarray(self.rows).at[chosen].get(mode="promise_in_bounds")
+        return OwnDesigns(rows.mT)
 
     def with_identity(self) -> "SharedDesign":
         """With one more row for each column."""
-        rows = jnp.concatenate([self.rows, jnp.eye(self.n_columns, dtype=self.rows.dtype)])
+        rows = xp.concatenate([self.rows, xp.eye(self.n_columns, dtype=self.rows.dtype)])
         return SharedDesign(rows, None if self.columns is None else rows.T)
 
     def with_pairs(self) -> "SharedDesign":
         return self if self.columns is None or self.pairs is not None else self.for_many(self.rows, pairs=True)
 
     def row_lengths(self) -> Array:
-        return jnp.sqrt(jnp.square(self.rows).sum(1, keepdims=True))
+        return xp.sqrt(xp.square(self.rows).sum(1, keepdims=True))
 
     @property
     def row_axis(self) -> int:
@@ -74,8 +77,12 @@ class SharedDesign(NamedTuple):
         return matmul(self.columns * other.T, own)
 
     def forms(self, matrix: Array) -> Array:
-        """`x @ matrix @ x` for each row, and each member's `matrix` (k, k, B): the transpose of `gram`."""
-        return jax.vjp(self.gram, jnp.zeros((len(self.rows), matrix.shape[-1]), matrix.dtype))[1](matrix)[0]
+        """`x @ matrix @ x` for each row, and each member's symmetric `matrix` (k, k, B)."""
+        if self.pairs is not None or self.makes_pairs(matrix.shape[-1]):
+            first, second, _ = _triangle(self.n_columns)
+            entries = matrix[first, second] * (1 + (first != second)).astype(matrix.dtype)[:, None]
+            return matmul((_pairs(self.columns) if self.pairs is None else self.pairs).T, entries)
+        return xp.map(lambda own: total(matmul(self.rows, own) * self.rows, 1), xp.moveaxis(matrix, -1, 0)).T
 
     def makes_pairs(self, members: int) -> bool:
         """Whether `gram` will make the pairs for itself."""
@@ -86,7 +93,7 @@ class SharedDesign(NamedTuple):
         if self.pairs is not None or self.makes_pairs(weights.shape[1]):
             return _unpack(matmul(_pairs(self.columns) if self.pairs is None else self.pairs, weights), self.n_columns)
         if weights.shape[1] > 1:  # one at a time, since a weighted copy of the design for each would not fit
-            return jnp.moveaxis(lax.map(lambda own: self.gram(own[:, None])[..., 0], weights.T), 0, -1)
+            return xp.moveaxis(xp.map(lambda own: self.gram(own[:, None])[..., 0], weights.T), 0, -1)
         return self.transposed_times(self.rows * weights)[..., None]
 
 
@@ -97,20 +104,21 @@ class OwnDesigns(NamedTuple):
     pairs: Array | None = None  # (B, k (k + 1) / 2, n)
 
     def with_pairs(self) -> "OwnDesigns":
-        """A narrow design's Gram matrix is faster as one product with its pairs of columns."""
+        """XLA takes a narrow design's Gram matrix faster as one product with its pairs of columns."""
         members, k, _ = self.columns.shape
-        return OwnDesigns(self.columns, _pairs(self.columns) if members > 1 and k <= MAX_OWN_PAIRED else None)
+        paired = members > 1 and k <= MAX_OWN_PAIRED and not xp.eager
+        return OwnDesigns(self.columns, _pairs(self.columns) if paired else None)
 
     def take(self, chosen: Array) -> "OwnDesigns":
-        return OwnDesigns(jnp.take_along_axis(self.columns, chosen[:, None], 2, mode="promise_in_bounds"))
+        return OwnDesigns(xp.take_along_axis(self.columns, chosen[:, None], 2, mode="promise_in_bounds"))
 
     def with_identity(self) -> "OwnDesigns":
         members, k, _ = self.columns.shape
-        identity = jnp.broadcast_to(jnp.eye(k, dtype=self.columns.dtype), (members, k, k))
-        return OwnDesigns(jnp.concatenate([self.columns, identity], 2))
+        identity = xp.broadcast_to(xp.eye(k, dtype=self.columns.dtype), (members, k, k))
+        return OwnDesigns(xp.concatenate([self.columns, identity], 2))
 
     def row_lengths(self) -> Array:
-        return jnp.sqrt(OwnDesigns(jnp.square(self.columns)).times(jnp.ones_like(self.columns[..., 0].T)))
+        return xp.sqrt(OwnDesigns(xp.square(self.columns)).times(xp.ones_like(self.columns[..., 0].T)))
 
     def block(self, block: Block) -> "OwnDesigns":
         return jax.tree.map(lambda part: block.of(part, 2), self)
@@ -127,14 +135,14 @@ class OwnDesigns(NamedTuple):
         return einsum("bk,bkn->bn", coef.T, self.columns)
 
     def transposed_times(self, values: Array) -> Array:
-        return einsum("bkn,bn->bk", self.columns, jnp.broadcast_to(values, self.columns.shape[::2])).T
+        return einsum("bkn,bn->bk", self.columns, xp.broadcast_to(values, self.columns.shape[::2])).T
 
     def moments(self, weights: Array, values: Array) -> Array:
         return self.transposed_times(weights * values)
 
     def forms(self, matrix: Array) -> Array:
         products = einsum("ijb,bjn->bin", matrix, self.columns) * self.columns
-        return OwnDesigns(products).times(jnp.ones_like(matrix[0]))
+        return OwnDesigns(products).times(xp.ones_like(matrix[0]))
 
     def gram(self, weights: Array) -> Array:
         if self.pairs is not None:
@@ -151,9 +159,9 @@ class LongDesign(NamedTuple):
 
     def block(self, block: Block | None = None) -> SharedDesign:
         rows = self.X if block is None else block.of(self.X, 0)
-        rows = jnp.pad(rows, ((0, 0), (self.n_columns - rows.shape[1], 0)), constant_values=1)
+        rows = xp.pad(rows, ((0, 0), (self.n_columns - rows.shape[1], 0)), constant_values=1)
         rows = (rows - self.centre) * self.factor
-        return SharedDesign(jnp.where(jnp.abs(rows) < jnp.inf, rows, 0))
+        return SharedDesign(xp.where(xp.abs(rows) < xp.inf, rows, 0))
 
     @property
     def row_axis(self) -> int:
@@ -168,7 +176,7 @@ class LongDesign(NamedTuple):
 
     def transposed_times(self, values: Array) -> Array:
         def term(block: Block) -> Array:
-            return self.block(block).transposed_times(jnp.where(block.fresh[:, None], block.of(values, 0), 0))
+            return self.block(block).transposed_times(block.once(block.of(values, 0)))
 
         return sum_blocks(term, len(values), count_blocks(len(values), self.n_columns))
 
@@ -203,8 +211,8 @@ class ExtendedDesign(NamedTuple):
         return self.shared.times(coef[:-1]) + self.own * coef[-1:]
 
     def transposed_times(self, values: Array) -> Array:
-        values = jnp.broadcast_to(values, self.own.shape)
-        return jnp.concatenate([self.shared.transposed_times(values), total(self.own * values, 0)[None]])
+        values = xp.broadcast_to(values, self.own.shape)
+        return xp.concatenate([self.shared.transposed_times(values), total(self.own * values, 0)[None]])
 
     def moments(self, weights: Array, values: Array) -> Array:
         return self.transposed_times(weights * values)
@@ -217,27 +225,32 @@ class ExtendedDesign(NamedTuple):
     def gram(self, weights: Array) -> Array:
         edge = self.transposed_times(weights * self.own)
         corner = self.shared.gram(weights)
-        corner = jnp.broadcast_to(corner, (*corner.shape[:2], edge.shape[1]))
-        return jnp.concatenate([jnp.concatenate([corner, edge[:-1, None]], axis=1), edge[None]])
+        corner = xp.broadcast_to(corner, (*corner.shape[:2], edge.shape[1]))
+        return xp.concatenate([xp.concatenate([corner, edge[:-1, None]], axis=1), edge[None]])
 
 
 HeldDesign = SharedDesign | OwnDesigns
 Design = HeldDesign | LongDesign | ExtendedDesign
 
 
-@jax.jit
 def _pairs(columns: Array) -> Array:
     """From (..., k, n) to (..., k (k + 1) / 2, n). Gathering whole rows of a matrix is the one fast way."""
     *batch, k, n = columns.shape
     starts = np.arange(0, columns.size // n, k, dtype=np.int32)[:, None]
     flat = columns.reshape(-1, n)
-    first, second = (flat[(starts + index.astype(np.int32)).ravel()] for index in np.triu_indices(k))
+    first, second = (flat[(starts + index).ravel()] for index in _triangle(k)[:2])
     return (first * second).reshape(*batch, -1, n)
 
 
 def _unpack(triangle: Array, k: int) -> Array:
     """From (k (k + 1) / 2, B), in the order of `_pairs`, to (k, k, B)."""
-    first, second = np.triu_indices(k)
-    slot = np.zeros((k, k), np.int32)
-    slot[first, second] = slot[second, first] = np.arange(len(first))
-    return triangle[slot]
+    return triangle[_triangle(k)[2]]
+
+
+@functools.lru_cache(maxsize=16)
+def _triangle(k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the two columns of each pair, and the place (k, k) of the pair that two columns make."""
+    first, second = (index.astype(np.int32) for index in np.triu_indices(k))
+    places = np.zeros((k, k), np.int32)
+    places[first, second] = places[second, first] = np.arange(len(first))
+    return first, second, places

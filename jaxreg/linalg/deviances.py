@@ -7,7 +7,7 @@ response, these use a power series instead.
 import math
 
 import jax
-import jax.numpy as jnp
+from jaxreg.array_api import custom_derivative, xp
 from jax import Array, lax
 
 from jaxreg.linalg.elementary import log, logistic_slope, polynomial, softplus_tail
@@ -17,10 +17,10 @@ N_TERMS = 6  # of each series
 
 def divergence(y: Array, gap: Array, log_ratio: Array) -> Array:
     """`y * log(y / mean) + mean - y`, given `gap = mean - y` and `log_ratio = log(y / mean)`."""
-    near = jnp.abs(gap) < _reach(y) * y
-    excess = jnp.where(near, gap, 0) * (1 / _nonzero(y))
+    near = xp.abs(gap) < _reach(y) * y
+    excess = xp.where(near, gap, 0) * (1 / _nonzero(y))
     series = polynomial([(-1) ** term / (term + 2) for term in range(N_TERMS)], excess)
-    return jnp.where(near, gap * excess * series, _times(y, log_ratio) + gap)
+    return xp.where(near, gap * excess * series, _times(y, log_ratio) + gap)
 
 
 def log_or_zero(y: Array) -> Array:
@@ -30,75 +30,75 @@ def log_or_zero(y: Array) -> Array:
 
 def poisson(log_mean: Array, mean: Array, y: Array) -> Array:
     gap, log_ratio = mean - y, log_or_zero(y) - log_mean
-    return _with_value(_times(y, log_ratio) + gap, divergence(*lax.stop_gradient((y, gap, log_ratio))))
+    return _with_value(_times(y, log_ratio) + gap, divergence(*map(xp.stop_gradient, (y, gap, log_ratio))))
 
 
 def binomial(log_mean: Array, log_complement: Array, gap: Array, y: Array, entropy: Array) -> Array:
     """Given `gap = mean - y`, and the cross-entropy. It is the sum of the successes' and the failures' divergences."""
     log_y, log_rest = log_or_zero(y), log_or_zero(1 - y)
-    successes = divergence(*lax.stop_gradient((y, gap, log_y - log_mean)))
-    failures = divergence(*lax.stop_gradient((1 - y, -gap, log_rest - log_complement)))
-    value = jnp.where((y == 0) | (y == 1), entropy, successes + failures)
+    successes = divergence(*xp.stop_gradient((y, gap, log_y - log_mean)))
+    failures = divergence(*xp.stop_gradient((1 - y, -gap, log_rest - log_complement)))
+    value = xp.where((y == 0) | (y == 1), entropy, successes + failures)
     return _with_value(entropy + y * log_y + (1 - y) * log_rest, value)
 
 
 def logistic(logit: Array, y: Array) -> Array:
+    if xp.surely((y == 0) | (y == 1)):
+        return cross_entropy(logit, y)
     tail = softplus_tail(logit)
-    log_mean, log_complement = jnp.minimum(logit, 0) - tail, jnp.minimum(-logit, 0) - tail
+    log_mean, log_complement = xp.minimum(logit, 0) - tail, xp.minimum(-logit, 0) - tail
     return binomial(log_mean, log_complement, logistic_slope(logit, y), y, cross_entropy(logit, y))
 
 
 def gamma(log_mean: Array, y: Array) -> Array:
     log_ratio = log(y) - log_mean
-    plain, fixed = jnp.exp(log_ratio) - 1 - log_ratio, lax.stop_gradient(log_ratio)
+    plain, fixed = xp.exp(log_ratio) - 1 - log_ratio, xp.stop_gradient(log_ratio)
     series = fixed * fixed * polynomial([1 / math.factorial(term + 2) for term in range(N_TERMS)], fixed)
-    return _with_value(plain, jnp.where(jnp.abs(fixed) < _reach(y), series, plain))
+    return _with_value(plain, xp.where(xp.abs(fixed) < _reach(y), series, plain))
 
 
 def tweedie(log_mean: Array, y: Array, power: Array) -> Array:
     zero = (y == 0) & (power < 2)
     # Each branch sees harmless numbers where the other is chosen, so that neither leaks NaN into a gradient.
-    log_y = log(jnp.where(zero, 1, y))
-    log_ratio = jnp.where(zero, 0, log_mean) - log_y
+    log_y = log(xp.where(zero, 1, y))
+    log_ratio = xp.where(zero, 0, log_mean) - log_y
     upper, lower = (_box_cox_excess(log_ratio, order - power) for order in (2, 1))
-    exponent = jnp.where(zero, 2 - power, 1)
-    at_zero = jnp.exp(exponent * jnp.where(zero, log_mean, 0)) / exponent
-    return jnp.where(zero, at_zero, jnp.exp((2 - power) * log_y) * (upper - lower))
+    exponent = xp.where(zero, 2 - power, 1)
+    at_zero = xp.exp(exponent * xp.where(zero, log_mean, 0)) / exponent
+    return xp.where(zero, at_zero, xp.exp((2 - power) * log_y) * (upper - lower))
 
 
-@jax.custom_jvp
+@custom_derivative(
+    lambda tangent, _, logit, y: logistic_slope(logit, y) * tangent, lambda tangent, _, logit, y: -logit * tangent
+)
 def cross_entropy(logit: Array, y: Array) -> Array:
     # optax's form loses its curvature beyond a logit of 36 (20 in float32), and is NaN at infinity.
-    return _times(jnp.where(logit > 0, 1 - y, -y), logit) + softplus_tail(logit)
+    return _times((logit > 0).astype(y.dtype) - y, logit) + softplus_tail(logit)
 
 
-cross_entropy.defjvps(
-    lambda tangent, _, logit, y: logistic_slope(logit, y) * tangent,
-    lambda tangent, _, logit, y: -logit * tangent,
-)
+def pinball(residual: Array, tau: Array) -> Array:
+    """Its slope at the kink is 0, the least of the subgradients there."""
+    return xp.where(residual > 0, tau, 1 - tau) * (xp.sign(residual) * residual)
 
 
-@jax.custom_jvp
+@custom_derivative(lambda tangent, *_: tangent, None)
 def _with_value(formula: Array, value: Array) -> Array:
     """A more accurate `value` of `formula`, with the derivatives of the formula."""
     return value
 
 
-_with_value.defjvps(lambda tangent, *_: tangent, None)
-
-
 def _reach(like: Array) -> float:
     """The relative gap below which a series is used. There its truncation matches the textbook formula's rounding."""
-    return float(jnp.finfo(like.dtype).eps) ** (1 / (N_TERMS + 2))
+    return float(xp.finfo(like.dtype).eps) ** (1 / (N_TERMS + 2))
 
 
 def _nonzero(y: Array) -> Array:
-    return jnp.where(y == 0, 1, y)
+    return y + (y == 0).astype(y.dtype)
 
 
 def _times(factor: Array, value: Array) -> Array:
     """`factor * value`, with 0 times infinity equal to 0."""
-    return factor * jnp.where((factor == 0) & jnp.isinf(value), 0, value)
+    return factor * (value if xp.surely(xp.isfinite(value)) else xp.where((factor == 0) & xp.isinf(value), 0, value))
 
 
 def _box_cox_excess(log_x: Array, power: Array) -> Array:
@@ -107,7 +107,7 @@ def _box_cox_excess(log_x: Array, power: Array) -> Array:
     A deviance is the difference of two of these, in which that term would only cancel.
     """
     z = power * log_x
-    small, first = jnp.abs(z) < _reach(z), jnp.where(jnp.abs(log_x) < 1, 0, log_x)
-    inner = jnp.where(small, z, 0)
+    small, first = xp.abs(z) < _reach(z), xp.where(xp.abs(log_x) < 1, 0, log_x)
+    inner = xp.where(small, z, 0)
     series = log_x * inner * polynomial([1 / math.factorial(term + 2) for term in range(N_TERMS)], inner)
-    return jnp.where(small, series + first, (jnp.exp(z) - 1) / jnp.where(small, 1, power) - (log_x - first))
+    return xp.where(small, series + first, (xp.exp(z) - 1) / xp.where(small, 1, power) - (log_x - first))

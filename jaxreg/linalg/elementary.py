@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+from jaxreg.array_api import custom_derivative, xp
 from jax import Array, lax
 
 from jaxreg.arrays import namespace, special
@@ -15,24 +15,21 @@ _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
 _STIRLING_SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188)
 
 
-@jax.custom_jvp
+@custom_derivative(lambda tangent, _, x: tangent / x)
 def log(x: Array) -> Array:
-    """`jnp.log`, to within two units in the last place.
+    """`xp.log`, to within two units in the last place.
 
     JAX 0.10 takes float64 logarithms one at a time on a CPU, which also keeps the rest of the loop around them
     from being vectorised. Reporting a fit's objective would then cost a third as much as finding the fit.
     """
-    if x.dtype != jnp.float64:
-        return jnp.log(x)
-    bits = lax.bitcast_convert_type(x, jnp.int64)
+    if xp.eager or x.dtype != xp.float64:
+        return xp.log(x)
+    bits = lax.bitcast_convert_type(x, xp.int64)
     exponent = (bits - _SQRT_HALF_BITS) >> 52
     mantissa = lax.bitcast_convert_type(bits - (exponent << 52), x.dtype)  # from sqrt(1/2) to sqrt(2)
     value = _log_ratio((mantissa - 1) / (mantissa + 1), terms=10)
-    value += exponent.astype(jnp.int32).astype(x.dtype) * math.log(2)
-    return jnp.where(x > 0, jnp.where(x < jnp.inf, value, x), jnp.where(x == 0, -jnp.inf, x * jnp.nan))
-
-
-log.defjvps(lambda tangent, _, x: tangent / x)
+    value = value + exponent.astype(xp.int32).astype(x.dtype) * math.log(2)
+    return xp.where(x > 0, xp.where(x < xp.inf, value, x), xp.where(x == 0, -xp.inf, x * xp.nan))
 
 
 def stirling_remainder(x: Any) -> Any:
@@ -53,29 +50,30 @@ def polynomial(coefficients: Sequence[Any], x: Array) -> Array:
 
 def softplus_tail(x: Array) -> Array:
     """`log(1 + exp(-|x|))`, which is what softplus adds to `max(x, 0)`."""
+    if xp.eager:
+        return xp.log1p(xp.exp(-xp.abs(x)))
     tail = _tail(x)
-    return _log_ratio(tail / (2 - tail), terms=16 if x.dtype == jnp.float64 else 8)
+    return _log_ratio(tail / (2 - tail), terms=16 if x.dtype == xp.float64 else 8)
 
 
-@jax.custom_jvp
+@custom_derivative(lambda tangent, _, logit, y: logistic_curvature(logit) * tangent, lambda tangent, *_: -tangent)
 def logistic_slope(logit: Array, y: Array) -> Array:
-    """`sigmoid(logit) - y`, without the cancellation in either tail."""
-    return jnp.where(logit > 0, 1 - y, -y) + jnp.where(logit > 0, -1, 1).astype(y.dtype) * _tail(logit)
+    """Return `sigmoid(logit) - y`, without the cancellation in either tail."""
+    if xp.eager:  # NumPy selects slowly, and divides quickly.
+        odds = xp.exp(xp.minimum(logit, math.log(xp.finfo(logit.dtype).max) - 1))
+        return ((1 - y) * odds - y) / (1 + odds)
+    return xp.where(logit > 0, 1 - y, -y) + xp.where(logit > 0, -1, 1).astype(y.dtype) * _tail(logit)
 
 
-@jax.custom_jvp
+@custom_derivative(lambda tangent, value, logit: -xp.tanh(logit / 2) * value * tangent)
 def logistic_curvature(logit: Array) -> Array:
-    """`sigmoid(logit) * sigmoid(-logit)`."""
+    """Return `sigmoid(logit) * sigmoid(-logit)`."""
     tail = _tail(logit)
     return tail * (1 - tail)
 
 
-logistic_slope.defjvps(lambda tangent, _, logit, y: logistic_curvature(logit) * tangent, lambda tangent, *_: -tangent)
-logistic_curvature.defjvps(lambda tangent, value, logit: -jnp.tanh(logit / 2) * value * tangent)
-
-
 def _tail(logit: Array) -> Array:
-    return 1 / (1 + jnp.exp(jnp.abs(logit)))
+    return 1 / (1 + xp.exp(xp.abs(logit)))
 
 
 def _log_ratio(s: Array, terms: int) -> Array:

@@ -1,6 +1,9 @@
-"""Matrix products and reductions, in the forms that XLA runs fastest and at full precision."""
+"""Matrix products and reductions, at full precision and in the form that each namespace runs fastest.
 
-from functools import reduce
+They follow their operands, so code outside the solvers may call them on NumPy arrays too.
+"""
+
+import functools
 from typing import Literal
 
 import jax
@@ -10,15 +13,16 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxreg import backend
+from jaxreg.array_api import numpy_api
 from jaxreg.arrays import Array, namespace
 
 MAX_UNROLLED = 32
 
 
 def _precision() -> lax.Precision | None:
-    """Full precision, without which GPUs and TPUs round float32 operands to TF32 or bfloat16.
+    """Ask for full precision, without which GPUs and TPUs round float32 operands to TF32 or bfloat16.
 
-    A CPU always has it, and from JAX 0.12 takes slower kernels if asked. So `programs.run` does not ask.
+    A CPU always has it, and from JAX 0.12 takes slower kernels if asked. So a program for concrete data does not ask.
     """
     ambient = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     waived = ambient == "default" and not backend.current().accelerated
@@ -26,65 +30,78 @@ def _precision() -> lax.Precision | None:
 
 
 def einsum(subscripts: str, *operands: Array) -> Array:
-    return jnp.einsum(subscripts, *operands, precision=_precision())
+    if namespace(*operands) is jnp:
+        return jnp.einsum(subscripts, *operands, precision=_precision())
+    return _BY_BLAS[subscripts](*operands) if subscripts in _BY_BLAS else np.einsum(subscripts, *operands)
 
 
-def contract(subscripts: str, *operands: Array) -> Array:
-    """`einsum` in the operands' own namespace."""
-    return (np.einsum if namespace(*operands) is np else einsum)(subscripts, *operands)
+contract = einsum
 
 
 def matmul(first: Array, second: Array) -> Array:
-    """`first @ second`. NumPy arrays give one back, but stay clear of BLAS, whose idle threads would slow XLA's."""
+    """Return `first @ second`. NumPy lays a tall result out by columns, so that its inner loops are the long ones."""
     if namespace(first, second) is jnp:
         return jnp.matmul(first, second, precision=_precision())
-    if second.shape[1] == 1 or first.size * second.shape[1] <= 2**18:
-        return np.einsum("ij,jk->ik", first, second)
-    if backend.current().accelerated:
-        return first @ second
-    return np.asarray(jnp.matmul(first, second, precision=_precision()))
+    return (second.T @ first.T).T if second.ndim == 2 and len(first) > max(second.shape) else first @ second
+
+
+# NumPy's `einsum` would not use BLAS for these.
+_BY_BLAS = {
+    "nk,nb->kb": lambda rows, values: rows.T @ values,
+    "bk,bkn->bn": lambda coef, columns: (coef[:, None] @ columns)[:, 0],
+    "bkn,bn->bk": lambda columns, values: (columns @ values[..., None])[..., 0],
+    "bin,bjn->ijb": lambda first, second: (first @ second.mT).transpose(1, 2, 0),
+    "ijb,bjn->bin": lambda matrices, columns: np.ascontiguousarray(matrices.transpose(2, 0, 1)) @ columns,
+}
 
 
 def fold(name: Literal["add", "maximum"], values: Array) -> Array:
     """Reduce the leading axis to length 1. If it is short, XLA's own reduction is ten times slower than this."""
     if len(values) > MAX_UNROLLED or namespace(values) is np:
         return values.sum(0, keepdims=True) if name == "add" else values.max(0, keepdims=True)
-    return reduce(getattr(jnp, name), lax.split(values, [1] * len(values)))
+    return functools.reduce(getattr(jnp, name), lax.split(values, [1] * len(values)))
 
 
 def total(values: Array, axis: int) -> Array:
-    """The sum (B,) of a matrix over its rows. As a product, it keeps costly work out of XLA's slower reductions."""
+    """Sum a matrix over its rows, to (B,). As a product, this keeps costly work out of XLA's slower reductions."""
+    if namespace(values) is np:
+        return np.add.reduce(values, axis)
     ones = jnp.ones(values.shape[axis], values.dtype)
     return matmul(ones, values) if axis == 0 else matmul(values, ones)
 
 
+@functools.lru_cache(maxsize=16)
 def generic_vector(k: int, dtype: DTypeLike) -> Array:
-    """A fixed (k, 1) that lies in no subspace that data are likely to single out."""
-    return np.random.default_rng(0).standard_normal((k, 1)).astype(dtype)
+    """Return a fixed (k, 1) that lies in no subspace that data are likely to single out."""
+    vector = np.random.default_rng(0).standard_normal((k, 1)).astype(dtype)
+    vector.flags.writeable = False
+    return vector
 
 
 def inner(first: Array, second: Array, axis: int) -> Array:
-    """`(first * second).sum(axis)` for matrices. Where one is shared, a matrix product is much the faster."""
-    if first.shape == second.shape:
-        return (first * second).sum(axis)
-    return (matmul(first.T, second) if axis == 0 else matmul(first, second.T)).ravel()
+    """Return `(first * second).sum(axis)` for matrices. Where one is shared, a matrix product is much the faster."""
+    if first.shape != second.shape:
+        return (matmul(first.T, second) if axis == 0 else matmul(first, second.T)).ravel()
+    return np.vecdot(first, second, axis=axis) if namespace(first, second) is np else (first * second).sum(axis)
 
 
 def apply(matrix: Array, vector: Array) -> Array:
-    """The transpose of `matrix` (k, k, B) times `vector` (k, B)."""
+    """Multiply each member's `vector` (k, B) by the transpose of its `matrix` (k, k, B)."""
     if matrix.shape[-1] == 1:
         return matmul(matrix[..., 0].T.astype(vector.dtype), vector)
+    if namespace(matrix, vector) is np:
+        return np.einsum("ijb,ib->jb", matrix, vector)
     if len(matrix) > MAX_UNROLLED:
         return (matrix.astype(vector.dtype) * vector[:, None]).sum(0)
     # XLA's reductions over a leading axis are ten times slower than this.
     terms = zip(
         lax.split(matrix.astype(vector.dtype), [1] * len(matrix)), lax.split(vector, [1] * len(matrix)), strict=True
     )
-    return reduce(lax.add, (lax.mul(row, entry[None]) for row, entry in terms))[0]
+    return functools.reduce(lax.add, (lax.mul(row, entry[None]) for row, entry in terms))[0]
 
 
 def dot(first: Array, second: Array) -> Array:
-    """`first @ second`, by BLAS for NumPy arrays."""
+    """Return `first @ second`, for stacks of matrices too."""
     if namespace(first, second) is np:
         return first @ second
     second = lax.broadcast_to_rank(second, first.ndim) if 1 < second.ndim < first.ndim else second
@@ -92,9 +109,5 @@ def dot(first: Array, second: Array) -> Array:
 
 
 def sum_by(codes: Array, values: Array, count: int) -> Array:
-    """The sums (count, ...) of the rows of `values` that have each code."""
-    if namespace(codes, values) is jnp:
-        return jax.ops.segment_sum(values, codes, count)
-    sums = np.zeros((count, *values.shape[1:]), values.dtype)
-    np.add.at(sums, codes, values)
-    return sums
+    """Sum the rows of `values` that have each code, to (count, ...)."""
+    return (jax.ops if namespace(codes, values) is jnp else numpy_api).segment_sum(values, codes, count)

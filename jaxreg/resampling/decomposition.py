@@ -81,7 +81,7 @@ def _in_blocks(sums: Callable[..., tuple[Array, ...]], tile: Tile, *others: Any)
     """Of as many refits as stay in the cache."""
 
     def term(block: Block) -> tuple[Array, ...]:
-        return sums(Tile(block.of(tile.predictions, 0), block.of(tile.used, 0) & block.fresh[:, None]), *others)
+        return sums(Tile(block.of(tile.predictions, 0), block.of(tile.used, 0) & block.unseen[:, None]), *others)
 
     size = len(tile.used)
     return sum_blocks(term, size, min(-(-tile.predictions.size // BLOCK_CELLS), size))

@@ -12,7 +12,7 @@ from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import effective_rows, read_new
 from jaxreg.inputs.route import Route
 from jaxreg.inputs.values import check_values
-from jaxreg.linalg.cores import sum_over_rows
+from jaxreg.linalg.blocks import sum_over_rows
 from jaxreg.solvers.problem import Problem
 
 MAX_CELLS = 2**20  # of predictions at a time

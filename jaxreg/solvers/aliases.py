@@ -7,7 +7,7 @@ columns, and then moves each member to its own solution of least norm.
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 import numpy as np
 
 from jaxreg.arrays import Array
@@ -41,7 +41,8 @@ def find_aliases(problem: Problem, share: np.ndarray) -> Aliases | None:
     from scipy import linalg  # slow to import, and seldom needed
 
     design = np.where(share > 0, problem.design()[0].T, 0)
-    row_space, constant, null_vector = map(np.asarray, _analyse(design, share.view(), problem.intercept))
+    space = NullSpace.of(design, share, np.full((design.shape[1], 1), True), problem.intercept)
+    row_space, constant, null_vector = space.whitening.row_space, space.scaling.constant, space.generic_direction()
     # Constant columns are dropped in any case.
     basis = linalg.null_space(np.vstack([row_space.T, np.diag(constant[:, 0])]), rcond=1e-3)
     if not basis.size:
@@ -49,9 +50,3 @@ def find_aliases(problem: Problem, share: np.ndarray) -> Aliases | None:
     chosen = np.sort(linalg.qr(basis.T, mode="r", pivoting=True)[1][: basis.shape[1]])
     dropped = np.isin(np.arange(len(basis)), chosen)[:, None]
     return Aliases(basis @ np.linalg.inv(basis[chosen]), dropped, null_vector)
-
-
-@jax.jit(static_argnums=2)
-def _analyse(design: Array, share: Array, intercept: bool) -> tuple[Array, Array, Array]:
-    space = NullSpace.of(design, share, jnp.full((design.shape[1], 1), True), intercept)
-    return space.whitening.row_space, space.scaling.constant, space.generic_direction()

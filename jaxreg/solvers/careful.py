@@ -1,7 +1,7 @@
 """The thorough path: one problem, at full precision, in its own orthogonal basis, with a cause for any failure."""
 
 import jax
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 from jax import Array, lax
 
 from jaxreg.linalg.designs import SharedDesign
@@ -19,19 +19,19 @@ from jaxreg.solvers.rounds import Round, Rounds
 def solve_carefully(problem: Problem) -> Solution:
     """Solve a batch of one."""
     counted = problem.weights.T != 0
-    design = jnp.where(counted, problem.design()[0].T, 0)
+    design = xp.where(counted, problem.design()[0].T, 0)
     # Weights so extreme that their sum would overflow are brought into range first. Firth's penalty needs that sum.
-    weights = problem.weights if problem.firth else problem.weights / jnp.abs(problem.weights).max()
+    weights = problem.weights if problem.firth else problem.weights / xp.abs(problem.weights).max()
     rows = load_rows(problem.replace(weights=weights), SharedDesign(design))
-    y = jnp.where(counted, rows.y, problem.family.typical_mean)
-    offset = jnp.where(lax.broadcast_to_rank(counted, rows.offset.ndim), rows.offset, 0)
+    y = xp.where(counted, rows.y, problem.family.typical_mean)
+    offset = xp.where(xp.broadcast_to_rank(counted, rows.offset.ndim), rows.offset, 0)
     rows = rows.replace(y=y, offset=offset, floored=not problem.firth)
 
-    valid = jnp.isfinite(rows.weights).all() & jnp.isfinite(design).all() & jnp.all(problem.family.has_valid_numbers())
+    valid = xp.isfinite(rows.weights).all() & xp.isfinite(design).all() & xp.all(problem.family.has_valid_numbers())
     for strength in (problem.l1, problem.l2):
-        valid &= True if strength is None else (jnp.isfinite(strength) & (strength >= 0)).all()
-    valid &= True if problem.bounds is None else (problem.bounds[0] <= problem.bounds[1]).all()
-    return lax.cond(
+        valid = valid & (True if strength is None else (xp.isfinite(strength) & (strength >= 0)).all())
+    valid = valid & (True if problem.bounds is None else (problem.bounds[0] <= problem.bounds[1]).all())
+    return xp.cond(
         valid, lambda: _solve(problem, design, rows), lambda: Solution.failed(problem, Status.INVALID_INPUT)
     )
 
@@ -48,10 +48,10 @@ def _solve(problem: Problem, design: Array, rows: Rows) -> Solution:
     causes = {
         Status.BOUNDARY: problem.family.eta_range != ANY and rows.given(end.nuisance).reaches_edge(end.coef)[0],
         Status.SEPARATED: end.direction.any(),
-        Status.ILL_CONDITIONED: ~end.resolved | ~jnp.isfinite(coef).all(),
+        Status.ILL_CONDITIONED: ~end.resolved | ~xp.isfinite(coef).all(),
         Status.NOT_CONVERGED: ~end.converged,
     }
-    status = jnp.select(list(causes.values()), [jnp.int32(cause.value) for cause in causes], jnp.int32(Status.OK.value))
+    status = xp.select(list(causes.values()), [xp.int32(cause.value) for cause in causes], xp.int32(Status.OK.value))
     return Solution(
         coef.T, end.objective[None], status[None], end.n_steps[None], null_vector.T, end.direction.T, end.nuisance
     )
@@ -59,11 +59,11 @@ def _solve(problem: Problem, design: Array, rows: Rows) -> Solution:
 
 def _off_the_edge(problem: Problem, response: Response) -> Response:
     """If the mean response is on the edge of its range, as when every count is 0, start from a typical one."""
-    ones = jnp.ones_like(response.magnitude)
+    ones = xp.ones_like(response.magnitude)
     eta = problem.family.typical_eta(ones.dtype) * ones
-    typical = Response(0 * ones, eta, jnp.broadcast_to(eta, response.intercept.shape), ones, ones, ones, ones)
-    inside = jnp.isfinite(response.intercept.sum() + response.magnitude[0])
-    return jax.tree.map(lambda own, other: jnp.where(inside, own, other), response, typical)
+    typical = Response(0 * ones, eta, xp.broadcast_to(eta, response.intercept.shape), ones, ones, ones, ones)
+    inside = xp.isfinite(response.intercept.sum() + response.magnitude[0])
+    return xp.pick(inside, response, typical)
 
 
 def _shortest(rounds: Rounds, end: Round) -> tuple[Array, Array]:
@@ -72,21 +72,21 @@ def _shortest(rounds: Rounds, end: Round) -> tuple[Array, Array]:
     free = free.reshape(-1, problem.n_columns, 1).all(0)
 
     def unique() -> tuple[Array, Array]:
-        return end.coef, jnp.zeros_like(end.coef)
+        return end.coef, xp.zeros_like(end.coef)
 
     def within(space: NullSpace) -> tuple[Array, Array]:
         def shortest() -> tuple[Array, Array]:
             coef = by_class(lambda own: space.shortest(own, problem.standardize), end.coef, problem.n_columns)
             if problem.bounds is not None:
-                coef = jnp.where(((coef >= problem.bounds[0].T) & (coef <= problem.bounds[1].T)).all(), coef, end.coef)
-            return coef, jnp.broadcast_to(problem.per_class(space.generic_direction()), coef.shape)
+                coef = xp.where(((coef >= problem.bounds[0].T) & (coef <= problem.bounds[1].T)).all(), coef, end.coef)
+            return coef, xp.broadcast_to(problem.per_class(space.generic_direction()), coef.shape)
 
-        return lax.cond(space.whitening.kept.sum() < space.free.sum(), shortest, unique)
+        return xp.cond(space.whitening.kept.sum() < space.free.sum(), shortest, unique)
 
     if end.first_basis is not None and (problem.l2 is None or not problem.wide):
         # That basis took in the ridge term, and so has no null direction that is penalised.
-        return within(NullSpace(rounds.scaling, end.first_basis, jnp.ones_like(free)))
-    return lax.cond(
+        return within(NullSpace(rounds.scaling, end.first_basis, xp.ones_like(free)))
+    return xp.cond(
         (free & ~intercepts(problem)[: len(free)]).any(),
         lambda: within(NullSpace.of(rounds.design, rounds.rows.weights, free, problem.intercept)),
         unique,

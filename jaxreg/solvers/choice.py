@@ -3,7 +3,7 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 from jax import lax
 
 from jaxreg.arrays import Array
@@ -33,19 +33,19 @@ def minimise_tile(objective: Objective, frame: Frame, response: Response, ordina
     problem, rows = objective.problem, objective.rows
     rough = None if frame.rough is None else rows.in_float32(frame.rough)
     plain = problem.family.steady and not (problem.proximal or problem.firth)
-    max_steps = jnp.minimum(problem.max_steps.min(), MAX_STEADY_STEPS if plain else MAX_OTHER_STEPS)
+    max_steps = xp.minimum(problem.max_steps.min(), MAX_STEADY_STEPS if plain else MAX_OTHER_STEPS)
     dtype = (rows if rough is None or problem.interior else rough).y.dtype
     # A loss that is not convex can have slopes far larger than its curvature, and their rounding is amplified too.
-    limits = Limits(problem.tol, max_steps, float(jnp.finfo(dtype).eps) ** (-0.45 if rows.family.indefinite else -0.65))
+    limits = Limits(problem.tol, max_steps, float(xp.finfo(dtype).eps) ** (-0.45 if rows.family.indefinite else -0.65))
     if rows.family.quadratic and not problem.proximal:
         return solve_least_squares(objective, response, limits)
 
     start = rows.normalised(warm_start(problem, frame.scaling, response))
     start = start if frame.rotation is None else matmul(frame.rotation.from_standard, start)
-    start = jnp.broadcast_to(jnp.where(ordinary[None], start, jnp.nan), (problem.n_coef, problem.size))
+    start = xp.broadcast_to(xp.where(ordinary[None], start, xp.nan), (problem.n_coef, problem.size))
     if not problem.proximal and (guess := rows.family.first_guess(rows.y)) is not None:
-        cold = jnp.isnan(problem.start[:, -1]) & ordinary
-        start = jnp.where(cold[None], lax.cond(cold.any(), lambda: _nearest(objective, guess), lambda: start), start)
+        cold = xp.isnan(problem.start[:, -1]) & ordinary
+        start = xp.where(cold[None], xp.cond(cold.any(), lambda: _nearest(objective, guess), lambda: start), start)
     if rough is not None and (size := shortlist_size(problem)):
         return solve_by_shortlist(objective, rough, start, response, limits, size)
     if problem.interior:
@@ -65,7 +65,7 @@ def _nearest(objective: Objective, eta: Array) -> Array:
     """The coefficients whose linear predictor is nearest to this one."""
     rows = objective.rows.replace(family=Gaussian(), y=eta)
     problem = objective.problem
-    zero = jnp.zeros((problem.n_coef, problem.size), eta.dtype)
+    zero = xp.zeros((problem.n_coef, problem.size), eta.dtype)
     return -apply(objective.invert_hessian(rows, zero)[0], rows.gradient(zero))
 
 
@@ -76,18 +76,18 @@ def _after_a_preview(objective: Objective, frame: Frame, start: Array, response:
     stride = problem.n_rows // (PREVIEW_ROWS * problem.n_coef)
 
     def fit(whole: Array, start: Array) -> Outcome:
-        rows = objective.rows.replace(stride=jnp.where(whole, 1, stride).astype(jnp.int32))
-        own = dataclasses.replace(objective, rows=rows, row_length=jnp.where(whole, frame.row_length, 0))
-        tol = jnp.where(whole, limits.tol, 1e-2)
-        max_steps = jnp.where(whole, limits.max_steps, PREVIEW_STEPS)
+        rows = objective.rows.replace(stride=xp.where(whole, 1, stride).astype(xp.int32))
+        own = dataclasses.replace(objective, rows=rows, row_length=xp.where(whole, frame.row_length, 0))
+        tol = xp.where(whole, limits.tol, 1e-2)
+        max_steps = xp.where(whole, limits.max_steps, PREVIEW_STEPS)
         stepper = _stepper(own, frame, rows, response)
         return minimise(own, stepper, start, response, Limits(tol, max_steps, limits.max_condition))
 
     def turn(index: Array, last: Outcome) -> Outcome:
-        return fit(index == 1, jnp.where(last.converged[None], last.coef, start))
+        return fit(index == 1, xp.where(last.converged[None], last.coef, start))
 
-    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(fit, True, start))
-    return lax.fori_loop(0 if stride >= 3 else 1, 2, turn, nothing)
+    nothing = Outcome(start, start, start[0], xp.full(1, False), xp.zeros(1, xp.int32), start[0], None)
+    return xp.fori_loop(0 if stride >= 3 else 1, 2, turn, nothing)
 
 
 def _stepper(objective: Objective, frame: Frame, rows: Rows, response: Response) -> Stepper:
@@ -99,15 +99,15 @@ def _stepper(objective: Objective, frame: Frame, rows: Rows, response: Response)
         return ProximalStepper(objective, rows, problem.matrix_free, pooled)
     if problem.firth or not rows.family.steady:
         return NewtonStepper(objective, rows, thrifty=True)
-    cold = jnp.isnan(problem.start[:, -1]) & problem.intercept
+    cold = xp.isnan(problem.start[:, -1]) & problem.intercept
     level = frame.rotation and frame.rotation.curvature
-    guess = None if level is None else jnp.where(level > 0, level, response.curvature)
-    return NewtonStepper(objective, rows, Reuse(frame.row_length, guess, jnp.where(cold, response.skew, 0)))
+    guess = None if level is None else xp.where(level > 0, level, response.curvature)
+    return NewtonStepper(objective, rows, Reuse(frame.row_length, guess, xp.where(cold, response.skew, 0)))
 
 
 def _condition(objective: Objective, rows: Rows, coef: Array, free: Array) -> Array:
     """Of the unpenalised columns, which is large if they are collinear or separate the data."""
-    hessian = rows.hessian(coef, jnp.full(1, True) if rows.family.indefinite else None)
+    hessian = rows.hessian(coef, xp.full(1, True) if rows.family.indefinite else None)
     level = diagonal(hessian).max(0)
-    inverse = invert(jnp.where(free[:, None] & free[None], hessian, identity_like(hessian) * level[None, None]))
+    inverse = invert(xp.where(free[:, None] & free[None], hessian, identity_like(hessian) * level[None, None]))
     return objective.condition(hessian, inverse).astype(coef.dtype)

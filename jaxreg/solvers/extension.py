@@ -7,7 +7,7 @@ Whatever is out of the ordinary comes back as `NOT_CONVERGED`.
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 from jax import lax
 
 from jaxreg.arrays import Array
@@ -69,18 +69,18 @@ def project(base: Base, candidates: Array) -> Added:
 
     def whole() -> tuple[Array, ...]:
         def term(block: Block) -> tuple[Array, Array]:
-            own = jnp.where(block.fresh[:, None], block.of(candidates, 0).astype(dtype) - anchor, 0)
+            own = block.once(block.of(candidates, 0).astype(dtype) - anchor)
             return matmul(block.of(weighted, 1), own), matmul(block.of(base.share, 0).T, own * own)[0]
 
         products, size = sum_blocks(term, n, count_blocks(n, width))
-        ones, left = jnp.ones_like(size), size - jnp.square(products[:k]).sum(0)
+        ones, left = xp.ones_like(size), size - xp.square(products[:k]).sum(0)
         return size, left, products[k], matmul(weighted[k], base.residuals[:, 0]) * ones, base.counts.sum() * ones
 
     def with_gaps() -> tuple[Array, ...]:
-        shared = SharedDesign.for_many(jnp.hstack([base.design.rows, base.residuals]), pairs=False)
+        shared = SharedDesign.for_many(xp.hstack([base.design.rows, base.residuals]), pairs=False)
 
         def term(block: Block) -> tuple[Array, Array]:
-            counts = jnp.where(block.fresh[:, None], block.of(base.counts, 0), 0)
+            counts = block.once(block.of(base.counts, 0))
             own, seen = _observed(block.of(candidates, 0), anchor, counts)
             gram = ExtendedDesign(shared.block(block), own).gram(block.of(base.share, 0) * seen)
             return gram, matmul(counts.T, seen)[0]
@@ -88,23 +88,23 @@ def project(base: Base, candidates: Array) -> Added:
         gram, n_rows = sum_blocks(term, n, count_blocks(n, width))
         factor = inverse_factor(with_unit_diagonal(gram[:k, :k]))
         residuals, own = (apply(factor.swapaxes(0, 1), gram[:k, j]) for j in (k, k + 1))
-        sound = jnp.abs(factor).max((0, 1)) < jnp.finfo(dtype).eps ** -0.2
+        sound = xp.abs(factor).max((0, 1)) < xp.finfo(dtype).eps ** -0.2
         if not base.problem.family.quadratic:  # the working weights hold only if the gaps hardly move the null fit
-            sound &= jnp.square(residuals).sum(0) <= MAX_SHIFT**2 * gram[k, k]
-        size = jnp.where(sound, gram[-1, -1], jnp.nan)
+            sound = sound & (xp.square(residuals).sum(0) <= MAX_SHIFT**2 * gram[k, k])
+        size = xp.where(sound, gram[-1, -1], xp.nan)
         pairs = ((-1, -1, own, own), (k, -1, residuals, own), (k, k, residuals, residuals))
         return size, *(gram[i, j] - (a * b).sum(0) for i, j, a, b in pairs), n_rows
 
-    floating = jnp.issubdtype(candidates.dtype, jnp.floating)
-    sums = lax.cond(jnp.isnan(candidates).any(), with_gaps, whole) if floating else whole()
+    floating = xp.issubdtype(candidates.dtype, xp.floating)
+    sums = xp.cond(xp.isnan(candidates).any(), with_gaps, whole) if floating else whole()
     size, left, product, squares, n_rows = sums
-    coef, least = product / left, float(jnp.finfo(dtype).eps) ** 0.3
+    coef, least = product / left, float(xp.finfo(dtype).eps) ** 0.3
     unexplained = squares - coef * product
-    settled = (left > least * size) & (unexplained > least * squares) & (size > jnp.finfo(dtype).tiny ** 0.5)
+    settled = (left > least * size) & (unexplained > least * squares) & (size > xp.finfo(dtype).tiny ** 0.5)
     absent = (size == 0) & (n_rows > 0)
-    status = jnp.where(settled | absent, Status.OK.value, Status.NOT_CONVERGED.value).astype(jnp.int32)
-    precision, scale = jnp.where(absent, 0, left), base.information
-    return Added(coef, precision * scale, unexplained * scale, jnp.zeros_like(coef), n_rows, status)
+    status = xp.where(settled | absent, Status.OK.value, Status.NOT_CONVERGED.value).astype(xp.int32)
+    precision, scale = xp.where(absent, 0, left), base.information
+    return Added(coef, precision * scale, unexplained * scale, xp.zeros_like(coef), n_rows, status)
 
 
 def refit(base: Base, candidates: Array, test: str) -> Added:
@@ -115,50 +115,50 @@ def refit(base: Base, candidates: Array, test: str) -> Added:
 
     # Made orthonormal to the other columns, the candidate leaves the Hessian near a multiple of the identity.
     products = matmul(base.weighted, own)
-    own -= base.design.times(products[:-1])
+    own = own - base.design.times(products[:-1])
     left = matmul(base.share.T, own * own)[0]
-    size = left + jnp.square(products[:-1]).sum(0)
+    size = left + xp.square(products[:-1]).sum(0)
 
-    way, kept = jnp.zeros_like(size), seen
+    way, kept = xp.zeros_like(size), seen
     if not (problem.firth or test == "score") and (pull := problem.family.along(0).outward(rows.y)) is not None:
         way, rest = _separation(candidates.astype(dtype), seen, pull, size)
         kept = rest if test == "lr" else seen  # only that test needs the limit, and shared weights are faster
 
-    idle = left <= float(jnp.finfo(dtype).eps) ** 1.7 * size  # the other columns explain it, but for rounding
+    idle = left <= float(xp.finfo(dtype).eps) ** 1.7 * size  # the other columns explain it, but for rounding
     absent = idle | (way != 0)
-    unit = jnp.where(absent, 0, lax.rsqrt(left))
-    own *= unit[None]
+    unit = xp.where(absent, 0, xp.rsqrt(left))
+    own = own * unit[None]
     rows = rows.replace(design=ExtendedDesign(base.design, own))
-    reach = jnp.abs(own.astype(jnp.float32)).max(0).astype(dtype)
-    lengths = jnp.sqrt(base.longest + reach * reach)
-    last = jnp.arange(problem.n_coef)[:, None] == problem.n_coef - 1
-    pinned = last & absent[None] | jnp.pad(base.dropped, ((0, 1), (0, 0)))
-    first_step = jnp.clip(products[-1] * unit, -MAX_FIRST_STEP / reach, MAX_FIRST_STEP / reach)
+    reach = xp.abs(own.astype(xp.float32)).max(0).astype(dtype)
+    lengths = xp.sqrt(base.longest + reach * reach)
+    last = xp.arange(problem.n_coef)[:, None] == problem.n_coef - 1
+    pinned = last & absent[None] | xp.pad(base.dropped, ((0, 1), (0, 0)))
+    first_step = xp.clip(products[-1] * unit, -MAX_FIRST_STEP / reach, MAX_FIRST_STEP / reach)
 
     def fit(restricted: Array) -> Outcome:
-        data = rows.replace(weights=rows.weights * (seen if kept is seen else jnp.where(restricted, seen, kept)))
-        ridge = jnp.where(last & restricted, RIGID, 0).astype(dtype) if test != "wald" else None
+        data = rows.replace(weights=rows.weights * (seen if kept is seen else xp.where(restricted, seen, kept)))
+        ridge = xp.where(last & restricted, RIGID, 0).astype(dtype) if test != "wald" else None
         objective = Objective(problem, data, None, ridge, pinned=pinned, row_length=lengths)
-        start = jnp.where(last & ~restricted, first_step[None], 0)
+        start = xp.where(last & ~restricted, first_step[None], 0)
         return _minimise(base, objective, start, lengths, valued=test == "lr")
 
     if test == "lr":  # as two turns of a loop, the two fits compile once
-        both = lax.map(fit, jnp.array([True, False]))
+        both = xp.map(fit, xp.array([True, False]))
         outcome = jax.tree.map(lambda part: part[1], both)._replace(converged=both.converged.all(0))
-        gain = 2 * problem.weights.sum() * jnp.maximum(both.objective[0] - both.objective[1], 0)
+        gain = 2 * problem.weights.sum() * xp.maximum(both.objective[0] - both.objective[1], 0)
     else:
-        outcome, gain = fit(jnp.asarray(test == "score")), jnp.zeros_like(size)
+        outcome, gain = fit(xp.asarray(test == "score")), xp.zeros_like(size)
 
     coef, precision, squares = _measure(base, rows, problem.weights.T * kept, outcome, left, test)
-    distinct = (left > float(jnp.finfo(dtype).eps) ** 0.75 * size) & (size > jnp.finfo(dtype).tiny ** 0.5)
-    n_rows = matmul(base.counts[:, 0], seen) + jnp.zeros_like(size)
+    distinct = (left > float(xp.finfo(dtype).eps) ** 0.75 * size) & (size > xp.finfo(dtype).tiny ** 0.5)
+    n_rows = matmul(base.counts[:, 0], seen) + xp.zeros_like(size)
     settled = outcome.converged & (absent | distinct & (precision > 0))
-    status = jnp.where(way != 0, Status.SEPARATED.value, Status.OK.value)
-    status = jnp.where(settled, status, Status.NOT_CONVERGED.value)
-    invalid = (n_rows == 0) | (jnp.isinf(candidates.astype(dtype)) & (base.counts > 0)).any(0)
-    status = jnp.where(invalid, Status.INVALID_INPUT.value, status).astype(jnp.int32)
-    gain = jnp.where(idle, jnp.nan, gain * jnp.where(way != 0, way, jnp.sign(outcome.coef[-1])))
-    return Added(coef, jnp.where(absent, 0, precision), squares, gain, n_rows, status)
+    status = xp.where(way != 0, Status.SEPARATED.value, Status.OK.value)
+    status = xp.where(settled, status, Status.NOT_CONVERGED.value)
+    invalid = (n_rows == 0) | (xp.isinf(candidates.astype(dtype)) & (base.counts > 0)).any(0)
+    status = xp.where(invalid, Status.INVALID_INPUT.value, status).astype(xp.int32)
+    gain = xp.where(idle, xp.nan, gain * xp.where(way != 0, way, xp.sign(outcome.coef[-1])))
+    return Added(coef, xp.where(absent, 0, precision), squares, gain, n_rows, status)
 
 
 def _separation(candidates: Array, seen: Array, pull: Array, size: Array) -> tuple[Array, Array]:
@@ -166,10 +166,10 @@ def _separation(candidates: Array, seen: Array, pull: Array, size: Array) -> tup
 
     Returns the way in which each runs off, or 0; and the rows that its fit keeps.
     """
-    signs = jnp.where(seen > 0, jnp.sign(candidates), 0)
+    signs = xp.where(seen > 0, xp.sign(candidates), 0)
     carriers, agreeing = total(signs * signs, 0), matmul(pull[:, 0], signs)
-    way = jnp.where((jnp.abs(agreeing) == carriers) & (size > 0) & (size < jnp.inf), jnp.sign(agreeing), 0)
-    return way, jnp.where(way[None] * signs == 0, seen, 0)
+    way = xp.where((xp.abs(agreeing) == carriers) & (size > 0) & (size < xp.inf), xp.sign(agreeing), 0)
+    return way, xp.where(way[None] * signs == 0, seen, 0)
 
 
 def _measure(base: Base, rows: Rows, weights: Array, outcome: Outcome, left: Array, test: str) -> tuple[Array, ...]:
@@ -182,39 +182,39 @@ def _measure(base: Base, rows: Rows, weights: Array, outcome: Outcome, left: Arr
     working = weights * family.information(eta)
     rough = base.rough or base.design
     # The candidate is nearly orthogonal to the other columns, so their own Hessian's rounding hardly reaches its error.
-    corner = lax.cond(
+    corner = xp.cond(
         (outcome.condition <= MAX_ROUGH_CONDITION).all(),
         lambda: rough.gram(working.astype(rough.rows.dtype)).astype(dtype),
         lambda: base.design.gram(working),
     )
     edge = rows.design.transposed_times(working * own)
     factor = inverse_factor(with_unit_diagonal(corner))
-    precision = (edge[-1] - jnp.square(apply(factor.swapaxes(0, 1), edge[:-1])).sum(0)) * left
+    precision = (edge[-1] - xp.square(apply(factor.swapaxes(0, 1), edge[:-1])).sum(0)) * left
 
     def pearson() -> Array:
-        variance = jnp.maximum(family.unit_variance(mean), jnp.finfo(dtype).tiny)
-        return total(weights * jnp.square(rows.y - mean) / variance, 0)
+        variance = xp.maximum(family.unit_variance(mean), xp.finfo(dtype).tiny)
+        return total(weights * xp.square(rows.y - mean) / variance, 0)
 
-    squares = lax.cond(base.dispersed, pearson, lambda: jnp.zeros_like(left))
+    squares = xp.cond(base.dispersed, pearson, lambda: xp.zeros_like(left))
     if test != "score":
-        return outcome.coef[-1] * lax.rsqrt(left), precision, squares
-    coef = -total(weights * own * rows.each("slope", eta), 0) * jnp.sqrt(left) / precision
+        return outcome.coef[-1] * xp.rsqrt(left), precision, squares
+    coef = -total(weights * own * rows.each("slope", eta), 0) * xp.sqrt(left) / precision
     return coef, precision, squares - coef * coef * precision
 
 
 def _minimise(base: Base, objective: Objective, start: Array, lengths: Array, *, valued: bool) -> Outcome:
     problem = base.problem
     rows = objective.rows
-    zeros = jnp.zeros_like(lengths)
+    zeros = xp.zeros_like(lengths)
     assert isinstance(rows.design, ExtendedDesign)
-    rough = base.rough and rows.in_float32(ExtendedDesign(base.rough, rows.design.own.astype(jnp.float32)))
+    rough = base.rough and rows.in_float32(ExtendedDesign(base.rough, rows.design.own.astype(xp.float32)))
     if problem.family.steady and not problem.firth:
         stepper = NewtonStepper(objective, rough or rows, Reuse(lengths, None, zeros))
     else:
         stepper = NewtonStepper(objective, rough or rows, thrifty=True)
-    spread = zeros + jnp.sqrt((base.share * jnp.square(base.residuals)).sum())
-    max_steps = jnp.minimum(problem.max_steps[0], MAX_FIRTH_STEPS if problem.firth else MAX_STEPS)
-    limits = Limits(problem.tol, max_steps, float(jnp.finfo((rough or rows).y.dtype).eps) ** -0.65)
+    spread = zeros + xp.sqrt((base.share * xp.square(base.residuals)).sum())
+    max_steps = xp.minimum(problem.max_steps[0], MAX_FIRTH_STEPS if problem.firth else MAX_STEPS)
+    limits = Limits(problem.tol, max_steps, float(xp.finfo((rough or rows).y.dtype).eps) ** -0.65)
     response = Response.plain(zeros, zeros, spread, spread)
     return minimise(objective, stepper, start, response, limits, rough, valued=valued)
 
@@ -222,13 +222,13 @@ def _minimise(base: Base, objective: Objective, start: Array, lengths: Array, *,
 def _anchor(base: Base, candidates: Array) -> Array:
     """(1, B): the middle of three values. From it a constant candidate is all zeros, and sums seldom cancel."""
     if base.anchors is None:
-        return jnp.zeros((1, 1), base.share.dtype)
+        return xp.zeros((1, 1), base.share.dtype)
     first, second, third = candidates[base.anchors].astype(base.share.dtype)
-    middle = jnp.fmax(jnp.fmin(first, second), jnp.fmin(jnp.fmax(first, second), third))
-    return jnp.where(jnp.isnan(middle), 0, middle)[None]
+    middle = xp.fmax(xp.fmin(first, second), xp.fmin(xp.fmax(first, second), third))
+    return xp.where(xp.isnan(middle), 0, middle)[None]
 
 
 def _observed(candidates: Array, anchor: Array, counts: Array) -> tuple[Array, Array]:
     """The candidates with zeros on the rows that they lack or that do not count; and 1 on the other rows."""
-    seen = (counts > 0) & (~jnp.isnan(candidates) if jnp.issubdtype(candidates.dtype, jnp.floating) else True)
-    return jnp.where(seen, candidates.astype(anchor.dtype) - anchor, 0), seen.astype(anchor.dtype)
+    seen = (counts > 0) & (~xp.isnan(candidates) if xp.issubdtype(candidates.dtype, xp.floating) else True)
+    return xp.where(seen, candidates.astype(anchor.dtype) - anchor, 0), seen.astype(anchor.dtype)

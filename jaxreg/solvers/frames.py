@@ -3,14 +3,14 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 import numpy as np
 
 from jaxreg.arrays import Array, iterate, namespace
 from jaxreg.backend import MIN_LARGE_CELLS
 from jaxreg.linalg.designs import Design, LongDesign, OwnDesigns, SharedDesign
 from jaxreg.linalg.products import matmul
-from jaxreg.models.families.base import Family
+from jaxreg.models.families.evaluation import evaluate
 from jaxreg.solvers.aliases import Aliases
 from jaxreg.solvers.geometry.basis import (
     Scaling,
@@ -57,12 +57,12 @@ def own_frame(problem: Problem) -> Frame:
     share = problem.weights / problem.weights.sum(1, keepdims=True)
     if _is_long(problem):
         scaling, reach = standardise_in_blocks(problem.X[0], share.T, problem.intercept)
-        design = LongDesign(problem.X[0], scaling.centre.T, jnp.where(scaling.constant, 0, 1 / scaling.scale).T)
-        return Frame(scaling, share.T, design, None, jnp.linalg.norm(reach, axis=0))
-    columns = problem.replace(X=jnp.where(share[..., None] == 0, 0, problem.X)).design()
+        design = LongDesign(problem.X[0], scaling.centre.T, xp.where(scaling.constant, 0, 1 / scaling.scale).T)
+        return Frame(scaling, share.T, design, None, xp.linalg.norm(reach, axis=0))
+    columns = problem.replace(X=xp.where(share[..., None] == 0, 0, problem.X)).design()
     scaling, columns = standardise(columns, share, problem.intercept)
     small = problem.size == 1 and columns.size < MIN_ROUGH_CELLS and not problem.interior
-    copy = OwnDesigns(columns.astype(jnp.float32))
+    copy = OwnDesigns(columns.astype(xp.float32))
     row_length = copy.row_lengths().max(1).astype(columns.dtype)
     rough = copy.with_pairs() if _starts_roughly(problem) and not small else None
     return Frame(scaling, share, OwnDesigns(columns), rough, row_length)
@@ -71,9 +71,9 @@ def own_frame(problem: Problem) -> Frame:
 def shared_frame(problem: Problem, pooled: Array, aliases: Aliases | None = None) -> Frame:
     """The one design of members whose weights are typically `pooled` (n, 1).
 
-    This runs once for a batch. It takes NumPy arrays as well, since it would take far longer to compile than to run.
+    This runs once for a batch, and so for host data on NumPy, whichever executor solves the tiles.
     """
-    xp, rows = namespace(problem.X), problem.design()[0].T
+    rows = problem.design()[0].T
     share = xp.where(xp.isfinite(rows).all(1, keepdims=True), pooled, 0)
     share = share / share.sum()
     scaling = standardise_exactly(rows, share, problem.intercept)
@@ -85,8 +85,8 @@ def shared_frame(problem: Problem, pooled: Array, aliases: Aliases | None = None
     rows = scaling.rows(rows)
     blanked = (odd | ~((rows < MAX_STANDARD_VALUE) & (rows > -MAX_STANDARD_VALUE))).any(1, keepdims=True)
     if aliases is not None:
-        blanked |= ((share == 0) & (xp.abs(matmul(rows, aliases.basis)) > 1e-12)).any(1, keepdims=True)
-    rows = rows if xp is np and not blanked.any() else xp.where(blanked, 0, rows)
+        blanked = blanked | ((share == 0) & (xp.abs(matmul(rows, aliases.basis)) > 1e-12)).any(1, keepdims=True)
+    rows = rows if xp.surely(~blanked) else xp.where(blanked, 0, rows)
 
     needs_spread = problem.standardize and any(part is not None for part in (problem.l1, problem.l2, aliases))
     powers = xp.concatenate([moved := (rows - zeros).T, moved * moved]) if needs_spread else None
@@ -106,7 +106,6 @@ def shared_frame(problem: Problem, pooled: Array, aliases: Aliases | None = None
 def _rotate(
     problem: Problem, rows: Array, share: Array, scaling: Scaling, aliases: Aliases | None
 ) -> tuple[Array, Rotation]:
-    xp = namespace(rows)
     _, ridge = standard_penalties(problem, scaling, scaling.spread)
     curvature, absent = None, scaling.constant
     if problem.family.steady and ridge is None:
@@ -129,18 +128,11 @@ def _rotate(
 
 def _working_weights(problem: Problem, rows: Array, scaling: Scaling, share: Array) -> tuple[Array, Array]:
     """The rows' shares in the Hessian at the first member's start, and its level; for a cold start, `share` and 0."""
-    xp = namespace(rows)
     eta = (rows * scaling.from_user(problem.start[:1].T).T).sum(1, keepdims=True) + problem.offset[:1].T
-    working = xp.where(share == 0, 0, share * xp.asarray(_curvature(problem.select(slice(1)).family, eta)))
+    working = xp.where(share == 0, 0, share * evaluate(problem.select(slice(1)).family.along(0), "null_curvature", eta)[0])
     level = working.sum(0)
     warm = (level > 0) & (level < xp.inf)
     return xp.where(warm[None], working / level[None], share), xp.where(warm, level, 0)
-
-
-@jax.jit
-def _curvature(family: Family, eta: Array) -> Array:
-    """Its mean over y."""
-    return family.along(0).curvature(eta, family.mean(eta))
 
 
 def _whiten(rows: Array, share: Array, ridge: Array) -> tuple[Array, Array, Array]:
@@ -148,7 +140,7 @@ def _whiten(rows: Array, share: Array, ridge: Array) -> tuple[Array, Array, Arra
 
     This is shifted Cholesky QR, repeated until it holds. It keeps the intercept as the first coordinate.
     """
-    xp, (n, k) = namespace(rows), rows.shape
+    n, k = rows.shape
     identity = xp.eye(k, dtype=rows.dtype)
     shift = 4 * (k + n**0.5) * float(xp.finfo(rows.dtype).eps)
 
@@ -156,14 +148,14 @@ def _whiten(rows: Array, share: Array, ridge: Array) -> tuple[Array, Array, Arra
         whitened, to_standard, from_standard, _, count = state
         gram = matmul(whitened.T * share.T, whitened) + matmul(to_standard.T * xp.maximum(ridge.T, 0), to_standard)
         gram = xp.where(xp.isfinite(gram).all(), gram, 0)
-        factor = xp.linalg.cholesky(gram + shift * identity * xp.maximum(gram, 1)).T
-        inverse = xp.linalg.inv(factor)
+        factor = xp.cholesky(gram + shift * identity * xp.maximum(gram, 1)).T
+        inverse = xp.invert_lower(factor.T).T
         to_standard = matmul(to_standard, inverse)
         again = shift * xp.square(inverse).max() > 1e-3
         return matmul(rows, to_standard), to_standard, matmul(factor, from_standard), again, count + 1
 
     state = (rows, identity, identity, xp.asarray(True), xp.int32(0))
-    return iterate(lambda state: state[3] & (state[4] < MAX_WHITENING_ROUNDS), improve, state)[:3]
+    return xp.while_loop(lambda state: state[3] & (state[4] < MAX_WHITENING_ROUNDS), improve, state)[:3]
 
 
 def _is_long(problem: Problem) -> bool:

@@ -1,6 +1,6 @@
 """What each dtype can promise."""
 
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 from jax.typing import DTypeLike
 
 from jaxreg.arrays import Array
@@ -11,11 +11,11 @@ ROW_SLACK = 300
 
 
 def default_tol(dtype: DTypeLike, *, batch: bool) -> float:
-    if dtype == jnp.float64:
+    if dtype == xp.float64:
         return 1e-6 if batch else 1e-8
     return WORST_ERROR / 4  # the rest is left for rounding
 
 
 def is_resolved(amplification: Array | float, condition: Array) -> Array:
     """Whether rounding leaves the coefficients meaningful, given the conditioning of the basis and of the Hessian."""
-    return 2 * jnp.finfo(condition.dtype).eps * amplification * condition**0.5 <= WORST_ERROR
+    return 2 * xp.finfo(condition.dtype).eps * amplification * condition**0.5 <= WORST_ERROR

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 
 from jaxreg.arrays import Array, namespace, pytree, replaced, static
 from jaxreg.linalg.products import MAX_UNROLLED
@@ -123,9 +123,8 @@ class Problem:
         """The features, after a column of ones if there is an intercept, transposed: (B, k, n)."""
         X = self.X if self.origin is None else self.X - self.origin[:, None]
         columns = (X if self.features is None else self.features.expand(X)).mT
-        xp = namespace(columns)
-        ones = xp.ones((len(columns), int(self.intercept), self.n_rows), columns.dtype)
-        return xp.concatenate([ones, columns], axis=1)
+        ones = namespace(columns).ones((len(columns), int(self.intercept), self.n_rows), columns.dtype)
+        return namespace(columns).concatenate([ones, columns], axis=1)
 
 
 class Solution(NamedTuple):
@@ -145,7 +144,7 @@ class Solution(NamedTuple):
 
     @classmethod
     def failed(cls, problem: Problem, status: Status) -> "Solution":
-        nothing = jnp.zeros((problem.size, problem.n_coef), problem.dtype)
-        statuses = jnp.full(problem.size, status.value, jnp.int32)
+        nothing = xp.zeros((problem.size, problem.n_coef), problem.dtype)
+        statuses = xp.full(problem.size, status.value, xp.int32)
         nuisance = nothing[:, 0] if problem.family.estimates else None
-        return cls(nothing, nothing[:, 0], statuses, jnp.zeros_like(statuses), nothing, nothing, nuisance)
+        return cls(nothing, nothing[:, 0], statuses, xp.zeros_like(statuses), nothing, nothing, nuisance)

@@ -7,7 +7,7 @@ import dataclasses
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 import numpy as np
 
 from jaxreg.arrays import Array
@@ -52,44 +52,44 @@ def solve_quickly(problem: Problem, frame: Frame | None) -> Solution:
     free, lost = unpenalised(problem, l1, l2), problem.per_class(columns.lost)
 
     inert = problem.per_class(frame.scaling.constant) | lost | intercepts(problem)
-    ordinary = (problem.per_class(columns.sound) | inert) & problem.per_class(jnp.isfinite(frame.scaling.scale))
+    ordinary = (problem.per_class(columns.sound) | inert) & problem.per_class(xp.isfinite(frame.scaling.scale))
     for strength in (l1, l2):
-        ordinary &= True if strength is None else strength >= 0
-    ordinary &= True if problem.bounds is None else (problem.bounds[0] <= problem.bounds[1]).T
+        ordinary = ordinary & (True if strength is None else strength >= 0)
+    ordinary = ordinary & (True if problem.bounds is None else (problem.bounds[0] <= problem.bounds[1]).T)
     if problem.proximal and not (problem.spares and problem.own_hessians):  # none would notice them being collinear
-        ordinary &= ~free | inert
-    ordinary = ordinary.all(0) & jnp.isfinite(jnp.atleast_2d(response.intercept).sum(0) + response.magnitude)
-    ordinary &= problem.family.has_valid_numbers()
+        ordinary = ordinary & (~free | inert)
+    ordinary = ordinary.all(0) & xp.isfinite(xp.atleast_2d(response.intercept).sum(0) + response.magnitude)
+    ordinary = ordinary & problem.family.has_valid_numbers()
 
     # A lost column has no spread and so no penalty. Any penalty holds it at 0, and changes nothing else.
-    l1 = None if l1 is None else jnp.where(lost, (response.curvature * response.magnitude)[None], l1)
-    l2 = None if l2 is None else jnp.where(lost, 1, l2)
+    l1 = None if l1 is None else xp.where(lost, (response.curvature * response.magnitude)[None], l1)
+    l2 = None if l2 is None else xp.where(lost, 1, l2)
     objective = _objective(problem, frame, rows, l1, l2)
     outcome = minimise_tile(objective, frame, response, ordinary, free & ~(inert & ~intercepts(problem)))
     coef, null_vector = _to_user(problem, frame, columns, objective.standard(outcome.coef), free)
     coef = with_level(problem, onto_bounds(problem, frame.scaling, rows.normalised(coef)), response.level)
 
     settled = ordinary & outcome.converged & is_resolved(objective.amplification, outcome.condition)
-    settled &= jnp.isfinite(coef.sum(0))
+    settled = settled & xp.isfinite(coef.sum(0))
     if problem.family.eta_range != ANY:
-        settled &= ~rows.given(outcome.nuisance).reaches_edge(outcome.coef)
+        settled = settled & ~rows.given(outcome.nuisance).reaches_edge(outcome.coef)
     if problem.family.box and outcome.nuisance is not None and not problem.interior:
-        settled &= outcome.nuisance > MIN_SCALE * response.spread
-    status = jnp.where(settled, Status.OK.value, Status.NOT_CONVERGED.value).astype(jnp.int32)
+        settled = settled & (outcome.nuisance > MIN_SCALE * response.spread)
+    status = xp.where(settled, Status.OK.value, Status.NOT_CONVERGED.value).astype(xp.int32)
     solution = Solution(
-        coef.T, outcome.objective, status, outcome.n_steps, null_vector.T, jnp.zeros_like(coef.T), outcome.nuisance
+        coef.T, outcome.objective, status, outcome.n_steps, null_vector.T, xp.zeros_like(coef.T), outcome.nuisance
     )
-    return jax.tree.map(lambda part: jnp.broadcast_to(part, (problem.size, *part.shape[1:])), solution)
+    return jax.tree.map(lambda part: xp.broadcast_to(part, (problem.size, *part.shape[1:])), solution)
 
 
 def _own_columns(problem: Problem, frame: Frame, rows: Rows) -> _Columns:
     if frame.powers is None or frame.sparse is None:
         return _Columns(frame.scaling.spread, np.ones((1, 1), bool), np.zeros((1, 1), bool))
-    mean, square = jnp.split(matmul(frame.powers, rows.weights), 2)
+    mean, square = xp.split(matmul(frame.powers, rows.weights), 2)
     variance = square - mean * mean
-    sound = variance > jnp.finfo(problem.dtype).eps ** 0.25 * square
+    sound = variance > xp.finfo(problem.dtype).eps ** 0.25 * square
     lost = (square == 0) & frame.sparse & (frame.aliases is None and problem.bounds is None)
-    return _Columns(frame.scaling.scale * jnp.sqrt(jnp.maximum(variance, 0)), sound, lost)
+    return _Columns(frame.scaling.scale * xp.sqrt(xp.maximum(variance, 0)), sound, lost)
 
 
 def _objective(problem: Problem, frame: Frame, rows: Rows, l1: Array | None, l2: Array | None) -> Objective:
@@ -114,5 +114,5 @@ def _to_user(problem: Problem, frame: Frame, columns: _Columns, standard: Array,
         return scaling.to_user(standard), problem.per_class(aliases.null_vector)
     lost = problem.per_class(columns.lost)
     constant = problem.per_class(scaling.constant)
-    null_vector = scaling.to_user(jnp.where(free & constant, generic, 0))
-    return jnp.where(lost, 0, scaling.to_user(standard)), jnp.where(lost, generic, null_vector)
+    null_vector = scaling.to_user(xp.where(free & constant, generic, 0))
+    return xp.where(lost, 0, scaling.to_user(standard)), xp.where(lost, generic, null_vector)

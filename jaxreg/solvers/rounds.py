@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 from jax import Array, lax
 
 from jaxreg.linalg.designs import SharedDesign
@@ -71,15 +71,15 @@ class Rounds(NamedTuple):
 
         if self._one_round:
             return self._advance(self._beginning())
-        return lax.while_loop(unfinished, self._advance, self._beginning())
+        return xp.while_loop(unfinished, self._advance, self._beginning())
 
     def held(self, end: Round) -> Array:
         """A mask (k, 1) of the coefficients that press against a bound."""
         if self.problem.bounds is None:
-            return jnp.full_like(self.free, False)
+            return xp.full_like(self.free, False)
         rows = self.rows.given(end.nuisance).replace(design=SharedDesign(self._columns(self.scaling)))
         unit = self.response.curvature * self.response.magnitude
-        return jnp.abs(rows.gradient(self.scaling.from_user(end.coef))) > (self.problem.tol * unit)[None]
+        return xp.abs(rows.gradient(self.scaling.from_user(end.coef))) > (self.problem.tol * unit)[None]
 
     @property
     def _one_round(self) -> bool:
@@ -88,21 +88,20 @@ class Rounds(NamedTuple):
     def _beginning(self) -> Round:
         problem, dtype, k = self.problem, self.design.dtype, self.problem.n_coef
         starts = (start(problem, self.scaling, self.response) for start in (cold_start, warm_start))
-        both = self.scaling.to_user(self.rows.normalised(jnp.hstack(list(starts))))
+        both = self.scaling.to_user(self.rows.normalised(xp.hstack(list(starts))))
         cold, warm = self.rows.value(both)
-        start = jnp.where((warm < cold) | (jnp.isfinite(warm) & ~jnp.isfinite(cold)), both[:, 1:], both[:, :1])
+        start = xp.where((warm < cold) | (xp.isfinite(warm) & ~xp.isfinite(cold)), both[:, 1:], both[:, :1])
         if problem.family.eta_range != ANY and not problem.intercept and problem.bounds is None:
             start = self._into_range(start)
 
         basis = None
         if not problem.proximal:
             ridge = None if problem.l2 is None else problem.l2.T[: problem.n_columns]
-            shapes = jax.eval_shape(self._whiten, self.design, self.rows.weights, self.scaling, ridge)
-            basis = jax.tree.map(jnp.zeros_like, shapes)
-        no = jnp.asarray(False)
-        nowhere = jnp.zeros((k, 1), dtype)
+            basis = xp.placeholder(lambda: self._whiten(self.design, self.rows.weights, self.scaling, ridge))
+        no = xp.asarray(False)
+        nowhere = xp.zeros((k, 1), dtype)
         nuisance = self.rows.family.nuisance
-        return Round(start, jnp.zeros((), dtype), no, no, no, jnp.int32(0), nowhere, nuisance, basis)
+        return Round(start, xp.zeros((), dtype), no, no, no, xp.int32(0), nowhere, nuisance, basis)
 
     def _into_range(self, coef: Array) -> Array:
         """A start with a finite loss, where no intercept offers one: by projecting onto the range and the columns."""
@@ -115,25 +114,25 @@ class Rounds(NamedTuple):
 
         def project(state: tuple[Array, Array]) -> tuple[Array, Array]:
             eta = rows.eta(state[0])
-            inside = jnp.clip(eta, jnp.where(low == 0, level, low), jnp.where(high < jnp.inf, level, high))
+            inside = xp.clip(eta, xp.where(low == 0, level, low), xp.where(high < xp.inf, level, high))
             return state[0] + 1.9 * matmul(inverse, inside - eta), state[1] + 1
 
         def outside(state: tuple[Array, Array]) -> Array:
-            return ~jnp.isfinite(rows.value(state[0])[0]) & (state[1] < MAX_PROJECTIONS)
+            return ~xp.isfinite(rows.value(state[0])[0]) & (state[1] < MAX_PROJECTIONS)
 
-        return lax.while_loop(outside, project, (coef, jnp.int32(0)))[0]
+        return xp.while_loop(outside, project, (coef, xp.int32(0)))[0]
 
     def _advance(self, last: Round) -> Round:
         first, limits = last.n_steps == 0, self._limits(last)
         if last.first_basis is None:
             scaling, objective, outcome = self._proximal_steps(last, limits)
-            first_basis, lost = None, jnp.asarray(False)
+            first_basis, lost = None, xp.asarray(False)
         else:
             scaling, objective, outcome, basis = self._newton_steps(last, limits)
-            first_basis = jax.tree.map(lambda new, old: jnp.where(first, new, old), basis, last.first_basis)
+            first_basis = xp.pick(first, basis, last.first_basis)
             # A direction that the working weights lost was not solved for. A wide basis has spare ones.
             lost = (basis.kept.sum() < first_basis.kept.sum()) & (not self.problem.wide)
-        coef = jnp.where(lost, last.coef, scaling.to_user(objective.standard(outcome.coef)))
+        coef = xp.where(lost, last.coef, scaling.to_user(objective.standard(outcome.coef)))
         step = scaling.to_user(objective.standard(outcome.step))
         condition = outcome.condition[0]
         converged = outcome.converged[0] & (condition <= self._greatest_condition)
@@ -143,24 +142,24 @@ class Rounds(NamedTuple):
         stuck = (
             lost | (unsound if self._one_round else at_once) | (last.converged & ~self._agree(coef, last.coef, limits))
         )
-        resolved = ~stuck & is_resolved(*self._sensitivity(objective, outcome.coef, jnp.where(converged, condition, 1)))
+        resolved = ~stuck & is_resolved(*self._sensitivity(objective, outcome.coef, xp.where(converged, condition, 1)))
 
         direction = last.direction
         if not self.problem.firth and (margins := margins_of(self.design, self.rows, self.problem.intercept)):
-            none = Separation(direction, jnp.asarray(False))
+            none = Separation(direction, xp.asarray(False))
             at_ease = converged & first & (condition <= self._fair_condition)
-            found = lax.cond(at_ease, lambda: none, lambda: self._separation(margins, coef, step))
+            found = xp.cond(at_ease, lambda: none, lambda: self._separation(margins, coef, step))
             # After a proof, one more round may bring the finite coefficients nearer to their limits.
-            stuck |= direction.any() | (found.direction.any() & found.settled)
-            direction = jnp.where(found.direction.any(), found.direction, direction)
+            stuck = stuck | (direction.any() | (found.direction.any() & found.settled))
+            direction = xp.where(found.direction.any(), found.direction, direction)
         # In float32, rounding can matter where no condition number shows it. So a second round must agree.
-        finished = stuck | (converged & (last.converged | (coef.dtype == jnp.float64)))
+        finished = stuck | (converged & (last.converged | (coef.dtype == xp.float64)))
         n_steps, value = last.n_steps + outcome.n_steps[0], outcome.objective[0]
         return Round(coef, value, converged, resolved, finished, n_steps, direction, outcome.nuisance, first_basis)
 
     @property
     def _fair_condition(self) -> float:
-        return float(jnp.finfo(self.design.dtype).eps) ** -0.25
+        return float(xp.finfo(self.design.dtype).eps) ** -0.25
 
     @property
     def _greatest_condition(self) -> float:
@@ -168,34 +167,34 @@ class Rounds(NamedTuple):
         if self._one_round or self.problem.proximal:
             return math.inf
         if isinstance(self.rows, ClassRows):  # No basis may be fair, but rounding must not be what holds the fit.
-            return 1 / (16 * self.problem.n_coef * float(jnp.finfo(self.design.dtype).eps))
+            return 1 / (16 * self.problem.n_coef * float(xp.finfo(self.design.dtype).eps))
         return self._fair_condition
 
     def _agree(self, coef: Array, other: Array, limits: Limits) -> Array:
         """Whether two fits have the same standard slopes, to within the worst error that is allowed."""
-        slopes, others = (jnp.where(intercepts(self.problem), 0, self.scaling.from_user(own)) for own in (coef, other))
-        scale = jnp.maximum(jnp.abs(slopes).max(), 1e-3 * self.response.spread[0])
-        return jnp.abs(slopes - others).max() <= jnp.maximum(WORST_ERROR / 2, 2 * limits.tol[0]) * scale
+        slopes, others = (xp.where(intercepts(self.problem), 0, self.scaling.from_user(own)) for own in (coef, other))
+        scale = xp.maximum(xp.abs(slopes).max(), 1e-3 * self.response.spread[0])
+        return xp.abs(slopes - others).max() <= xp.maximum(WORST_ERROR / 2, 2 * limits.tol[0]) * scale
 
     def _sensitivity(self, objective: Objective, coef: Array, condition: Array) -> tuple[Array, Array]:
         """By how much the basis amplifies rounding, and the Hessian's condition.
 
         A penalty's active columns may be collinear. If they are only nearly so, their coefficients are huge.
         """
-        collinear, size = jnp.isinf(condition), jnp.abs(coef).max() / self.response.magnitude[0]
-        greatest = 1 / (64 * jnp.finfo(coef.dtype).eps)
-        return objective.amplification * jnp.where(collinear, jnp.fmax(size, 1), 1), jnp.minimum(condition, greatest)
+        collinear, size = xp.isinf(condition), xp.abs(coef).max() / self.response.magnitude[0]
+        greatest = 1 / (64 * xp.finfo(coef.dtype).eps)
+        return objective.amplification * xp.where(collinear, xp.fmax(size, 1), 1), xp.minimum(condition, greatest)
 
     def _reweighted(self, last: Round) -> tuple[Scaling, Array, Array]:
         """The scaling for a round, the rows' shares in it, and the mean curvature. The first goes by the weights."""
         rows = self.rows.given(last.nuisance)
         if self._one_round:
-            level = 1 / self.response.spread[0] if rows.family.box else jnp.ones((), self.design.dtype)
+            level = 1 / self.response.spread[0] if rows.family.box else xp.ones((), self.design.dtype)
             return self.scaling, rows.weights, level
         working = rows.per_row(rows.curvatures(last.coef))
-        level = jnp.where(jnp.isfinite(working.sum()) & (working.sum() > 0), working.sum(), 1)
-        share = working / level + jnp.finfo(level.dtype).eps ** 3 * rows.weights
-        share = jnp.where(last.n_steps == 0, rows.weights, share)
+        level = xp.where(xp.isfinite(working.sum()) & (working.sum() > 0), working.sum(), 1)
+        share = working / level + xp.finfo(level.dtype).eps ** 3 * rows.weights
+        share = xp.where(last.n_steps == 0, rows.weights, share)
         return standardise_exactly(self.design, share, self.problem.intercept), share, level
 
     def _proximal_steps(self, last: Round, limits: Limits) -> tuple[Scaling, Objective, Outcome]:
@@ -205,11 +204,11 @@ class Rounds(NamedTuple):
         bounds = standard_bounds(problem, scaling)
         constant = problem.per_class(scaling.constant)
         if bounds is None:  # a penalty keeps a constant column inactive
-            l1 = jnp.where(constant, 1, jnp.zeros_like(last.coef) if l1 is None else l1)
+            l1 = xp.where(constant, 1, xp.zeros_like(last.coef) if l1 is None else l1)
         rows = self.rows.given(last.nuisance).replace(design=SharedDesign(self._columns(scaling)))
         objective = Objective(problem, rows, l1, l2, bounds)
         start = scaling.from_user(last.coef)
-        start = start if bounds is None else jnp.clip(start, *bounds)
+        start = start if bounds is None else xp.clip(start, *bounds)
         if problem.descent:
             return scaling, objective, descend(objective, problem.descent, start, self.response, limits)
         if problem.family.box:
@@ -230,7 +229,7 @@ class Rounds(NamedTuple):
         rows = rows.replace(design=SharedDesign(matmul(columns, basis.to_standard)))
         n_classes = problem.family.n_predictors
         rotation = SharedDesign(for_each_class(basis.to_standard, n_classes))
-        pinned = jnp.tile(~basis.kept[:, None], (n_classes, 1))
+        pinned = xp.tile(~basis.kept[:, None], (n_classes, 1))
         objective = Objective(problem, rows, None, l2, None, rotation, basis.amplification, pinned)
         if problem.family.quadratic:
             return scaling, objective, solve_least_squares(objective, self.response, limits), basis
@@ -248,9 +247,9 @@ class Rounds(NamedTuple):
             preferred = (
                 objective.better(start, other)
                 if guess is None
-                else jnp.where(jnp.isfinite(rows.value(other))[None], other, start)
+                else xp.where(xp.isfinite(rows.value(other))[None], other, start)
             )
-            start = jnp.where(first, preferred, start)
+            start = xp.where(first, preferred, start)
         # Under a log link, a long step can lower the loss and yet land where it has no curvature left to steer by.
         reach = MAX_LOG_STEP if problem.family.link == "log" and problem.family.indefinite else None
         stepper = NewtonStepper(objective, rows, reach=reach, joint=problem.family.estimates)
@@ -271,7 +270,7 @@ class Rounds(NamedTuple):
                 start, solve_by_interior_point(kinked, start, self.response, limits, exact=True).coef
             )
 
-        return lax.cond(first, better, lambda: start)
+        return xp.cond(first, better, lambda: start)
 
     def _whiten(self, columns: Array, share: Array, scaling: Scaling, ridge: Array | None) -> Whitening:
         if ridge is not None and self.problem.wide:
@@ -284,17 +283,17 @@ class Rounds(NamedTuple):
         return find_separation(margins, coef, step, free & (high == math.inf), free & (low == -math.inf))
 
     def _columns(self, scaling: Scaling) -> Array:
-        return jnp.where(self.rows.weights > 0, scaling.rows(self.design), 0)
+        return xp.where(self.rows.weights > 0, scaling.rows(self.design), 0)
 
     def _steps_left(self, last: Round) -> Array:
         return self.problem.max_steps[0] - last.n_steps.astype(self.design.dtype)
 
     def _limits(self, last: Round) -> Limits:
         problem, left = self.problem, self._steps_left(last)
-        max_condition = float(jnp.finfo(self.design.dtype).eps) ** -0.5
+        max_condition = float(xp.finfo(self.design.dtype).eps) ** -0.5
         if problem.family.n_predictors > 1 or problem.family.box:
             # No weighting of the rows can whiten every pair of classes at once, or an interior point's every step.
             max_condition = math.inf
         if problem.proximal:  # only float64 can tell collinear columns, which are allowed, from nearly collinear ones
-            max_condition = math.inf if self.design.dtype == jnp.float64 else max_condition / 4
-        return Limits(problem.tol, left if self._one_round else jnp.minimum(left, STEPS_PER_ROUND), max_condition)
+            max_condition = math.inf if self.design.dtype == xp.float64 else max_condition / 4
+        return Limits(problem.tol, left if self._one_round else xp.minimum(left, STEPS_PER_ROUND), max_condition)

@@ -7,10 +7,11 @@ and is checked row by row against that row's own rounding, so no weight and no f
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 from jax import Array, lax
 
 from jaxreg.linalg.products import einsum, matmul
+from jaxreg.models.families.evaluation import evaluate
 from jaxreg.models.families.multinomial import indicators
 from jaxreg.solvers.geometry.basis import repeat_for_classes, standardise_exactly
 from jaxreg.solvers.geometry.rank import NullSpace
@@ -40,15 +41,15 @@ class _RowMargins(NamedTuple):
         return self.counted & (self.outward != 0)
 
     def of(self, coef: Array) -> Array:
-        return jnp.where(self.outward < 0, -1, 1).astype(coef.dtype) * matmul(self.design, coef)
+        return xp.where(self.outward < 0, -1, 1).astype(coef.dtype) * matmul(self.design, coef)
 
     def terms(self, coef: Array) -> Array:
-        return matmul(jnp.abs(self.design), jnp.abs(coef))
+        return matmul(xp.abs(self.design), xp.abs(coef))
 
     def project(self, witness: Array, rest: Array, free: Array) -> Array:
         space = NullSpace.of(self.design, _equal_shares(rest, witness), free, self.intercept)
         standard = space.scaling.from_user(witness)
-        return jnp.hstack([space.direction(standard), space.scaling.to_user(space.project(standard))])
+        return xp.hstack([space.direction(standard), space.scaling.to_user(space.project(standard))])
 
 
 class _ClassMargins(NamedTuple):
@@ -69,30 +70,30 @@ class _ClassMargins(NamedTuple):
 
     def of(self, coef: Array) -> Array:
         eta = self._times(self.design, coef)
-        return jnp.where(self.observed, eta, 0).sum(0, keepdims=True) - eta
+        return xp.where(self.observed, eta, 0).sum(0, keepdims=True) - eta
 
     def terms(self, coef: Array) -> Array:
-        sizes = self._times(jnp.abs(self.design), jnp.abs(coef))
-        return jnp.where(self.observed, sizes, 0).sum(0, keepdims=True) + sizes
+        sizes = self._times(xp.abs(self.design), xp.abs(coef))
+        return xp.where(self.observed, sizes, 0).sum(0, keepdims=True) + sizes
 
     def project(self, witness: Array, rest: Array, free: Array) -> Array:
         share = _equal_shares(rest.any(0), witness)
         scaling = standardise_exactly(self.design, share, self.intercept)
-        columns = jnp.where(share > 0, scaling.rows(self.design), 0)
+        columns = xp.where(share > 0, scaling.rows(self.design), 0)
 
         def factor(pair: Array) -> Array:
             """Stands for the rows that hold two classes together."""
             holding = (self.observed[pair] & rest[pair[::-1]]).any(0)
-            return jnp.linalg.qr(jnp.where(holding, columns, 0), mode="r")
+            return xp.linalg.qr(xp.where(holding, columns, 0), mode="r")
 
         pairs, incidence = self.rows.pairs
-        matrix = einsum("pc,pij->picj", incidence, lax.map(factor, pairs)).reshape(-1, len(witness))
-        space = NullSpace.of(matrix, jnp.full_like(matrix[:, :1], 1 / len(matrix)), free, False)
+        matrix = einsum("pc,pij->picj", incidence, xp.map(factor, pairs)).reshape(-1, len(witness))
+        space = NullSpace.of(matrix, xp.full_like(matrix[:, :1], 1 / len(matrix)), free, False)
         raw = scaling.to_user(space.direction(space.scaling.from_user(scaling.from_user(witness))))
         centred = self.rows.normalised(raw)
-        sizes = jnp.abs(centred) * repeat_for_classes(scaling.scale, len(witness))
-        noise = jnp.finfo(raw.dtype).eps ** 0.5 * jnp.abs(scaling.from_user(centred)).max()
-        return jnp.hstack([jnp.where(sizes > noise, centred, 0), centred])
+        sizes = xp.abs(centred) * repeat_for_classes(scaling.scale, len(witness))
+        noise = xp.finfo(raw.dtype).eps ** 0.5 * xp.abs(scaling.from_user(centred)).max()
+        return xp.hstack([xp.where(sizes > noise, centred, 0), centred])
 
     def _times(self, design: Array, coef: Array) -> Array:
         return einsum("nj,cjb->cnb", design, coef.reshape(len(self.observed), design.shape[1], -1))
@@ -114,7 +115,7 @@ def margins_of(design: Array, rows: Rows, intercept: bool) -> Margins | None:
     """None for a family that always has a finite optimum."""
     if isinstance(rows, ClassRows):
         return _ClassMargins(design, rows, indicators(rows.y, rows.family.n_predictors), intercept)
-    outward = rows.family.along(0).outward(rows.y)
+    outward = evaluate(rows.family.along(0), "outward", rows.y)
     return None if outward is None else _RowMargins(design, rows.weights > 0, outward, intercept)
 
 
@@ -124,43 +125,43 @@ def find_separation(margins: Margins, coef: Array, step: Array, may_rise: Array,
     A witness is projected so as to leave alone the margins that it does not widen. Any that the projection then
     fails to widen join those, until no more do.
     """
-    eps = float(jnp.finfo(coef.dtype).eps)
+    eps = float(xp.finfo(coef.dtype).eps)
     moves, widths = margins.of(step), margins.of(coef)
     by_step = step, margins.open & ((moves > SETTLED) | (widths > GONE))
     by_coef = coef, margins.open & (widths > SETTLED)
     # If the fit itself has every row on its own side, it is the better witness.
     complete = (by_coef[1] == margins.counted).all() & (may_rise & may_fall).all()
     first, second = (
-        [jnp.where(complete, *parts) for parts in zip(*pair, strict=True)]
+        [xp.where(complete, *parts) for parts in zip(*pair, strict=True)]
         for pair in ((by_coef, by_step), (by_step, by_coef))
     )
 
     def advance(last: _Search) -> _Search:
-        free = jnp.where(last.witness > 0, may_rise, jnp.where(last.witness < 0, may_fall, may_rise & may_fall))
+        free = xp.where(last.witness > 0, may_rise, xp.where(last.witness < 0, may_fall, may_rise & may_fall))
         # The projection with exact zeros in place of rounding errors, and without. Either may serve as the proof.
         both = margins.project(last.witness, margins.counted & ~last.pushed, free)
         gains, terms = margins.of(both), margins.terms(both)
         widened = last.pushed & (gains > SETTLED / 2 + 8 * eps * terms)
-        unmoved = jnp.abs(gains) <= (256 + len(margins.design) ** 0.5) * eps * terms
-        holds = jnp.where(last.pushed, widened, unmoved | ~margins.counted).reshape(-1, 2).all(0)
-        holds &= jnp.where(both > 0, may_rise, (both == 0) | may_fall).all(0)
+        unmoved = xp.abs(gains) <= (256 + len(margins.design) ** 0.5) * eps * terms
+        holds = xp.where(last.pushed, widened, unmoved | ~margins.counted).reshape(-1, 2).all(0)
+        holds = holds & xp.where(both > 0, may_rise, (both == 0) | may_fall).all(0)
         proven = holds.any() & last.pushed.any() & both[:, 0].any()
 
         pushed = widened[..., 1:]
         narrowing = pushed.any() & (pushed != last.pushed).any()
         return _Search(
-            witness=jnp.where(narrowing, last.witness, second[0]),
-            pushed=jnp.where(proven, last.pushed, jnp.where(narrowing, pushed, second[1])),
-            direction=jnp.where(proven, both[:, :1], 0),
+            witness=xp.where(narrowing, last.witness, second[0]),
+            pushed=xp.where(proven, last.pushed, xp.where(narrowing, pushed, second[1])),
+            direction=xp.where(proven, both[:, :1], 0),
             spare=last.spare & narrowing,
             going=~proven & (narrowing | last.spare) & (last.n_projections < MAX_PROJECTIONS),
             n_projections=last.n_projections + 1,
         )
 
-    start = _Search(first[0], first[1], jnp.zeros_like(coef), jnp.asarray(True), jnp.asarray(True), jnp.int32(1))
-    end = lax.while_loop(lambda last: last.going, advance, start)
-    return Separation(end.direction, ((jnp.abs(moves) <= SETTLED) | end.pushed | ~margins.counted).all())
+    start = _Search(first[0], first[1], xp.zeros_like(coef), xp.asarray(True), xp.asarray(True), xp.int32(1))
+    end = xp.while_loop(lambda last: last.going, advance, start)
+    return Separation(end.direction, ((xp.abs(moves) <= SETTLED) | end.pushed | ~margins.counted).all())
 
 
 def _equal_shares(chosen: Array, like: Array) -> Array:
-    return chosen.astype(like.dtype) / jnp.maximum(chosen.sum(dtype=like.dtype), 1)
+    return chosen.astype(like.dtype) / xp.maximum(chosen.sum(dtype=like.dtype), 1)

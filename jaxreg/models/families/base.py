@@ -5,7 +5,7 @@ import math
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 from jax.typing import DTypeLike
 
 from jaxreg.arrays import Array, namespace, replaced
@@ -74,7 +74,7 @@ class Family(abc.ABC):
 
     def slope(self, eta: Array, y: Array) -> Array:
         """Of the loss, in eta."""
-        return derivative(lambda eta: self.loss(eta, y), eta)
+        return xp.derivative(lambda eta: self.loss(eta, y), eta)
 
     def curvature(self, eta: Array, y: Array) -> Array:
         """The weights of a Newton step: the second derivative, or a positive stand-in for it."""
@@ -82,14 +82,22 @@ class Family(abc.ABC):
         if self.eta_range == ANY or self.indefinite:
             return curvature
         # The loss is linear on rows whose response lies on the edge, and these alone may hold up a column.
-        return jnp.maximum(curvature, LINEAR_CURVATURE * self.secant_curvature(eta, y))
+        return xp.maximum(curvature, LINEAR_CURVATURE * self.secant_curvature(eta, y))
 
     def second_derivative(self, eta: Array, y: Array) -> Array:
-        return derivative(lambda eta: self.slope(eta, y), eta)
+        return xp.derivative(lambda eta: self.slope(eta, y), eta)
 
     def secant_curvature(self, eta: Array, y: Array) -> Array:
         """Where the loss is linear, about the curvature with which one step would take it to zero."""
-        return jnp.square(self.slope(eta, y)) / (1 + jnp.abs(self.loss(eta, y)))
+        return xp.square(self.slope(eta, y)) / (1 + xp.abs(self.loss(eta, y)))
+
+    def null_curvature(self, eta: Array) -> tuple[Array, Array]:
+        """Return the curvature where y is the mean, and its derivative along that curve."""
+
+        def curvature(eta: Array) -> Array:
+            return self.curvature(eta, self.mean(eta))
+
+        return curvature(eta), xp.derivative(curvature, eta)
 
     def outward(self, y: Array) -> Array | None:
         """For each row, the way (-1 or 1) in which eta can go on for ever while the loss falls, or 0. None if never."""
@@ -101,7 +109,12 @@ class Family(abc.ABC):
         return None
 
     def typical_eta(self, dtype: DTypeLike) -> Array:
-        return self.functions.eta(jnp.asarray(self.typical_mean, dtype))
+        return self.functions.eta(xp.asarray(self.typical_mean, dtype))
+
+    @property
+    def portable(self) -> bool:
+        """Whether its methods are written against `xp`, as jaxreg's own are, and so run on NumPy too."""
+        return type(self).__module__.startswith("jaxreg.")
 
     # What a solver may rely on. The defaults are safe for any smooth convex loss.
 
@@ -169,6 +182,13 @@ class Family(abc.ABC):
         """What averages to zero at a positive estimate."""
         raise NotImplementedError
 
+    def coupling(self, eta: Array, y: Array) -> Array:
+        """Differentiate `slope` in the nuisance."""
+        return xp.derivative(lambda nuisance: self.given(nuisance).slope(eta, y), self.nuisance)
+
+    def nuisance_curvature(self, eta: Array, y: Array) -> Array:
+        return xp.derivative(lambda nuisance: self.given(nuisance).nuisance_slope(eta, y), self.nuisance)
+
     def given(self, nuisance: Array | None) -> Self:
         return replaced(self, nuisance=nuisance) if self.estimates else self
 
@@ -180,7 +200,7 @@ class Family(abc.ABC):
         """For each member. Traced numbers could not be checked when the family was made."""
         valid = True
         for name, rule in self.rules.items():
-            valid &= getattr(self, name) is None or rule.holds(getattr(self, name))
+            valid = valid & (getattr(self, name) is None or rule.holds(getattr(self, name)))
         return valid
 
     @property
@@ -222,9 +242,9 @@ class GLM(Family):
 
     def information(self, eta: Array) -> Array:
         """Fisher's, in a row of weight 1 at dispersion 1."""
-        stretch = derivative(self.mean, eta)
+        stretch = xp.derivative(self.mean, eta)
         variance = self.unit_variance(self.mean(eta))
-        return jnp.where(variance > 0, stretch * (stretch / jnp.where(variance > 0, variance, 1)), 0)
+        return xp.where(variance > 0, stretch * (stretch / xp.where(variance > 0, variance, 1)), 0)
 
     def saturated(self, y: Array, precision: Array) -> Array:
         """The log-density of y at the mean y; at another it is `precision * loss` less. NaN without a closed form."""
@@ -232,8 +252,3 @@ class GLM(Family):
 
     def check_drawable(self, weights: Array) -> None:
         """Raise if no distribution has these concrete weights and the family's numbers."""
-
-
-def derivative(function: Function, x: Array) -> Array:
-    """The derivative of an elementwise function."""
-    return jax.jvp(function, (x,), (jnp.ones_like(x),))[1]

@@ -4,14 +4,14 @@ import math
 from typing import ClassVar
 
 import jax
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 import numpy as np
 from jax import lax
 
 from jaxreg.arrays import Array, namespace, pytree, static
 from jaxreg.linalg import deviances, variates
-from jaxreg.linalg.elementary import logistic_slope, stirling_remainder
-from jaxreg.models.families.base import ANY, GLM, POSITIVE, Family, derivative
+from jaxreg.linalg.elementary import logistic_curvature, logistic_slope, stirling_remainder
+from jaxreg.models.families.base import ANY, GLM, POSITIVE, Family
 from jaxreg.models.links import LINKS, Function
 from jaxreg.models.numbers import Rule
 
@@ -27,7 +27,7 @@ class Gaussian(GLM):
     dispersed: ClassVar = True
 
     def loss(self, eta: Array, y: Array) -> Array:
-        return jnp.square(self.mean(eta) - y) / 2
+        return xp.square(self.mean(eta) - y) / 2
 
     def slope(self, eta: Array, y: Array) -> Array:
         return eta - y if self.quadratic else Family.slope(self, eta, y)
@@ -36,7 +36,7 @@ class Gaussian(GLM):
         return 1 + 0 * mean
 
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:
-        return mean + variates.normal(key, mean) * lax.rsqrt(precision)
+        return mean + variates.normal(key, mean) * xp.rsqrt(precision)
 
     def saturated(self, y: Array, precision: Array) -> Array:
         return namespace(precision).log(precision / (2 * math.pi)) / 2
@@ -75,24 +75,27 @@ class Binomial(GLM):
             return deviances.logistic(eta, y)
         log_mean, log_complement = self._log_chances(eta, y)
         entropy = -y * log_mean - (1 - y) * log_complement
-        return deviances.binomial(log_mean, log_complement, jnp.exp(log_mean) - y, y, entropy)
+        return deviances.binomial(log_mean, log_complement, xp.exp(log_mean) - y, y, entropy)
 
     def slope(self, eta: Array, y: Array) -> Array:
         if self.link == "logit":
             return logistic_slope(eta, y)
-        success, failure = derivative(lambda eta: self._log_chances(eta, y), eta)
+        success, failure = xp.derivative(lambda eta: self._log_chances(eta, y), eta)
         return -y * success - (1 - y) * failure
+
+    def second_derivative(self, eta: Array, y: Array) -> Array:
+        return logistic_curvature(eta) if self.link == "logit" else Family.second_derivative(self, eta, y)
 
     def unit_variance(self, mean: Array) -> Array:
         return mean * (1 - mean)
 
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:
         def in_many_trials() -> Array:
-            trials, chance = (lax.stop_gradient(each).astype(jnp.float32) for each in (precision, mean))
-            return jax.random.binomial(key, trials, chance, dtype=jnp.float32).astype(mean.dtype) / precision
+            trials, chance = (xp.stop_gradient(each).astype(xp.float32) for each in (precision, mean))
+            return jax.random.binomial(key, trials, chance, dtype=xp.float32).astype(mean.dtype) / precision
 
         once = (variates.uniform(key, mean) < mean).astype(mean.dtype)
-        return lax.cond((precision == 1).all(), lambda: once, in_many_trials)
+        return xp.cond((precision == 1).all(), lambda: once, in_many_trials)
 
     def saturated(self, y: Array, precision: Array) -> Array:
         return _poisson(precision * y) + _poisson(precision * (1 - y)) - _poisson(precision)
@@ -128,13 +131,16 @@ class Poisson(GLM):
 
     def loss(self, eta: Array, y: Array) -> Array:
         if self.link == "log":
-            return deviances.poisson(eta, jnp.exp(eta), y)
+            return deviances.poisson(eta, xp.exp(eta), y)
         return deviances.poisson(_if_needed(self, y, self.functions.log_mean, eta), self.mean(eta), y)
 
     def slope(self, eta: Array, y: Array) -> Array:
         if self.link == "log":
-            return jnp.exp(eta) - y
-        return derivative(lambda eta: self.mean(eta) - y * _if_needed(self, y, self.functions.log_mean, eta), eta)
+            return xp.exp(eta) - y
+        return xp.derivative(lambda eta: self.mean(eta) - y * _if_needed(self, y, self.functions.log_mean, eta), eta)
+
+    def second_derivative(self, eta: Array, y: Array) -> Array:
+        return xp.exp(eta) if self.link == "log" else Family.second_derivative(self, eta, y)
 
     def unit_variance(self, mean: Array) -> Array:
         return mean
@@ -166,27 +172,27 @@ class _PowerVariance(GLM):
         return ((y > 0) | ((y == 0) & (self.power < 2))) & (y < math.inf)
 
     def loss(self, eta: Array, y: Array) -> Array:
-        log_mean, y, power = jnp.broadcast_arrays(self.functions.log_mean(eta), y, self.power)
+        log_mean, y, power = xp.broadcast_arrays(self.functions.log_mean(eta), y, xp.asarray(self.power))
         return deviances.tweedie(log_mean, y, power.astype(log_mean.dtype))
 
     def slope(self, eta: Array, y: Array) -> Array:
         log_mean = self.functions.log_mean(eta)
         # A zero far down the tail would overflow its second term, which is 0.
         exponent = (1 - self.power) * log_mean
-        exponent = jnp.where(y == 0, jnp.minimum(exponent, 30), exponent)
-        in_log_mean = jnp.exp((2 - self.power) * log_mean) - y * jnp.exp(exponent)
-        return in_log_mean * derivative(self.functions.log_mean, eta)
+        exponent = xp.where(y == 0, xp.minimum(exponent, 30), exponent)
+        in_log_mean = xp.exp((2 - self.power) * log_mean) - y * xp.exp(exponent)
+        return in_log_mean * xp.derivative(self.functions.log_mean, eta)
 
     def unit_variance(self, mean: Array) -> Array:
         return mean**self.power
 
     @property
     def natural(self) -> tuple[Function, Function]:
-        poisson = jnp.abs(self.power - 1) < 1e-4
-        exponent = jnp.where(poisson, 1, 1 - self.power)
+        poisson = xp.abs(self.power - 1) < 1e-4
+        exponent = xp.where(poisson, 1, 1 - self.power)
         return (
-            lambda mean: jnp.where(poisson, jnp.log(mean), mean**exponent),
-            lambda natural: jnp.where(poisson, jnp.exp(natural), natural ** (1 / exponent)),
+            lambda mean: xp.where(poisson, xp.log(mean), mean**exponent),
+            lambda natural: xp.where(poisson, xp.exp(natural), natural ** (1 / exponent)),
         )
 
 
@@ -201,7 +207,7 @@ class Gamma(_PowerVariance):
         return deviances.gamma(self.functions.log_mean(eta), y)
 
     def slope(self, eta: Array, y: Array) -> Array:
-        return 1 - y * jnp.exp(-eta) if self.link == "log" else _PowerVariance.slope(self, eta, y)
+        return 1 - y * xp.exp(-eta) if self.link == "log" else _PowerVariance.slope(self, eta, y)
 
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:
         return mean * variates.gamma(key, precision) / precision
@@ -229,10 +235,10 @@ class InverseGaussian(_PowerVariance):
     power = 3
 
     def loss(self, eta: Array, y: Array) -> Array:
-        return jnp.square(y * self._reciprocal(eta) - 1) / (2 * y)
+        return xp.square(y * self._reciprocal(eta) - 1) / (2 * y)
 
     def slope(self, eta: Array, y: Array) -> Array:
-        return (y * self._reciprocal(eta) - 1) * derivative(self._reciprocal, eta)
+        return (y * self._reciprocal(eta) - 1) * xp.derivative(self._reciprocal, eta)
 
     def outward(self, y: Array) -> None:
         return None
@@ -240,15 +246,15 @@ class InverseGaussian(_PowerVariance):
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:
         """By Michael, Schucany and Haas's method (1976)."""
         first, second = jax.random.split(key)
-        half = jnp.square(variates.normal(first, mean)) * mean / (2 * precision)
-        root = 1 + half + jnp.sqrt(half * (half + 2))
-        return mean * jnp.where(variates.uniform(second, mean) * (1 + root) < 1, root, 1 / root)
+        half = xp.square(variates.normal(first, mean)) * mean / (2 * precision)
+        root = 1 + half + xp.sqrt(half * (half + 2))
+        return mean * xp.where(variates.uniform(second, mean) * (1 + root) < 1, root, 1 / root)
 
     def saturated(self, y: Array, precision: Array) -> Array:
         return namespace(y).log(precision / (2 * math.pi * y**3)) / 2
 
     def first_guess(self, y: Array) -> Array | None:
-        return jnp.log(y) if self.link == "log" else None
+        return xp.log(y) if self.link == "log" else None
 
     @property
     def indefinite(self) -> bool:
@@ -256,7 +262,7 @@ class InverseGaussian(_PowerVariance):
 
     def _reciprocal(self, eta: Array) -> Array:
         """Of the mean."""
-        return eta if self.link == "inverse" else jnp.exp(-self.functions.log_mean(eta))
+        return eta if self.link == "inverse" else xp.exp(-self.functions.log_mean(eta))
 
 
 @pytree
@@ -278,8 +284,8 @@ class Tweedie(_PowerVariance):
         below = 2 - self.power
         above = self.power - 1
         count = variates.poisson(first, precision * mean**below / below)
-        total = variates.gamma(second, jnp.maximum(count, 1) * below / above) * above * mean**above / precision
-        return jnp.where((below > 0) & (above > 0), jnp.where(count > 0, total, 0), jnp.nan)
+        total = variates.gamma(second, xp.maximum(count, 1) * below / above) * above * mean**above / precision
+        return xp.where((below > 0) & (above > 0), xp.where(count > 0, total, 0), xp.nan)
 
     def check_drawable(self, weights: Array) -> None:
         if not 1 < self.power < 2:
@@ -292,8 +298,10 @@ class Tweedie(_PowerVariance):
 
 def _if_needed(family: Family, factor: Array, function: Function, eta: Array) -> Array:
     """`function(eta)`, or a finite stand-in where it is undefined and the `factor` that will multiply it is 0."""
-    absent = (factor == 0) & ~jnp.isfinite(function(lax.stop_gradient(eta)))
-    return function(jnp.where(absent, family.typical_eta(eta.dtype), eta))
+    if xp.surely(xp.isfinite(value := function(eta))):
+        return value
+    absent = (factor == 0) & ~xp.isfinite(value)
+    return function(xp.where(absent, family.typical_eta(eta.dtype), eta))
 
 
 def _poisson(count: Array) -> Array:

@@ -1,14 +1,15 @@
 """Families from a user's own function."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.array_api.jax_api import derivative
 from jaxreg.arrays import Array, pytree, static
-from jaxreg.models.families.base import ANY, Family, derivative
+from jaxreg.models.families.base import ANY, Family
 
 
 @pytree
@@ -50,6 +51,15 @@ class Custom(Family):
     @property
     def tame(self) -> bool:
         return False
+
+    @property
+    def portable(self) -> bool:
+        return False
+
+    def unbatched(self) -> Self:
+        """Drop the leading axes that a batch has given the params."""
+        extra = np.ndim(next(iter(jax.tree.leaves(self.params)), 0)) - self.rank
+        return jax.tree.map(lambda leaf: leaf[(0,) * extra], self)
 
     def _apply(self, *arrays: Array) -> Array:
         """The user's function, at each element."""

@@ -3,8 +3,8 @@
 from numbers import Integral
 from typing import ClassVar
 
-import jax.numpy as jnp
-from jax import lax
+from jaxreg.array_api import xp
+import numpy as np
 from jax.typing import DTypeLike
 
 from jaxreg.arrays import Array, namespace, pytree, static
@@ -46,7 +46,7 @@ class Multinomial(GLM):
         return (y >= 0) & (y < self.n_predictors) & (y == namespace(y).floor(y))
 
     def typical_eta(self, dtype: DTypeLike) -> Array:
-        return jnp.zeros((), dtype)
+        return xp.zeros((), dtype)
 
     def mean(self, eta: Array) -> Array:
         xp = namespace(eta)
@@ -57,29 +57,29 @@ class Multinomial(GLM):
         return LINKS["log"].eta_of(mean)
 
     def loss(self, eta: Array, y: Array) -> Array:
-        eta = eta - lax.stop_gradient(fold("maximum", eta))
-        return (log(fold("add", jnp.exp(eta))) - fold("add", jnp.where(indicators(y, len(eta)), eta, 0)))[0] + 0 * y
+        eta = eta - xp.stop_gradient(fold("maximum", eta))
+        return (log(fold("add", xp.exp(eta))) - fold("add", xp.where(indicators(y, len(eta)), eta, 0)))[0] + 0 * y
 
     def slope(self, eta: Array, y: Array) -> Array:
         # The observed class's slope is minus the sum of the others', which does not cancel as `1 - mean` would.
         observed = indicators(y, len(eta))
-        others = jnp.where(observed, 0, self.mean(eta))
-        return jnp.where(observed, -fold("add", others), others) + 0 * y[None]
+        others = xp.where(observed, 0, self.mean(eta))
+        return xp.where(observed, -fold("add", others), others) + 0 * y[None]
 
     def unit_variance(self, mean: Array) -> Array:
         return mean * (1 - mean)
 
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:
         """One label for each row, whatever its weight."""
-        return (jnp.cumsum(mean[:-1], 0) < variates.uniform(key, mean[0])[None]).sum(0).astype(mean.dtype)
+        return (xp.cumsum(mean[:-1], 0) < variates.uniform(key, mean[0])[None]).sum(0).astype(mean.dtype)
 
     def saturated(self, y: Array, precision: Array) -> Array:
         return 0 * y
 
     @property
     def natural(self) -> tuple[Function, Function]:
-        return jnp.log, self.mean
+        return LINKS["log"].eta, self.mean
 
 
 def indicators(y: Array, n_classes: int) -> Array:
-    return y[None] == lax.broadcasted_iota(y.dtype, (n_classes, *(1,) * y.ndim), 0)
+    return y[None] == np.arange(n_classes, dtype=y.dtype).reshape(-1, *(1,) * y.ndim)

@@ -5,7 +5,7 @@ import math
 from typing import ClassVar, NamedTuple
 
 import jax
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 from jax import lax
 
 from jaxreg.arrays import Array, namespace, pytree, static
@@ -44,13 +44,13 @@ class NegativeBinomial(GLM):
         mean, dispersion = self.mean(eta), self._dispersion
         gap = (mean - y) * (1 / (1 + dispersion * mean))
         log_ratio, remainder = _log_terms(dispersion, mean, y)
-        log_mean = self.functions.log_mean(jnp.where((y == 0) & (mean == 0), 1, eta))
+        log_mean = self.functions.log_mean(xp.where((y == 0) & (mean == 0), 1, eta))
         of_y = deviances.divergence(y, gap, deviances.log_or_zero(y) - log_mean - log_ratio)
         return of_y - dispersion * gap * (gap * remainder) + gap * beyond
 
     def score(self, eta: Array, y: Array) -> Array:
         # Any deviance shrinks with theta. This is the negative log-likelihood, less Poisson's at the mean y.
-        ones = jnp.ones_like(y)
+        ones = xp.ones_like(y)
         return self.loss(eta, y) + (Poisson().saturated(y, ones) - self.saturated(y, ones) if self.estimates else 0)
 
     def slope(self, eta: Array, y: Array) -> Array:
@@ -61,7 +61,7 @@ class NegativeBinomial(GLM):
         # Under a link with an edge this is the expected curvature, which keeps steps from jamming against it.
         mean = self.mean(self._capped(eta)[0])
         inflation = 1 + self._dispersion * mean
-        expected = mean / inflation * jnp.square(self._stretch(eta))
+        expected = mean / inflation * xp.square(self._stretch(eta))
         return expected * (1 + self._dispersion * y) / inflation if self.link == "log" else expected
 
     def unit_variance(self, mean: Array) -> Array:
@@ -69,7 +69,7 @@ class NegativeBinomial(GLM):
 
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:
         first, second = jax.random.split(key)
-        shape = precision / jnp.maximum(self._dispersion, 1e-12)
+        shape = precision / xp.maximum(self._dispersion, 1e-12)
         return variates.poisson(second, precision * mean * variates.gamma(first, shape) / shape) / precision
 
     def saturated(self, y: Array, precision: Array) -> Array:
@@ -80,7 +80,7 @@ class NegativeBinomial(GLM):
 
     @property
     def natural(self) -> tuple[Function, Function]:
-        return lambda mean: jnp.log(1 / mean + self._dispersion), lambda own: 1 / (jnp.exp(own) - self._dispersion)
+        return lambda mean: xp.log(1 / mean + self._dispersion), lambda own: 1 / (xp.exp(own) - self._dispersion)
 
     @property
     def steady(self) -> bool:
@@ -97,39 +97,39 @@ class NegativeBinomial(GLM):
         residual = (y - mean) / (1 + dispersion * mean)
         shrink = 1 / (1 + dispersion * y)
         tails = _digamma_tail(dispersion) - shrink * shrink * _digamma_tail(dispersion * shrink)
-        tails = jnp.where(y == 0, 0, tails)  # Their rounding would swamp all else in a heavy row of a tiny mean.
+        tails = xp.where(y == 0, 0, tails)  # Their rounding would swamp all else in a heavy row of a tiny mean.
         return residual * residual * (_log_terms(dispersion, mean, y)[1] - beyond) + y * shrink / 2 + tails
 
     def estimate(self, eta: Array, y: Array, average: Function) -> Array:
         """By the secant method, kept inside a bracket."""
         unit = 1 / average(y)  # the dispersion that doubles a typical variance
         finest = 1 / (unit * average(y * y))  # and that of the rows that hold the counts, which may be few or light
-        eps = float(jnp.finfo(eta.dtype).eps)
+        eps = float(xp.finfo(eta.dtype).eps)
 
         def advance(last: _Search) -> _Search:
             slope = average(self.given(last.point).nuisance_slope(eta, y))
             first = last.count == 0
-            slope *= jnp.square(last.point / unit + 1)  # which makes it nearly linear
+            slope = slope * xp.square(last.point / unit + 1)  # which makes it nearly linear
             secant = (slope - last.slope) / (last.point - last.before)
-            curvature = jnp.where(first, 0.5 / jnp.square(unit), secant)
-            low = jnp.where(slope < 0, last.point, last.low)
-            high = jnp.where(slope < 0, last.high, last.point)
+            curvature = xp.where(first, 0.5 / xp.square(unit), secant)
+            low = xp.where(slope < 0, last.point, last.low)
+            high = xp.where(slope < 0, last.high, last.point)
             # A guess or a long secant says little of the curvature here, so the step is long enough to measure it.
-            local = ~first & (jnp.abs(last.point - last.before) <= last.point / 8 + 2 * eps**0.5 * finest)
-            least = jnp.where(local, 0, eps**0.5 * (last.point + finest))
-            aimed = jnp.maximum(last.point - jnp.sign(slope) * jnp.maximum(jnp.abs(slope / curvature), least), 0)
-            between = jnp.where(low > 0, jnp.sqrt(low * high), high / 8)
+            local = ~first & (xp.abs(last.point - last.before) <= last.point / 8 + 2 * eps**0.5 * finest)
+            least = xp.where(local, 0, eps**0.5 * (last.point + finest))
+            aimed = xp.maximum(last.point - xp.sign(slope) * xp.maximum(xp.abs(slope / curvature), least), 0)
+            between = xp.where(low > 0, xp.sqrt(low * high), high / 8)
             trusted = (curvature > 0) & ((aimed > low) | (aimed == last.point)) & (aimed <= high)
-            new = jnp.where(trusted, aimed, jnp.where(high < jnp.inf, between, 8 * last.point + unit))
-            new = jnp.where(last.moving, new, last.point)
-            precision = jnp.where(trusted & local, eps**0.45, jnp.full_like(new, eps**0.8))
-            moving = jnp.abs(new - last.point) > precision * (new + finest)
+            new = xp.where(trusted, aimed, xp.where(high < xp.inf, between, 8 * last.point + unit))
+            new = xp.where(last.moving, new, last.point)
+            precision = xp.where(trusted & local, eps**0.45, xp.full_like(new, eps**0.8))
+            moving = xp.abs(new - last.point) > precision * (new + finest)
             return _Search(new, last.point, slope, low, high, moving, last.count + 1)
 
         start = self._dispersion
-        search = _Search(start, start, start, 0 * start - 1, start + jnp.inf, start + unit < jnp.inf, jnp.int32(0))
-        end = lax.while_loop(lambda last: last.moving.any() & (last.count < MAX_ESTIMATION_STEPS), advance, search)
-        return jnp.where(end.moving, jnp.nan, end.point)
+        search = _Search(start, start, start, 0 * start - 1, start + xp.inf, start + unit < xp.inf, xp.int32(0))
+        end = xp.while_loop(lambda last: last.moving.any() & (last.count < MAX_ESTIMATION_STEPS), advance, search)
+        return xp.where(end.moving, xp.nan, end.point)
 
     @property
     def _dispersion(self) -> Array:
@@ -160,21 +160,21 @@ def _log_terms(dispersion: Array, mean: Array, y: Array) -> tuple[Array, Array]:
     """`log(1 + z)` and `(log(1 + z) - z) / z**2`, where `1 + z` is `(y + theta) / (mean + theta)`."""
     shrink = 1 / (1 + dispersion * mean)
     z, ratio = dispersion * (y - mean) * shrink, (1 + dispersion * y) * shrink
-    small = jnp.abs(z) < 0.25
+    small = xp.abs(z) < 0.25
     half = 1 / (1 + ratio)
-    odd_terms = [2 / (2 * term + 3) for term in range(9 if z.dtype == jnp.float64 else 4)]
-    series = z * half**3 * polynomial(odd_terms, jnp.square(z * half)) - half
-    reciprocal = 1 / jnp.where(small, 1, z)
+    odd_terms = [2 / (2 * term + 3) for term in range(9 if z.dtype == xp.float64 else 4)]
+    series = z * half**3 * polynomial(odd_terms, xp.square(z * half)) - half
+    reciprocal = 1 / xp.where(small, 1, z)
     log_ratio = log(ratio)
-    return log_ratio, jnp.where(small, series, (log_ratio * reciprocal - 1) * reciprocal)
+    return log_ratio, xp.where(small, series, (log_ratio * reciprocal - 1) * reciprocal)
 
 
 def _digamma_tail(reciprocal: Array) -> Array:
     """`x**2 * (log(x) - digamma(x)) - x / 2`, given `1 / x`. Below 8, x is first moved up by that much."""
     large = reciprocal < 1 / 8
-    x = 1 / jnp.where(large, 1, reciprocal)
-    moved = jnp.where(large, reciprocal, 1 / (x + 8))
+    x = 1 / xp.where(large, 1, reciprocal)
+    moved = xp.where(large, reciprocal, 1 / (x + 8))
     series = polynomial(_DIGAMMA_SERIES, moved * moved)
     u = x * (x + 7)  # the eight reciprocals that the move adds, taken in pairs
     passed = (2 * x + 7) * ((2 * u + 6) / (u * (u + 6)) + (2 * u + 22) / ((u + 10) * (u + 12)))
-    return jnp.where(large, series, x * x * (log(x * moved) + moved * (0.5 + moved * series) + passed) - x / 2)
+    return xp.where(large, series, x * x * (log(x * moved) + moved * (0.5 + moved * series) + passed) - x / 2)

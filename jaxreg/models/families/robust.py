@@ -4,10 +4,10 @@ import dataclasses
 import math
 from typing import ClassVar
 
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 from jax import lax
 
-from jaxreg import losses
+from jaxreg.linalg import deviances
 from jaxreg.arrays import Array, pytree, replaced
 from jaxreg.linalg.elementary import logistic_slope
 from jaxreg.models.families.base import ANY, Box, Family
@@ -28,7 +28,7 @@ class Quantile(Family):
     rules: ClassVar = {"tau": Rule("strictly between 0 and 1", lambda tau: (tau > 0) & (tau < 1))}
 
     def loss(self, eta: Array, y: Array) -> Array:
-        return losses.pinball(*jnp.broadcast_arrays(eta, y, self.tau))
+        return deviances.pinball(y - eta, self.tau)
 
     @property
     def box(self) -> Box:
@@ -50,14 +50,14 @@ class SmoothQuantile(Family):
     rules: ClassVar = {**Quantile.rules, "bandwidth": POSITIVE_NUMBER}
 
     def loss(self, eta: Array, y: Array) -> Array:
-        return self.bandwidth * losses.cross_entropy(*jnp.broadcast_arrays((eta - y) / self.bandwidth, self.tau))
+        return self.bandwidth * deviances.cross_entropy(*self._as_logistic(eta, y))
 
     def slope(self, eta: Array, y: Array) -> Array:
-        return logistic_slope(*jnp.broadcast_arrays((eta - y) / self.bandwidth, self.tau))
+        return logistic_slope(*self._as_logistic(eta, y))
 
     def curvature(self, eta: Array, y: Array) -> Array:
-        floor = OUTLIER_CURVATURE * self.tau * (1 - self.tau) / (self.bandwidth + jnp.abs(eta - y))
-        return jnp.maximum(self.second_derivative(eta, y), floor)
+        floor = OUTLIER_CURVATURE * self.tau * (1 - self.tau) / (self.bandwidth + xp.abs(eta - y))
+        return xp.maximum(self.second_derivative(eta, y), floor)
 
     def sharpened(self) -> Quantile:
         return replaced(Quantile(), tau=self.tau)
@@ -65,6 +65,10 @@ class SmoothQuantile(Family):
     @property
     def robust(self) -> bool:
         return True
+
+    def _as_logistic(self, eta: Array, y: Array) -> tuple[Array, Array]:
+        logit = (eta - y) / self.bandwidth
+        return logit, xp.broadcast_to(xp.asarray(self.tau, logit.dtype), logit.shape)
 
 
 @pytree
@@ -93,10 +97,10 @@ class Huber(Family):
         return loss + self._softness / 2 if self.estimates else loss
 
     def slope(self, eta: Array, y: Array) -> Array:
-        return jnp.where(self._inside(eta, y), (eta - y) * self._stiffness, self._limit * jnp.sign(eta - y))
+        return xp.where(self._inside(eta, y), (eta - y) * self._stiffness, self._limit * xp.sign(eta - y))
 
     def curvature(self, eta: Array, y: Array) -> Array:
-        return jnp.where(self._inside(eta, y), self._stiffness, OUTLIER_CURVATURE * self._limit / jnp.abs(eta - y))
+        return xp.where(self._inside(eta, y), self._stiffness, OUTLIER_CURVATURE * self._limit / xp.abs(eta - y))
 
     @property
     def box(self) -> Box:
@@ -107,25 +111,25 @@ class Huber(Family):
         return self.delta is None
 
     def nuisance_slope(self, eta: Array, y: Array) -> Array:
-        return (1 - jnp.square(self.slope(eta, y))) / 2
+        return (1 - xp.square(self.slope(eta, y))) / 2
 
     def estimate(self, eta: Array, y: Array, average: Function) -> Array:
         """Solves `mean(min(r**2, (epsilon * scale)**2)) = scale**2`, which is piecewise linear in `scale**2`."""
-        precision = float(jnp.finfo(eta.dtype).eps) ** 0.4  # what is left after such a change is about its square
+        precision = float(xp.finfo(eta.dtype).eps) ** 0.4  # what is left after such a change is about its square
 
         def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             old, _, count = state
             inside = self.given(old)._inside(eta, y)
-            squares = average(jnp.where(inside, jnp.square((eta - y) * (1 / old)), 0))
-            room = 1 - jnp.square(self.epsilon) * average((~inside).astype(eta.dtype))
-            factor = jnp.where(4 * room > squares, jnp.sqrt(squares / room), 2)
-            return old * factor, (jnp.abs(factor - 1) > precision).any(), count + 1
+            squares = average(xp.where(inside, xp.square((eta - y) * (1 / old)), 0))
+            room = 1 - xp.square(self.epsilon) * average((~inside).astype(eta.dtype))
+            factor = xp.where(4 * room > squares, xp.sqrt(squares / room), 2)
+            return old * factor, (xp.abs(factor - 1) > precision).any(), count + 1
 
-        state = (self._softness, jnp.asarray(True), jnp.int32(0))
-        return lax.while_loop(lambda state: state[1] & (state[2] < MAX_ESTIMATION_STEPS), advance, state)[0]
+        state = (self._softness, xp.asarray(True), xp.int32(0))
+        return xp.while_loop(lambda state: state[1] & (state[2] < MAX_ESTIMATION_STEPS), advance, state)[0]
 
     def _inside(self, eta: Array, y: Array) -> Array:
-        return jnp.abs(eta - y) < self._limit * self._softness
+        return xp.abs(eta - y) < self._limit * self._softness
 
     @property
     def _limit(self) -> Array:
@@ -133,8 +137,8 @@ class Huber(Family):
 
     @property
     def _softness(self) -> Array:
-        return self.nuisance if self.delta is None else jnp.ones_like(self.delta)
+        return self.nuisance if self.delta is None else xp.ones_like(self.delta)
 
     @property
     def _stiffness(self) -> Array:
-        return 1 / jnp.where(self._softness == 0, 1, self._softness)
+        return 1 / xp.where(self._softness == 0, 1, self._softness)

@@ -7,7 +7,7 @@ lie in slots, which are rows or clusters. Draws `2 j` and `2 j + 1` of resample 
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 import numpy as np
 from jax import lax
 
@@ -50,31 +50,31 @@ class Resampler:
         length = np.uint32(1) if self.block_length is None else self.block_length
 
         def keep(groups: Array, draws: Array, _: Array) -> tuple[Array, Array]:
-            bits, _ = threefry(jnp.zeros(2, jnp.uint32), draws // length, draws // length)
-            own = jnp.where((self.total - 1) // length < n_groups, draws // length, multiply_high(bits, n_groups))
-            return draws, (own != groups).astype(jnp.int32)
+            bits, _ = threefry(xp.zeros(2, xp.uint32), draws // length, draws // length)
+            own = xp.where((self.total - 1) // length < n_groups, draws // length, multiply_high(bits, n_groups))
+            return draws, (own != groups).astype(xp.int32)
 
         counts = self._count(groups, keep)
         if self.strata is not None:
             counts = counts.astype(self.weights.dtype)
-            kept = jnp.zeros_like(counts).at[:, self.strata].add(counts)[:, self.strata]
+            kept = xp.zeros_like(counts).at[:, self.strata].add(counts)[:, self.strata]
             full, own = (each.astype(counts.dtype)[None] for each in (self.sizes()[self.strata], self.counts))
-            counts = jnp.where(kept > 0, counts * full / jnp.maximum(kept, 1), own)
+            counts = xp.where(kept > 0, counts * full / xp.maximum(kept, 1), own)
         return self._weigh(counts)
 
     def bits(self, resamples: Array) -> Array:
         """Random bits (T, n) for each row, which the rows of a cluster share."""
-        slots = jnp.arange(len(self.counts), dtype=jnp.uint32)
+        slots = xp.arange(len(self.counts), dtype=xp.uint32)
         ranks = slots if self.order is None else slots.at[self.order].set(slots)
-        bits, _ = threefry(self.words, resamples.astype(jnp.uint32)[:, None], ranks[None])
+        bits, _ = threefry(self.words, resamples.astype(xp.uint32)[:, None], ranks[None])
         return bits if self.clusters is None else bits[:, self.clusters]
 
     def slot_of(self, unit: Array) -> Array:
-        place = unit.astype(jnp.int32)
+        place = unit.astype(xp.int32)
         if self.repeats:
-            ends = jnp.cumsum(self.counts[self.order], dtype=jnp.int32)
-            place = jnp.searchsorted(ends, place, side="right").astype(jnp.int32)
-        place = jnp.minimum(place, len(self.counts) - 1)
+            ends = xp.cumsum(self.counts[self.order], dtype=xp.int32)
+            place = xp.searchsorted(ends, place, side="right").astype(xp.int32)
+        place = xp.minimum(place, len(self.counts) - 1)
         return place if self.order is None else self.order[place]
 
     def sizes(self) -> Array:
@@ -83,23 +83,23 @@ class Resampler:
 
     def _at_random(self, _: Array, draws: Array, bits: Array) -> tuple[Array, Array]:
         if self.strata is None:
-            return multiply_high(bits, self.total), jnp.int32(1)
-        sizes = self.sizes().astype(jnp.uint32)
+            return multiply_high(bits, self.total), xp.int32(1)
+        sizes = self.sizes().astype(xp.uint32)
         stratum = self.strata[self.slot_of(draws)]
-        firsts = jnp.cumsum(sizes, dtype=jnp.uint32) - sizes
+        firsts = xp.cumsum(sizes, dtype=xp.uint32) - sizes
         # One draw fewer than a stratum's units, scaled up, or small strata would vary too little (Rao and Wu, 1988).
         size = sizes[stratum].astype(self.weights.dtype)
-        amount = jnp.where(size == 1, 1, jnp.where(draws == firsts[stratum], 0, size / jnp.maximum(size - 1, 1)))
+        amount = xp.where(size == 1, 1, xp.where(draws == firsts[stratum], 0, size / xp.maximum(size - 1, 1)))
         unit = firsts[stratum] + multiply_high(bits, sizes[stratum])
-        return unit, jnp.broadcast_to(amount, unit.shape)
+        return unit, xp.broadcast_to(amount, unit.shape)
 
     def _in_blocks(self, resamples: Array, draws: Array, _: Array) -> tuple[Array, Array]:
         """The series wraps round, so that its ends are drawn as often as its middle."""
         bits, _ = threefry(self.words, resamples, draws // self.block_length)
-        return (multiply_high(bits, self.total) + draws % self.block_length) % self.total, jnp.int32(1)
+        return (multiply_high(bits, self.total) + draws % self.block_length) % self.total, xp.int32(1)
 
     def _exponential(self, _: Array, draws: Array, bits: Array) -> tuple[Array, Array]:
-        return draws, -jnp.log(open_uniform(bits).astype(self.weights.dtype))
+        return draws, -xp.log(open_uniform(bits).astype(self.weights.dtype))
 
     def _count(self, resamples: Array, rule: Rule) -> Array:
         """What each resample's draws add to each slot."""
@@ -107,29 +107,29 @@ class Resampler:
 
         def cells_and_amounts(block: Array) -> tuple[Array, Array]:
             """Where the next `2 * half` draws of each resample fall, and what each adds there."""
-            counters = block * np.uint32(half) + lax.broadcasted_iota(jnp.uint32, (1, half, 1), 1)
-            second = lax.broadcasted_iota(jnp.uint32, (1, 1, 2), 2)
-            own = resamples.astype(jnp.uint32)[:, None, None]
+            counters = block * np.uint32(half) + lax.broadcasted_iota(xp.uint32, (1, half, 1), 1)
+            second = lax.broadcasted_iota(xp.uint32, (1, 1, 2), 2)
+            own = resamples.astype(xp.uint32)[:, None, None]
             draws = 2 * counters + second
-            unit, amount = rule(own, draws, jnp.where(second == 0, *threefry(self.words, own, counters)))
-            cells = self.slot_of(unit) + n * jnp.arange(width, dtype=jnp.int32)[:, None, None]
-            return jnp.where(draws < self.total, cells, width * n), amount  # a surplus draw falls outside
+            unit, amount = rule(own, draws, xp.where(second == 0, *threefry(self.words, own, counters)))
+            cells = self.slot_of(unit) + n * xp.arange(width, dtype=xp.int32)[:, None, None]
+            return xp.where(draws < self.total, cells, width * n), amount  # a surplus draw falls outside
 
         shapes = jax.eval_shape(cells_and_amounts, np.uint32(0))
 
         def add_block(block: Array, counts: Array) -> Array:
             # The condition always holds. It keeps XLA from fusing the hash with a reshape, which halves its speed.
-            cells, amount = lax.cond(
-                resamples[0] >= 0, cells_and_amounts, lambda _: jax.tree.map(jnp.zeros_like, shapes), block
+            cells, amount = xp.cond(
+                resamples[0] >= 0, cells_and_amounts, lambda _: jax.tree.map(xp.zeros_like, shapes), block
             )
             amount = amount.ravel() if amount.ndim else 1
             return counts.at[cells.ravel()].add(amount, mode="drop", wrap_negative_indices=False)
 
-        counts = jnp.zeros(width * n, shapes[1].dtype)
+        counts = xp.zeros(width * n, shapes[1].dtype)
         if not self.repeats:
-            return add_block(jnp.uint32(0), counts).reshape(width, n)
+            return add_block(xp.uint32(0), counts).reshape(width, n)
         n_blocks = (self.total + np.uint32(2 * half - 1)) // np.uint32(2 * half)
-        return lax.fori_loop(np.uint32(0), n_blocks, add_block, counts).reshape(width, n)
+        return xp.fori_loop(np.uint32(0), n_blocks, add_block, counts).reshape(width, n)
 
     def _weigh(self, counts: Array) -> Array:
         counts = counts if self.clusters is None else counts[:, self.clusters]

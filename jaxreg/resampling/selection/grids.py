@@ -16,7 +16,7 @@ from jaxreg.fitting.prediction import linear
 from jaxreg.fitting.tiles import result_numbers
 from jaxreg.inputs.convert import to_array
 from jaxreg.inputs.route import Route
-from jaxreg.linalg.cores import sum_over_rows
+from jaxreg.linalg.blocks import sum_over_rows
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.numbers import NON_NEGATIVE_NUMBER, Rule, checked
 from jaxreg.resampling.streams import check_count

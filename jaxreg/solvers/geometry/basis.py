@@ -8,11 +8,11 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 import numpy as np
 
 from jaxreg.arrays import Array, namespace, pytree, static
-from jaxreg.linalg.blocks import Block, accumulate, count_blocks
+from jaxreg.linalg.blocks import Block, count_blocks, sum_blocks
 from jaxreg.linalg.designs import OwnDesigns
 from jaxreg.linalg.products import matmul
 
@@ -85,40 +85,42 @@ def shift_intercept(coef: Array, shift: Array) -> Array:
 
 def standardise(columns: Array, share: Array, intercept: bool) -> tuple[Scaling, Array]:
     """The scaling of finite `columns` (B, k, n), by row weights `share` (B, n) that sum to 1; and the result."""
-    limits = jnp.finfo(share.dtype)
+    limits = xp.finfo(share.dtype)
     # Measured from one of its own values, a column loses nothing to a large mean, and a constant one is all zeros.
-    anchor = jnp.take_along_axis(columns, jnp.argmax(share, 1)[:, None, None], 2)
+    anchor = xp.take_along_axis(columns, xp.argmax(share, 1)[:, None, None], 2)
     moved = columns - anchor
     mean = OwnDesigns(moved).transposed_times(share)
     floor = limits.tiny / limits.eps
-    squares = jnp.square(moved - mean.T[..., None])
-    variance = OwnDesigns(jnp.where(moved == 0, squares, jnp.maximum(squares, floor))).transposed_times(share)
+    squares = xp.square(moved - mean.T[..., None])
+    variance = OwnDesigns(xp.where(moved == 0, squares, xp.maximum(squares, floor))).transposed_times(share)
     # A spread that has lost bits to underflow is NaN: for the careful path to judge.
-    spread = jnp.where((variance == 0) | (variance > floor / limits.eps), jnp.sqrt(variance), jnp.nan)
+    spread = xp.where((variance == 0) | (variance > floor / limits.eps), xp.sqrt(variance), xp.nan)
     scaling = scaling_of(anchor[..., 0].T + mean, spread, intercept)
     if not intercept:
         return scaling, scaling.columns(columns, share[:, None] == 0)
-    centre = jnp.where(is_intercept(len(mean), True), -1, mean)
+    centre = xp.where(is_intercept(len(mean), True), -1, mean)
     return scaling, dataclasses.replace(scaling, centre=centre).columns(moved, share[:, None] == 0)
 
 
 def standardise_in_blocks(X: Array, share: Array, intercept: bool) -> tuple[Scaling, Array]:
     """The scaling of a long X (n, p) by `share` (n, 1), in one pass; and each standard column's largest value."""
-    limits, anchor = jnp.finfo(X.dtype), X[jnp.argmax(share)][None]
+    limits, anchor = xp.finfo(X.dtype), X[xp.argmax(share)][None]
 
-    def update(totals: tuple[Array, Array, Array], block: Block) -> tuple[Array, Array, Array]:
-        weights = jnp.where(block.fresh[:, None], block.of(share, 0), 0)
-        moved = jnp.where(weights == 0, 0, block.of(X, 0) - anchor)
-        sums = (matmul(weights.T, moved), matmul(weights.T, moved * moved))
-        return totals[0] + sums[0], totals[1] + sums[1], jnp.maximum(totals[2], jnp.abs(moved).max(0, keepdims=True))
+    def term(block: Block) -> tuple[Array, Array, Array]:
+        weights, moved = block.once(block.of(share, 0)), block.of(X, 0) - anchor
+        moved = moved if xp.surely(weights != 0) else xp.where(weights == 0, 0, moved)
+        return matmul(weights.T, moved), matmul(weights.T, moved * moved), xp.abs(moved).max(0, keepdims=True)
 
-    totals = accumulate(update, (jnp.zeros_like(anchor),) * 3, len(X), count_blocks(*X.shape))
-    anchor = jnp.pad(anchor.T, ((int(intercept), 0), (0, 0)), constant_values=1)
-    mean, square, reach = (jnp.pad(each.T, ((int(intercept), 0), (0, 0))) for each in totals)
+    def add(totals: tuple[Array, ...], own: tuple[Array, ...]) -> tuple[Array, ...]:
+        return totals[0] + own[0], totals[1] + own[1], xp.maximum(totals[2], own[2])
+
+    totals = sum_blocks(term, len(X), count_blocks(*X.shape), add=add)
+    anchor = xp.pad(anchor.T, ((int(intercept), 0), (0, 0)), constant_values=1)
+    mean, square, reach = (xp.pad(each.T, ((int(intercept), 0), (0, 0))) for each in totals)
     variance = square - mean * mean
-    sound = (reach == 0) | (variance > jnp.maximum(limits.eps**0.3 * square, limits.tiny / limits.eps**2))
-    scaling = scaling_of(anchor + mean, jnp.where(sound, jnp.sqrt(variance), jnp.nan), intercept)
-    return scaling, (reach + jnp.abs(anchor - scaling.centre)) / scaling.scale
+    sound = (reach == 0) | (variance > xp.maximum(limits.eps**0.3 * square, limits.tiny / limits.eps**2))
+    scaling = scaling_of(anchor + mean, xp.where(sound, xp.sqrt(variance), xp.nan), intercept)
+    return scaling, (reach + xp.abs(anchor - scaling.centre)) / scaling.scale
 
 
 def standardise_exactly(rows: Array, share: Array, intercept: bool) -> Scaling:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 from jax import Array
 
 from jaxreg.linalg.products import generic_vector, matmul
@@ -20,23 +20,23 @@ class NullSpace(NamedTuple):
     @classmethod
     def of(cls, design: Array, share: Array, free: Array, intercept: bool) -> "NullSpace":
         scaling = standardise_exactly(design, share, intercept)
-        columns = jnp.where((share > 0) & free.T, scaling.rows(design), 0)
+        columns = xp.where((share > 0) & free.T, scaling.rows(design), 0)
         return cls(scaling, whiten(columns, share, scaling), free)
 
     def project(self, standard: Array) -> Array:
         """The part of `standard` (k, 1) that lies in this space."""
-        return jnp.where(self.free, self.whitening.null_part(jnp.where(self.free, standard, 0)), 0)
+        return xp.where(self.free, self.whitening.null_part(xp.where(self.free, standard, 0)), 0)
 
     def direction(self, standard: Array) -> Array:
         """`project`, in the user's units, with exact zeros where rounding alone is left."""
-        eps = jnp.finfo(standard.dtype).eps
-        noise = jnp.maximum(eps**0.5, 16 * eps * self.whitening.amplification) * jnp.abs(standard).max()
+        eps = xp.finfo(standard.dtype).eps
+        noise = xp.maximum(eps**0.5, 16 * eps * self.whitening.amplification) * xp.abs(standard).max()
         part = self.project(standard)
-        part = jnp.where(jnp.abs(part) > noise, part, 0)
+        part = xp.where(xp.abs(part) > noise, part, 0)
         coef = self.scaling.to_user(part)
-        terms = jnp.abs(part).sum() + jnp.abs(coef * self.scaling.centre).sum()
-        cancelled = is_intercept(len(coef), self.scaling.intercept) & (jnp.abs(coef) <= eps**0.5 * terms)
-        return jnp.where(cancelled, 0, coef)
+        terms = xp.abs(part).sum() + xp.abs(coef * self.scaling.centre).sum()
+        cancelled = is_intercept(len(coef), self.scaling.intercept) & (xp.abs(coef) <= eps**0.5 * terms)
+        return xp.where(cancelled, 0, coef)
 
     def generic_direction(self) -> Array:
         """One direction that stands for the whole space: what is orthogonal to it is orthogonal to all."""
@@ -47,11 +47,11 @@ class NullSpace(NamedTuple):
         standard = self.scaling.from_user(coef)
         excess, scale, free = standard, self.scaling.scale, self.free
         if standardize and not self.scaling.intercept:  # columns were scaled about 0, but a penalty sees their spread
-            scale = scale / jnp.maximum(self.scaling.spread, jnp.finfo(scale.dtype).eps ** 0.25 * scale)
+            scale = scale / xp.maximum(self.scaling.spread, xp.finfo(scale.dtype).eps ** 0.25 * scale)
         if not (standardize and self.scaling.intercept):
             # The shortest coefficients in those units lie in the row space in those units. Kept columns go first.
-            order = jnp.argsort(~self.whitening.kept, stable=True)
-            raw_rows = jnp.linalg.qr((self.whitening.row_space * scale)[:, order])[0]
-            raw_rows = jnp.where(self.whitening.kept[order][None], raw_rows, 0)
-            excess = standard - scale * matmul(raw_rows, matmul(raw_rows.T, jnp.where(free, standard / scale, 0)))
-        return jnp.where(self.scaling.constant, 0, coef - self.scaling.to_user(self.project(excess)))
+            order = xp.argsort(~self.whitening.kept, stable=True)
+            raw_rows = xp.linalg.qr((self.whitening.row_space * scale)[:, order])[0]
+            raw_rows = xp.where(self.whitening.kept[order][None], raw_rows, 0)
+            excess = standard - scale * matmul(raw_rows, matmul(raw_rows.T, xp.where(free, standard / scale, 0)))
+        return xp.where(self.scaling.constant, 0, coef - self.scaling.to_user(self.project(excess)))

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 
 from jaxreg.arrays import Array, namespace
 from jaxreg.linalg.products import matmul
@@ -20,7 +20,7 @@ class Whitening(NamedTuple):
     @property
     def amplification(self) -> Array:
         """By how much rounding errors grow on the way back to standard coefficients."""
-        return jnp.sqrt(jnp.square(self.to_standard).sum(0).max())
+        return xp.sqrt(xp.square(self.to_standard).sum(0).max())
 
     def null_part(self, standard: Array) -> Array:
         """The part of `standard` (k, B) that changes no fitted value."""
@@ -29,11 +29,11 @@ class Whitening(NamedTuple):
 
 def whiten(columns: Array, share: Array, scaling: Scaling, ridge: Array | None = None) -> Whitening:
     """Factorise standard `columns` (n, k), with weights `share` (n, 1) and a diagonal `ridge` (k, 1)."""
-    matrix, length = columns * jnp.sqrt(share), jnp.ones_like(scaling.scale)
+    matrix, length = columns * xp.sqrt(share), xp.ones_like(scaling.scale)
     if ridge is not None:
-        length = jnp.sqrt(1 + ridge)
-        matrix = jnp.concatenate([matrix, jnp.diag(jnp.sqrt(ridge[:, 0]))]) / length.T
-    magnitude = jnp.where(scaling.constant, 0, jnp.abs(scaling.centre) / scaling.scale) / length
+        length = xp.sqrt(1 + ridge)
+        matrix = xp.concatenate([matrix, xp.diag(xp.sqrt(ridge[:, 0]))]) / length.T
+    magnitude = xp.where(scaling.constant, 0, xp.abs(scaling.centre) / scaling.scale) / length
     singular, directions, kept = factorise(matrix, magnitude)
     return Whitening((directions / singular).T / length, directions * singular * length.T, directions.T, kept)
 
@@ -44,15 +44,15 @@ def whiten_wide(columns: Array, share: Array, ridge: Array) -> Whitening:
     The optimum lies in the row space of the free columns, plus that of the others over their ridge: 2 n dimensions.
     """
     free = ridge == 0
-    unit = jnp.where(free, 0, 1 / jnp.sqrt(jnp.where(free, 1, ridge)))
-    spans = [part * jnp.linalg.qr(part * columns.T)[0] for part in (free.astype(unit.dtype), unit)]
-    span, weighted = jnp.hstack(spans), columns * jnp.sqrt(share)
-    matrix = jnp.concatenate([matmul(weighted, span), jnp.sqrt(ridge) * span])
-    length = jnp.maximum(jnp.linalg.norm(matrix, axis=0, keepdims=True), 1)
-    singular, directions, kept = factorise(matrix / length, jnp.zeros_like(length.T))
+    unit = xp.where(free, 0, 1 / xp.sqrt(xp.where(free, 1, ridge)))
+    spans = [part * xp.linalg.qr(part * columns.T)[0] for part in (free.astype(unit.dtype), unit)]
+    span, weighted = xp.hstack(spans), columns * xp.sqrt(share)
+    matrix = xp.concatenate([matmul(weighted, span), xp.sqrt(ridge) * span])
+    length = xp.maximum(xp.linalg.norm(matrix, axis=0, keepdims=True), 1)
+    singular, directions, kept = factorise(matrix / length, xp.zeros_like(length.T))
     to_standard = matmul(span / length, (directions / singular).T)
     from_standard = matmul(matmul(weighted, to_standard).T, weighted) + (ridge * to_standard).T
-    return Whitening(to_standard, from_standard, jnp.zeros_like(to_standard), kept)
+    return Whitening(to_standard, from_standard, xp.zeros_like(to_standard), kept)
 
 
 def factorise(matrix: Array, magnitude: Array) -> tuple[Array, Array, Array]:

@@ -11,7 +11,7 @@ constraint `mean(dual**2) <= 1`.
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 from jax.scipy.linalg import solve_triangular
 
 from jaxreg.arrays import Array
@@ -34,7 +34,7 @@ class Program(NamedTuple):
     soft: Array | None  # 1 on rows whose loss has a quadratic piece
 
     def total(self, values: Array) -> Array:
-        return jnp.expand_dims(total(self.weights * values, self.design.row_axis), self.design.row_axis)
+        return xp.expand_dims(total(self.weights * values, self.design.row_axis), self.design.row_axis)
 
 
 class Iterate(NamedTuple):
@@ -62,10 +62,10 @@ class System:
         self.estimates = objective.rows.family.estimates
         design, weights = program.design, program.weights
         give = point.over / point.headroom + point.under / point.legroom
-        self.stiffness = jnp.where(weights > 0, 1 / (give + point.softness * _or_zero(program.soft)), 0)
+        self.stiffness = xp.where(weights > 0, 1 / (give + point.softness * _or_zero(program.soft)), 0)
 
         matrix = design.gram(weights * self.stiffness)
-        eps = float(jnp.finfo(weights.dtype).eps)
+        eps = float(xp.finfo(weights.dtype).eps)
         level, matrix = diagonal(matrix).max(0), objective.completed(matrix)
         # A penalty holds the fit itself, and may need every digit that QR can give.
         damping = (
@@ -74,29 +74,29 @@ class System:
             else max(DAMPING, 8 * eps)
         )
         # Where no row is yet on the fit, the stiffness that one would have at this gap sets the scale.
-        scale = level if program.soft is not None else jnp.maximum(level, 1e-2 / gap / weights.shape[design.row_axis])
+        scale = level if program.soft is not None else xp.maximum(level, 1e-2 / gap / weights.shape[design.row_axis])
         held = damping * scale[None]
         if exact:
             # A row on the fit is as stiff as the square of its weight, and the lightest must not be swamped.
-            held *= jnp.maximum(jnp.square(evenness(objective)), DAMPING)[None]
+            held = held * xp.maximum(xp.square(evenness(objective)), DAMPING)[None]
             self.factor = _factor_by_qr(
-                objective, design, weights * self.stiffness, jnp.broadcast_to(held, (len(matrix), 1))
+                objective, design, weights * self.stiffness, xp.broadcast_to(held, (len(matrix), 1))
             )
         else:
             self.factor = inverse_factor(matrix + held[None] * identity_like(matrix))
-        inverse = jnp.square(self.factor).sum(0)
+        inverse = xp.square(self.factor).sum(0)
         self.condition = level * inverse.max(0)
         self.clouded = (damping > DAMPING) & (damping * self.condition > 0.2)
 
         self.force = design.transposed_times(weights * point.dual) + _or_zero(pull)
-        self.force -= objective.ridge_gradient(objective.standard(point.coef))
-        self.imbalance = jnp.abs(self.force).max(0)
+        self.force = self.force - objective.ridge_gradient(objective.standard(point.coef))
+        self.imbalance = xp.abs(self.force).max(0)
         if self.estimates:  # the softness is one more coefficient, whose column is the dual
             self.column = point.dual * program.soft
             coupling = design.transposed_times(weights * self.stiffness * self.column)
             self.carried = self._solve(coupling)
             pivot = program.total(self.stiffness * self.column**2) + point.slack / point.softness
-            self.pivot = pivot - jnp.expand_dims((coupling * self.carried).sum(0), design.row_axis)
+            self.pivot = pivot - xp.expand_dims((coupling * self.carried).sum(0), design.row_axis)
 
     def step(self, over_goal: Array, under_goal: Array, softness_goal: Array) -> Iterate:
         """To where each variable times its complement would meet these goals."""
@@ -104,22 +104,22 @@ class System:
         over, under = over_goal / point.headroom, under_goal / point.legroom
         target = point.residual - over + under
         if program.soft is not None:
-            target -= point.softness * program.soft * point.dual
+            target = target - point.softness * program.soft * point.dual
         force = self.force + design.transposed_times(program.weights * self.stiffness * target)
         coef = self._solve(force)
-        softness = jnp.zeros_like(point.softness)
-        slack = jnp.zeros_like(point.slack)
+        softness = xp.zeros_like(point.softness)
+        slack = xp.zeros_like(point.slack)
         if self.estimates:
             need = softness_goal / point.softness - 0.5
-            need += program.total(self.column * (self.column / 2 + self.stiffness * target))
-            softness = (need - jnp.expand_dims((self.carried * force).sum(0), design.row_axis)) / self.pivot
+            need = need + program.total(self.column * (self.column / 2 + self.stiffness * target))
+            softness = (need - xp.expand_dims((self.carried * force).sum(0), design.row_axis)) / self.pivot
             slack = (softness_goal - point.slack * softness) / point.softness - point.slack
-            coef -= self.carried * softness.squeeze(design.row_axis)[None]
-            target -= self.column * softness
-        residual = jnp.where(program.weights > 0, -design.times(coef), 0)
+            coef = coef - self.carried * softness.squeeze(design.row_axis)[None]
+            target = target - self.column * softness
+        residual = xp.where(program.weights > 0, -design.times(coef), 0)
         dual = self.stiffness * (target + residual)
-        over = jnp.where(program.weights > 0, over + point.over * (dual / point.headroom - 1), 0)
-        under = jnp.where(program.weights > 0, under - point.under * (dual / point.legroom + 1), 0)
+        over = xp.where(program.weights > 0, over + point.over * (dual / point.headroom - 1), 0)
+        under = xp.where(program.weights > 0, under - point.under * (dual / point.legroom + 1), 0)
         return Iterate(coef, residual, dual, -dual, dual, over, under, softness, slack)
 
     def _solve(self, right: Array) -> Array:
@@ -128,18 +128,18 @@ class System:
 
 def _factor_by_qr(objective: Objective, design: Design, weights: Array, damping: Array) -> Array:
     assert isinstance(design, SharedDesign)
-    held = damping if objective.pinned is None else jnp.where(objective.pinned, 1, damping)
-    blocks = [design.rows * jnp.sqrt(weights), jnp.diag(jnp.sqrt(held[:, 0]))]
-    identity = jnp.eye(len(held), dtype=held.dtype)
+    held = damping if objective.pinned is None else xp.where(objective.pinned, 1, damping)
+    blocks = [design.rows * xp.sqrt(weights), xp.diag(xp.sqrt(held[:, 0]))]
+    identity = xp.eye(len(held), dtype=held.dtype)
     if objective.l2 is not None:
-        blocks.append(jnp.sqrt(objective.l2) * objective.standard(identity))
-    return solve_triangular(jnp.linalg.qr(jnp.concatenate(blocks), mode="r").T, identity, lower=True)[..., None]
+        blocks.append(xp.sqrt(objective.l2) * objective.standard(identity))
+    return xp.invert_lower(xp.linalg.qr(xp.concatenate(blocks), mode="r").T)[..., None]
 
 
 def evenness(objective: Objective) -> Array:
     """The least weight that counts over the greatest, (B,)."""
     weights, axis = objective.rows.weights, objective.rows.design.row_axis
-    return jnp.where(weights > 0, weights, jnp.inf).min(axis) / weights.max(axis)
+    return xp.where(weights > 0, weights, xp.inf).min(axis) / weights.max(axis)
 
 
 def program_of(objective: Objective) -> Program:
@@ -147,29 +147,29 @@ def program_of(objective: Objective) -> Program:
     box = rows.family.along(axis).box
     assert box is not None
     assert isinstance(rows.design, HeldDesign)
-    soft = None if box.softness is None else jnp.ones((1, 1), rows.y.dtype)
+    soft = None if box.softness is None else xp.ones((1, 1), rows.y.dtype)
     program = Program(rows.design, rows.y, rows.weights, box.low, box.high, soft)
     if objective.l1 is None:
         return program._replace(design=rows.design.with_pairs())
 
     def extend(data: Array, extra: Array) -> Array:
-        data, extra = (jnp.moveaxis(part, axis, 0) for part in (data, jnp.full((1, 1), extra, data.dtype)))
-        data = jnp.broadcast_to(data, (rows.y.shape[axis], data.shape[1]))
-        return jnp.moveaxis(jnp.concatenate([data, jnp.broadcast_to(extra, (len(l1), data.shape[1]))]), 0, axis)
+        data, extra = (xp.moveaxis(part, axis, 0) for part in (data, xp.full((1, 1), extra, data.dtype)))
+        data = xp.broadcast_to(data, (rows.y.shape[axis], data.shape[1]))
+        return xp.moveaxis(xp.concatenate([data, xp.broadcast_to(extra, (len(l1), data.shape[1]))]), 0, axis)
 
     # No column's gradient can exceed the box, so a stronger penalty than that would only slow the start.
     width = (box.high - box.low).squeeze(axis)
-    l1 = jnp.minimum(objective.l1 / width[None], 1e3)
-    weights = jnp.moveaxis(rows.weights, axis, 0)
+    l1 = xp.minimum(objective.l1 / width[None], 1e3)
+    weights = xp.moveaxis(rows.weights, axis, 0)
     members = max(l1.shape[1], weights.shape[1])
-    weights = jnp.concatenate([jnp.broadcast_to(part, (len(part), members)) for part in (weights, l1)])
-    is_data = extend(jnp.ones((1, 1), rows.y.dtype), 0)
+    weights = xp.concatenate([xp.broadcast_to(part, (len(part), members)) for part in (weights, l1)])
+    is_data = extend(xp.ones((1, 1), rows.y.dtype), 0)
     low, high = (
-        jnp.where(is_data > 0, end, sign * (box.high - box.low)) for end, sign in ((box.low, -1), (box.high, 1))
+        xp.where(is_data > 0, end, sign * (box.high - box.low)) for end, sign in ((box.low, -1), (box.high, 1))
     )
     design = rows.design.with_identity().with_pairs()
     return Program(
-        design, extend(rows.y, 0), jnp.moveaxis(weights, 0, axis), low, high, None if soft is None else is_data
+        design, extend(rows.y, 0), xp.moveaxis(weights, 0, axis), low, high, None if soft is None else is_data
     )
 
 

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 from jax import lax
 
 from jaxreg.arrays import Array
@@ -41,22 +41,22 @@ def solve_by_interior_point(
     With `exact`, a tile of one is factorised by QR, which float32 needs on a nearly flat edge.
     """
     program, family = program_of(objective), objective.rows.family
-    axis, limits_of = program.design.row_axis, jnp.finfo(start.dtype)
+    axis, limits_of = program.design.row_axis, xp.finfo(start.dtype)
     linear = program.soft is None and objective.l2 is None
 
     counted = program.weights > 0
     light = LIGHT * program.weights.sum(axis, keepdims=True) / counted.sum(axis, keepdims=True, dtype=start.dtype)
-    barrier = jnp.where(counted, jnp.maximum(light / program.weights, 1), 1)
+    barrier = xp.where(counted, xp.maximum(light / program.weights, 1), 1)
 
-    spread = jnp.expand_dims(response.spread, axis)
+    spread = xp.expand_dims(response.spread, axis)
     force = (program.high - program.low).min(axis, keepdims=True) / 2  # a typical dual
-    force = force if program.soft is None or family.estimates else jnp.minimum(force, spread)
+    force = force if program.soft is None or family.estimates else xp.minimum(force, spread)
     unit = spread * force
     # Ties under a ridge term are resolved only as the gap's square root, and rounding then unbalances the duals.
     tied = exact and objective.l2 is not None and program.soft is None
     balance = limits_of.eps ** (0.45 if tied else 0.55) * force.squeeze(axis)
     # In standard columns, a light row's force is as the root of its weight.
-    balance *= jnp.maximum(jnp.sqrt(evenness(objective)), limits_of.eps**0.3)
+    balance = balance * xp.maximum(xp.sqrt(evenness(objective)), limits_of.eps**0.3)
 
     def gap(point: Iterate) -> Array:
         products = program.total(point.over * point.headroom + point.under * point.legroom)
@@ -67,7 +67,7 @@ def solve_by_interior_point(
         before = gap(point)
         if pull is None:  # while outliers make the iterates huge, so are their rounding errors
             fresh = _residual(program, point.coef)
-            point = point._replace(residual=jnp.where(before > limits_of.eps**0.25 * unit, fresh, point.residual))
+            point = point._replace(residual=xp.where(before > limits_of.eps**0.25 * unit, fresh, point.residual))
         system = System(objective, program, point, before.squeeze(axis), pull, exact)
 
         def turn(_: Array, last: tuple[Iterate, Any, Array]) -> tuple[Iterate, Any, Array]:
@@ -82,45 +82,45 @@ def solve_by_interior_point(
             lengths = _lengths(program, point, step, linear)
             return step, lengths, gap(_moved(point, step, lengths, axis))
 
-        nothing = jnp.zeros_like(before)
-        step, lengths, after = lax.fori_loop(
-            0, 2, turn, (jax.tree.map(jnp.zeros_like, point), (nothing, nothing), nothing)
+        nothing = xp.zeros_like(before)
+        step, lengths, after = xp.fori_loop(
+            0, 2, turn, (jax.tree.map(xp.zeros_like, point), (nothing, nothing), nothing)
         )
         new = _moved(point, step, lengths, axis)
 
         after = after.squeeze(axis)
         value = program.total(new.dual * new.residual).squeeze(axis)
         size, _ = objective.measure(new.coef, step.coef, response)
-        size = jnp.maximum(size, objective.shift(point.coef, step.coef, response) / ROW_SLACK)
+        size = xp.maximum(size, objective.shift(point.coef, step.coef, response) / ROW_SLACK)
         stalled = after > before.squeeze(axis) / 2  # as rounding makes it, where the optimum is not unique
-        exhausted = after <= limits_of.eps * unit.squeeze(axis) * jnp.where(stalled, 4, jnp.full_like(after, 1 / 16))
+        exhausted = after <= limits_of.eps * unit.squeeze(axis) * xp.where(stalled, 4, xp.full_like(after, 1 / 16))
         closed = (after <= GAP * limits.tol * value) & (size <= limits.tol)
-        condition = jnp.where(first, system.condition, state.condition)
+        condition = xp.where(first, system.condition, state.condition)
         # Outside an orthogonal basis, a nearly collinear direction shows only that much of its imbalance.
-        balanced = system.imbalance <= balance * (1 if exact else lax.rsqrt(jnp.maximum(condition, 1)))
+        balanced = system.imbalance <= balance * (1 if exact else xp.rsqrt(xp.maximum(condition, 1)))
         converged = state.running & balanced & (closed | exhausted) & ~system.clouded
-        sound = jnp.isfinite(after + size)
+        sound = xp.isfinite(after + size)
         if pull is not None:  # the rows that are left may be too few to hold the fit
-            sound &= jnp.abs(new.coef - start).max(0) < MAX_STRAY * response.spread
+            sound = sound & (xp.abs(new.coef - start).max(0) < MAX_STRAY * response.spread)
 
         moving = state.running & sound
-        rows_moving = jnp.expand_dims(moving, axis)
+        rows_moving = xp.expand_dims(moving, axis)
         point = Iterate(
-            jnp.where(moving[None], new.coef, point.coef),
-            *(jnp.where(rows_moving, *pair) for pair in zip(new[1:], point[1:], strict=True)),
+            xp.where(moving[None], new.coef, point.coef),
+            *(xp.where(rows_moving, *pair) for pair in zip(new[1:], point[1:], strict=True)),
         )
         usable = sound & (condition <= limits.max_condition)
         running = state.running & usable & ~converged
-        n_steps = state.n_steps + state.running.astype(jnp.int32)
+        n_steps = state.n_steps + state.running.astype(xp.int32)
         return _State(point, running, state.converged | (converged & usable), condition, n_steps)
 
     def unfinished(state: _State) -> Array:
         return state.running.any() & (state.n_steps.max().astype(start.dtype) < limits.max_steps)
 
     point = _first_point(program, start, barrier, response, family.estimates, centred=pull is not None)
-    everyone = jnp.full(point.coef.shape[1], True)
-    state = _State(point, everyone, ~everyone, jnp.ones_like(point.coef[0]), jnp.zeros(len(everyone), jnp.int32))
-    state = lax.while_loop(unfinished, advance, state)
+    everyone = xp.full(point.coef.shape[1], True)
+    state = _State(point, everyone, ~everyone, xp.ones_like(point.coef[0]), xp.zeros(len(everyone), xp.int32))
+    state = xp.while_loop(unfinished, advance, state)
     return _outcome(objective, state, response, limits)
 
 
@@ -129,19 +129,19 @@ def _first_point(
 ) -> Iterate:
     """A dual of zero is feasible. With rows left out, the rest lie evenly on both sides, and the centre is nearer."""
     axis, residual = program.design.row_axis, _residual(program, start)
-    size = program.total(jnp.abs(residual)) / program.weights.sum(axis, keepdims=True)
-    size = jnp.maximum(size, 1e-3 * jnp.expand_dims(response.spread, axis) * int(not centred)) + 0 * program.low
+    size = program.total(xp.abs(residual)) / program.weights.sum(axis, keepdims=True)
+    size = xp.maximum(size, 1e-3 * xp.expand_dims(response.spread, axis) * int(not centred)) + 0 * program.low
     dual = (program.low + program.high) / 2 * int(centred)
-    over, under = (jnp.maximum(sign * residual, 0) + size * barrier for sign in (1, -1))
-    residual, dual, over, under = jnp.broadcast_arrays(residual, dual, over, under)
+    over, under = (xp.maximum(sign * residual, 0) + size * barrier for sign in (1, -1))
+    residual, dual, over, under = xp.broadcast_arrays(residual, dual, over, under)
     size = size.max(axis, keepdims=True)
-    softness, slack = (size, jnp.full_like(size, 0.5)) if estimates else (jnp.ones_like(size), jnp.zeros_like(size))
-    start = jnp.broadcast_to(start, (len(start), size.size))
+    softness, slack = (size, xp.full_like(size, 0.5)) if estimates else (xp.ones_like(size), xp.zeros_like(size))
+    start = xp.broadcast_to(start, (len(start), size.size))
     return Iterate(start, residual, dual, program.high - dual, dual - program.low, over, under, softness, slack)
 
 
 def _residual(program: Program, coef: Array) -> Array:
-    return jnp.where(program.weights == 0, 0, program.y - program.design.times(coef))
+    return xp.where(program.weights == 0, 0, program.y - program.design.times(coef))
 
 
 def _lengths(program: Program, point: Iterate, step: Iterate, linear: bool) -> tuple[Array, Array]:
@@ -149,16 +149,16 @@ def _lengths(program: Program, point: Iterate, step: Iterate, linear: bool) -> t
 
     def steepest(*names: str) -> Array:
         rates = [-getattr(step, name) / getattr(point, name) for name in names]
-        return jnp.fmax(*rates).max(program.design.row_axis, keepdims=True)
+        return xp.fmax(*rates).max(program.design.row_axis, keepdims=True)
 
     primal, dual = steepest("over", "under"), steepest("headroom", "legroom")
     if not linear:
-        primal = dual = jnp.maximum(jnp.maximum(primal, dual), steepest("softness", "slack"))
+        primal = dual = xp.maximum(xp.maximum(primal, dual), steepest("softness", "slack"))
     # After a short step, to go nearly all the way to the boundary would make the next one shorter still.
-    least = max(1 - REACH, float(jnp.finfo(primal.dtype).eps) ** 0.35)
-    rooms = (1 / jnp.maximum(each, 0.5) for each in (primal, dual))
+    least = max(1 - REACH, float(xp.finfo(primal.dtype).eps) ** 0.35)
+    rooms = (1 / xp.maximum(each, 0.5) for each in (primal, dual))
     primal, dual = (
-        jnp.minimum(room * (1 - jnp.maximum(least, (1 - room) / (30 if linear else 5))), 1) for room in rooms
+        xp.minimum(room * (1 - xp.maximum(least, (1 - room) / (30 if linear else 5))), 1) for room in rooms
     )
     return primal, dual
 
@@ -174,10 +174,10 @@ def _outcome(objective: Objective, state: _State, response: Response, limits: Li
     coef, rows, softness = state.point.coef, objective.rows, None
     if objective.l1 is not None:
         scale, _ = objective.scales(coef, response)
-        slight = jnp.where((objective.l1 > 0) & (jnp.abs(coef) <= (limits.tol * scale / 4)[None]), coef, 0)
-        coef -= jnp.where((objective.shift(coef, slight, response) <= ROW_SLACK * limits.tol)[None], slight, 0)
+        slight = xp.where((objective.l1 > 0) & (xp.abs(coef) <= (limits.tol * scale / 4)[None]), coef, 0)
+        coef = coef - xp.where((objective.shift(coef, slight, response) <= ROW_SLACK * limits.tol)[None], slight, 0)
     if rows.family.estimates:
         softness, slack = (part.squeeze(rows.design.row_axis) for part in state.point[-2:])
-        softness = jnp.where(softness < limits.tol * jnp.maximum(slack, 0.1) * response.spread, 0, softness)
+        softness = xp.where(softness < limits.tol * xp.maximum(slack, 0.1) * response.spread, 0, softness)
     value = rows.given(softness).value(coef) + objective.penalty(objective.standard(coef))
-    return Outcome(coef, jnp.zeros_like(coef), value, state.converged, state.n_steps, state.condition, softness)
+    return Outcome(coef, xp.zeros_like(coef), value, state.converged, state.n_steps, state.condition, softness)

@@ -3,7 +3,7 @@
 Refinement takes its residuals from the rows themselves, so the result is as accurate as one by QR.
 """
 
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 from jax import Array, lax
 
 from jaxreg.linalg.products import apply
@@ -18,17 +18,17 @@ MARGIN = 1e4  # refining is cheap, so it goes on until the error is well inside 
 def solve_least_squares(objective: Objective, response: Response, limits: Limits) -> Outcome:
     rows = objective.rows
     gradient = -rows.design.moments(rows.weights, rows.y)
-    inverse, condition = objective.invert_hessian(rows, jnp.zeros_like(gradient))
-    contraction = 16 * jnp.finfo(inverse.dtype).eps * condition
+    inverse, condition = objective.invert_hessian(rows, xp.zeros_like(gradient))
+    contraction = 16 * xp.finfo(inverse.dtype).eps * condition
     sound = condition <= limits.max_condition
 
     def improve(coef: Array, gradient: Array, value: Array) -> tuple[Array, Array, Array]:
         """The minimum and its objective, from any point; and their error as a multiple of the tolerance."""
         step = -apply(inverse, gradient)
-        least = jnp.maximum(value + (gradient * step).sum(0) / 2, 0)
+        least = xp.maximum(value + (gradient * step).sum(0) / 2, 0)
         size, rounding = objective.measure(coef + step, step, response)
-        cancelled = jnp.where(size > 4 * jnp.finfo(size.dtype).eps * rounding, jnp.fmax(value / least, 1), 0)
-        return coef + step, least, contraction * jnp.maximum(size, jnp.minimum(size, 1) ** 2 * cancelled) / limits.tol
+        cancelled = xp.where(size > 4 * xp.finfo(size.dtype).eps * rounding, xp.fmax(value / least, 1), 0)
+        return coef + step, least, contraction * xp.maximum(size, xp.minimum(size, 1) ** 2 * cancelled) / limits.tol
 
     def refine(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         coef, _, _, count = state
@@ -42,8 +42,8 @@ def solve_least_squares(objective: Objective, response: Response, limits: Limits
         _, _, error, count = state
         return (sound & (error > 1 / MARGIN)).any() & (count <= MAX_REFINEMENTS)
 
-    gradient = jnp.broadcast_to(gradient, (len(gradient), max(gradient.shape[1], len(condition))))
-    first = improve(jnp.zeros_like(gradient), gradient, jnp.square(response.magnitude) / 2)
-    coef, value, error, count = lax.while_loop(unfinished, refine, (*first, jnp.int32(1)))
-    converged = sound & (error <= 1) | (sound & (count > MAX_REFINEMENTS) & jnp.isfinite(coef).all(0))
-    return Outcome(coef, jnp.zeros_like(coef), value, converged, jnp.full(len(value), count), condition, None)
+    gradient = xp.broadcast_to(gradient, (len(gradient), max(gradient.shape[1], len(condition))))
+    first = improve(xp.zeros_like(gradient), gradient, xp.square(response.magnitude) / 2)
+    coef, value, error, count = xp.while_loop(unfinished, refine, (*first, xp.int32(1)))
+    converged = sound & (error <= 1) | (sound & (count > MAX_REFINEMENTS) & xp.isfinite(coef).all(0))
+    return Outcome(coef, xp.zeros_like(coef), value, converged, xp.full(len(value), count), condition, None)

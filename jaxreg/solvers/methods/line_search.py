@@ -7,7 +7,7 @@ shortened steps jam in front of it; and down the tail of a loss, whole steps cre
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 from jax import Array, lax
 
 FLAT = 0.05  # The search ends where the slope is this share of the first: Wolfe's strong condition.
@@ -33,18 +33,18 @@ def search(slope: Callable[[Array], Array], first_slope: Array, longest: Array) 
 
     def advance(last: _Bracket) -> _Bracket:
         found = slope(last.length)
-        low, high = jnp.where(found < 0, last.length, last.low), jnp.where(found < 0, last.high, last.length)
-        flat = (jnp.abs(found) <= -FLAT * first_slope) | (low >= longest)
+        low, high = xp.where(found < 0, last.length, last.low), xp.where(found < 0, last.high, last.length)
+        flat = (xp.abs(found) <= -FLAT * first_slope) | (low >= longest)
         # A step may be too long by any number of orders of magnitude, so those are found first.
-        between = jnp.where(high > 4 * low, jnp.sqrt(low) * jnp.sqrt(high), (low + high) / 2)
-        length = jnp.where(low == 0, high * jnp.minimum(high, 0.5), between)
-        length = jnp.where(high == jnp.inf, jnp.minimum(2 * low, longest), length)
-        undefined = jnp.where(found < 0, last.undefined, jnp.isnan(found))
+        between = xp.where(high > 4 * low, xp.sqrt(low) * xp.sqrt(high), (low + high) / 2)
+        length = xp.where(low == 0, high * xp.minimum(high, 0.5), between)
+        length = xp.where(high == xp.inf, xp.minimum(2 * low, longest), length)
+        undefined = xp.where(found < 0, last.undefined, xp.isnan(found))
         spent = (
             (last.n_trials >= MAX_TRIALS) | (length <= low) | (length >= high) | (undefined & (low > TO_EDGE * high))
         )
         return _Bracket(
-            jnp.where(flat, last.length, jnp.where(spent, low, length)),
+            xp.where(flat, last.length, xp.where(spent, low, length)),
             low,
             high,
             undefined,
@@ -52,8 +52,8 @@ def search(slope: Callable[[Array], Array], first_slope: Array, longest: Array) 
             last.n_trials + 1,
         )
 
-    one = jnp.ones_like(first_slope)
+    one = xp.ones_like(first_slope)
     start = _Bracket(
-        jnp.minimum(one, longest), 0 * one, jnp.inf * one, jnp.asarray(False), ~(first_slope < 0), jnp.int32(0)
+        xp.minimum(one, longest), 0 * one, xp.inf * one, xp.asarray(False), ~(first_slope < 0), xp.int32(0)
     )
-    return lax.while_loop(lambda last: ~last.done, advance, start).length
+    return xp.while_loop(lambda last: ~last.done, advance, start).length

@@ -3,7 +3,7 @@
 It never forms the Gram matrix, so it also holds up for polynomials of high degree.
 """
 
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 from jax import lax
 
 from jaxreg.arrays import Array
@@ -20,22 +20,22 @@ def solve_nested(problem: Problem, tol: Array) -> tuple[Array, Array, Array]:
     k = problem.n_coef
     dtype = problem.dtype
     share = problem.weights / problem.weights.sum(1, keepdims=True)
-    response = jnp.broadcast_to((problem.y - problem.offset)[:, None], (size, 1, n))
-    columns = jnp.concatenate([jnp.broadcast_to(problem.design(), (size, k, n)), response], axis=1)
-    columns = jnp.where(share[:, None] == 0, 0, columns * jnp.sqrt(share)[:, None])
+    response = xp.broadcast_to((problem.y - problem.offset)[:, None], (size, 1, n))
+    columns = xp.concatenate([xp.broadcast_to(problem.design(), (size, k, n)), response], axis=1)
+    columns = xp.where(share[:, None] == 0, 0, columns * xp.sqrt(share)[:, None])
     lengths = einsum("bkn,bkn->bk", columns, columns)[:, :k]
     # Each column carries the coefficients that make it from the original ones. The response's end up as minus the fit.
-    recipes = jnp.broadcast_to(jnp.eye(k + 1, k, dtype=dtype), (size, k + 1, k))
+    recipes = xp.broadcast_to(xp.eye(k + 1, k, dtype=dtype), (size, k + 1, k))
 
     def project(state: tuple[Array, Array], j: Array) -> tuple[tuple[Array, Array], tuple[Array, Array, Array]]:
-        column, recipe = (lax.dynamic_index_in_dim(part, j, 1) for part in state)
+        column, recipe = (xp.dynamic_index_in_dim(part, j, 1) for part in state)
         products = einsum("bkn,bn->bk", state[0], column[:, 0])
-        square = lax.dynamic_index_in_dim(products, j, 1)
+        square = xp.dynamic_index_in_dim(products, j, 1)
         factors = (products / square)[..., None]
         columns, recipes = state[0] - factors * column, state[1] - factors * recipe
-        amplification = jnp.sqrt((jnp.square(recipe[:, 0]) * lengths).sum(1) / square[:, 0])
-        return (columns, recipes), (-recipes[:, k], jnp.square(columns[:, k]).sum(1) / 2, amplification)
+        amplification = xp.sqrt((xp.square(recipe[:, 0]) * lengths).sum(1) / square[:, 0])
+        return (columns, recipes), (-recipes[:, k], xp.square(columns[:, k]).sum(1) / 2, amplification)
 
-    _, (coef, objective, amplification) = lax.scan(project, (columns, recipes), jnp.arange(k, dtype=jnp.int32))
-    sound = (MARGIN * jnp.finfo(dtype).eps * amplification <= tol[None]) & jnp.isfinite(objective)
-    return coef, objective, jnp.cumsum(~sound, 0) == 0
+    _, (coef, objective, amplification) = xp.scan(project, (columns, recipes), xp.arange(k, dtype=xp.int32))
+    sound = (MARGIN * xp.finfo(dtype).eps * amplification <= tol[None]) & xp.isfinite(objective)
+    return coef, objective, xp.cumsum(~sound, 0) == 0

@@ -26,7 +26,7 @@ has next to no curvature, so the Hessian's condition is limited here, and the ba
 from typing import Any, NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 from jax import lax
 
 from jaxreg.arrays import Array
@@ -142,8 +142,8 @@ def minimise(
     one may be `searching`: each step that is beyond the model's trust then goes to the minimum along its line.
     """
     rows, dtype = objective.rows, start.dtype
-    eps = float(jnp.finfo(dtype).eps)
-    rough_eps = float(jnp.finfo(jnp.float32).eps)
+    eps = float(xp.finfo(dtype).eps)
+    rough_eps = float(xp.finfo(xp.float32).eps)
     staged = rough is not None and rough is not rows
     convex = not (rows.family.indefinite or objective.problem.firth)
     by_value = rough is None and not (searching and convex)
@@ -159,23 +159,23 @@ def minimise(
 
         first = (gradient * step).sum(0) + objective.penalty_slope(coef, step)
         # A stretched step overshoots in the coefficients that have already converged, so the next is not stretched.
-        longest = jnp.where((turn % 2 == 0) & (convex and not objective.problem.proximal), MAX_STRETCH, 1.0)
-        return step * search(slope, jnp.where(wanted, first, 0)[0], jnp.fmin(longest, rows.longest(coef, step)[0]))
+        longest = xp.where((turn % 2 == 0) & (convex and not objective.problem.proximal), MAX_STRETCH, 1.0)
+        return step * search(slope, xp.where(wanted, first, 0)[0], xp.fmin(longest, rows.longest(coef, step)[0]))
 
     def evaluate(coef: Array, nuisance: Array | None, precise: Array) -> tuple[Array, Array, Array | None]:
         def on(data: Rows, *, valued: bool) -> tuple[Array, Array, Array | None]:
             data = data.given(nuisance).profiled(coef)
-            both = data.value_and_gradient(coef) if valued else (jnp.zeros_like(coef[0]), data.gradient(coef))
+            both = data.value_and_gradient(coef) if valued else (xp.zeros_like(coef[0]), data.gradient(coef))
             return jax.tree.map(lambda part: part.astype(dtype), (*both, data.family.nuisance))
 
         if rough is None or not staged:
             return on(rows, valued=rough is None)
-        return lax.cond(precise, lambda: on(rows, valued=valued), lambda: on(rough, valued=False))
+        return xp.cond(precise, lambda: on(rows, valued=valued), lambda: on(rough, valued=False))
 
     def advance(state: _State) -> _State:
         last = _Progress(*state.progress)
         running, first = last.phase == RUNNING, state.turn == 0
-        precise = jnp.all(~running | (last.ready > 0)) if staged else jnp.asarray(True)
+        precise = xp.all(~running | (last.ready > 0)) if staged else xp.asarray(True)
 
         coef = state.coef + state.step
         standard = objective.standard(coef)
@@ -189,41 +189,41 @@ def minimise(
         if by_value:
             # Losses can be compared only under one nuisance.
             rise = value - last.value + (0 if nuisance is None else rows.given(state.nuisance).value(coef) - loss)
-            better &= (rise <= eps**0.5 * jnp.abs(last.value)) | (last.size < SMALL_STEP)
-        accepted = running & jnp.isfinite(bend + value) & (better | first)
+            better = better & ((rise <= eps**0.5 * xp.abs(last.value)) | (last.size < SMALL_STEP))
+        accepted = running & xp.isfinite(bend + value) & (better | first)
 
         point = Point(coef, standard, gradient, state.step, change, accepted, first, nuisance)
-        model = lax.cond(jnp.any(accepted & (last.stale > 0)), stepper.build, lambda same, _: same, state.model, point)
+        model = xp.cond(xp.any(accepted & (last.stale > 0)), stepper.build, lambda same, _: same, state.model, point)
         step, predicted_bend, model = stepper.propose(model, point)
         stride, rounding = objective.measure(coef + step, step, response)
         shift = objective.shift(coef, step, response)
-        size = jnp.maximum(stride, shift / ROW_SLACK)
+        size = xp.maximum(stride, shift / ROW_SLACK)
 
-        rate = jnp.where(first, 1, jnp.fmin(size / last.size, 1))
+        rate = xp.where(first, 1, xp.fmin(size / last.size, 1))
         verdict = stepper.judge(model, size, rate, limits.tol)
         if searching:
             step = searched(coef, step, gradient, nuisance, accepted & (shift > verdict.trust), state.turn)
         decrease = -(gradient * step).sum(0) - objective.penalty_change(standard, objective.standard(step))
-        decrease += objective.ridge_bend(step) / 2
+        decrease = decrease + objective.ridge_bend(step) / 2
 
         amplification = objective.amplification * verdict.amplification
         at_floor = (stride <= 4 * eps * amplification * rounding) & (verdict.error <= 20 * size)
         if searching:  # A light row may still be on its way, while the others hold only rounding.
-            at_floor &= (shift <= limits.tol) | ((rate > 0.5) & ~first)
+            at_floor = at_floor & ((shift <= limits.tol) | ((rate > 0.5) & ~first))
         # The objective is extrapolated over the last step, which must therefore gain only a small share of it.
-        slight = (decrease <= 1e-4 * jnp.abs(value)) | (size < eps**0.75) | (not valued)
+        slight = (decrease <= 1e-4 * xp.abs(value)) | (size < eps**0.75) | (not valued)
         converged = precise & (shift <= verdict.trust) & (((verdict.error <= limits.tol / 2) & slight) | at_floor)
-        sound = jnp.isfinite(size) & (verdict.condition <= limits.max_condition)
+        sound = xp.isfinite(size) & (verdict.condition <= limits.max_condition)
         if not staged:
             ready = size <= 10 * limits.tol
         else:
             stalled = (stride * rate <= 4 * rough_eps * rounding) | ((rate > 0.7) & (size < SMALL_STEP / 10))
             ready = (last.ready > 0) | (verdict.outlook <= limits.tol / MARGIN) | stalled
         moved = _Progress(
-            phase=jnp.where(sound, converged.astype(dtype) * CONVERGED, STOPPED),
+            phase=xp.where(sound, converged.astype(dtype) * CONVERGED, STOPPED),
             n_steps=last.n_steps + 1,
-            value=jnp.where(
-                converged, jnp.maximum(value - decrease + predicted_bend / 2, jnp.minimum(value, 0)), value
+            value=xp.where(
+                converged, xp.maximum(value - decrease + predicted_bend / 2, xp.minimum(value, 0)), value
             ),
             decrease=decrease,
             size=size,
@@ -233,42 +233,42 @@ def minimise(
         )
 
         # A refused step shrinks to where the slope would vanish if it changed linearly.
-        shrink = last.decrease / (jnp.maximum(bend, 2 * (rise + last.decrease)) if by_value else bend)
+        shrink = last.decrease / (xp.maximum(bend, 2 * (rise + last.decrease)) if by_value else bend)
         blind = 0.1 if rows.family.eta_range == ANY else 0.4  # past an edge, a step is seldom far too long
-        shrink = jnp.where(jnp.isfinite(bend + value), jnp.fmin(jnp.maximum(shrink, 0.1), 0.5), blind)
+        shrink = xp.where(xp.isfinite(bend + value), xp.fmin(xp.maximum(shrink, 0.1), 0.5), blind)
         refused = last._replace(
-            phase=jnp.where(first, STOPPED, last.phase),
+            phase=xp.where(first, STOPPED, last.phase),
             n_steps=last.n_steps + 1,
             decrease=shrink * last.decrease,
             size=shrink * last.size,
-            stale=jnp.ones_like(shrink),
+            stale=xp.ones_like(shrink),
         )
-        progress = jnp.where(accepted[None], _pack(moved, dtype), _pack(refused, dtype))
+        progress = xp.where(accepted[None], _pack(moved, dtype), _pack(refused, dtype))
         return _State(
-            coef=jnp.where(accepted[None], coef, state.coef),
-            step=jnp.where(accepted[None], step, jnp.where(running, shrink, 1)[None] * state.step),
-            gradient=jnp.where(accepted[None], gradient, state.gradient),
-            nuisance=jax.tree.map(lambda new, old: jnp.where(accepted, new, old), nuisance, state.nuisance),
-            progress=jnp.where(running[None], progress, state.progress),
+            coef=xp.where(accepted[None], coef, state.coef),
+            step=xp.where(accepted[None], step, xp.where(running, shrink, 1)[None] * state.step),
+            gradient=xp.where(accepted[None], gradient, state.gradient),
+            nuisance=jax.tree.map(lambda new, old: xp.where(accepted, new, old), nuisance, state.nuisance),
+            progress=xp.where(running[None], progress, state.progress),
             model=model,
             turn=state.turn + 1,
         )
 
     def unfinished(state: _State) -> Array:
-        return jnp.any(_Progress(*state.progress).phase == RUNNING) & (state.turn < limits.max_steps)
+        return xp.any(_Progress(*state.progress).phase == RUNNING) & (state.turn < limits.max_steps)
 
-    zero, nothing = jnp.zeros(start.shape[1], dtype), jnp.zeros_like(start)
+    zero, nothing = xp.zeros(start.shape[1], dtype), xp.zeros_like(start)
     model, unbuilt = stepper.first_model(start)
     progress = _Progress(*[zero] * len(_Progress._fields))._replace(stale=zero + int(unbuilt))
     nuisance = None if rows.family.nuisance is None else zero + rows.family.nuisance.astype(dtype)
-    state = _State(start, nothing, nothing, nuisance, _pack(progress, dtype), model, jnp.zeros((), dtype))
-    state = lax.while_loop(unfinished, advance, state)
+    state = _State(start, nothing, nothing, nuisance, _pack(progress, dtype), model, xp.zeros((), dtype))
+    state = xp.while_loop(unfinished, advance, state)
 
     end = _Progress(*state.progress)
     converged = end.phase == CONVERGED
-    coef = state.coef + jnp.where(converged[None], state.step, 0)
-    return Outcome(coef, state.step, end.value, converged, end.n_steps.astype(jnp.int32), end.condition, state.nuisance)
+    coef = state.coef + xp.where(converged[None], state.step, 0)
+    return Outcome(coef, state.step, end.value, converged, end.n_steps.astype(xp.int32), end.condition, state.nuisance)
 
 
 def _pack(progress: _Progress, dtype: Any) -> Array:
-    return jnp.stack([field.astype(dtype) for field in jnp.broadcast_arrays(*progress)])
+    return xp.stack([field.astype(dtype) for field in xp.broadcast_arrays(*progress)])

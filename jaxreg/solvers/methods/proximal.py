@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 from jax import Array, lax
 
 from jaxreg.linalg.inverse import diagonal
@@ -51,11 +51,10 @@ class ProximalStepper(NamedTuple):
         k, members = start.shape
         dtype = self.rows.y.dtype
         width = 1 if self.pooled else members
-        shape = jax.eval_shape(self.rows.curvatures, start).shape if self.matrix_free else (k, k, width)
-        zero = jnp.zeros(members, start.dtype)
-        twins = jnp.full((k, width), self.matrix_free and self._minds_twins(start))
-        hessian, norm = jnp.zeros(shape, dtype), jnp.zeros(width, dtype)
-        return Quadratic(hessian, norm, zero, zero, zero, zero, zero + 1, twins), True
+        hessian = xp.zeros_like(self.rows.curvatures(start)) if self.matrix_free else xp.zeros((k, k, width), dtype)
+        zero = xp.zeros(members, start.dtype)
+        twins = xp.full((k, width), self.matrix_free and self._minds_twins(start))
+        return Quadratic(hessian, xp.zeros(width, dtype), zero, zero, zero, zero, zero + 1, twins), True
 
     def build(self, model: Quadratic, point: Point) -> Quadratic:
         rows = self.rows.given(point.nuisance)
@@ -64,55 +63,55 @@ class ProximalStepper(NamedTuple):
         shares = rows.curvatures(point.coef)
         totals = rows.per_row(shares).sum(axis)
         used, divisor = (
-            lax.broadcast_to_rank(jnp.expand_dims(part, axis), shares.ndim)
+            xp.broadcast_to_rank(xp.expand_dims(part, axis), shares.ndim)
             for part in (point.wanted & (totals > 0), totals)
         )
-        shares = jnp.where(used, shares / divisor, 0)
+        shares = xp.where(used, shares / divisor, 0)
         if self.pooled:
             shares = shares.sum(-1, keepdims=True) / point.wanted.sum(dtype=shares.dtype)
         hessian = shares if self.matrix_free else rows.gram(shares)
 
         def power_step(_: Array, vector: Array) -> Array:
-            return self._times(hessian, vector / jnp.sqrt(jnp.square(vector).sum(0, keepdims=True)))
+            return self._times(hessian, vector / xp.sqrt(xp.square(vector).sum(0, keepdims=True)))
 
         generic = generic_vector(k, shares.dtype)
-        vector = lax.fori_loop(0, POWER_STEPS, power_step, jnp.broadcast_to(generic, (k, len(model.norm))))
+        vector = xp.fori_loop(0, POWER_STEPS, power_step, xp.broadcast_to(generic, (k, len(model.norm))))
         stiffness = totals.astype(model.stiffness.dtype)
-        norm = 1.1 * jnp.sqrt(jnp.square(vector).sum(0))
+        norm = 1.1 * xp.sqrt(xp.square(vector).sum(0))
         if self._minds_twins(point.coef) and not self.matrix_free:
             model = model._replace(twins=_twins(hessian))
-        return model._replace(hessian=hessian, norm=norm, stiffness=stiffness, bend=jnp.zeros_like(stiffness))
+        return model._replace(hessian=hessian, norm=norm, stiffness=stiffness, bend=xp.zeros_like(stiffness))
 
     def propose(self, model: Quadratic, point: Point) -> Proposal:
         if self.pooled:  # Barzilai and Borwein's rule: match the curvature seen along the last step
             bend = (point.change * point.step).sum(0)
             seen = point.wanted & (model.bend > 0) & (bend > 0)
-            model = model._replace(stiffness=model.stiffness * jnp.where(seen, jnp.clip(bend / model.bend, 0.5, 2), 1))
+            model = model._replace(stiffness=model.stiffness * xp.where(seen, xp.clip(bend / model.bend, 0.5, 2), 1))
         before = self._residual(point.coef, point.gradient)
-        eps = jnp.finfo(before.dtype).eps
+        eps = xp.finfo(before.dtype).eps
         lipschitz = model.stiffness * model.norm.astype(before.dtype)
-        rounding = 4 * eps * (lipschitz[None] * jnp.abs(point.coef) + jnp.abs(point.gradient)).max(0)
+        rounding = 4 * eps * (lipschitz[None] * xp.abs(point.coef) + xp.abs(point.gradient)).max(0)
         # Among collinear columns the optimum is not unique, and to chase rounding errors would be to drift.
         noisy = model.condition > (eps**-0.6 if self.objective.problem.groups else 1 / eps)
         # Between near copies the objective is so flat that a long way to go leaves only a trace in the residual.
         flat = (model.twins & (point.coef != 0)).any(0)
-        floor = jnp.where(flat, TWIN_ROUNDING * rounding, jnp.where(noisy, rounding, 0))
+        floor = xp.where(flat, TWIN_ROUNDING * rounding, xp.where(noisy, rounding, 0))
         wanted = point.wanted & (before > floor)
 
-        step = self._descend(model, point, jnp.where(wanted, before, 0), lipschitz)
+        step = self._descend(model, point, xp.where(wanted, before, 0), lipschitz)
         condition = model.condition
         if self.exact:
-            step, condition = lax.cond(wanted[0], lambda: self._finish(model, point, step), lambda: (step, condition))
+            step, condition = xp.cond(wanted[0], lambda: self._finish(model, point, step), lambda: (step, condition))
 
-        change, length = self._change(model, step), jnp.abs(step).max(0)
-        bend, gain = (change * step).sum(0), jnp.fmax(model.gain, length / before)
-        gain = jnp.where(flat, jnp.fmax(gain, 1 / (self._least_ridge + eps * lipschitz)), gain)
-        solved = self._residual(point.coef + step, point.gradient + change) <= jnp.maximum(
+        change, length = self._change(model, step), xp.abs(step).max(0)
+        bend, gain = (change * step).sum(0), xp.fmax(model.gain, length / before)
+        gain = xp.where(flat, xp.fmax(gain, 1 / (self._least_ridge + eps * lipschitz)), gain)
+        solved = self._residual(point.coef + step, point.gradient + change) <= xp.maximum(
             before / 2, rounding if self.exact else 0
         )
-        doubt = jnp.where(
+        doubt = xp.where(
             wanted,
-            jnp.where(solved, SAFETY * (jnp.ones_like(gain) if self.exact else gain * before / length), jnp.inf),
+            xp.where(solved, SAFETY * (xp.ones_like(gain) if self.exact else gain * before / length), xp.inf),
             1,
         )
         model = model._replace(bend=bend, gain=gain, doubt=doubt, condition=condition)
@@ -123,30 +122,30 @@ class ProximalStepper(NamedTuple):
         stale = (size > (0 if self.exact else 1e-2)) & (not family.quadratic)
         error = size * model.doubt
         if not (family.quadratic or family.steady):  # the model's Hessian may be only a stand-in
-            error *= jnp.maximum(rate / (1 - jnp.minimum(rate, 0.9)), 1)
-        amplification = jnp.sqrt(jnp.where(model.condition < jnp.inf, model.condition, 1))
+            error = error * xp.maximum(rate / (1 - xp.minimum(rate, 0.9)), 1)
+        amplification = xp.sqrt(xp.where(model.condition < xp.inf, model.condition, 1))
         return Verdict(error, error * rate, stale, model.condition, amplification=amplification)
 
     def _minds_twins(self, coef: Array) -> bool:
         """An exact step needs no such care, and float32 leaves no residual too small to see."""
-        return not self.exact and coef.dtype == jnp.float64
+        return not self.exact and coef.dtype == xp.float64
 
     @property
     def _least_ridge(self) -> Array | float:
         l2 = self.objective.l2
-        return 0.0 if l2 is None else jnp.where(intercepts(self.objective.problem), jnp.inf, l2).min(0)
+        return 0.0 if l2 is None else xp.where(intercepts(self.objective.problem), xp.inf, l2).min(0)
 
     def _residual(self, coef: Array, gradient: Array) -> Array:
         return self.objective.term.residual(coef, gradient).max(0)
 
     def _descend(self, model: Quadratic, point: Point, residual: Array, lipschitz: Array) -> Array:
         """The step by FISTA, found in units of the `residual` and the Hessian's norm so that float32 can hold it."""
-        unit = jnp.where(residual > 0, residual, jnp.inf)[None]
+        unit = xp.where(residual > 0, residual, xp.inf)[None]
         dtype = model.norm.dtype
         prox = self.objective.term.prox(point.coef, point.gradient, unit, lipschitz[None], dtype)
-        goal, zero = 1e-3 if self.exact else 0.1, jnp.zeros(point.coef.shape, dtype)
+        goal, zero = 1e-3 if self.exact else 0.1, xp.zeros(point.coef.shape, dtype)
         found = accelerate(lambda step: self._times(model.hessian, step) / model.norm[None], prox, zero, goal)
-        return jnp.where(unit < jnp.inf, prox.to_step(found), 0)
+        return xp.where(unit < xp.inf, prox.to_step(found), 0)
 
     def _finish(self, model: Quadratic, point: Point, step: Array) -> tuple[Array, Array]:
         def block(columns: Array) -> Array:
@@ -169,8 +168,8 @@ class ProximalStepper(NamedTuple):
 
 def _twins(hessian: Array) -> Array:
     """The columns (k, B) that a float32 `hessian` can hardly tell from some other."""
-    lengths = jnp.sqrt(diagonal(hessian))
-    return (jnp.abs(hessian) > (1 - 1e-5) * lengths[:, None] * lengths[None]).sum(0) > 1
+    lengths = xp.sqrt(diagonal(hessian))
+    return (xp.abs(hessian) > (1 - 1e-5) * lengths[:, None] * lengths[None]).sum(0) > 1
 
 
 def accelerate(hessian_times: Callable[[Array], Array], prox: Prox, zero: Array, goal: Array | float) -> Array:
@@ -182,11 +181,11 @@ def accelerate(hessian_times: Callable[[Array], Array], prox: Prox, zero: Array,
         return new, new + (age / (age + 3))[None] * (new - step), age + 1
 
     def check(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        step, lead, age = lax.fori_loop(0, STEPS_PER_CHECK - 1, advance, state[:3])
+        step, lead, age = xp.fori_loop(0, STEPS_PER_CHECK - 1, advance, state[:3])
         new = prox.apply(lead - hessian_times(lead), lead)
-        age = jnp.where(((new - lead) * (new - step)).sum(0) < 0, 0, age)  # restart if momentum leads uphill
-        unfinished = (jnp.abs((new - lead) * prox.stiffness) > goal).any()
+        age = xp.where(((new - lead) * (new - step)).sum(0) < 0, 0, age)  # restart if momentum leads uphill
+        unfinished = (xp.abs((new - lead) * prox.stiffness) > goal).any()
         return new, new + (age / (age + 3))[None] * (new - step), age + 1, unfinished, state[4] + 1
 
-    state: tuple[Array, ...] = (zero, zero, zero[0], jnp.asarray(True), jnp.int32(0))
-    return lax.while_loop(lambda state: state[3] & (state[4] < MAX_CHECKS), check, state)[0]
+    state: tuple[Array, ...] = (zero, zero, zero[0], xp.asarray(True), xp.int32(0))
+    return xp.while_loop(lambda state: state[3] & (state[4] < MAX_CHECKS), check, state)[0]

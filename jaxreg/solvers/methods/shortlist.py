@@ -9,7 +9,7 @@ import dataclasses
 import math
 from typing import ClassVar, NamedTuple
 
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 from jax import lax
 
 from jaxreg.arrays import Array, pytree
@@ -58,15 +58,15 @@ def solve_by_shortlist(
     residual = rows.y - rows.eta(smoothed.coef)
     # In a direction that m rows hold, their lengths go as m**-0.5, and the smoothed fit's error as m**-0.75.
     lengths = rough.design.row_lengths()
-    doubt = lengths * jnp.sqrt(lengths)
-    distance = jnp.where(rows.weights > 0, jnp.abs(residual).astype(jnp.float32) / doubt, jnp.inf)
-    nearness, near = lax.top_k(-jnp.moveaxis(distance, axis, 1), size)
+    doubt = lengths * xp.sqrt(lengths)
+    distance = xp.where(rows.weights > 0, xp.abs(residual).astype(xp.float32) / doubt, xp.inf)
+    nearness, near = xp.top_k(-xp.moveaxis(distance, axis, 1), size)
 
     def shortlisted(values: Array) -> Array:
-        return jnp.take_along_axis(jnp.moveaxis(values, axis, 1), near, 1, mode="promise_in_bounds")
+        return xp.take_along_axis(xp.moveaxis(values, axis, 1), near, 1, mode="promise_in_bounds")
 
     design, weights = rows.design.take(near), shortlisted(rows.weights)
-    dual = jnp.where(residual > 0, box.high, box.low)
+    dual = xp.where(residual > 0, box.high, box.low)
     pull = rows.design.transposed_times(rows.weights * dual) - design.transposed_times(weights * shortlisted(dual))
     few = Rows(rows.family, design, shortlisted(rows.y), weights, rows.offset)
     outcome = solve_by_interior_point(
@@ -75,15 +75,15 @@ def solve_by_shortlist(
 
     eta = rows.eta(outcome.coef)
     loss = rows.each("loss", eta)
-    far = distance >= jnp.expand_dims(-nearness.min(1), axis)
+    far = distance >= xp.expand_dims(-nearness.min(1), axis)
     value = (rows.weights * loss).sum(axis) + objective.penalty(objective.standard(outcome.coef))
     crossed = far & (dual * (rows.y - eta) < 0)
-    unforeseen = jnp.where(crossed, rows.weights * jnp.abs(rows.y - eta), 0).sum(axis)
+    unforeseen = xp.where(crossed, rows.weights * xp.abs(rows.y - eta), 0).sum(axis)
     # An outlier's loss must not hide a row that has crossed.
-    typical = (rows.weights * jnp.minimum(loss, jnp.expand_dims(response.spread, axis))).sum(axis)
+    typical = (rows.weights * xp.minimum(loss, xp.expand_dims(response.spread, axis))).sum(axis)
     return outcome._replace(
         objective=value,
-        converged=outcome.converged & (unforeseen <= 16 * jnp.finfo(value.dtype).eps * typical),
+        converged=outcome.converged & (unforeseen <= 16 * xp.finfo(value.dtype).eps * typical),
         n_steps=smoothed.n_steps + outcome.n_steps,
     )
 
@@ -102,14 +102,14 @@ class _Smoothed(Family):
         raise NotImplementedError("only its slopes are used")
 
     def slope(self, eta: Array, y: Array) -> Array:
-        u = jnp.clip((eta - y) * (1 / self.nuisance), -1, 1)
+        u = xp.clip((eta - y) * (1 / self.nuisance), -1, 1)
         return u * (0.75 - 0.25 * u * u) + (0.5 - self.tau)
 
     def curvature(self, eta: Array, y: Array) -> Array:
         # The floor keeps a column that has no row in the band, such as a rare dummy, from stepping far past its rows.
-        size = jnp.abs(eta - y) * (1 / self.nuisance)
-        floor = FAR_CURVATURE * jnp.where(eta < y, self.tau, 1 - self.tau) / (1 + size)
-        return jnp.maximum(0.75 * (1 - size * size), floor) * (1 / self.nuisance)
+        size = xp.abs(eta - y) * (1 / self.nuisance)
+        floor = FAR_CURVATURE * xp.where(eta < y, self.tau, 1 - self.tau) / (1 + size)
+        return xp.maximum(0.75 * (1 - size * size), floor) * (1 / self.nuisance)
 
     @property
     def estimates(self) -> bool:
@@ -120,12 +120,12 @@ class _Smoothed(Family):
 
         def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             width, _, count = state
-            factor = jnp.clip(self.share / average((jnp.abs(eta - y) < width).astype(eta.dtype)), 1 / 16, 4)
-            error = jnp.maximum(factor, 1 / factor)
-            return jnp.where(error > 1.4, width * factor, width), (error > 3).any(), count + 1
+            factor = xp.clip(self.share / average((xp.abs(eta - y) < width).astype(eta.dtype)), 1 / 16, 4)
+            error = xp.maximum(factor, 1 / factor)
+            return xp.where(error > 1.4, width * factor, width), (error > 3).any(), count + 1
 
-        state = (self.nuisance, jnp.asarray(True), jnp.int32(0))
-        return lax.while_loop(lambda state: state[1] & (state[2] < 4), advance, state)[0]
+        state = (self.nuisance, xp.asarray(True), xp.int32(0))
+        return xp.while_loop(lambda state: state[1] & (state[2] < 4), advance, state)[0]
 
 
 class _UntilNear(NamedTuple):
@@ -146,18 +146,18 @@ class _UntilNear(NamedTuple):
 
     def judge(self, model: tuple[Inverse, Array, Array], size: Array, rate: Array, tol: Array) -> Verdict:
         inverse, bend, width = model
-        error = jnp.where(2 * bend <= NEAR_ENOUGH**2 * width, jnp.zeros_like(size), jnp.inf)
-        return Verdict(error, error, jnp.full(size.shape, True), inverse.condition)
+        error = xp.where(2 * bend <= NEAR_ENOUGH**2 * width, xp.zeros_like(size), xp.inf)
+        return Verdict(error, error, xp.full(size.shape, True), inverse.condition)
 
 
 def _smooth(objective: Objective, rough: Rows, start: Array, response: Response, limits: Limits) -> Outcome:
     box, k, n = rough.family.box, len(start), rough.y.shape[rough.design.row_axis]
     assert box is not None
-    share = jnp.clip(1.5 * jnp.minimum(box.high, -box.low), 2.5 * k / n, band_size(n, k) / n)
-    width = jnp.broadcast_to(response.spread.astype(share.dtype) * share, start.shape[1:])
+    share = xp.clip(1.5 * xp.minimum(box.high, -box.low), 2.5 * k / n, band_size(n, k) / n)
+    width = xp.broadcast_to(response.spread.astype(share.dtype) * share, start.shape[1:])
     rows = rough.replace(family=_Smoothed(box.high, share, width))
     stepper = _UntilNear(NewtonStepper(objective, rows), share.astype(start.dtype))
-    limits = Limits(limits.tol, jnp.minimum(limits.max_steps, MAX_SMOOTHING_STEPS), math.inf)
+    limits = Limits(limits.tol, xp.minimum(limits.max_steps, MAX_SMOOTHING_STEPS), math.inf)
     # This fit is only a start, so no row's shift need be small.
     smoothed = dataclasses.replace(objective, rows=rows, row_length=0.0)
     return minimise(smoothed, stepper, start, response, limits, rows, valued=False)

@@ -7,7 +7,7 @@ is safe because moving eta by `d` then changes a row's curvature by a factor of 
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 from jax import Array
 
 from jaxreg.linalg.products import apply, total
@@ -47,16 +47,16 @@ class NewtonStepper(NamedTuple):
     joint: bool = False  # whether steps allow for how a number that the family estimates will follow them
 
     def first_model(self, start: Array) -> tuple[Inverse, bool]:
-        ones = jnp.ones_like(start[0])
+        ones = xp.ones_like(start[0])
         guess = self.reuse and self.reuse.guess
         matrix = (
-            jnp.eye(len(start), dtype=ones.dtype)[..., None] / (ones if guess is None else guess * ones)[None, None]
+            xp.eye(len(start), dtype=ones.dtype)[..., None] / (ones if guess is None else guess * ones)[None, None]
         )
-        return Inverse(matrix.astype(self.rows.y.dtype), ones, *[jnp.inf * ones] * 3), guess is None
+        return Inverse(matrix.astype(self.rows.y.dtype), ones, *[xp.inf * ones] * 3), guess is None
 
     def build(self, model: Inverse, point: Point) -> Inverse:
         matrix, condition = self.objective.invert_hessian(self.rows.given(point.nuisance), point.coef)
-        return model._replace(matrix=matrix, condition=condition, drift=jnp.zeros_like(model.drift))
+        return model._replace(matrix=matrix, condition=condition, drift=xp.zeros_like(model.drift))
 
     def propose(self, model: Inverse, point: Point) -> Proposal:
         objective = self.objective
@@ -65,52 +65,47 @@ class NewtonStepper(NamedTuple):
         if self.joint:
             step = self._on_the_profile(model.matrix, point, step)
         if self.reach is not None:
-            step *= jnp.minimum(self.reach / jnp.linalg.norm(step, axis=0, keepdims=True), 1)
+            step = step * xp.minimum(self.reach / xp.linalg.norm(step, axis=0, keepdims=True), 1)
         bend = -total(gradient * step, 0)  # a plain sum would work the step out again, one number at a time
         if self.reuse is None:
             return Proposal(step, bend, model)
 
         # From the null model, Newton's step gets the slopes about right, but ignores that spreading eta out
         # moves the mean. Correcting the intercept for that saves a step or two.
-        step = shift_intercept(step, jnp.where(point.first, -self.reuse.skew * bend / 2, 0))
-        length, last_length = (jnp.sqrt(jnp.square(each).sum(0)) for each in (step, point.step))
-        seen = jnp.where(model.lag < jnp.inf, length / last_length / model.lag, jnp.inf)
-        sensitivity = jnp.where(model.sensitivity < jnp.inf, jnp.fmax(seen, model.sensitivity / 2), seen)
+        step = shift_intercept(step, xp.where(point.first, -self.reuse.skew * bend / 2, 0))
+        length, last_length = (xp.sqrt(xp.square(each).sum(0)) for each in (step, point.step))
+        seen = xp.where(model.lag < xp.inf, length / last_length / model.lag, xp.inf)
+        sensitivity = xp.where(model.sensitivity < xp.inf, xp.fmax(seen, model.sensitivity / 2), seen)
         return Proposal(step, bend, Inverse(*model[:2], model.drift + length, model.drift + length / 2, sensitivity))
 
     def _on_the_profile(self, inverse: Array, point: Point, step: Array) -> Array:
         """The profile's Hessian is this one less a term of rank one, which Sherman and Morrison's formula takes in."""
-
-        def gradients(nuisance: Array) -> tuple[Array, Array]:
-            rows = self.rows.given(nuisance)
-            return rows.gradient(point.coef), rows.nuisance_gradient(point.coef)
-
-        coupling, curvature = jax.jvp(gradients, (point.nuisance,), (jnp.ones_like(point.nuisance),))[1]
+        coupling, curvature = self.rows.given(point.nuisance).nuisance_hessian(point.coef)
         carried = apply(inverse, coupling)
-        pivot = jnp.maximum(curvature - (coupling * carried).sum(0), 1e-6 * curvature)
+        pivot = xp.maximum(curvature - (coupling * carried).sum(0), 1e-6 * curvature)
         correction = carried * ((coupling * step).sum(0) / pivot)[None]
-        return step + jnp.where(((point.nuisance > 0) & (pivot > 0))[None] & jnp.isfinite(correction), correction, 0)
+        return step + xp.where(((point.nuisance > 0) & (pivot > 0))[None] & xp.isfinite(correction), correction, 0)
 
     def judge(self, model: Inverse, size: Array, rate: Array, tol: Array) -> Verdict:
         if self.reuse is None:
             # Firth's Hessian is only a stand-in, so a slow direction may hide behind a fast one.
             least = 15 if self.objective.problem.firth else 0.1
-            error = size * jnp.maximum(2 * rate / (1 - jnp.minimum(rate, 0.9)), least)
+            error = size * xp.maximum(2 * rate / (1 - xp.minimum(rate, 0.9)), least)
             stale = (size > SMALL_STEP) | (rate > 0.3) | (not self.thrifty)
-            return Verdict(error, size * rate * jnp.maximum(2 * rate, 0.1), stale, model.condition)
+            return Verdict(error, size * rate * xp.maximum(2 * rate, 0.1), stale, model.condition)
 
         bound = self.reuse.row_length
-        rounding = 16 * float(jnp.finfo(self.rows.y.dtype).eps) * model.condition
-        likely = jnp.fmin(model.sensitivity, bound / SAFETY**2)
-        safe = jnp.fmin(jnp.maximum(SAFETY * model.sensitivity, bound / MAX_OPTIMISM), bound)
+        rounding = 16 * float(xp.finfo(self.rows.y.dtype).eps) * model.condition
+        likely = xp.fmin(model.sensitivity, bound / SAFETY**2)
+        safe = xp.fmin(xp.maximum(SAFETY * model.sensitivity, bound / MAX_OPTIMISM), bound)
         holds = bound * model.drift <= MAX_DRIFT
-        contraction = jnp.minimum(safe * model.lag + rounding, 0.9)
-        error = jnp.where(holds, size * contraction / (1 - contraction), jnp.inf)
+        contraction = xp.minimum(safe * model.lag + rounding, 0.9)
+        error = xp.where(holds, size * contraction / (1 - contraction), xp.inf)
         kept_rate = likely * model.drift + rounding
-        outlook = jnp.where(holds, size * (likely * model.lag + rounding) * (safe * model.drift + rounding), jnp.inf)
+        outlook = xp.where(holds, size * (likely * model.lag + rounding) * (safe * model.drift + rounding), xp.inf)
         slow = (
-            jnp.maximum(kept_rate, jnp.where(model.lag > model.drift / 1.5, rate, 0))
+            xp.maximum(kept_rate, xp.where(model.lag > model.drift / 1.5, rate, 0))
             > min(RATE_PER_COLUMN * len(model.matrix), 0.4)
         ) & (outlook * kept_rate > tol)
         # The kept Hessian may overstate a row's curvature, and so understate its shift, by the drift's exponential.
-        return Verdict(error, outlook, ~holds | slow, model.condition, jnp.exp(-bound * model.drift) / 2)
+        return Verdict(error, outlook, ~holds | slow, model.condition, xp.exp(-bound * model.drift) / 2)

@@ -6,7 +6,7 @@ difference. Summed so, it needs one Gram matrix a pair, and never computes `1 - 
 
 import dataclasses
 
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 import numpy as np
 from jax import lax
 
@@ -41,28 +41,28 @@ class ClassRows(Rows):
 
     def gram_block(self, curvatures: Array, columns: Array) -> Array:
         assert isinstance(self.design, SharedDesign)
-        classes, columns = jnp.divmod(columns, self.design.n_columns)
+        classes, columns = xp.divmod(columns, self.design.n_columns)
         rows = self.design.rows[:, columns]
         weighted = rows * curvatures[classes, :, 0].T
-        own = jnp.where(classes[:, None] == classes[None], matmul(weighted.T, rows), 0)
-        anchored = jnp.where(
+        own = xp.where(classes[:, None] == classes[None], matmul(weighted.T, rows), 0)
+        anchored = xp.where(
             (columns[:, None] == columns[None]) & self.centred[columns], self._anchor(curvatures)[0], 0
         )
         return own - matmul((weighted * _reciprocal(curvatures.sum(0))).T, weighted) + anchored / len(curvatures)
 
     def normalised(self, coef: Array) -> Array:
         by_class = self._by_class(coef)
-        return (by_class - jnp.where(self.centred[None], by_class.mean(0, keepdims=True), 0)).reshape(len(coef), -1)
+        return (by_class - xp.where(self.centred[None], by_class.mean(0, keepdims=True), 0)).reshape(len(coef), -1)
 
     def _contrasts(self, eta: Array, move: Array) -> tuple[Array, Array]:
         likeliest = eta.argmax(0)[None]
-        return eta - jnp.take_along_axis(eta, likeliest, 0), move - jnp.take_along_axis(move, likeliest, 0)
+        return eta - xp.take_along_axis(eta, likeliest, 0), move - xp.take_along_axis(move, likeliest, 0)
 
     def _curvatures(self, eta: Array, clipped: Array | None) -> Array:
         chances = self.family.mean(eta)
         if self.floored:
             floor = LINEAR_CURVATURE / (1 + self.each("loss", eta))
-            chances = jnp.where(indicators(self.y, len(eta)), jnp.fmax(chances, floor[None]), chances)
+            chances = xp.where(indicators(self.y, len(eta)), xp.fmax(chances, floor[None]), chances)
         return self._weighted(chances)
 
     def _gram(self, curvatures: Array) -> Array:
@@ -70,19 +70,19 @@ class ClassRows(Rows):
         k = self.design.n_columns
         n_classes = len(curvatures)
         scale = _reciprocal(fold("add", curvatures))[0]
-        grams = lax.map(lambda pair: self.design.gram(curvatures[pair[0]] * scale * curvatures[pair[1]]), pairs)
+        grams = xp.map(lambda pair: self.design.gram(curvatures[pair[0]] * scale * curvatures[pair[1]]), pairs)
         slot = np.zeros((n_classes, n_classes), np.int32)
         slot[tuple(pairs.T)] = slot[tuple(pairs.T[::-1])] = np.arange(len(pairs))
         own = einsum("pc,pijb->cijb", abs(incidence), grams)
-        blocks = jnp.where(np.eye(n_classes, dtype=bool)[..., None, None, None], own[None], -grams[slot])
+        blocks = xp.where(np.eye(n_classes, dtype=bool)[..., None, None, None], own[None], -grams[slot])
         # No step is asked for along a centred column's sum, so any curvature there serves to make the matrix regular.
         level = diagonal(own.mean(0)).max(0)
         centred = self.centred if len(level) > 1 else self.centred.all(1, keepdims=True)  # a tile may pool its Hessian
-        anchor = jnp.where(centred, level[None] / n_classes, 0)
-        blocks += (jnp.eye(k, dtype=blocks.dtype)[..., None] * anchor[None])[None, None]
+        anchor = xp.where(centred, level[None] / n_classes, 0)
+        blocks = blocks + (xp.eye(k, dtype=blocks.dtype)[..., None] * anchor[None])[None, None]
         matrix = blocks.transpose(0, 2, 1, 3, 4).reshape(n_classes * k, n_classes * k, -1)
         # Where some margins have run off, rounding could leave no step by which to prove separation.
-        return matrix + identity_like(matrix) * (8 * jnp.finfo(level.dtype).eps * level)[None, None]
+        return matrix + identity_like(matrix) * (8 * xp.finfo(level.dtype).eps * level)[None, None]
 
     def _anchor(self, curvatures: Array) -> Array:
         return self.per_row(curvatures).sum(self.design.row_axis) / len(curvatures)
@@ -98,12 +98,12 @@ class ClassRows(Rows):
         return coef.reshape(self.family.n_predictors, -1, coef.shape[1])
 
     def _times(self, coef: Array) -> Array:
-        return lax.map(self.design.times, self._by_class(coef))
+        return xp.map(self.design.times, self._by_class(coef))
 
     def _transposed_times(self, values: Array) -> Array:
-        products = lax.map(self.design.transposed_times, values)
+        products = xp.map(self.design.transposed_times, values)
         return products.reshape(-1, products.shape[-1])
 
 
 def _reciprocal(values: Array) -> Array:
-    return jnp.where(values == 0, 0, 1 / values)
+    return xp.where(values == 0, 0, 1 / values)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 
 from jaxreg.arrays import Array
 from jaxreg.linalg.inverse import invert, log_determinant, with_unit_diagonal
@@ -20,14 +20,14 @@ class FirthRows(Rows):
 
     def gradient(self, coef: Array) -> Array:
         def term(rows: Rows, eta: Array, trials: Array) -> Array:
-            halves = rows.replace(y=jnp.full_like(rows.y, 0.5)).each("slope", eta)
+            halves = rows.replace(y=xp.full_like(rows.y, 0.5)).each("slope", eta)
             return rows.design.transposed_times(rows._weighted(rows.each("slope", eta)) + trials * halves)
 
         return self._sum_with_trials(coef, term)
 
     def value(self, coef: Array) -> Array:
         # Measured from the greatest information that the design can have, the penalty does not depend on units.
-        quarter = jnp.full((1, 1), 0.25, self.y.dtype)
+        quarter = xp.full((1, 1), 0.25, self.y.dtype)
         greatest = self._sum(coef, lambda rows, _: rows.gram(rows._weighted(quarter)))
         # A column whose information has underflowed must not pass for one that was dropped.
         dropped = with_unit_diagonal(greatest) - greatest
@@ -47,9 +47,9 @@ class FirthRows(Rows):
         """Far down its tail, a row of high leverage would leave no information by which to steer back."""
 
         def term(rows: Rows, _: Array, trials: Array) -> Array:
-            return (trials * jnp.square(rows.design.times(step))).sum(rows.design.row_axis)
+            return (trials * xp.square(rows.design.times(step))).sum(rows.design.row_axis)
 
-        return MAX_MOVE * jnp.sqrt(self.strength / self._sum_with_trials(coef, term))
+        return MAX_MOVE * xp.sqrt(self.strength / self._sum_with_trials(coef, term))
 
     def _sum_with_trials(self, coef: Array, function: Callable[[Rows, Array, Array], Array]) -> Array:
         """Add up `function(rows, eta, trials)`, where `trials` are the weights of the extra ones."""
@@ -58,6 +58,6 @@ class FirthRows(Rows):
 
         def term(rows: Rows, eta: Array) -> Array:
             leverages = rows._curvatures(eta, None) * rows.design.forms(inverse)
-            return function(rows, eta, jnp.expand_dims(strength, rows.design.row_axis) * leverages)
+            return function(rows, eta, xp.expand_dims(strength, rows.design.row_axis) * leverages)
 
         return self._sum(coef, term)

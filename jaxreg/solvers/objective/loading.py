@@ -1,6 +1,6 @@
 """From a problem's arrays to the kind of `Rows` that its model needs."""
 
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 
 from jaxreg.arrays import Array
 from jaxreg.linalg.designs import Design
@@ -16,8 +16,8 @@ def load_rows(problem: Problem, design: Design, blanked: Array | None = None) ->
     spoilt = (rows.weights < 0) | (~(sound if blanked is None else sound & ~blanked) & (rows.weights != 0))
     # The NaN goes in whichever array is the members' own already.
     if rows.weights.shape == spoilt.shape:
-        return rows.replace(weights=jnp.where(spoilt, jnp.nan, rows.weights))
-    return rows.replace(y=jnp.where(spoilt, jnp.nan, rows.y))
+        return rows.replace(weights=xp.where(spoilt, xp.nan, rows.weights))
+    return rows.replace(y=xp.where(spoilt, xp.nan, rows.y))
 
 
 def harmless_rows(problem: Problem, design: Design, counted: Array | None = None) -> tuple[Rows, Array]:
@@ -27,14 +27,14 @@ def harmless_rows(problem: Problem, design: Design, counted: Array | None = None
     """
     family, axis = problem.family, design.row_axis
     supported = family.along(1).in_support(problem.y)
-    offset = problem.offset if family.n_predictors == 1 else jnp.moveaxis(problem.offset, 2, 0)
-    sound = supported & (jnp.isfinite(offset) if offset.ndim == 2 else jnp.isfinite(offset).all(0))
-    y = jnp.where(supported, problem.y, family.typical_mean)
-    offset = jnp.where(jnp.isfinite(offset), offset, 0)
+    offset = problem.offset if family.n_predictors == 1 else xp.moveaxis(problem.offset, 2, 0)
+    sound = supported & (xp.isfinite(offset) if offset.ndim == 2 else xp.isfinite(offset).all(0))
+    y = xp.where(supported, problem.y, family.typical_mean)
+    offset = xp.where(xp.isfinite(offset), offset, 0)
     y, weights, offset, sound = (part.mT if axis == 0 else part for part in (y, problem.weights, offset, sound))
-    weights = weights if counted is None else jnp.where(counted, weights, 0)
-    total = jnp.abs(problem.weights.sum(1) if counted is None else weights.sum(axis))
-    weights *= jnp.expand_dims(1 / total, axis)
+    weights = weights if counted is None else xp.where(counted, weights, 0)
+    total = xp.abs(problem.weights.sum(1) if counted is None else weights.sum(axis))
+    weights = weights * xp.expand_dims(1 / total, axis)
 
     if family.n_predictors > 1:
         return ClassRows(family, design, y, weights, offset, _centred(problem)), sound
@@ -47,9 +47,9 @@ def _centred(problem: Problem) -> Array:
     """The columns (k, B) on which no lasso term or bound tells the classes' sum."""
     k = problem.n_columns
     # Without a proximal term, one value stands for all columns, since a wide design is rotated into fewer of them.
-    free = jnp.full((1, k if problem.proximal else 1), True)
+    free = xp.full((1, k if problem.proximal else 1), True)
     if problem.l1 is not None:
-        free &= problem.l1[:, :k] == 0
+        free = free & (problem.l1[:, :k] == 0)
     for bound in problem.bounds or ():
-        free &= jnp.isinf(bound[:, :k])
+        free = free & xp.isinf(bound[:, :k])
     return free.T

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 import numpy as np
 from jax import lax
 
@@ -33,7 +33,7 @@ class Objective:
     @property
     def term(self) -> Separable | Grouped:
         """The penalty, as a proximal method needs it."""
-        none = jnp.zeros((1, 1), self.problem.dtype)
+        none = xp.zeros((1, 1), self.problem.dtype)
         l1, l2 = (none if strength is None else strength for strength in (self.l1, self.l2))
         groups = self.problem.groups
         return Separable(l1, l2, self.bounds) if groups is None else Grouped(l1, np.array(groups, np.int32))
@@ -43,14 +43,14 @@ class Objective:
 
     def penalty_change(self, standard: Array, move: Array) -> Array:
         """How much the penalty grows from `standard` to `standard + move`."""
-        changes = [] if self.l1 is None else [self.l1 * (jnp.abs(standard + move) - jnp.abs(standard))]
+        changes = [] if self.l1 is None else [self.l1 * (xp.abs(standard + move) - xp.abs(standard))]
         if isinstance(term := self.term, Grouped):
             changes = [term.change(standard, move)]
-        changes += [] if self.l2 is None else [self.l2 * move * (standard + move / 2)]
-        return sum(changes[1:], changes[0]).sum(0) if changes else jnp.zeros(move.shape[1], move.dtype)
+        changes = changes + ([] if self.l2 is None else [self.l2 * move * (standard + move / 2)])
+        return sum(changes[1:], changes[0]).sum(0) if changes else xp.zeros(move.shape[1], move.dtype)
 
     def penalty(self, standard: Array) -> Array:
-        return self.penalty_change(jnp.zeros_like(standard), standard)
+        return self.penalty_change(xp.zeros_like(standard), standard)
 
     def penalty_slope(self, coef: Array, step: Array) -> Array:
         """The penalty's slope along `step` at `coef`."""
@@ -61,17 +61,17 @@ class Objective:
 
     def better(self, coef: Array, other: Array) -> Array:
         """Whichever has the lower objective, for a tile of one."""
-        both = jnp.hstack([coef, other])
+        both = xp.hstack([coef, other])
         values = self.rows.value(both) + self.penalty(self.standard(both))
-        return jnp.where((values[1] < values[0]) | jnp.isnan(values[0]), other, coef)
+        return xp.where((values[1] < values[0]) | xp.isnan(values[0]), other, coef)
 
     def ridge_bend(self, step: Array) -> Array | float:
         """The change in the ridge term's gradient over `step`, times the step."""
-        return 0.0 if self.l2 is None else (self.l2 * jnp.square(self.standard(step))).sum(0)
+        return 0.0 if self.l2 is None else (self.l2 * xp.square(self.standard(step))).sum(0)
 
     def ridge_gradient(self, standard: Array) -> Array:
         if self.l2 is None:
-            return jnp.zeros((1, 1), standard.dtype)
+            return xp.zeros((1, 1), standard.dtype)
         return self.l2 * standard if self.rotation is None else self.rotation.transposed_times(self.l2 * standard)
 
     def completed(self, hessian: Array) -> Array:
@@ -79,16 +79,16 @@ class Objective:
         level = diagonal(hessian).max(0)
         if self.l2 is not None:
             ridge = identity_like(self.l2) * self.l2[None] if self.rotation is None else self.rotation.gram(self.l2)
-            hessian += ridge.astype(hessian.dtype)
+            hessian = hessian + ridge.astype(hessian.dtype)
         if self.pinned is not None:
-            hessian += identity_like(hessian) * jnp.where(self.pinned, jnp.where(level > 0, level, 1)[None], 0)[None]
+            hessian = hessian + identity_like(hessian) * xp.where(self.pinned, xp.where(level > 0, level, 1)[None], 0)[None]
         return hessian
 
     def condition(self, hessian: Array, inverse: Array) -> Array:
         """An estimate (B,). It is infinite where rows are so far down a tail that their slopes may have underflowed."""
-        limits, weakest = jnp.finfo(inverse.dtype), jnp.abs(diagonal(inverse)).max(0)
+        limits, weakest = xp.finfo(inverse.dtype), xp.abs(diagonal(inverse)).max(0)
         tailed = math.isfinite(self.rows.family.functions.asymptotes[0])
-        return jnp.where((weakest > limits.eps / limits.tiny) & tailed, jnp.inf, diagonal(hessian).max(0) * weakest)
+        return xp.where((weakest > limits.eps / limits.tiny) & tailed, xp.inf, diagonal(hessian).max(0) * weakest)
 
     def invert_hessian(self, rows: Rows, coef: Array) -> tuple[Array, Array]:
         """The inverse (k, k, B), in the dtype of `rows`, and an estimate (B,) of the condition number."""
@@ -103,28 +103,28 @@ class Objective:
 
         # The true Hessian converges faster where it is soundly positive. As a loop, the two tries compile once.
         def unsound(condition: Array) -> Array:
-            return ~((condition > 0) & (condition < float(jnp.finfo(rows.y.dtype).eps) ** -0.4))
+            return ~((condition > 0) & (condition < float(xp.finfo(rows.y.dtype).eps) ** -0.4))
 
         def unfinished(state: tuple[Array, Array, Array]) -> Array:
             _, condition, tries = state
-            return (tries == 0) | ((tries == 1) & (unsound(condition) & jnp.isfinite(coef[0])).any())
+            return (tries == 0) | ((tries == 1) & (unsound(condition) & xp.isfinite(coef[0])).any())
 
-        state = (jnp.zeros((len(coef), *coef.shape), rows.y.dtype), jnp.ones_like(coef[0]), jnp.int32(0))
-        return lax.while_loop(unfinished, lambda state: (*attempt(unsound(state[1])), state[2] + 1), state)[:2]
+        state = (xp.zeros((len(coef), *coef.shape), rows.y.dtype), xp.ones_like(coef[0]), xp.int32(0))
+        return xp.while_loop(unfinished, lambda state: (*attempt(unsound(state[1])), state[2] + 1), state)[:2]
 
     def scales(self, coef: Array, response: Response) -> tuple[Array, Array]:
         """What accuracy is relative to, mostly the largest standard coefficient; and what rounding is relative to."""
-        limits = jnp.finfo(coef.dtype)
-        slopes = jnp.where(intercepts(self.problem), 0, self.standard(coef))
+        limits = xp.finfo(coef.dtype)
+        slopes = xp.where(intercepts(self.problem), 0, self.standard(coef))
         reach = _largest(coef) + response.magnitude + limits.tiny / limits.eps**2
-        return jnp.maximum(_largest(slopes), jnp.maximum(1e-3 * response.spread, limits.eps * reach)), reach
+        return xp.maximum(_largest(slopes), xp.maximum(1e-3 * response.spread, limits.eps * reach)), reach
 
     def measure(self, coef: Array, step: Array, response: Response) -> tuple[Array, Array]:
         """The size of a `step` to `coef`, relative to the largest standard coefficient; and that of `coef` itself."""
         scale, reach = self.scales(coef, response)
         size = _largest(self.standard(step)) / scale
         if self.rotation is not None:  # the huge coefficients of near-collinear columns must not hide a step
-            size = jnp.maximum(size, _largest(step) / reach)
+            size = xp.maximum(size, _largest(step) / reach)
         return size, reach / scale
 
     def shift(self, coef: Array, step: Array, response: Response) -> Array:
@@ -134,12 +134,12 @@ class Objective:
         """
         family = self.rows.family
         if family.quadratic:
-            return jnp.zeros_like(step[0])
-        unit = response.magnitude if family.robust else jnp.minimum(response.magnitude, 1)
-        unit = jnp.where(unit > 0, unit, 1)
+            return xp.zeros_like(step[0])
+        unit = response.magnitude if family.robust else xp.minimum(response.magnitude, 1)
+        unit = xp.where(unit > 0, unit, 1)
         if self.row_length is None or family.edges:
             return self.rows.shift(coef, step, unit)
-        return self.row_length * jnp.sqrt(jnp.square(step).sum(0)) / unit
+        return self.row_length * xp.sqrt(xp.square(step).sum(0)) / unit
 
 
 def intercepts(problem: Problem) -> Array:
@@ -161,8 +161,8 @@ def standard_bounds(problem: Problem, scaling: Scaling) -> tuple[Array, Array] |
         return None
     low, high = (bound.T * problem.per_class(scaling.scale) for bound in problem.bounds)
     constant = problem.per_class(scaling.constant)
-    nearest = jnp.clip(jnp.zeros_like(low), low, high)
-    return jnp.where(constant, nearest, low), jnp.where(constant, nearest, high)
+    nearest = xp.clip(xp.zeros_like(low), low, high)
+    return xp.where(constant, nearest, low), xp.where(constant, nearest, high)
 
 
 def onto_bounds(problem: Problem, scaling: Scaling, coef: Array) -> Array:
@@ -172,29 +172,29 @@ def onto_bounds(problem: Problem, scaling: Scaling, coef: Array) -> Array:
     low, high = (bound.T for bound in problem.bounds)
     if (n_classes := problem.family.n_predictors) > 1:  # an unpenalised column's sum is as near to 0 as they allow
         own, below, above = (part.reshape(n_classes, problem.n_columns, -1) for part in (coef, low, high))
-        shift = jnp.clip(-own.mean(0), (below - own).max(0), (above - own).min(0))
-        coef += jnp.where(problem.l1 is None or problem.l1.T == 0, problem.per_class(shift), 0)
+        shift = xp.clip(-own.mean(0), (below - own).max(0), (above - own).min(0))
+        coef = coef + xp.where(problem.l1 is None or problem.l1.T == 0, problem.per_class(shift), 0)
     scale = problem.per_class(scaling.scale)
-    rounding = 16 * jnp.finfo(coef.dtype).eps * _largest(jnp.where(intercepts(problem), 0, coef * scale))[None] / scale
-    return jnp.where(coef <= low + rounding, low, jnp.where(coef >= high - rounding, high, coef))
+    rounding = 16 * xp.finfo(coef.dtype).eps * _largest(xp.where(intercepts(problem), 0, coef * scale))[None] / scale
+    return xp.where(coef <= low + rounding, low, xp.where(coef >= high - rounding, high, coef))
 
 
 def unpenalised(problem: Problem, l1: Array | None, l2: Array | None) -> Array:
     """A mask (k, B)."""
-    return sum((part for part in (l1, l2) if part is not None), jnp.zeros((problem.n_coef, 1), problem.dtype)) == 0
+    return sum((part for part in (l1, l2) if part is not None), xp.zeros((problem.n_coef, 1), problem.dtype)) == 0
 
 
 def cold_start(problem: Problem, scaling: Scaling, response: Response) -> Array:
     """Standard coefficients (k, B), of which only the intercepts are not zero, unless bounds say so."""
-    intercept = jnp.repeat(jnp.atleast_2d(response.intercept), problem.n_columns, 0)
-    return _feasible(problem, scaling, jnp.where(intercepts(problem), intercept, 0))
+    intercept = xp.repeat(xp.atleast_2d(response.intercept), problem.n_columns, 0)
+    return _feasible(problem, scaling, xp.where(intercepts(problem), intercept, 0))
 
 
 def warm_start(problem: Problem, scaling: Scaling, response: Response) -> Array:
     """The start that was asked for, in standard coefficients, and the cold one where that is NaN."""
     start = with_level(problem, scaling.from_user(problem.start.T), -response.level)
-    given = jnp.isfinite(start) & ~problem.per_class(scaling.constant)
-    return jnp.where(given, _feasible(problem, scaling, start), cold_start(problem, scaling, response))
+    given = xp.isfinite(start) & ~problem.per_class(scaling.constant)
+    return xp.where(given, _feasible(problem, scaling, start), cold_start(problem, scaling, response))
 
 
 def with_level(problem: Problem, coef: Array, level: Array) -> Array:
@@ -204,8 +204,8 @@ def with_level(problem: Problem, coef: Array, level: Array) -> Array:
 
 def _feasible(problem: Problem, scaling: Scaling, standard: Array) -> Array:
     bounds = standard_bounds(problem, scaling)
-    return standard if bounds is None else jnp.clip(standard, *bounds)
+    return standard if bounds is None else xp.clip(standard, *bounds)
 
 
 def _largest(values: Array) -> Array:
-    return jnp.abs(values).max(0)
+    return xp.abs(values).max(0)

@@ -6,14 +6,15 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 from jax import lax
 
-from jaxreg.arrays import Array, T
+from jaxreg.arrays import Array, T, replaced
 from jaxreg.linalg.blocks import Block, count_blocks, sum_blocks
 from jaxreg.linalg.designs import Design, SharedDesign
 from jaxreg.linalg.products import inner, matmul
 from jaxreg.models.families.base import LINEAR_CURVATURE, Family
+from jaxreg.models.families.evaluation import evaluate
 
 LEAST_CURVATURE = 0.02  # of its mean over y, where a row's curvature is clipped
 TAIL_LEEWAY = 0.01  # A row far down a tail may move by this share of its distance, and stay as far down.
@@ -35,11 +36,11 @@ class Rows:
     """Whether a row on a straight stretch of its loss has some curvature all the same, so that a step exists."""
 
     def replace(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
+        return replaced(self, **changes)
 
     def in_float32(self, design: Design) -> Self:
         parts = {name: getattr(self, name) for name in ("family", "y", "weights", "offset")}
-        return self.replace(design=design, **jax.tree.map(lambda leaf: leaf.astype(jnp.float32), parts))
+        return self.replace(design=design, **jax.tree.map(lambda leaf: leaf.astype(xp.float32), parts))
 
     def given(self, nuisance: Array | None) -> Self:
         return self if nuisance is None else self.replace(family=self.family.given(nuisance.astype(self.y.dtype)))
@@ -59,13 +60,19 @@ class Rows:
         eta = self._times(coef.astype(self.y.dtype)) + self.offset
         if self.usable is None:
             return eta
-        return jnp.where(lax.broadcast_to_rank(self.usable, eta.ndim), eta, self.family.typical_eta(eta.dtype))
+        return xp.where(xp.broadcast_to_rank(self.usable, eta.ndim), eta, self.family.typical_eta(eta.dtype))
 
     def gradient(self, coef: Array) -> Array:
         return self._sum(coef, lambda rows, eta: rows._gradient(eta))
 
     def nuisance_gradient(self, coef: Array) -> Array:
         return self._weighted(self.each("nuisance_slope", self.eta(coef))).sum(self.design.row_axis)
+
+    def nuisance_hessian(self, coef: Array) -> tuple[Array, Array]:
+        """Differentiate `gradient` and `nuisance_gradient` in the nuisance."""
+        eta = self.eta(coef)
+        coupling, curvature = (self._weighted(self.each(name, eta)) for name in ("coupling", "nuisance_curvature"))
+        return self._transposed_times(coupling), curvature.sum(self.design.row_axis)
 
     def value(self, coef: Array) -> Array:
         return self._sum(coef, lambda rows, eta: rows._value(eta))
@@ -88,7 +95,7 @@ class Rows:
 
     def curvatures(self, coef: Array) -> Array:
         """The rows' weights in a Hessian that is not indefinite."""
-        return self._curvatures(self.eta(coef), jnp.full(1, True) if self.family.indefinite else None)
+        return self._curvatures(self.eta(coef), xp.full(1, True) if self.family.indefinite else None)
 
     def per_row(self, curvatures: Array) -> Array:
         """One weight for each row."""
@@ -114,7 +121,7 @@ class Rows:
         """Weighted means (B,) of values that are finite on every row."""
         axis = self.design.row_axis
         if axis == 0 and self.weights.shape[1] > 1 and all(each.shape[1] == 1 for each in values):
-            return list(matmul(jnp.hstack(values).T, self.weights))
+            return list(matmul(xp.hstack(values).T, self.weights))
         return [inner(self.weights, each, axis) for each in values]
 
     def shift(self, coef: Array, step: Array, unit: Array) -> Array:
@@ -124,32 +131,34 @@ class Rows:
             self._contrasts(self.eta(coef), self._times(step.astype(self.y.dtype))),
         )
         if edges := self.family.edges:
-            room = functools.reduce(jnp.minimum, (jnp.abs(eta - edge) for edge in edges))
+            room = functools.reduce(xp.minimum, (xp.abs(eta - edge) for edge in edges))
         else:
-            distance = jnp.abs(eta - self.y if self.family.robust else eta)
-            room = lax.broadcast_to_rank(jnp.expand_dims(unit, axis), eta.ndim) + TAIL_LEEWAY * distance
-        shifts = jnp.where(lax.broadcast_to_rank(self.weights, eta.ndim) == 0, 0, jnp.abs(move) / room)
+            distance = xp.abs(eta - self.y if self.family.robust else eta)
+            room = xp.broadcast_to_rank(xp.expand_dims(unit, axis), eta.ndim) + TAIL_LEEWAY * distance
+        shifts = xp.where(xp.broadcast_to_rank(self.weights, eta.ndim) == 0, 0, xp.abs(move) / room)
         return shifts.reshape(-1, *shifts.shape[-2:]).max((0, 1 + axis)).astype(coef.dtype)
 
     def longest(self, coef: Array, step: Array) -> Array:
         """The greatest multiple (B,) of a `step` that is safe to take."""
-        return jnp.full_like(step[0], jnp.inf)
+        return xp.full_like(step[0], xp.inf)
 
     def reaches_edge(self, coef: Array) -> Array:
         """Whether any row's mean is on or beyond the edge of its range. An infinite loss there keeps a row off it."""
         low, high = self.family.eta_range
         axis = self.design.row_axis
-        eta = jnp.where(self.weights == 0, jnp.nan, self.eta(coef))
-        margin = max(8 * float(jnp.finfo(eta.dtype).eps) ** 0.65, 1e-7) * jnp.nanmax(jnp.abs(eta), axis, keepdims=True)
+        eta = xp.where(self.weights == 0, xp.nan, self.eta(coef))
+        margin = max(8 * float(xp.finfo(eta.dtype).eps) ** 0.65, 1e-7) * xp.nanmax(xp.abs(eta), axis, keepdims=True)
         below, above = eta <= low + margin, eta >= high - margin
-        unbarred = jnp.isfinite(self.each("loss", jnp.where(below, jnp.full_like(eta, low), high)))
+        unbarred = xp.isfinite(self.each("loss", xp.where(below, xp.full_like(eta, low), high)))
         return ((below | above) & unbarred).any(axis)
 
     def each(self, method: str, eta: Array) -> Array:
         """An elementwise method of the family, on every row."""
         axis, family = self.design.row_axis, self.family
+        if xp.eager:
+            return evaluate(family.along(axis), method, eta, self.y)
         if self.y.shape == eta.shape or any(len(leaf) > 1 for leaf in jax.tree.leaves(family)):
-            return getattr(family.along(axis), method)(*jnp.broadcast_arrays(eta, self.y))
+            return getattr(family.along(axis), method)(*xp.broadcast_arrays(eta, self.y))
         # Unlike broadcasting, this computes what depends on y alone only once.
         function = getattr(jax.tree.map(lambda leaf: leaf[0], family), method)
         return jax.vmap(function, (1 - axis, None), 1 - axis)(eta, self.y.squeeze(1 - axis))
@@ -173,11 +182,11 @@ class Rows:
     def _curvatures(self, eta: Array, clipped: Array | None) -> Array:
         curvatures = self.each("curvature", eta)
         if self.floored and not self.family.indefinite:
-            curvatures = jnp.fmax(curvatures, LINEAR_CURVATURE * self.each("secant_curvature", eta))
+            curvatures = xp.fmax(curvatures, LINEAR_CURVATURE * self.each("secant_curvature", eta))
         if clipped is not None:
-            least = LEAST_CURVATURE * self.replace(y=self.family.mean(eta)).each("curvature", eta)
-            curvatures = jnp.maximum(
-                curvatures, jnp.where(jnp.expand_dims(clipped, self.design.row_axis), least, -jnp.inf)
+            least = LEAST_CURVATURE * self.replace(y=evaluate(self.family.along(self.design.row_axis), "mean", eta)).each("curvature", eta)
+            curvatures = xp.maximum(
+                curvatures, xp.where(xp.expand_dims(clipped, self.design.row_axis), least, -xp.inf)
             )
         return self._weighted(curvatures)
 
@@ -185,10 +194,10 @@ class Rows:
         return self.design.gram(curvatures)
 
     def _weighted(self, values: Array) -> Array:
-        weights = lax.broadcast_to_rank(self.weights, values.ndim)
+        weights = xp.broadcast_to_rank(self.weights, values.ndim)
         if self.usable is None:
-            return jnp.where(weights == 0, 0, weights * values)
-        return weights * jnp.where(lax.broadcast_to_rank(self.usable, values.ndim), values, 0)
+            return xp.weighted(weights, values)
+        return weights * xp.where(xp.broadcast_to_rank(self.usable, values.ndim), values, 0)
 
     def _sum(self, coef: Array, function: Callable[[Self, Array], T], width: int = 0) -> T:
         """Add up `function(rows, eta)` over the rows, on long data in blocks."""
@@ -202,7 +211,7 @@ class Rows:
             parts = {name: getattr(self, name) for name in ("y", "weights", "offset", "usable")}
             parts = jax.tree.map(lambda part: block.of(part, axis - 2), parts)
             weights = parts["weights"] if self.stride is None else parts["weights"] * self.stride.astype(self.y.dtype)
-            parts["weights"] = jnp.where(jnp.expand_dims(block.fresh, 1 - axis), weights, 0)
+            parts["weights"] = block.once(weights, axis)
             rows = self.replace(design=self.design.block(block), **parts)
             return function(rows, rows.eta(coef))
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 from jax.typing import DTypeLike
@@ -30,48 +30,48 @@ class Separable(NamedTuple):
 
     def residual(self, coef: Array, gradient: Array) -> Array:
         """How steeply the objective falls along each coefficient: zero exactly at the minimum."""
-        return jnp.abs(self.steepest(coef, gradient))
+        return xp.abs(self.steepest(coef, gradient))
 
     def steepest(self, coef: Array, gradient: Array) -> Array:
         """The least subgradient: the `residual`, with its sign."""
         up, down = self._slopes(coef, gradient + self.l2 * coef)
-        return jnp.minimum(up, 0) - jnp.minimum(down, 0)
+        return xp.minimum(up, 0) - xp.minimum(down, 0)
 
     def slope(self, coef: Array, move: Array) -> Array:
         """The penalty's slope along a `move`, in shares (k, B)."""
-        return (self.l1 * jnp.sign(jnp.where(coef == 0, move, coef)) + self.l2 * coef) * move
+        return (self.l1 * xp.sign(xp.where(coef == 0, move, coef)) + self.l2 * coef) * move
 
     def confined(self, coef: Array, slope: Array, goal: Array) -> Array:
         """As near to `goal` as `coef` gets without passing a kink or a bound, or leaving one against its `slope`."""
-        goal = jnp.where(self.stopped(coef) & ((goal - coef) * slope >= 0), coef, goal)
-        goal = jnp.where((self.l1 > 0) & (goal * coef < 0), 0, goal)
-        return goal if self.bounds is None else jnp.clip(goal, *self.bounds)
+        goal = xp.where(self.stopped(coef) & ((goal - coef) * slope >= 0), coef, goal)
+        goal = xp.where((self.l1 > 0) & (goal * coef < 0), 0, goal)
+        return goal if self.bounds is None else xp.clip(goal, *self.bounds)
 
     def prox(self, origin: Array, gradient: Array, unit: Array, lipschitz: Array, dtype: DTypeLike) -> Prox:
         """For steps from `origin`, where the loss has `gradient`, in units of `unit / lipschitz`."""
-        sign = jnp.sign(origin)
-        length = jnp.where(unit < jnp.inf, unit / lipschitz, 0)
+        sign = xp.sign(origin)
+        length = xp.where(unit < xp.inf, unit / lipschitz, 0)
         slope = gradient + self.l2 * origin + self.l1 * sign
-        stops = [jnp.zeros_like(origin), *(self.bounds or ())]
+        stops = [xp.zeros_like(origin), *(self.bounds or ())]
         parts = (
             (slope - self.l1 * (1 + sign)) / unit,
             (slope + self.l1 * (1 - sign)) / unit,
             1 + self.l2 / lipschitz,
             *(
-                jnp.where(length > 0, (stop - origin) / length, far)
+                xp.where(length > 0, (stop - origin) / length, far)
                 for stop, far in zip(stops, (1, -1, 1), strict=False)
             ),
         )
-        left, right, stiffness, *marks = (jnp.broadcast_to(part, origin.shape).astype(dtype) for part in parts)
+        left, right, stiffness, *marks = (xp.broadcast_to(part, origin.shape).astype(dtype) for part in parts)
 
         def apply(target: Array, _: Array) -> Array:
-            step = jnp.clip(marks[0], (target - right) / stiffness, (target - left) / stiffness)
-            return step if self.bounds is None else jnp.clip(step, *marks[1:])
+            step = xp.clip(marks[0], (target - right) / stiffness, (target - left) / stiffness)
+            return step if self.bounds is None else xp.clip(step, *marks[1:])
 
         def to_step(found: Array) -> Array:
             step = found.astype(origin.dtype) * length
             for stop, mark in zip(stops, marks, strict=True):
-                step = jnp.where(found == mark, stop - origin, step)
+                step = xp.where(found == mark, stop - origin, step)
             return step
 
         return Prox(apply, stiffness, to_step)
@@ -82,30 +82,30 @@ class Separable(NamedTuple):
         It has no more active columns than rows. So on wide data only that many, and a margin, take part.
         Also returns an estimate of the active columns' condition number, which is infinite if they are collinear.
         """
-        gradient += self.l2 * coef
-        excess = -jnp.minimum(*self._slopes(coef, gradient))
-        priority = jnp.where(self.stopped(coef), excess, jnp.abs(gradient).max() + jnp.abs(coef))
-        columns = lax.top_k(priority[:, 0], min(len(coef), n_rows + n_rows // 4 + 16))[1]
+        gradient = gradient + self.l2 * coef
+        excess = -xp.minimum(*self._slopes(coef, gradient))
+        priority = xp.where(self.stopped(coef), excess, xp.abs(gradient).max() + xp.abs(coef))
+        columns = xp.top_k(priority[:, 0], min(len(coef), n_rows + n_rows // 4 + 16))[1]
 
         def chosen(part: Array) -> Array:
-            return jnp.broadcast_to(part, coef.shape)[columns, 0]
+            return xp.broadcast_to(part, coef.shape)[columns, 0]
 
         own = Separable(
             chosen(self.l1), chosen(self.l2), self.bounds and (chosen(self.bounds[0]), chosen(self.bounds[1]))
         )
         hessian = block(columns)
-        top = jnp.diagonal(hessian).max(keepdims=True)
-        damping = (64 + 4 * len(columns)) * jnp.finfo(coef.dtype).eps * top
-        best, pivot = own._walk(hessian + jnp.diag(own.l2 + damping), chosen(coef), chosen(gradient))
-        return coef.at[columns, 0].set(best), jnp.where(pivot < 8 * damping, jnp.inf, top / pivot)
+        top = xp.diagonal(hessian).max(keepdims=True)
+        damping = (64 + 4 * len(columns)) * xp.finfo(coef.dtype).eps * top
+        best, pivot = own._walk(hessian + xp.diag(own.l2 + damping), chosen(coef), chosen(gradient))
+        return xp.set_at(coef, (columns, 0), best), xp.where(pivot < 8 * damping, xp.inf, top / pivot)
 
     def _slopes(self, coef: Array, gradient: Array) -> tuple[Array, Array]:
         """Of the objective, as each coefficient moves up and as it moves down."""
-        up = gradient + jnp.where(coef >= 0, self.l1, -self.l1)
-        down = jnp.where(coef > 0, -self.l1, self.l1) - gradient
+        up = gradient + xp.where(coef >= 0, self.l1, -self.l1)
+        down = xp.where(coef > 0, -self.l1, self.l1) - gradient
         if self.bounds is None:
             return up, down
-        return jnp.where(coef >= self.bounds[1], jnp.inf, up), jnp.where(coef <= self.bounds[0], jnp.inf, down)
+        return xp.where(coef >= self.bounds[1], xp.inf, up), xp.where(coef <= self.bounds[0], xp.inf, down)
 
     def stopped(self, coef: Array) -> Array:
         at_kink = (coef == 0) & (self.l1 > 0)
@@ -113,39 +113,39 @@ class Separable(NamedTuple):
 
     def _walk(self, hessian: Array, start: Array, start_gradient: Array) -> tuple[Array, Array]:
         """Osborne's method: go to this face's minimum, dropping any column that stops; once there, add the best."""
-        low, high = self.bounds or (jnp.full_like(start, -jnp.inf), jnp.full_like(start, jnp.inf))
-        noise = 8 * jnp.finfo(start.dtype).eps * self.l1
+        low, high = self.bounds or (xp.full_like(start, -xp.inf), xp.full_like(start, xp.inf))
+        noise = 8 * xp.finfo(start.dtype).eps * self.l1
 
         def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
             coef, _, arrived, _, count = state
             gradient = start_gradient + matmul(hessian, coef - start)
             up, down = self._slopes(coef, gradient)
             active = ~self.stopped(coef)
-            excess = jnp.where(active, 0, -jnp.minimum(up, down) - noise)
-            entering = arrived & (excess > 0) & (jnp.arange(len(coef)) == jnp.argmax(excess))
-            active |= entering
+            excess = xp.where(active, 0, -xp.minimum(up, down) - noise)
+            entering = arrived & (excess > 0) & (xp.arange(len(coef)) == xp.argmax(excess))
+            active = active | entering
 
-            face = jnp.where(active[:, None] & active[None], hessian, jnp.eye(len(coef), dtype=coef.dtype))
-            factor = lax.linalg.cholesky(face, symmetrize_input=False)
-            step = -cho_solve((factor, True), jnp.where(active, jnp.where(up < down, up, -down), 0))
-            pivot = jnp.where(active, jnp.square(jnp.diagonal(factor)), jnp.inf).min()
-            positive = jnp.where(coef == 0, up < down, coef > 0)
-            stop = jnp.where(step > 0, high, low)
-            stop = jnp.where((self.l1 > 0) & (positive == (step < 0)), jnp.clip(0 * coef, low, high), stop)
-            room = jnp.where(step == 0, jnp.inf, (stop - coef) / step)
-            length = jnp.minimum(room.min(), 1)
-            moved = jnp.where(room <= length, stop, coef + length * step)
-            sound = jnp.isfinite(moved).all()
-            steepest = jnp.minimum(*self._slopes(moved, gradient + matmul(hessian, moved - coef)))
-            optimal = (length == 1) & jnp.all(~self.stopped(moved) | (steepest >= 0)) | (arrived & ~entering.any())
-            return jnp.where(sound, moved, coef), pivot, length == 1, sound & (length > 0) & ~optimal, count + 1
+            face = xp.where(active[:, None] & active[None], hessian, xp.eye(len(coef), dtype=coef.dtype))
+            factor = xp.cholesky(face)
+            step = -xp.cho_solve(factor, xp.where(active, xp.where(up < down, up, -down), 0))
+            pivot = xp.where(active, xp.square(xp.diagonal(factor)), xp.inf).min()
+            positive = xp.where(coef == 0, up < down, coef > 0)
+            stop = xp.where(step > 0, high, low)
+            stop = xp.where((self.l1 > 0) & (positive == (step < 0)), xp.clip(0 * coef, low, high), stop)
+            room = xp.where(step == 0, xp.inf, (stop - coef) / step)
+            length = xp.minimum(room.min(), 1)
+            moved = xp.where(room <= length, stop, coef + length * step)
+            sound = xp.isfinite(moved).all()
+            steepest = xp.minimum(*self._slopes(moved, gradient + matmul(hessian, moved - coef)))
+            optimal = (length == 1) & xp.all(~self.stopped(moved) | (steepest >= 0)) | (arrived & ~entering.any())
+            return xp.where(sound, moved, coef), pivot, length == 1, sound & (length > 0) & ~optimal, count + 1
 
         state: tuple[Array, ...] = (
             start,
-            jnp.ones((), start.dtype),
-            jnp.asarray(False),
-            jnp.asarray(True),
-            jnp.int32(0),
+            xp.ones((), start.dtype),
+            xp.asarray(False),
+            xp.asarray(True),
+            xp.int32(0),
         )
-        coef, pivot, *_ = lax.while_loop(lambda state: state[3] & (state[4] < 4 * len(start) + 20), advance, state)
+        coef, pivot, *_ = xp.while_loop(lambda state: state[3] & (state[4] < 4 * len(start) + 20), advance, state)
         return coef, pivot

@@ -3,7 +3,7 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
+from jaxreg.array_api import xp
 import numpy as np
 from jax import lax
 
@@ -27,22 +27,22 @@ class Traceable:
 
     def __init__(self, problem: Problem, coef: Array, nuisance: Array | None, ok: Array) -> None:
         self.ok, self.usable = ok, None
-        problem, coef, nuisance = lax.stop_gradient((self._tamed(problem), coef, nuisance))
-        self.finite = jnp.isfinite(jnp.square(problem.design()).sum(1))
+        problem, coef, nuisance = xp.stop_gradient((self._tamed(problem), coef, nuisance))
+        self.finite = xp.isfinite(xp.square(problem.design()).sum(1))
         scaling = self._scaling(problem)
         self.constant = scaling.constant
-        self.scaling = dataclasses.replace(scaling, constant=jnp.zeros_like(scaling.constant))
+        self.scaling = dataclasses.replace(scaling, constant=xp.zeros_like(scaling.constant))
 
         rows, sound = self._rows(problem, nuisance)
         axis, eta = rows.design.row_axis, rows.eta(self.scaling.from_user(coef))
         # Finite only where the loss and every slope are.
         probe = rows.each("loss", eta) + (0 * rows.each("slope", eta)).reshape(-1, *eta.shape[-2:]).sum(0)
-        sound &= jnp.moveaxis(self.finite, 1, axis)
+        sound = sound & xp.moveaxis(self.finite, 1, axis)
         # Outside a conditional, XLA would work the mask out again inside every kernel that reads it.
-        self.usable = lax.cond(
+        self.usable = xp.cond(
             ok.any(),
-            lambda: jnp.isfinite(probe) & sound & jnp.expand_dims(ok, axis),
-            lambda: jnp.zeros(probe.shape, bool),
+            lambda: xp.isfinite(probe) & sound & xp.expand_dims(ok, axis),
+            lambda: xp.zeros(probe.shape, bool),
         )
 
     def rows(self, problem: Problem, nuisance: Array | None) -> Rows:
@@ -65,21 +65,21 @@ class Traceable:
 
     def _columns(self, problem: Problem) -> Array:
         stand_in = 0 if problem.origin is None else problem.origin[:, None]
-        return problem.replace(X=jnp.where(self.finite[..., None], problem.X, stand_in)).design()
+        return problem.replace(X=xp.where(self.finite[..., None], problem.X, stand_in)).design()
 
     def _scaling(self, problem: Problem) -> Scaling:
         columns = self._columns(problem)
         share = problem.weights / problem.weights.sum(1, keepdims=True)
         if len(columns) == 1:
-            share = jnp.where(self.ok[:, None] | ~self.ok.any(), share, 0).sum(0)
+            share = xp.where(self.ok[:, None] | ~self.ok.any(), share, 0).sum(0)
             return standardise_exactly(columns[0].T, (share / share.sum())[:, None], problem.intercept)
         scaling, _ = standardise(columns, share, problem.intercept)
-        return jax.tree.map(lambda leaf: jnp.where(self.ok[None], leaf, jnp.ones_like(leaf)), scaling)
+        return jax.tree.map(lambda leaf: xp.where(self.ok[None], leaf, xp.ones_like(leaf)), scaling)
 
     def _rows(self, problem: Problem, nuisance: Array | None) -> tuple[Rows, Array]:
         columns = self.scaling.columns(self._columns(problem))
         design = OwnDesigns(columns) if len(columns) > 1 else SharedDesign(columns[0].T, columns[0])
-        counted = None if self.usable is None else self.usable | jnp.expand_dims(~self.ok, design.row_axis)
+        counted = None if self.usable is None else self.usable | xp.expand_dims(~self.ok, design.row_axis)
         rows, sound = harmless_rows(problem, design, counted)
         rows = rows.given(nuisance).replace(usable=self.usable)
         return rows, sound
@@ -90,13 +90,13 @@ class Traceable:
         assert isinstance(design, SharedDesign | OwnDesigns)
         mean = design.transposed_times(weights)
         if isinstance(design, SharedDesign):
-            centre = lax.stop_gradient(jnp.mean(mean, 1, keepdims=True, where=self.ok[None] | ~self.ok.any()))
-            squares = SharedDesign(jnp.square(design.rows - centre.T)).transposed_times(weights)
+            centre = xp.stop_gradient(xp.mean(mean, 1, keepdims=True, where=self.ok[None] | ~self.ok.any()))
+            squares = SharedDesign(xp.square(design.rows - centre.T)).transposed_times(weights)
         else:
-            centre = lax.stop_gradient(mean)
-            squares = OwnDesigns(jnp.square(design.columns - centre.T[..., None])).transposed_times(weights)
-        variance = squares - jnp.square(mean - centre)
-        return self.scaling.scale * jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0)
+            centre = xp.stop_gradient(mean)
+            squares = OwnDesigns(xp.square(design.columns - centre.T[..., None])).transposed_times(weights)
+        variance = squares - xp.square(mean - centre)
+        return self.scaling.scale * xp.where(variance > 0, xp.sqrt(xp.where(variance > 0, variance, 1)), 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,11 +107,11 @@ class Strengths:
 
     def penalty(self, standard: Array) -> Array:
         """(B,), with a slope of 0 at a kink."""
-        terms = jnp.zeros_like(standard) if self.l2 is None else self.l2 * standard * standard / 2
+        terms = xp.zeros_like(standard) if self.l2 is None else self.l2 * standard * standard / 2
         if self.l1 is not None and self.groups is not None:
-            terms += Grouped(self.l1, np.array(self.groups, np.int32)).shares(standard)
+            terms = terms + Grouped(self.l1, np.array(self.groups, np.int32)).shares(standard)
         elif self.l1 is not None:
-            terms += self.l1 * jnp.sign(standard) * standard
+            terms = terms + self.l1 * xp.sign(standard) * standard
         return terms.sum(0)
 
     def gradient(self, standard: Array) -> Array:
@@ -121,13 +121,13 @@ class Strengths:
 @jax.jit
 def value_at_start(problem: Problem) -> Array:
     """The objective (1,) of a batch of one at its `start`."""
-    nuisance = jnp.ones(1, problem.dtype) if problem.family.estimates else None
-    traceable = Traceable(problem, problem.start.T, nuisance, jnp.full(1, True))
+    nuisance = xp.ones(1, problem.dtype) if problem.family.estimates else None
+    traceable = Traceable(problem, problem.start.T, nuisance, xp.full(1, True))
     standard = traceable.scaling.from_user(problem.start.T)
     if nuisance is not None:
-        rows = traceable.rows(lax.stop_gradient(problem), nuisance)
+        rows = traceable.rows(xp.stop_gradient(problem), nuisance)
         first = summarise(rows, rows.weights, problem.intercept, 1)[0].family.nuisance
-        nuisance = rows.given(first).profiled(lax.stop_gradient(standard)).family.nuisance
+        nuisance = rows.given(first).profiled(xp.stop_gradient(standard)).family.nuisance
     rows = traceable.rows(problem, nuisance)
     valid = ((problem.weights.T == 0) | (traceable.usable & (problem.weights.T > 0))).all()
-    return jnp.where(valid, rows.value(standard) + traceable.strengths(problem, rows).penalty(standard), jnp.nan)
+    return xp.where(valid, rows.value(standard) + traceable.strengths(problem, rows).penalty(standard), xp.nan)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxreg.linalg.cores import over_rows
+from jaxreg.linalg.blocks import over_rows
 from jaxreg.models.families.robust import Quantile
 from jaxreg.solvers.direct import by_gram
 from jaxreg.solvers.problem import Problem, Solution

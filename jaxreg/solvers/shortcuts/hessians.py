@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from jaxreg.linalg.cores import sum_over_rows
+from jaxreg.linalg.blocks import sum_over_rows
 from jaxreg.solvers.shortcuts.lines import Standard
 
 MIN_ROUGH = 100  # columns

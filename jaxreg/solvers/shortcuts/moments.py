@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxreg.arrays import Array, rows_at
 from jaxreg.backend import CACHED_CELLS
-from jaxreg.linalg.cores import sum_over_rows
+from jaxreg.linalg.blocks import sum_over_rows
 from jaxreg.solvers.geometry.basis import Scaling, scaling_of
 from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.solvers.shortcuts.lines import Lines

@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxreg.arrays import Array
 from jaxreg.cancellation import checkpoint
-from jaxreg.linalg.chunks import in_chunks
-from jaxreg.models.families.base import Family
+from jaxreg.array_api import on_numpy
+from jaxreg.models.families.evaluation import evaluate
 from jaxreg.solvers.precision import ROW_SLACK
 from jaxreg.solvers.problem import Solution
 from jaxreg.solvers.shortcuts.hessians import KeptGram, KeptHessian
@@ -27,6 +27,7 @@ MAX_STEPS = 60
 MAX_STALLS = 3  # steps that only rounding is left to steer
 
 
+@on_numpy()
 def follow(lines: Lines) -> Solution:
     rows, size = lines.standardised(), lines.alphas.size
     l1, l2 = lines.strengths(rows.scaling)
@@ -185,7 +186,9 @@ class _Walk:
             self.slope = eta - self.y
             self.curvature = np.ones(len(eta))
         else:
-            losses, self.slope, self.curvature = in_chunks(lambda *rows: [_terms(self.family, *rows)], eta, self.y)[0]
+            losses, self.slope, self.curvature = (
+                evaluate(self.family, method, eta, self.y) for method in ("loss", "slope", "curvature")
+            )
         self.coef, self.loss, loads = coef, share @ losses, share * self.slope
         if whole:
             self.gradient = columns @ loads
@@ -199,8 +202,3 @@ class _Walk:
 
     def _objective(self, alpha: float) -> float:
         return self.loss + alpha * penalty(self.coef, self.l1, self.l2)
-
-
-@jax.jit
-def _terms(family: Family, eta: Array, y: Array) -> Array:
-    return jax.numpy.stack([family.loss(eta, y), family.slope(eta, y), family.curvature(eta, y)])
