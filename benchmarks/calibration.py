@@ -14,7 +14,7 @@ import numpy as np
 import jaxreg
 from benchmarks import data
 from jaxreg import Model
-from jaxreg.tails import false_discovery_rates
+from jaxreg.distributions import false_discovery_rates
 
 GENES, CHANGED = 10_000, 1000
 PEOPLE, CASES, VARIANTS, CAUSAL = 5050, 60, 10_000, 500

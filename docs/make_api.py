@@ -9,11 +9,11 @@ from typing import Any
 
 import jaxreg
 from jaxreg import extend
+from jaxreg.distributions import Test
 from jaxreg.resampling.boot.tables import ObservedBiasVariance, Summary
 from jaxreg.resampling.selection.results import Choice
 from jaxreg.statistics.checks import Check
 from jaxreg.statistics.diagnostics import Residuals
-from jaxreg.tails import Test
 
 PAGE = Path(__file__).with_name("api.md")
 MODEL_PARTS = "jaxreg.models"

@@ -16,7 +16,7 @@ from jaxreg.models.features import Formula, Polynomial
 from jaxreg.models.model import Model
 from jaxreg.models.options import InteriorPoint, Newton, Optax, ProximalGradient
 from jaxreg.models.penalties import L1, L2, ElasticNet, Firth, GroupLasso
-from jaxreg.resampling.boot.deletions import Jackknife
+from jaxreg.resampling.boot.jackknife import Jackknife
 from jaxreg.resampling.boot.result import Bootstrap
 from jaxreg.resampling.boot.verbs import bootstrap, jackknife
 from jaxreg.resampling.selection.results import CrossValidation, Path

@@ -13,7 +13,7 @@ import numpy as np
 from jaxreg.arrays import Array, fresh, is_traced, namespace
 from jaxreg.inputs.convert import check_same_index, column_names, in_order, is_frame, to_array
 from jaxreg.inputs.labels import Classes, encode, find_classes, to_labels
-from jaxreg.inputs.route import Route, entry_point
+from jaxreg.inputs.mode import Mode, entry_point
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.classical import Binomial, Gaussian
 from jaxreg.models.families.multinomial import Multinomial
@@ -80,8 +80,8 @@ def deviance_explained(y_true: Any, y_pred: Any, family: Family | None = None, *
             *(_surprise(rows.y, each, xp) for each in (chances, shares))
         )
     rows = _Rows.read(y_true, y_pred, weights, binary=isinstance(family, Binomial), filler=family.typical_mean)
-    xp, route = namespace(rows.y), Route.of([rows.y])
-    with route.entered():
+    xp, mode = namespace(rows.y), Mode.of([rows.y])
+    with mode.entered():
         means = (rows.predicted, xp.broadcast_to(rows.mean(rows.y)[..., None], rows.y.shape))
         own, null = (xp.asarray(family.loss(family.eta_of(mean), fresh(rows.y))) for mean in means)
     return rows.explained(xp.where(family.in_support(rows.y), own, np.nan), null)
@@ -190,9 +190,9 @@ class _Rows(NamedTuple):
             raise ValueError("weights must be finite and non-negative, and not all zero")
         if binary:
             y = _outcomes(y, weights, y_true, classes)
-        route = Route.of([predicted, y, given.get("weights")])
-        y, predicted, weights = (route.xp.broadcast_to(route.cast(part), shape) for part in (y, predicted, weights))
-        y, predicted = (route.xp.where(weights == 0, filler, part) for part in (y, predicted))
+        mode = Mode.of([predicted, y, given.get("weights")])
+        y, predicted, weights = (mode.xp.broadcast_to(mode.cast(part), shape) for part in (y, predicted, weights))
+        y, predicted = (mode.xp.where(weights == 0, filler, part) for part in (y, predicted))
         return cls(y, predicted, weights)
 
     def mean(self, values: Array) -> Array:

@@ -43,7 +43,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def quick_path_only(monkeypatch):
     """The careful path would give the same answers, and so hide a fault in the quick one."""
-    monkeypatch.setattr("jaxreg.fitting.tiles.settle", lambda tile, solution, count: solution)
+    monkeypatch.setattr("jaxreg.execution.tiles.settle", lambda tile, solution, count: solution)
 
 
 @pytest.fixture

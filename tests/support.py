@@ -11,7 +11,7 @@ import pytest
 from oracle import CASES
 
 import jaxreg
-from jaxreg.fitting import programs
+from jaxreg.execution import programs
 
 ROOT = Path(__file__).parents[1]
 FAMILIES = {name: CASES[name].family for name in ("gaussian", "binomial", "poisson")}

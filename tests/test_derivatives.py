@@ -10,7 +10,7 @@ from test_models import EXHAUSTIVE, MODELS, PENALTIES, N
 
 import jaxreg
 from jaxreg import Model, fit
-from jaxreg.fitting import single, staged
+from jaxreg.execution import single, traced
 
 SAMPLE = [
     *((name, "none") for name in ("probit", "huber", "smooth-quantile", "tweedie")),
@@ -50,7 +50,7 @@ def test_every_argument(name, kind, x64, monkeypatch):
 
     @jax.jit
     def derivatives(t, solution):
-        monkeypatch.setattr(staged, "solve", lambda problem: solution)
+        monkeypatch.setattr(traced, "solve", lambda problem: solution)
         with jax.numpy_dtype_promotion("strict"):
             return jax.jvp(jax.grad(summary), (t,), (jnp.ones_like(t),))
 

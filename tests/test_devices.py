@@ -17,7 +17,7 @@ from programs.verbs import COUNTS, POISSON, VERBS, X, world
 
 import jaxreg
 from jaxreg import Model, Status, backend
-from jaxreg.fitting import threads
+from jaxreg.execution import threads
 
 PROGRAM = Path(__file__).parent / "programs" / "on_devices.py"
 

@@ -11,7 +11,7 @@ from support import FAMILIES, assert_same_fit, simulate
 
 import jaxreg
 from jaxreg import L1, L2, ElasticNet, Model, fit
-from jaxreg.fitting import single
+from jaxreg.execution import single
 
 POISSON = Model(jaxreg.Poisson())
 

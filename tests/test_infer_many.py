@@ -9,7 +9,7 @@ from support import assert_same_table, null_rate, simulate
 
 import jaxreg
 from jaxreg import Model, Status, compare, infer, infer_many
-from jaxreg.tails import log_tail
+from jaxreg.distributions import log_tail
 
 COUNTS = Model(jaxreg.NegativeBinomial())
 

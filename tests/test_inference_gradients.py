@@ -7,7 +7,7 @@ import pytest
 
 import jaxreg
 from jaxreg import Model
-from jaxreg.fitting import single, staged
+from jaxreg.execution import single, traced
 from jaxreg.linalg.roots import kept_orthonormal, square_root
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -31,7 +31,7 @@ def check(monkeypatch):
         solutions, solve_one = [], single.solve_one
         monkeypatch.setattr(single, "solve_one", lambda *given: solutions.append(solve_one(*given)) or solutions[-1])
         jaxreg.fit(Model(), *data(0))
-        monkeypatch.setattr(staged, "solve", lambda problem: jax.tree.map(jnp.asarray, solutions[-1]))
+        monkeypatch.setattr(traced, "solve", lambda problem: jax.tree.map(jnp.asarray, solutions[-1]))
         for name, slope in jax.jit(jax.jacrev(lambda t: figures(*data(t))))(0.0).items():
             np.testing.assert_allclose(slope, (above[name] - below[name]) / (2 * STEP), 1e-5, 1e-8, err_msg=name)
 

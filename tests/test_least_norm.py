@@ -7,7 +7,7 @@ import pytest
 
 import jaxreg
 from jaxreg import Model
-from jaxreg.fitting import staged
+from jaxreg.execution import traced
 from jaxreg.solvers.problem import Solution
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -53,7 +53,7 @@ def solved(monkeypatch):
     def give(coef, deficient):
         zeros, null_vector = jnp.zeros(len(coef), jnp.int32), jnp.asarray(deficient)[:, None] * jnp.ones_like(coef)
         solution = Solution(coef, 0 * coef[:, 0], zeros, zeros, null_vector, 0 * coef, None)
-        monkeypatch.setattr(staged, "solve", lambda problem: solution)
+        monkeypatch.setattr(traced, "solve", lambda problem: solution)
 
     return give
 

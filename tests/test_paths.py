@@ -19,8 +19,8 @@ def at(model, alpha):
 @pytest.fixture
 def short_cuts_only(monkeypatch):
     """The batch would give the same answers, and so hide a fault in a short cut."""
-    monkeypatch.setattr("jaxreg.resampling.selection.solving.complete", lambda solution, *_: solution)
-    monkeypatch.setattr("jaxreg.resampling.selection.solving.solve_drawn", None)
+    monkeypatch.setattr("jaxreg.fitting.paths.complete", lambda solution, *_: solution)
+    monkeypatch.setattr("jaxreg.fitting.paths.solve_drawn", None)
 
 
 @pytest.mark.usefixtures("short_cuts_only")

@@ -18,7 +18,7 @@ import threadpoolctl
 
 import jaxreg
 from jaxreg import Model, cancellation, machine, metrics
-from jaxreg.fitting import threads
+from jaxreg.execution import threads
 from jaxreg.progress import progress
 
 RNG = np.random.default_rng(0)
@@ -154,7 +154,7 @@ def test_ctrl_c_does_not_wait_for_a_tile_and_cancels_it(ctrl_c):
 
 def test_ctrl_c_stops_the_folds_of_a_logistic_lasso(ctrl_c, monkeypatch):
     follow, answered, first, workers, finished = (
-        jaxreg.resampling.selection.solving.follow,
+        jaxreg.fitting.paths.follow,
         threading.Event(),
         threading.Lock(),
         [],
@@ -168,7 +168,7 @@ def test_ctrl_c_stops_the_folds_of_a_logistic_lasso(ctrl_c, monkeypatch):
         answered.wait(PATIENCE)
         finished.append(follow(lines))
 
-    monkeypatch.setattr("jaxreg.resampling.selection.solving.follow", interrupted)
+    monkeypatch.setattr("jaxreg.fitting.paths.follow", interrupted)
     with pytest.raises(KeyboardInterrupt):
         jaxreg.cross_validate(Model(jaxreg.Binomial(), jaxreg.L1(1.0)), RNG.normal(size=(40, 300)), Y > 0)
     answered.set()

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import jaxreg
-from jaxreg.fitting import threads
+from jaxreg.execution import threads
 from jaxreg.progress import progress
 
 
@@ -25,7 +25,7 @@ def test_one_bar_shows_on_a_terminal(terminal, monkeypatch):
 def test_ctrl_c_leaves_the_other_tiles_undone(monkeypatch, request):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    begun, solve = [], jaxreg.fitting.eager.Batch._solve
+    begun, solve = [], jaxreg.execution.batches.Batch._solve
 
     def interrupted(*arguments):
         begun.append(None)
@@ -33,7 +33,7 @@ def test_ctrl_c_leaves_the_other_tiles_undone(monkeypatch, request):
             signal.raise_signal(signal.SIGINT)
         return solve(*arguments)
 
-    monkeypatch.setattr("jaxreg.fitting.eager.Batch._solve", interrupted)
+    monkeypatch.setattr("jaxreg.execution.batches.Batch._solve", interrupted)
     with pytest.raises(KeyboardInterrupt):
         jaxreg.bootstrap(jaxreg.Model(), range(120), range(120), n_resamples=1024 * 500)
     assert len(begun) < 100

@@ -11,9 +11,9 @@ from support import assert_same_fit, compilations, failure, simulate
 
 import jaxreg
 from jaxreg import L1, L2, ElasticNet, Model, Status
-from jaxreg.fitting import eager, single
-from jaxreg.solvers import choice
-from jaxreg.solvers.shortcuts import alone, band
+from jaxreg.execution import batches, single
+from jaxreg.solvers import minimiser
+from jaxreg.solvers.host import quantile_band, row_space
 
 
 @pytest.fixture
@@ -152,7 +152,7 @@ def test_a_few_large_members_are_solved_singly(name, monkeypatch):
     X, y = simulate(name)
     model = Model(getattr(jaxreg, name.capitalize())())
     together = jaxreg.bootstrap(model, X, y, n_resamples=5)
-    monkeypatch.setattr(eager, "MIN_LARGE_CELLS", 100)
+    monkeypatch.setattr(batches, "MIN_LARGE_CELLS", 100)
     singly = jaxreg.bootstrap(model, X, y, n_resamples=5)
     np.testing.assert_allclose(singly.fits.params, together.fits.params, rtol=1e-5, atol=1e-6)
     np.testing.assert_allclose(singly.interval(method="bca"), together.interval(method="bca"), rtol=1e-3, atol=1e-5)
@@ -173,11 +173,11 @@ def bands(monkeypatch):
     settled = []
 
     def spy(lines, solve):
-        settled.append((solution := band.solve_in_a_band(lines, solve)) is not None)
+        settled.append((solution := quantile_band.solve_in_a_band(lines, solve)) is not None)
         return solution
 
-    monkeypatch.setattr(alone, "MIN_LARGE_CELLS", 1000)
-    monkeypatch.setattr(alone, "solve_in_a_band", spy)
+    monkeypatch.setattr(row_space, "MIN_LARGE_CELLS", 1000)
+    monkeypatch.setattr(row_space, "solve_in_a_band", spy)
     return settled
 
 
@@ -210,7 +210,7 @@ def test_a_long_quantile_fit_in_a_band(tau, bands):
 def test_a_band_that_is_too_narrow_is_never_believed(bands, monkeypatch):
     rng = np.random.default_rng(0)
     X, model = rng.normal(size=(40_000, 2)), Model(jaxreg.Quantile(0.4))
-    monkeypatch.setattr(band, "_size", lambda *_: 1024)
+    monkeypatch.setattr(quantile_band, "_size", lambda *_: 1024)
     for _ in range(12):
         y = X.sum(1) + rng.normal(size=len(X))
         assert_is_a_quantile_fit(jaxreg.fit(model, X, y), X, y, np.ones(len(X)), 0.4)
@@ -220,7 +220,7 @@ def test_a_band_that_is_too_narrow_is_never_believed(bands, monkeypatch):
 
 
 def test_an_outlier_hides_no_row_that_has_crossed_a_shortlists_fit(monkeypatch):
-    monkeypatch.setattr(choice, "shortlist_size", lambda _: 12)  # too few, as chance sometimes makes it
+    monkeypatch.setattr(minimiser, "shortlist_size", lambda _: 12)  # too few, as chance sometimes makes it
     rng = np.random.default_rng(0)
     X, model = rng.normal(size=(17_001, 2)), Model(jaxreg.Quantile(0.5))
     for _ in range(12):

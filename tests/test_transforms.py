@@ -13,7 +13,7 @@ from support import assert_same_fit, simulate
 
 import jaxreg
 from jaxreg import L1, L2, Model, Status, fit, fit_many
-from jaxreg.fitting import programs, tiles
+from jaxreg.execution import programs, tiles
 
 POISSON = Model(jaxreg.Poisson())
 

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 
 from jaxreg.array_api import dual
-from jaxreg.array_api.dual import derivative, stop_gradient
 from jaxreg.cancellation import checkpoint
 
 __all__ = """

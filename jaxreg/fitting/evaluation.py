@@ -12,8 +12,8 @@ from jaxreg.inputs.data import Data, Missing, drops, effective_rows, read_new, w
 from jaxreg.inputs.frames import response_of
 from jaxreg.inputs.keys import Labels
 from jaxreg.inputs.labels import Classes, decode
+from jaxreg.inputs.mode import Mode
 from jaxreg.inputs.rounding import null_tolerance
-from jaxreg.inputs.route import Route
 from jaxreg.inputs.values import check_values
 from jaxreg.models.families.base import ANY, POSITIVE, Family
 from jaxreg.models.families.custom import Custom
@@ -39,26 +39,26 @@ def read_scored(
         raise ValueError("score needs y, and at least one row")
     data = without_gaps(data) if drop else data
     shared = data.X.ndim == 2 and all(part is None or len(part) == 1 for part in data[1:])
-    if shared and not (route := route_of(fit, data)).traced:
-        with route.entered():
+    if shared and not (mode := mode_of(fit, data)).traced:
+        with mode.entered():
             family = jax.tree.map(lambda leaf: leaf.min(), fit.family)
             check_values(family, data._replace(X=data.X[None]), fit.schema)
     return data
 
 
-def route_of(fit: "Fit", data: Data) -> Route:
-    return Route.of([*data, fit.coef])
+def mode_of(fit: "Fit", data: Data) -> Mode:
+    return Mode.of([*data, fit.coef])
 
 
 def predict(fit: "Fit", data: Data, scale: str) -> Array:
     if scale not in ("mean", "link"):
         raise ValueError(f"scale must be 'mean' or 'link', got {scale!r}")
-    route = route_of(fit, data)
-    with route.entered(numpy_only=not isinstance(fit.family, Custom)):
-        eta, _ = _eta(fit, data, route)
-        result = eta if scale == "link" else route.xp.asarray(_family(fit, route).mean(eta))
-        result = route.xp.moveaxis(result, 0, -1) if fit.family.class_shape else result
-        return result if route.on_host and fit.ok.all() and result.flags.writeable else _blanked(fit, result)
+    mode = mode_of(fit, data)
+    with mode.entered(numpy_only=not isinstance(fit.family, Custom)):
+        eta, _ = _eta(fit, data, mode)
+        result = eta if scale == "link" else mode.xp.asarray(_family(fit, mode).mean(eta))
+        result = mode.xp.moveaxis(result, 0, -1) if fit.family.class_shape else result
+        return result if mode.on_host and fit.ok.all() and result.flags.writeable else _blanked(fit, result)
 
 
 def labels(fit: "Fit", chances: Array, threshold: Any, costs: Any) -> Array:
@@ -71,24 +71,24 @@ def labels(fit: "Fit", chances: Array, threshold: Any, costs: Any) -> Array:
 
 
 def score(fit: "Fit", data: Data) -> Array:
-    route = route_of(fit, data)
-    with route.entered():
-        xp = route.xp
+    mode = mode_of(fit, data)
+    with mode.entered():
+        xp = mode.xp
         finite = xp.isfinite(data.X)  # a NaN in a row that does not count would reach the gradient
-        clean = route.on_host and finite.all()
-        eta, weights = _eta(fit, data if clean else data._replace(X=xp.where(finite, data.X, 0)), route)
+        clean = mode.on_host and finite.all()
+        eta, weights = _eta(fit, data if clean else data._replace(X=xp.where(finite, data.X, 0)), mode)
         eta = eta if clean else xp.where(with_rank(finite.all(-1), eta.ndim), eta, xp.nan)
-        rows = (_per_member(fit, route.cast(part)) for part in (data.y, weights))
-        return _blanked(fit, xp.asarray(mean_loss(_family(fit, route), eta, *rows)))[()]
+        rows = (_per_member(fit, mode.cast(part)) for part in (data.y, weights))
+        return _blanked(fit, xp.asarray(mean_loss(_family(fit, mode), eta, *rows)))[()]
 
 
 def estimable(fit: "Fit", X: Array) -> Array:
-    route = Route.of([X, fit.coef])
-    features = _features(fit, X, route)
-    null_vector = classes_first(fit, route.cast((fit.centred or fit).null_vector))
+    mode = Mode.of([X, fit.coef])
+    features = _features(fit, X, mode)
+    null_vector = classes_first(fit, mode.cast((fit.centred or fit).null_vector))
     change = linear(null_vector, features, fit.schema.intercept)
     magnitude = linear(abs(null_vector), abs(features), fit.schema.intercept)
-    determined = abs(change) <= null_tolerance(X, route.dtype) * magnitude
+    determined = abs(change) <= null_tolerance(X, mode.dtype) * magnitude
     return masked(fit.ok, determined.all(0) if fit.family.class_shape else determined, False)
 
 
@@ -107,15 +107,15 @@ def _by_class(costs: Any, classes: Classes) -> Array:
     return matrix
 
 
-def _eta(fit: "Fit", data: Data, route: Route) -> tuple[Array, Array]:
+def _eta(fit: "Fit", data: Data, mode: Mode) -> tuple[Array, Array]:
     """The linear predictor, and the rows' weights."""
-    weights, offset = effective_rows(fit.family, data, route)
+    weights, offset = effective_rows(fit.family, data, mode)
     filled = fit if fit.is_filled else fit.filled(0.0)
-    params = classes_first(fit, route.cast((filled.centred or filled).params))
-    eta = linear(params, _features(fit, data.X, route), fit.schema.intercept)
+    params = classes_first(fit, mode.cast((filled.centred or filled).params))
+    eta = linear(params, _features(fit, data.X, mode), fit.schema.intercept)
     if data.offset is not None or data.exposure is not None:
-        offset = _per_member(fit, route.cast(offset))
-        eta = eta + (route.xp.moveaxis(offset, -1, 0) if fit.family.class_shape else offset)
+        offset = _per_member(fit, mode.cast(offset))
+        eta = eta + (mode.xp.moveaxis(offset, -1, 0) if fit.family.class_shape else offset)
     return _within_range(fit, eta), weights
 
 
@@ -133,13 +133,13 @@ def _blanked(fit: "Fit", values: Array) -> Array:
     return masked(fit.ok | fit.is_filled, values)
 
 
-def _features(fit: "Fit", X: Array, route: Route) -> Array:
-    return features_from(fit.schema, route.cast(X), fit.centred and route.cast(fit.centred.origin))
+def _features(fit: "Fit", X: Array, mode: Mode) -> Array:
+    return features_from(fit.schema, mode.cast(X), fit.centred and mode.cast(fit.centred.origin))
 
 
-def _family(fit: "Fit", route: Route) -> Family:
+def _family(fit: "Fit", mode: Mode) -> Family:
     """Ready the family for values of eta that have the rows on their last axis. A failed member's scale is 1."""
-    return jax.tree.map(route.cast, fit.filled(1.0).family).along(fit.status.ndim)
+    return jax.tree.map(mode.cast, fit.filled(1.0).family).along(fit.status.ndim)
 
 
 def _per_member(fit: "Fit", rows: Array) -> Array:

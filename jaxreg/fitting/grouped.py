@@ -14,7 +14,7 @@ from jaxreg.inputs.convert import check_same_index, column_names
 from jaxreg.inputs.data import Data, Missing, effective_rows
 from jaxreg.inputs.frames import column
 from jaxreg.inputs.keys import check_labelled, read_groups
-from jaxreg.inputs.route import Route
+from jaxreg.inputs.mode import Mode
 from jaxreg.inputs.schema import Schema
 from jaxreg.linalg.products import sum_by
 from jaxreg.models.model import Model
@@ -22,20 +22,20 @@ from jaxreg.solvers.problem import Problem, Status
 
 
 def by_group(
-    model: Model, data: Data, schema: Schema, groups: Any, route: Route, missing: Missing
+    model: Model, data: Data, schema: Schema, groups: Any, mode: Mode, missing: Missing
 ) -> tuple[Problem, Schema, Partition]:
     """The problem of all the rows, the schema with the groups' labels, and which rows each group has."""
     codes, labels = read_groups(groups, data.X.shape[1])
-    problem = build_problem(model, data, schema, None, route, batch=False)
+    problem = build_problem(model, data, schema, None, mode, batch=False)
     if missing == "raise":
         check_labelled("groups", codes, problem.weights[0] != 0)
     if not len(labels.columns[0]):
         raise ValueError("groups holds no labels")
-    if route.on_host and data.exposure is None:  # what is the same on every row need not be gathered
+    if mode.on_host and data.exposure is None:  # what is the same on every row need not be gathered
         defaults = [name for name in ("weights", "offset") if getattr(data, name) is None]
         own = {name: getattr(problem, name) for name in defaults}
         problem = problem.replace(**{name: np.broadcast_to(part[:, :1], part.shape) for name, part in own.items()})
-    partition = Partition.of(codes, len(labels.columns[0]), route)
+    partition = Partition.of(codes, len(labels.columns[0]), mode)
     return partition.centred(problem), replaced(schema, members=labels), partition
 
 
@@ -94,9 +94,9 @@ class GroupFits(Fit):
             data = evaluation.read_scored(self, X, y, weights, offset, exposure, missing)
             return _determined_score(self, data)
         data = evaluation.read_scored(self, X, y, weights, offset, exposure, missing, batch=False)
-        route = evaluation.route_of(self, data)
-        with route.entered(), np.errstate(invalid="ignore"):
-            shares = route.cast(effective_rows(self.family, data, route)[0][0])
+        mode = evaluation.mode_of(self, data)
+        with mode.entered(), np.errstate(invalid="ignore"):
+            shares = mode.cast(effective_rows(self.family, data, mode)[0][0])
             places = self._places(groups, shares != 0)
             losses = masked(shares != 0, _determined_score(self._of_rows(places), _one_each(data)), 0)
             return sum_by(places, shares * losses, len(self)) / sum_by(places, shares, len(self))
@@ -153,9 +153,9 @@ def _determined_score(fits: Fit, data: Data) -> Array:
     scores = evaluation.score(fits, data)
     if _has_full_rank(fits):
         return scores
-    lacking, route = _undetermined(fits, data.X), evaluation.route_of(fits, data)
-    with route.entered(), np.errstate(invalid="ignore"):
-        counted = effective_rows(fits.family, data, route)[0] != 0
+    lacking, mode = _undetermined(fits, data.X), evaluation.mode_of(fits, data)
+    with mode.entered(), np.errstate(invalid="ignore"):
+        counted = effective_rows(fits.family, data, mode)[0] != 0
     counted = with_rank(counted, lacking.ndim) if fits.status.ndim else counted[0]
     return masked(~(lacking & counted).any(-1), scores)[()]
 

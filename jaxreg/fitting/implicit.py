@@ -9,8 +9,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 from jaxreg.arrays import Array, is_traced, with_leaves
-from jaxreg.fitting import staged, tiles
-from jaxreg.fitting.programs import limited_jit
+from jaxreg.execution import tiles, traced
+from jaxreg.execution.programs import compiled
 from jaxreg.linalg.conjugate import solve_symmetric
 from jaxreg.solvers.least_norm import may_move
 from jaxreg.solvers.problem import Problem, Solution
@@ -24,8 +24,8 @@ Tangents = tuple[Array, Array, Array | None]
 
 @jax.custom_jvp
 def solve(problem: Problem) -> Solution:
-    """`staged.solve`, with derivatives of any order in every number of the problem."""
-    return staged.solve(problem)
+    """`traced.solve`, with derivatives of any order in every number of the problem."""
+    return traced.solve(problem)
 
 
 def _solve_jvp(primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Solution, Solution]:
@@ -43,11 +43,11 @@ def _solve_jvp(primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Solut
 solve.defjvp(_solve_jvp, symbolic_zeros=True)
 
 
-@functools.partial(limited_jit, static_argnums=3)
+@functools.partial(compiled, static_argnums=3)
 def _tangents(problem: Problem, changes: dict[int, Array], solution: Solution, shortest: bool) -> Tangents:
     width = tiles.tile_size(problem, problem.size, own_design=len(problem.X) > 1)
     tangent = jax.checkpoint(functools.partial(_tangent, shortest=shortest))
-    return staged.map_tiles(tangent, (problem, changes, solution), width)
+    return traced.map_tiles(tangent, (problem, changes, solution), width)
 
 
 def _tangent(tile: Problem, changes: dict[int, Array], solution: Solution, *, shortest: bool) -> Tangents:

@@ -10,16 +10,17 @@ import numpy as np
 
 from jaxreg import backend
 from jaxreg.arrays import Array, T, joined, members_from, rows_at
-from jaxreg.fitting import implicit, staged, threads
-from jaxreg.fitting.devices import over_the_mesh
-from jaxreg.fitting.eager import Batch
-from jaxreg.fitting.tiles import MIN_SHARED_TILE, power_of_two, result_numbers
+from jaxreg.execution import threads, traced
+from jaxreg.execution.batches import Batch
+from jaxreg.execution.devices import over_the_mesh
+from jaxreg.execution.tiles import MIN_SHARED_TILE, power_of_two, result_numbers
+from jaxreg.fitting import implicit
 from jaxreg.inputs.assembly import about_the_middle
-from jaxreg.inputs.route import Route
+from jaxreg.inputs.mode import Mode
 from jaxreg.progress import progress
-from jaxreg.solvers.direct import is_direct, least_squares
+from jaxreg.solvers.normal_equations import is_direct, least_squares
 from jaxreg.solvers.problem import Problem, Solution
-from jaxreg.solvers.sample import Sample
+from jaxreg.solvers.weighted_design import WeightedDesign
 
 HOST_CELLS = 2**19  # of a tile's designs, for NumPy to work on in cache
 PROGRAM_CELLS = 2**23  # so much padding is preferred to compiling for one more length
@@ -35,11 +36,11 @@ class Stack:
     """Members of one length, as in `fit_many`. With `like`, they are solved in the tiles of a batch of that size."""
 
     size: int
-    route: Route
+    mode: Mode
     like: int = 0
 
     def solve(self, problem: Problem) -> Solution:
-        if self.route.traced:
+        if self.mode.traced:
             backend.check_room(problem.size, result_numbers(problem.n_coef), on_host=False)
             return over_the_mesh(implicit.solve, problem, problem.size)
         return Batch(problem, problem.size, like=self.like).solve()
@@ -52,11 +53,11 @@ class Stack:
 
     def walk(self, each: Callable[[Array], T], cells: int, width: int = 0) -> T:
         """The same for a function of the members' indices alone, which works on so many cells for each."""
-        room = HOST_CELLS if self.route.on_host else backend.current().tile_bytes // 64
+        room = HOST_CELLS if self.mode.on_host else backend.current().tile_bytes // 64
         width = width or power_of_two(room // cells, max(self.size, self.like))
-        if self.route.traced:
-            return staged.map_members(each, self.size, width)
-        fetch = backend.fetched if self.route.on_host else lambda results: results
+        if self.mode.traced:
+            return traced.map_members(each, self.size, width)
+        fetch = backend.fetched if self.mode.on_host else lambda results: results
         done = threads.walk(lambda at: fetch(each(members_from(at, width, self.size))), self.size, width, 16 * cells)
         return joined(done, self.size)
 
@@ -64,11 +65,11 @@ class Stack:
         return values
 
     def only(self, members: np.ndarray) -> "Stack":
-        return Stack(len(members), self.route, self.like or MIN_SHARED_TILE)
+        return Stack(len(members), self.mode, self.like or MIN_SHARED_TILE)
 
-    def sampler(self, problem: Problem) -> Callable[[Problem, bool], Sample]:
-        """What makes the `Sample` of a tile, given whether its weights are repeats."""
-        return lambda tile, repeats: Sample.of(tile, repeats=repeats, tile=True)
+    def sampler(self, problem: Problem) -> Callable[[Problem, bool], WeightedDesign]:
+        """What makes the `WeightedDesign` of a tile, given whether its weights are repeats."""
+        return lambda tile, repeats: WeightedDesign.of(tile, repeats=repeats, tile=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,15 +79,15 @@ class Partition:
     order: np.ndarray  # of the rows, by group
     starts: np.ndarray  # of each group in that order
     sizes: np.ndarray
-    route: Route
+    mode: Mode
     tried: bool = False  # whether direct least squares has left these groups
 
     @classmethod
-    def of(cls, codes: np.ndarray, count: int, route: Route) -> Self:
+    def of(cls, codes: np.ndarray, count: int, mode: Mode) -> Self:
         """A row whose code is -1 is in no group."""
         keys = (codes + 1).astype(np.min_scalar_type(count))  # NumPy sorts 16 bits by radix
         sizes = np.bincount(codes + 1, minlength=count + 1)
-        return cls(np.argsort(keys, kind="stable"), np.cumsum(sizes)[:-1], sizes[1:], route)
+        return cls(np.argsort(keys, kind="stable"), np.cumsum(sizes)[:-1], sizes[1:], mode)
 
     @property
     def size(self) -> int:
@@ -100,7 +101,7 @@ class Partition:
                 solution = self.map(lambda tile, _: least_squares(sample_of(tile, False))[0], problem)
             pending = np.flatnonzero(solution.status)
             parts.append((np.arange(self.size), solution))
-        with progress(0 if self.route.traced else len(pending)):
+        with progress(0 if self.mode.traced else len(pending)):
             for members, length in self._buckets(pending, problem.n_coef):
                 parts.append((members, self._solve_bucket(problem, members, length)))
         return in_order(parts, self.size)
@@ -108,20 +109,20 @@ class Partition:
     def map(self, work: Work[T], problem: Problem) -> T:
         """The results of `work` on each tile, in the order of the groups. NumPy's tiles need hardly any padding."""
         cells = problem.n_coef * problem.family.n_predictors
-        tiles = self._buckets(np.arange(self.size), cells) if not self.route.on_host else self._close_fitting(cells)
+        tiles = self._buckets(np.arange(self.size), cells) if not self.mode.on_host else self._close_fitting(cells)
 
         def each(place: int) -> tuple[np.ndarray, T]:
             members, length = tiles[place]
             return members, work(self.take(problem, members, length), members)
 
-        if self.route.traced:
+        if self.mode.traced:
             return in_order([each(place) for place in range(len(tiles))], self.size)
         most = max(len(members) * length for members, length in tiles)
         return in_order(threads.walk(each, len(tiles), 1, 64 * cells * most, counts=0), self.size)
 
     def take(self, problem: Problem, members: np.ndarray, length: int) -> Problem:
         """These groups, each padded to this length with rows of weight 0."""
-        rows, xp = self._rows(members, length), self.route.xp
+        rows, xp = self._rows(members, length), self.mode.xp
         own = {name: rows_at(getattr(problem, name)[0], rows) for name in ROW_FIELDS}
         own["weights"] = xp.where(np.arange(length) < self.sizes[members, None], own["weights"], False)
         return problem.select(members).replace(**own)
@@ -131,27 +132,27 @@ class Partition:
         return values[0][self._rows(members, length)]
 
     def only(self, members: np.ndarray) -> "Partition":
-        return Partition(self.order, self.starts[members], self.sizes[members], self.route, tried=True)
+        return Partition(self.order, self.starts[members], self.sizes[members], self.mode, tried=True)
 
-    def sampler(self, problem: Problem) -> Callable[[Problem, bool], Sample]:
-        tidy = self.route.on_host and bool(problem.weights.all())  # then only the padding has weight 0
-        return lambda tile, repeats: Sample.of(tile, repeats=repeats, tile=True, tidy=tidy)
+    def sampler(self, problem: Problem) -> Callable[[Problem, bool], WeightedDesign]:
+        tidy = self.mode.on_host and bool(problem.weights.all())  # then only the padding has weight 0
+        return lambda tile, repeats: WeightedDesign.of(tile, repeats=repeats, tile=True, tidy=tidy)
 
     def centred(self, problem: Problem) -> Problem:
         """With a polynomial's origin moved to suit each group."""
 
         def origin(tile: Problem, _: np.ndarray) -> Array:
-            own = about_the_middle(tile, tile.X, tile.weights, self.route).origin
-            return self.route.xp.zeros(tile.X.shape[::2], problem.dtype) if own is None else own
+            own = about_the_middle(tile, tile.X, tile.weights, self.mode).origin
+            return self.mode.xp.zeros(tile.X.shape[::2], problem.dtype) if own is None else own
 
         if problem.features is None:
             return problem
         origins = self.map(origin, problem.replace(origin=None))
-        return problem.replace(origin=origins if self.route.traced or origins.any() else None)
+        return problem.replace(origin=origins if self.mode.traced or origins.any() else None)
 
     def _solve_bucket(self, problem: Problem, members: np.ndarray, length: int) -> Solution:
-        if not self.route.on_host:
-            return Stack(len(members), self.route).solve(self.take(problem, members, length))
+        if not self.mode.on_host:
+            return Stack(len(members), self.mode).solve(self.take(problem, members, length))
         own = (*ROW_FIELDS, "origin", "family")
 
         def draw(places: np.ndarray) -> dict[str, Array]:

@@ -8,16 +8,17 @@ from jax.sharding import Mesh
 
 from jaxreg.arrays import Array, beside
 from jaxreg.backend import MIN_LARGE_CELLS, current, fetched
-from jaxreg.fitting import implicit, single
-from jaxreg.fitting.devices import takes_a_mesh
+from jaxreg.execution import single
+from jaxreg.fitting import implicit
 from jaxreg.fitting.errors import raise_if_failed
 from jaxreg.fitting.grouped import GroupFits, by_group
 from jaxreg.fitting.layouts import Stack
+from jaxreg.fitting.mesh import takes_a_mesh
 from jaxreg.fitting.result import Fit, read_start
 from jaxreg.inputs.assembly import build_problem
 from jaxreg.inputs.data import Data, Missing, read_data, with_responses
 from jaxreg.inputs.frames import column
-from jaxreg.inputs.route import Route, entry_point
+from jaxreg.inputs.mode import Mode, entry_point
 from jaxreg.inputs.schema import Schema
 from jaxreg.inputs.values import check_values
 from jaxreg.models.model import Model
@@ -60,17 +61,17 @@ def fit(
     """
     data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing)
     start = read_start(start, schema)
-    route = Route.of(data, (model, start))
+    mode = Mode.of(data, (model, start))
     # Each small step around the solver would cost JAX more than the solver does, and NumPy can read a CPU's arrays.
-    borrowed = not (route.on_host or route.traced or current().accelerated) and data.X.size < MIN_LARGE_CELLS
-    own, route = (fetched(data), route._replace(on_host=True)) if borrowed else (data, route)
-    with route.entered():
-        result = fit_one(build_problem(model, own, schema, start, route, batch=False), own, schema, route)
+    borrowed = not (mode.on_host or mode.traced or current().accelerated) and data.X.size < MIN_LARGE_CELLS
+    own, mode = (fetched(data), mode._replace(on_host=True)) if borrowed else (data, mode)
+    with mode.entered():
+        result = fit_one(build_problem(model, own, schema, start, mode, batch=False), own, schema, mode)
         return beside(data, jax.device_put(result)) if borrowed else result
 
 
-def fit_one(problem: Problem, data: Data, schema: Schema, route: Route) -> Fit:
-    if route.traced:
+def fit_one(problem: Problem, data: Data, schema: Schema, mode: Mode) -> Fit:
+    if mode.traced:
         return Fit.from_solution(implicit.solve(problem), problem, schema, 0)
     solution = single.solve_one(problem, lambda: check_values(problem.family, data, schema))
     result = Fit.from_solution(solution, problem, schema, 0)
@@ -102,10 +103,10 @@ def fit_many(
     """
     data, schema = read_data(model, X, y, weights, offset, exposure, batch=True, missing=missing)
     start = read_start(start, schema)
-    route = Route.of(data, (model, start))
-    with route.entered():
-        problem = build_problem(model, data, schema, start, route, batch=True)
-        solution = Stack(problem.size, route).solve(problem)
+    mode = Mode.of(data, (model, start))
+    with mode.entered():
+        problem = build_problem(model, data, schema, start, mode, batch=True)
+        solution = Stack(problem.size, mode).solve(problem)
         return Fit.from_solution(solution, problem, with_responses(schema, X, y, problem.size))
 
 
@@ -129,9 +130,9 @@ def fit_groups(
             come in the sorted order of the labels.
     """
     data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing, groups=groups)
-    route = Route.of(data, model)
-    with route.entered():
-        problem, schema, partition = by_group(model, data, schema, column(X, groups), route, missing)
+    mode = Mode.of(data, model)
+    with mode.entered():
+        problem, schema, partition = by_group(model, data, schema, column(X, groups), mode, missing)
         return GroupFits.from_solution(partition.solve(problem), problem, schema)
 
 
@@ -146,11 +147,11 @@ def objective(
     """
     data, schema = read_data(model, X, y, weights, offset, exposure, batch=False)
     params = read_start(params, schema, "params")
-    route = Route.of([*data, params], model)
-    with route.entered():
-        problem = build_problem(model, data, schema, None, route, batch=False)
+    mode = Mode.of([*data, params], model)
+    with mode.entered():
+        problem = build_problem(model, data, schema, None, mode, batch=False)
         wanted = (*problem.family.class_shape, problem.n_columns)
         if params is None or params.shape != wanted:
             raise ValueError(f"params must have shape {wanted}, intercept first, but has shape {np.shape(params)}")
-        problem = problem.replace(start=route.cast(params).reshape(1, -1), origin=None)
-        return route.xp.asarray(value_at_start(jax.tree.map(lambda leaf: route.cast(leaf)[...], problem)))[0]
+        problem = problem.replace(start=mode.cast(params).reshape(1, -1), origin=None)
+        return mode.xp.asarray(value_at_start(jax.tree.map(lambda leaf: mode.cast(leaf)[...], problem)))[0]

@@ -10,8 +10,8 @@ from jax import lax
 from jaxreg.arrays import Array, T
 from jaxreg.backend import current
 from jaxreg.inputs.data import Data, effective_rows
+from jaxreg.inputs.mode import Mode
 from jaxreg.inputs.rounding import without_rounding
-from jaxreg.inputs.route import Route
 from jaxreg.inputs.schema import Schema
 from jaxreg.inputs.values import check_rounding
 from jaxreg.models.families.base import Family
@@ -29,34 +29,32 @@ MAX_HESSIAN_SIDE = 5000
 _DEFAULTS = Newton()
 
 
-def build_problem(
-    model: Model, data: Data, schema: Schema, start: Array | None, route: Route, *, batch: bool
-) -> Problem:
+def build_problem(model: Model, data: Data, schema: Schema, start: Array | None, mode: Mode, *, batch: bool) -> Problem:
     _, n, p = data.X.shape
     n_features = p if model.polynomial is None else model.polynomial.count(p)
-    family = _read_family(model.family, schema, route, batch=batch)
-    layout = _Layout(schema, n_features, schema.intercept, family.n_predictors, route)
+    family = _read_family(model.family, schema, mode, batch=batch)
+    layout = _Layout(schema, n_features, schema.intercept, family.n_predictors, mode)
     _check_size(model, layout, n, p)
 
-    penalty = _read_numbers(model.penalty, route, batch=batch) if isinstance(model.penalty, Penalty) else None
+    penalty = _read_numbers(model.penalty, mode, batch=batch) if isinstance(model.penalty, Penalty) else None
     start = layout.start(start, batch=batch)
     numbers = _named_numbers(penalty) | ({} if isinstance(family, Custom) else _named_numbers(family))
     _check_batch_sizes({**data._asdict(), **numbers, "start": start})
 
     l1, l2, groups = (None, None, None) if penalty is None else layout.strengths(penalty)
     bounds = None if model.bounds is None else layout.bounds(*model.bounds)
-    weights, offset = effective_rows(family, data, route)
-    if route.on_host and not current().has_float64:
+    weights, offset = effective_rows(family, data, mode)
+    if mode.on_host and not current().has_float64:
         check_rounding(data, schema, family)
     X = data.X
-    if route.on_host and route.dtype == np.float64 and l1 is None and l2 is None:
+    if mode.on_host and mode.dtype == np.float64 and l1 is None and l2 is None:
         X = without_rounding(X, weights, schema.intercept)
     solver = model.solver or _DEFAULTS
     wide = (l1 is not None or bounds is not None) and layout.n_columns > 2 * n
     large = family.n_predictors > 1 and layout.n_coef > MAX_HESSIAN_SIDE
     problem = Problem(
-        X=route.lazily(X),
-        y=route.lazily(data.y),
+        X=mode.lazily(X),
+        y=mode.lazily(data.y),
         weights=weights,
         offset=offset,
         origin=None,
@@ -64,8 +62,8 @@ def build_problem(
         l1=l1,
         l2=l2,
         bounds=bounds,
-        tol=None if solver.tol is None else route.cast(solver.tol)[None],
-        max_steps=route.cast(solver.max_steps)[None],
+        tol=None if solver.tol is None else mode.cast(solver.tol)[None],
+        max_steps=mode.cast(solver.max_steps)[None],
         family=family,
         features=model.polynomial,
         intercept=schema.intercept,
@@ -78,18 +76,18 @@ def build_problem(
         descent=Descent(solver.optimizer, solver.batch_size) if isinstance(solver, Optax) else None,
         automatic=model.solver is None,
     )
-    return about_the_middle(problem, problem.X, weights, route)
+    return about_the_middle(problem, problem.X, weights, mode)
 
 
-def about_the_middle(problem: Problem, X: Array, weights: Array, route: Route) -> Problem:
+def about_the_middle(problem: Problem, X: Array, weights: Array, mode: Mode) -> Problem:
     """With a polynomial's origin moved to suit these rows X (B, n, p), if that leaves the model the same."""
     features = problem.features
     free = problem.l1 is None and problem.l2 is None and problem.bounds is None
     if features is None or features.degree < 2 or not (free and problem.intercept):
         return problem
     counted = weights != 0 if len(weights) == len(X) else (weights != 0).any(0, keepdims=True)
-    origin = features.origin(lax.stop_gradient(route.cast(X)) if route.traced else route.cast(X), counted)
-    if not route.traced and not origin.any():
+    origin = features.origin(lax.stop_gradient(mode.cast(X)) if mode.traced else mode.cast(X), counted)
+    if not mode.traced and not origin.any():
         return problem
     start = features.shift(problem.start.reshape(len(problem.start), -1, problem.n_columns), -origin[:, None])
     return problem.replace(origin=origin, start=start.reshape(len(start), -1))
@@ -103,7 +101,7 @@ class _Layout:
     n_features: int
     intercept: bool
     n_classes: int
-    route: Route
+    mode: Mode
 
     @property
     def n_columns(self) -> int:
@@ -124,7 +122,7 @@ class _Layout:
             factor = factor * self._spread("groups", np.sqrt(np.bincount(codes))[codes], 0)
             groups = ((0,) * self.intercept + tuple((codes + 1).tolist())) * self.n_classes
         l1, l2 = penalty.strengths()
-        if not self.route.traced:  # a term that is zero is better left out
+        if not self.mode.traced:  # a term that is zero is better left out
             l1, l2 = (strength if strength is not None and strength.any() else None for strength in (l1, l2))
             groups = None if l1 is None else groups
         l1, l2 = (None if strength is None else strength[:, None] * factor for strength in (l1, l2))
@@ -135,12 +133,12 @@ class _Layout:
         check_bounds(lower, upper)
         lower = self._spread("a lower bound", lower, -np.inf)
         upper = self._spread("an upper bound", upper, np.inf)
-        return (lower, upper) if self.route.traced or np.isfinite([lower, upper]).any() else None
+        return (lower, upper) if self.mode.traced or np.isfinite([lower, upper]).any() else None
 
     def start(self, start: Array | None, *, batch: bool) -> Array:
-        xp, classes = self.route.xp, (self.n_classes,) * (self.n_classes > 1)
+        xp, classes = self.mode.xp, (self.n_classes,) * (self.n_classes > 1)
         if start is None:
-            return xp.full((1, self.n_coef), np.nan, self.route.dtype)
+            return xp.full((1, self.n_coef), np.nan, self.mode.dtype)
         rank = len(classes) + 1
         if start.ndim == rank + 1 and not batch:
             raise ValueError(f"start holds a batch of {len(start)}; pass one member of it, or use fit_many")
@@ -154,14 +152,14 @@ class _Layout:
                 f"it has shape {start.shape}"
             )
         missing = [(0, 0)] * (start.ndim - 1) + [(self.n_columns - start.shape[-1], 0)]
-        return xp.pad(self.route.cast(start), missing, constant_values=np.nan).reshape(-1, self.n_coef)
+        return xp.pad(self.mode.cast(start), missing, constant_values=np.nan).reshape(-1, self.n_coef)
 
     def _in_order(self, name: str, option: Any) -> Any:
         return option.arranged(name, self.schema.feature_names) if isinstance(option, Named) else option
 
     def _spread(self, name: str, values: Any, for_intercept: float) -> Array:
         """From a number, or one for each feature, to (1, k)."""
-        xp, values = self.route.xp, self.route.cast(values)
+        xp, values = self.mode.xp, self.mode.cast(values)
         if values.shape not in ((), (self.n_features,)):
             names = ", ".join(self.schema.feature_names[:20]) + ", ..." * (self.n_features > 20)
             raise ValueError(
@@ -172,19 +170,19 @@ class _Layout:
         return xp.tile(xp.concatenate([first, xp.broadcast_to(values, self.n_features)]), self.n_classes)[None]
 
 
-def _read_family(family: Family, schema: Schema, route: Route, *, batch: bool) -> Family:
+def _read_family(family: Family, schema: Schema, mode: Mode, *, batch: bool) -> Family:
     if isinstance(family, Multinomial):
         return Multinomial(len(schema.classes or ()))
     if isinstance(family, Custom):
-        return jax.tree.map(lambda leaf: route.cast(leaf)[None], family)
-    return _read_numbers(family.given(None), route, batch=batch)
+        return jax.tree.map(lambda leaf: mode.cast(leaf)[None], family)
+    return _read_numbers(family.given(None), mode, batch=batch)
 
 
-def _read_numbers(part: T, route: Route, *, batch: bool) -> T:
+def _read_numbers(part: T, mode: Mode, *, batch: bool) -> T:
     """The family or penalty with each of its scalars as (B,) or (1,)."""
 
     def read(path: Any, leaf: Any) -> Array:
-        name, value = path[0].name, route.cast(leaf)
+        name, value = path[0].name, mode.cast(leaf)
         if name != "factor" and value.ndim > batch:
             hint = "a number or have shape (B,)" if batch else "one number (fit_many takes a batch of them)"
             raise ValueError(f"{name} must be {hint}, but has shape {value.shape}")

@@ -9,7 +9,7 @@ from jaxreg.inputs.convert import check_same_index, column_names, in_order, is_f
 from jaxreg.inputs.frames import column, counted_rows, is_missing, named, read_features, ways_of
 from jaxreg.inputs.keys import Labels
 from jaxreg.inputs.labels import Classes, encode, find_classes, is_classifier, to_labels
-from jaxreg.inputs.route import Route
+from jaxreg.inputs.mode import Mode
 from jaxreg.inputs.schema import Schema, log_exposure
 from jaxreg.inputs.trials import Trials
 from jaxreg.models.families.base import Family
@@ -209,16 +209,16 @@ def are_repeats(weights: Array, weight_kind: WeightKind) -> bool:
     return weight_kind == "frequency"
 
 
-def effective_rows(family: Family, data: Data, route: Route) -> tuple[Array, Array]:
+def effective_rows(family: Family, data: Data, mode: Mode) -> tuple[Array, Array]:
     """The weights and the offset, with defaults filled in and the exposure folded into them."""
-    xp, shape = route.xp, (1, data.X.shape[-2])
-    weights = xp.ones(shape, route.dtype) if data.weights is None else route.lazily(data.weights)
-    offset = xp.zeros(shape + family.class_shape, route.dtype) if data.offset is None else route.lazily(data.offset)
+    xp, shape = mode.xp, (1, data.X.shape[-2])
+    weights = xp.ones(shape, mode.dtype) if data.weights is None else mode.lazily(data.weights)
+    offset = xp.zeros(shape + family.class_shape, mode.dtype) if data.offset is None else mode.lazily(data.offset)
     if data.exposure is not None:
-        exposure = route.cast(data.exposure)
+        exposure = mode.cast(data.exposure)
         offset = offset + log_exposure(exposure, family.link)
-        if data.y is not None and (route.traced or (exposure == 0).any()):  # no exposure and no events says nothing
-            weights = xp.where((exposure == 0) & (route.cast(data.y) == 0), 0, weights)
+        if data.y is not None and (mode.traced or (exposure == 0).any()):  # no exposure and no events says nothing
+            weights = xp.where((exposure == 0) & (mode.cast(data.y) == 0), 0, weights)
     return weights, offset
 
 

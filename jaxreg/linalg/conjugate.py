@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from jaxreg.array_api import xp
 from jax import Array, lax
+
+from jaxreg.array_api import xp
 
 Map = Callable[[Array], Array]
 

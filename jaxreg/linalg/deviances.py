@@ -6,10 +6,9 @@ response, these use a power series instead.
 
 import math
 
-import jax
-from jaxreg.array_api import custom_derivative, xp
-from jax import Array, lax
+from jax import Array
 
+from jaxreg.array_api import custom_derivative, xp
 from jaxreg.linalg.elementary import log, logistic_slope, polynomial, softplus_tail
 
 N_TERMS = 6  # of each series

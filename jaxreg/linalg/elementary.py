@@ -5,10 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-from jaxreg.array_api import custom_derivative, xp
 from jax import Array, lax
 
+from jaxreg.array_api import custom_derivative, xp
 from jaxreg.arrays import namespace, special
 
 _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD

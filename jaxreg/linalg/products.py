@@ -35,9 +35,6 @@ def einsum(subscripts: str, *operands: Array) -> Array:
     return _BY_BLAS[subscripts](*operands) if subscripts in _BY_BLAS else np.einsum(subscripts, *operands)
 
 
-contract = einsum
-
-
 def matmul(first: Array, second: Array) -> Array:
     """Return `first @ second`. NumPy lays a tall result out by columns, so that its inner loops are the long ones."""
     if namespace(first, second) is jnp:

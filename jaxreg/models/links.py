@@ -1,18 +1,11 @@
 """Links between a mean and its linear predictor, `eta`."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 from jaxreg.array_api import custom_derivative, following, xp
-import numpy as np
-from jax.scipy import special
-
-from jaxreg import arrays
 from jaxreg.arrays import Array, namespace
-from jaxreg.linalg.chunks import in_chunks
 from jaxreg.linalg.elementary import polynomial
 
 Function = Callable[[Array], Array]
@@ -90,8 +83,12 @@ LINKS = {
         lambda eta: xp.log1mexp(-eta),
         (0, math.inf),
     ),
-    "logit": Link(lambda mean: xp.logit(mean), _sigmoid, lambda eta: xp.log_sigmoid(eta), lambda eta: xp.log_sigmoid(-eta), (0, 1)),
-    "probit": Link(lambda mean: xp.ndtri(mean), _normal_cdf, _log_normal_cdf, lambda eta: _log_normal_cdf(-eta), (0, 1)),
+    "logit": Link(
+        lambda mean: xp.logit(mean), _sigmoid, lambda eta: xp.log_sigmoid(eta), lambda eta: xp.log_sigmoid(-eta), (0, 1)
+    ),
+    "probit": Link(
+        lambda mean: xp.ndtri(mean), _normal_cdf, _log_normal_cdf, lambda eta: _log_normal_cdf(-eta), (0, 1)
+    ),
     "cloglog": Link(
         lambda mean: xp.log(-xp.log1p(-mean)),
         _cloglog_mean,

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from jaxreg.fitting.result import Fit
 from jaxreg.plot.axes import along, in_view, prepared
 from jaxreg.resampling.boot.result import Bootstrap
-from jaxreg.resampling.simulation.judging import N_CURVES
+from jaxreg.resampling.simulation.decompose import N_CURVES
 from jaxreg.resampling.simulation.result import BiasVariance
 from jaxreg.statistics.inference import Inference
 

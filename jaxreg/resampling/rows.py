@@ -10,7 +10,7 @@ import numpy as np
 from jaxreg.arrays import Array, is_traced, masked, namespace, replaced, rows_at
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import effective_rows, read_new
-from jaxreg.inputs.route import Route
+from jaxreg.inputs.mode import Mode
 from jaxreg.inputs.values import check_values
 from jaxreg.linalg.blocks import sum_over_rows
 from jaxreg.solvers.problem import Problem
@@ -28,26 +28,26 @@ class NewRows(NamedTuple):
     offset: Array | None
 
     @classmethod
-    def read(cls, fit: Fit, X: Any, y: Any, weights: Any, offset: Any, exposure: Any) -> tuple["NewRows", Route]:
+    def read(cls, fit: Fit, X: Any, y: Any, weights: Any, offset: Any, exposure: Any) -> tuple["NewRows", Mode]:
         data = read_new(fit.schema, fit.family, X, y, weights, offset, exposure, ())
-        route = Route.of([*data, fit.coef])
+        mode = Mode.of([*data, fit.coef])
         if len(data.X) == 0:
             raise ValueError("X has no rows")
-        if not route.traced:
+        if not mode.traced:
             known = np.full((1, len(data.X)), fit.family.typical_mean) if data.y is None else data.y
             X = data.X if data.y is not None else np.where(data.X == data.X, data.X, 0)  # a gap only predicts NaN
             check_values(fit.family, data._replace(X=X[None], y=known), fit.schema)
-        weights, offset = effective_rows(fit.family, data, route)
-        return cls._of(route, data.X, None if data.y is None else data.y[0], weights[0], offset[0]), route
+        weights, offset = effective_rows(fit.family, data, mode)
+        return cls._of(mode, data.X, None if data.y is None else data.y[0], weights[0], offset[0]), mode
 
     @classmethod
     def in_problem(cls, problem: Problem) -> "NewRows":
         y = problem.y[0] if len(problem.y) == 1 else problem.y
-        return cls._of(Route.of([problem.start]), problem.X[0], y, problem.weights[0], problem.offset[0])
+        return cls._of(Mode.of([problem.start]), problem.X[0], y, problem.weights[0], problem.offset[0])
 
     @classmethod
-    def _of(cls, route: Route, X: Array, y: Array | None, weights: Array, offset: Array) -> "NewRows":
-        X, y, weights, offset = jax.tree.map(route.cast, (X, y, weights, offset))
+    def _of(cls, mode: Mode, X: Array, y: Array | None, weights: Array, offset: Array) -> "NewRows":
+        X, y, weights, offset = jax.tree.map(mode.cast, (X, y, weights, offset))
         if is_traced(weights) or not weights.all():
             X, offset = (masked(weights != 0, part, 0) for part in (X, offset))
         return cls(X, y, weights, offset if is_traced(offset) or offset.any() else None)

@@ -9,7 +9,7 @@ from sklearn.metrics import check_scoring
 from sklearn.model_selection import GridSearchCV, check_cv
 
 from jaxreg.inputs.data import read_data
-from jaxreg.inputs.route import Route
+from jaxreg.inputs.mode import Mode
 from jaxreg.models import penalties
 from jaxreg.models.families.classical import Gaussian
 from jaxreg.models.numbers import POSITIVE_NUMBER, checked
@@ -18,8 +18,8 @@ from jaxreg.resampling.selection.searches import plan
 from jaxreg.resampling.selection.verbs import cross_validate, path
 from jaxreg.sklearn.base import Regressor, parameters
 from jaxreg.sklearn.regressors import Ridge
-from jaxreg.solvers.shortcuts.lines import Lines
-from jaxreg.solvers.shortcuts.ridge import Spectrum
+from jaxreg.solvers.host.path_problem import PathProblem
+from jaxreg.solvers.host.ridge_svd import Spectrum
 
 
 @parameters
@@ -60,9 +60,9 @@ class RidgeCV(Regressor):
         targets = y.reshape(len(y), -1)
         kept = weights > 0
         data, schema = read_data(model, X, targets.T, weights, None, None, batch=True)
-        with (route := Route.of(data)).entered():
-            (search,) = plan(model, data, schema, route, Grid(alphas, 1, None), None, None, 1)
-            lines = Lines(search.paths.problem, np.broadcast_to(alphas / weights.sum(), search.alphas.shape))
+        with (mode := Mode.of(data)).entered():
+            (search,) = plan(model, data, schema, mode, Grid(alphas, 1, None), None, None, 1)
+            lines = PathProblem(search.paths.problem, np.broadcast_to(alphas / weights.sum(), search.alphas.shape))
             residuals = np.zeros((*targets.shape, len(alphas)))
             residuals[kept] = Spectrum.of(lines).leave_one_out(lambda count: None, rescale=False)
         errors = weights[:, None, None] * residuals**2

@@ -6,12 +6,10 @@ columns, and then moves each member to its own solution of least norm.
 
 from typing import NamedTuple
 
-import jax
-from jaxreg.array_api import xp
 import numpy as np
 
 from jaxreg.arrays import Array
-from jaxreg.linalg.designs import SharedDesign
+from jaxreg.design import SharedDesign
 from jaxreg.linalg.inverse import invert
 from jaxreg.linalg.products import apply
 from jaxreg.solvers.geometry.rank import NullSpace
@@ -33,7 +31,7 @@ class Aliases(NamedTuple):
         directions = SharedDesign.for_many(self.basis, pairs=True)
         weights = unit * unit
         inverse = invert(directions.gram(weights))
-        return standard - directions.times(apply(inverse, directions.transposed_times(weights * standard)))
+        return standard - directions.matvec(apply(inverse, directions.rmatvec(weights * standard)))
 
 
 def find_aliases(problem: Problem, share: np.ndarray) -> Aliases | None:

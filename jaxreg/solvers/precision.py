@@ -1,8 +1,8 @@
 """What each dtype can promise."""
 
-from jaxreg.array_api import xp
 from jax.typing import DTypeLike
 
+from jaxreg.array_api import xp
 from jaxreg.arrays import Array
 
 WORST_ERROR = 1e-4

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
-from jaxreg.array_api import xp
 
+from jaxreg.array_api import xp
 from jaxreg.arrays import Array, namespace, pytree, replaced, static
 from jaxreg.linalg.products import MAX_UNROLLED
 from jaxreg.models.families.base import Family

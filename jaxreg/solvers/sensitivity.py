@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreg.arrays import Array, pytree
-from jaxreg.linalg.designs import OwnDesigns, SharedDesign
+from jaxreg.design import OwnDesigns, SharedDesign
 from jaxreg.linalg.inverse import diagonal, identity_like, invert
 from jaxreg.linalg.products import apply
 from jaxreg.models.families.base import ANY, Family
 from jaxreg.solvers.least_norm import Point, null_move
+from jaxreg.solvers.objective.datafit import Datafit
 from jaxreg.solvers.objective.penalised import intercepts, unpenalised
-from jaxreg.solvers.objective.rows import Rows
 from jaxreg.solvers.objective.traceable import Strengths, Traceable
 from jaxreg.solvers.problem import Problem, Solution, Status
 
@@ -115,7 +115,7 @@ class Optimum:
 
         return precondition, regularise
 
-    def _at(self, problem: Problem, unknowns: Array) -> tuple[Rows, Array, Strengths]:
+    def _at(self, problem: Problem, unknowns: Array) -> tuple[Datafit, Array, Strengths]:
         unknowns = jnp.where(self.moving, unknowns, lax.stop_gradient(self.unknowns))
         standard = unknowns[: self.k]
         for mask, bound in zip(self.at_bounds, problem.bounds or (), strict=True):
@@ -153,14 +153,14 @@ class _Sprung(Family):
         return self.family.nuisance_slope(eta, y)
 
 
-def _point(rows: Rows, standard: Array) -> Point:
+def _point(rows: Datafit, standard: Array) -> Point:
     if isinstance(rows.design, OwnDesigns):
         return Point(rows.design.columns, rows.weights, standard.T)
     assert isinstance(rows.design, SharedDesign)
     return Point(rows.design.rows.T[None], rows.weights.T, standard.T)
 
 
-def _springs(rows: Rows, standard: Array, ridge: Array | None) -> tuple[Array, Array, Array]:
+def _springs(rows: Datafit, standard: Array, ridge: Array | None) -> tuple[Array, Array, Array]:
     """The numbers of `_Sprung`. Only under a ridge term do the stiff springs' forces matter, and so need resolving."""
     axis = rows.design.row_axis
     eps = float(jnp.finfo(standard.dtype).eps)

@@ -7,16 +7,16 @@ and is checked row by row against that row's own rounding, so no weight and no f
 
 from typing import NamedTuple
 
-from jaxreg.array_api import xp
-from jax import Array, lax
+from jax import Array
 
+from jaxreg.array_api import xp
 from jaxreg.linalg.products import einsum, matmul
 from jaxreg.models.families.evaluation import evaluate
 from jaxreg.models.families.multinomial import indicators
 from jaxreg.solvers.geometry.basis import repeat_for_classes, standardise_exactly
 from jaxreg.solvers.geometry.rank import NullSpace
-from jaxreg.solvers.objective.classes import ClassRows
-from jaxreg.solvers.objective.rows import Rows
+from jaxreg.solvers.objective.datafit import Datafit
+from jaxreg.solvers.objective.multinomial import MultinomialDatafit
 
 SETTLED = 1e-3  # A step that moves a margin by no more than this leaves it where it is.
 GONE = 15.0  # Newton's method no longer feels a margin as wide as this.
@@ -56,7 +56,7 @@ class _ClassMargins(NamedTuple):
     """One for each class that a row does not have, with the classes on a leading axis."""
 
     design: Array
-    rows: ClassRows
+    rows: MultinomialDatafit
     observed: Array
     intercept: bool
 
@@ -111,9 +111,9 @@ class _Search(NamedTuple):
     n_projections: Array
 
 
-def margins_of(design: Array, rows: Rows, intercept: bool) -> Margins | None:
+def margins_of(design: Array, rows: Datafit, intercept: bool) -> Margins | None:
     """None for a family that always has a finite optimum."""
-    if isinstance(rows, ClassRows):
+    if isinstance(rows, MultinomialDatafit):
         return _ClassMargins(design, rows, indicators(rows.y, rows.family.n_predictors), intercept)
     outward = evaluate(rows.family.along(0), "outward", rows.y)
     return None if outward is None else _RowMargins(design, rows.weights > 0, outward, intercept)

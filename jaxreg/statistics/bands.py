@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array, fresh, is_traced, namespace, special
+from jaxreg.distributions import check_level, critical
 from jaxreg.fitting.prediction import features_from, linear
 from jaxreg.inputs.data import read_new
 from jaxreg.inputs.labels import is_classifier
-from jaxreg.inputs.route import Route
+from jaxreg.inputs.mode import Mode
 from jaxreg.inputs.values import FORGOTTEN_WEIGHTS
 from jaxreg.models.families.base import GLM
-from jaxreg.solvers.sample import root
-from jaxreg.tails import check_level, critical
+from jaxreg.solvers.weighted_design import root
 
 if TYPE_CHECKING:
     from jaxreg.statistics.inference import Inference
@@ -37,10 +37,10 @@ def band(
     data = read_new(fit.schema, family, X, None, weights, offset, exposure, ())
     check_level(level)
     eta = fit.predict(X, offset=offset, exposure=exposure, scale="link")
-    route = Route.of([*data, table.root])
-    with route.entered():
-        xp = route.xp
-        features = features_from(fit.schema, route.cast(data.X), fit.centred and fit.centred.origin)
+    mode = Mode.of([*data, table.root])
+    with mode.entered():
+        xp = mode.xp
+        features = features_from(fit.schema, mode.cast(data.X), fit.centred and fit.centred.origin)
         parts = linear(table.centred_root.T, features, fit.schema.intercept)
         variance = xp.square(parts).sum(0)
         # Masking both keeps a row without an answer from passing NaN to the others' gradients.
@@ -53,7 +53,7 @@ def band(
         eta, se = (xp.where(known, part, np.nan) for part in (eta, root(variance)))
         reach = critical(level, df)
         if kind == "prediction":
-            precision = (xp.ones_like(se) if weights is None else route.cast(data.weights)[0]) / table.dispersion
+            precision = (xp.ones_like(se) if weights is None else mode.cast(data.weights)[0]) / table.dispersion
             return xp.asarray(_predictive(table, eta, se, precision, level, df, counted=weights is not None))
         ends = xp.stack([eta - reach * se, eta + reach * se], axis=1)
         if scale == "link":

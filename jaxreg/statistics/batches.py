@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxreg.fitting.devices import takes_a_mesh
+from jaxreg.execution.blas import lone_blas
 from jaxreg.fitting.grouped import GroupFits, by_group
 from jaxreg.fitting.layouts import Stack
-from jaxreg.fitting.threads import lone_blas
+from jaxreg.fitting.mesh import takes_a_mesh
 from jaxreg.inputs.assembly import build_problem
 from jaxreg.inputs.data import Missing, WeightKind, read_data, with_responses
 from jaxreg.inputs.frames import column
-from jaxreg.inputs.route import Route, in_numpy_on_a_cpu
+from jaxreg.inputs.mode import Mode, in_numpy_on_a_cpu
 from jaxreg.models.families.negative_binomial import NegativeBinomial
 from jaxreg.models.model import Model
 from jaxreg.statistics import moderation
@@ -61,13 +61,13 @@ def infer_many(
     refuse_penalties("infer_many", model, firth=True)
     method = Method.of(model, data, dispersion, weight_kind, cov, column(X, clusters), lags)
     smaller = Reduced.read(reduced, model, data, schema, method, X, arguments, missing)
-    route = Route.of(data, (model, method.covariance.arrays, smaller and smaller.data.X))
-    with route.entered(), lone_blas(), np.errstate(all="ignore"):
-        problem = build_problem(model, data, schema, None, route, batch=True)
-        layout = Stack(problem.size, route)
+    mode = Mode.of(data, (model, method.covariance.arrays, smaller and smaller.data.X))
+    with mode.entered(), lone_blas(), np.errstate(all="ignore"):
+        problem = build_problem(model, data, schema, None, mode, batch=True)
+        layout = Stack(problem.size, mode)
         schema = with_responses(schema, X, y, problem.size)
         if smaller:
-            check_nested(own := build_problem(*smaller, None, route, batch=True), problem)
+            check_nested(own := build_problem(*smaller, None, mode, batch=True), problem)
         pooled = None
         if moderate and isinstance(model.family, NegativeBinomial) and model.family.estimates:
             if problem.n_coef > max(problem.n_rows, moderation.MAX_WIDE):
@@ -116,11 +116,11 @@ def infer_groups(
     method = Method.of(model, data, dispersion, weight_kind, cov, column(X, clusters), lags)
     arguments |= {"groups": groups}
     smaller = Reduced.read(reduced, model, data, schema, method, X, arguments, missing)
-    route = Route.of(data, (model, method.covariance.arrays, smaller and smaller.data.X))
-    with route.entered(), lone_blas(), np.errstate(all="ignore"):
-        problem, schema, layout = by_group(model, data, schema, column(X, groups), route, missing)
+    mode = Mode.of(data, (model, method.covariance.arrays, smaller and smaller.data.X))
+    with mode.entered(), lone_blas(), np.errstate(all="ignore"):
+        problem, schema, layout = by_group(model, data, schema, column(X, groups), mode, missing)
         if smaller:
-            check_nested(own := build_problem(*smaller, None, route, batch=False), problem)
+            check_nested(own := build_problem(*smaller, None, mode, batch=False), problem)
         full = tabulate(problem, schema, layout, method, GroupFits, retest="saddlepoint")
         if not smaller:
             return full

@@ -4,14 +4,14 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, pytree, static
+from jaxreg.distributions import tail
 from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import held, kept_orthonormal
 from jaxreg.models.families.base import GLM
 from jaxreg.models.families.classical import Binomial, Gaussian, Poisson
-from jaxreg.solvers.direct import orthonormal
-from jaxreg.solvers.sample import root
+from jaxreg.solvers.normal_equations import orthonormal
+from jaxreg.solvers.weighted_design import root
 from jaxreg.statistics.linearised import Linearised
-from jaxreg.tails import tail
 
 LEVEL = 0.05
 READINGS = {  # the test, and what it says if it passes and if it fails

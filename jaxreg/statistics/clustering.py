@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, with_rank
-from jaxreg.linalg.products import contract
+from jaxreg.linalg.products import einsum
 from jaxreg.linalg.roots import held, positive_part
 from jaxreg.linalg.segments import Segments, squares
 from jaxreg.models.families.base import GLM
-from jaxreg.solvers.sample import Sample, root
+from jaxreg.solvers.weighted_design import WeightedDesign, root
 from jaxreg.statistics.bias_reduction import adjusted_columns, unseen_directions
 from jaxreg.statistics.linearised import Linearised, class_contrasts
 from jaxreg.statistics.satterthwaite import ByCluster, Middle, Moments, folds
@@ -19,7 +19,7 @@ from jaxreg.statistics.satterthwaite import ByCluster, Middle, Moments, folds
 UNDETECTED, MAX_UNDETECTED = 0.8, 0.9
 
 
-def segments(sample: Sample, codes: Array) -> list[Segments]:
+def segments(sample: WeightedDesign, codes: Array) -> list[Segments]:
     """For each way, given the `codes` (1 or B, n, ways) of all the rows that the sample was taken from."""
     xp, ways = namespace(sample.weights), []
     for own in namespace(codes).moveaxis(codes if sample.y.ndim > 1 else codes[0], -1, 0):
@@ -120,7 +120,7 @@ def _components(near: Linearised, way: Segments, effects: Array, loads: Array) -
     several, slopes = near.family.n_predictors > 1, _slopes(near)
     slopes = xp.moveaxis(slopes, 0, -1) if several else slopes[..., None]
     slopes = _over(slopes, abs(held(slopes)).max((-2, -1), keepdims=True))
-    information = contract("c...i,c...j->...ij", effects, effects) if several else effects[..., None] ** 2
+    information = einsum("c...i,c...j->...ij", effects, effects) if several else effects[..., None] ** 2
     size = held(information).max((-3, -2, -1))[..., None, None]
     trace = _over(xp.trace(information, 0, -2, -1)[..., None], size)
     information = _over(information.reshape(*information.shape[:-2], -1), size)
@@ -151,7 +151,7 @@ def _components(near: Linearised, way: Segments, effects: Array, loads: Array) -
     return xp.where(whole > 0, _over(own, whole), 1), _over(shared, whole * size)
 
 
-def _n_clusters(way: Segments, sample: Sample) -> Array:
+def _n_clusters(way: Segments, sample: WeightedDesign) -> Array:
     way = way.broadcast_to(sample.counts.shape)
     return (way.sums(sample.counts[..., None]) > 0).sum((-2, -1)).astype(sample.counts.dtype)
 

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxreg.arrays import Array, masked, namespace, with_rank
+from jaxreg.distributions import Test
 from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import held, kept_orthonormal, row_lengths
 from jaxreg.statistics.effects import Effects, read_contrasts, read_values
-from jaxreg.tails import Test
 
 if TYPE_CHECKING:
     from jaxreg.statistics.inference import Inference

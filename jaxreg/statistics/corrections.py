@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxreg.arrays import Array, namespace
+from jaxreg.distributions import critical, false_discovery_rates
 from jaxreg.solvers.problem import Status
-from jaxreg.tails import critical, false_discovery_rates
 
 
 def overruled(plain: Array, corrected: Array | None, function: Callable[[Array], Array]) -> Array:

@@ -13,7 +13,7 @@ from jaxreg.linalg.roots import held
 from jaxreg.linalg.segments import Segments, each_matrix, squares
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.robust import Quantile
-from jaxreg.solvers.sample import root
+from jaxreg.solvers.weighted_design import root
 from jaxreg.statistics import clustering
 from jaxreg.statistics.autocorrelation import newey_west
 from jaxreg.statistics.bias_reduction import is_one

@@ -7,18 +7,18 @@ fitted value, as in Brown and Wang's induced smoothing, and so it follows the sp
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, special
-from jaxreg.linalg.products import contract, dot
+from jaxreg.linalg.products import dot, einsum
 from jaxreg.linalg.roots import held
 from jaxreg.linalg.segments import each_matrix
-from jaxreg.solvers.direct import orthonormal
-from jaxreg.solvers.sample import Sample, root
+from jaxreg.solvers.normal_equations import orthonormal
+from jaxreg.solvers.weighted_design import WeightedDesign, root
 
 N_ROUNDS, MAX_CHANGE = 4, 3  # of the bandwidths; and the factor by which one may change in a round
 KERNEL_SPREAD = 0.6  # in units of Hall and Sheather's reach; a uniform kernel's is 0.58
 TAIL_SHARE = 0.42  # of the probability beyond the quantile, which the kernel's spread stays within
 
 
-def density(tau: Array, sample: Sample, eta: Array, apart: Array) -> Array:
+def density(tau: Array, sample: WeightedDesign, eta: Array, apart: Array) -> Array:
     """For each row. The fit passes through those that are not `apart`, which so say nothing of a density."""
     xp, eps, weights = namespace(eta), float(np.finfo(eta.dtype).eps), sample.weights
     residuals = sample.y - eta
@@ -32,7 +32,7 @@ def density(tau: Array, sample: Sample, eta: Array, apart: Array) -> Array:
     middle = gram(tau * (1 - tau) * weights**2 / xp.where(sample.counts > 0, sample.counts, 1))
 
     def errors(cov: Array) -> Array:
-        variances = contract("...i,...i->...", dot(design, cov), design)
+        variances = einsum("...i,...i->...", dot(design, cov), design)
         return root(xp.maximum(variances, eps * variances.max(-1, keepdims=True)))
 
     noise = errors(middle)  # of the share of responses below the fit, about each row
@@ -72,7 +72,7 @@ def _reach(tau: Array, n: Array) -> Array:
     return xp.cbrt(1.959964**2 / n * 1.5 * xp.exp(-squared) / (2 * np.pi) / (2 * squared + 1))
 
 
-def _step(sample: Sample, distances: Array) -> Array:
+def _step(sample: WeightedDesign, distances: Array) -> Array:
     """The mean gap from a response near the fit to the next distinct one; counted as 0 for one that has no tie."""
     xp, weights = namespace(distances), sample.weights
     y = xp.where(weights > 0, sample.y, np.inf) + xp.zeros_like(distances)

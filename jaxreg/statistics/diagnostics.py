@@ -9,9 +9,9 @@ from jaxreg.arrays import Array, is_traced, namespace, pytree, static
 from jaxreg.fitting.result import Fit
 from jaxreg.guards import unguarded_methods
 from jaxreg.inputs.keys import Labels
-from jaxreg.linalg.products import contract
+from jaxreg.linalg.products import einsum
 from jaxreg.models.families.base import GLM
-from jaxreg.solvers.sample import root
+from jaxreg.solvers.weighted_design import root
 from jaxreg.statistics.checks import Check, run_checks
 from jaxreg.statistics.linearised import Linearised
 from jaxreg.text import frame, table
@@ -72,7 +72,7 @@ class Diagnostics:
 
         share = near.working / near.working.sum()
         centred = sample.columns[:, first:] - (share[:, None] * sample.columns[:, first:]).sum(0, keepdims=True) * first
-        sizes = contract("n,nk,nk->k", near.working, centred, centred)
+        sizes = einsum("n,nk,nk->k", near.working, centred, centred)
         vif = xp.where(fit.identified[first:], xp.square(near.basis[first:]).sum(1) * sizes, np.inf)
         scaled = near.basis[first:] * root(sizes)[:, None]
         lengths = xp.linalg.svd(scaled, compute_uv=False) if len(sizes) else xp.ones(1)

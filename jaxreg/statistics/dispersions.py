@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array, fresh, iterate, masked, namespace
-from jaxreg.fitting.programs import limited_jit, run
-from jaxreg.linalg.designs import OwnDesigns, SharedDesign
+from jaxreg.design import OwnDesigns, SharedDesign
+from jaxreg.execution.programs import compiled, run
 from jaxreg.linalg.inverse import diagonal, identity_like, inverse_factor
 from jaxreg.linalg.products import apply, dot, total
 from jaxreg.models.families.negative_binomial import NegativeBinomial
-from jaxreg.solvers.objective import rows as objective
+from jaxreg.solvers.objective import datafit
 from jaxreg.statistics.scores import Rows
 
 GRID = np.linspace(-14.4, 4.0, 24)  # of the log dispersion; a spline fills in between
@@ -74,7 +74,7 @@ class Prior(NamedTuple):
         return _normalised(_likelihoods(evidence.loglik, self.spline) * prior)
 
 
-@limited_jit
+@compiled
 def _adjusted_likelihoods(family: NegativeBinomial, columns: Array, eta: Array, y: Array, weights: Array) -> Array:
     """At each point of the grid. One Newton step from `eta` stands in for the fit at that dispersion."""
     if len(columns) == 1:
@@ -88,10 +88,10 @@ def _adjusted_likelihoods(family: NegativeBinomial, columns: Array, eta: Array, 
     rough = eta.astype(np.float32), y.astype(np.float32)  # The slope is most of the work, and its terms do not cancel.
 
     def evaluate(dispersion: Array) -> tuple[Array, Array]:
-        rows = objective.Rows(family.given(dispersion[None]), design, y, weights, eta)
+        rows = datafit.Datafit(family.given(dispersion[None]), design, y, weights, eta)
         information = design.gram(weights * family.given(dispersion).information(eta))
         factor = inverse_factor(information + identity_like(information) * ridge[None, None])
-        step = apply(factor.swapaxes(0, 1), design.transposed_times(weights * rows.each("slope", eta)))
+        step = apply(factor.swapaxes(0, 1), design.rmatvec(weights * rows.each("slope", eta)))
         slopes = family.given(dispersion.astype(np.float32)).nuisance_slope(*rough)
         slope = -dispersion * total(weights * slopes, axis)
         return slope, (jnp.square(step) / 2 + jnp.log(diagonal(factor))).sum(0)

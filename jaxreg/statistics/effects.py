@@ -9,6 +9,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, pytree, replaced, static
+from jaxreg.distributions import critical, log_tail, tail
 from jaxreg.fitting.members import by_member, check_member, labels_of, place_of, tally
 from jaxreg.fitting.result import Fit
 from jaxreg.guards import unguarded_methods
@@ -16,7 +17,6 @@ from jaxreg.inputs.convert import column_names, to_array
 from jaxreg.inputs.keys import Labels
 from jaxreg.solvers.problem import Status
 from jaxreg.statistics.corrections import counted_discoveries, counted_rates, overruled, widened
-from jaxreg.tails import critical, log_tail, tail
 from jaxreg.text import frame, table
 
 N_SHOWN = 10

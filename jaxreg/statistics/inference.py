@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, masked, namespace, pytree, replaced, static
+from jaxreg.distributions import Test, critical, false_discovery_rates, log_tail, tail
 from jaxreg.fitting.members import by_member, place_of
 from jaxreg.fitting.result import Fit
 from jaxreg.guards import unguarded_methods
@@ -18,7 +19,6 @@ from jaxreg.statistics.contrasts import effect, wald
 from jaxreg.statistics.effects import Effects
 from jaxreg.statistics.profile import Profile
 from jaxreg.statistics.satterthwaite import Sandwich
-from jaxreg.tails import Test, critical, false_discovery_rates, log_tail, tail
 from jaxreg.text import frame, listed, table
 
 

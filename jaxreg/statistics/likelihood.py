@@ -12,7 +12,7 @@ from jaxreg.models.families.base import GLM
 from jaxreg.models.families.classical import Binomial, Gaussian
 from jaxreg.models.families.negative_binomial import NegativeBinomial
 from jaxreg.solvers.problem import Problem, Solution
-from jaxreg.solvers.sample import Sample
+from jaxreg.solvers.weighted_design import WeightedDesign
 from jaxreg.statistics.linearised import Linearised
 from jaxreg.statistics.terms import terms_at
 
@@ -64,7 +64,7 @@ def null_intercepts(problem: Problem, fit: Fit, solve: Callable[[Problem], Solut
     return xp.broadcast_to(intercepts, (fit.status.size, family.n_predictors)).reshape(*fit.status.shape, -1)
 
 
-def _null_eta(sample: Sample, family: GLM, intercepts: Array | None) -> Array:
+def _null_eta(sample: WeightedDesign, family: GLM, intercepts: Array | None) -> Array:
     xp = namespace(sample.y)
     share = sample.weights / sample.weights.sum(-1, keepdims=True)
     offset = sample.offset

@@ -12,16 +12,16 @@ from jaxreg.arrays import Array, is_traced, masked, namespace, with_rank
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.verbs import fit_one
 from jaxreg.inputs.data import Data
-from jaxreg.inputs.route import Route
+from jaxreg.inputs.mode import Mode
 from jaxreg.inputs.schema import Schema
-from jaxreg.linalg.products import contract, dot
+from jaxreg.linalg.products import dot, einsum
 from jaxreg.linalg.roots import held
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.classical import Binomial, Poisson
 from jaxreg.models.families.robust import Huber, Quantile
-from jaxreg.solvers.direct import is_direct, least_squares, orthonormal
+from jaxreg.solvers.normal_equations import is_direct, least_squares, orthonormal
 from jaxreg.solvers.problem import Problem, Status
-from jaxreg.solvers.sample import Sample, root
+from jaxreg.solvers.weighted_design import WeightedDesign, root
 from jaxreg.statistics.density import density
 from jaxreg.statistics.terms import Terms, terms_at
 
@@ -32,7 +32,7 @@ class Linearised:
 
     fit: Fit
     family: Family  # ready for arrays of rows, and with harmless numbers where a fit failed
-    sample: Sample
+    sample: WeightedDesign
     eta: Array
     terms: Terms
     working: Array  # the rows' weights in the information
@@ -41,25 +41,25 @@ class Linearised:
     rank: Array
 
     @classmethod
-    def of(cls, problem: Problem, data: Data, schema: Schema, route: Route, *, repeats: bool = False) -> "Linearised":
+    def of(cls, problem: Problem, data: Data, schema: Schema, mode: Mode, *, repeats: bool = False) -> "Linearised":
         """Fit one problem."""
         if not (is_direct(problem) and problem.weights.any()):
-            return cls.at(fit_one(problem, data, schema, route), Sample.of(problem, repeats=repeats))
-        sample = Sample.of(problem, repeats=repeats)
+            return cls.at(fit_one(problem, data, schema, mode), WeightedDesign.of(problem, repeats=repeats))
+        sample = WeightedDesign.of(problem, repeats=repeats)
         solution, eta, basis = least_squares(sample)
         if solution.status[0]:
-            return cls.at(fit_one(problem, data, schema, route), sample)
+            return cls.at(fit_one(problem, data, schema, mode), sample)
         return cls.direct(Fit.from_solution(solution, problem, schema, 0), sample, eta, basis)
 
     @classmethod
-    def direct(cls, fit: Fit, sample: Sample, eta: Array, basis: Array) -> "Linearised":
+    def direct(cls, fit: Fit, sample: WeightedDesign, eta: Array, basis: Array) -> "Linearised":
         """From what `least_squares` found."""
         terms = terms_at(fit.family, eta, sample.y)
         rank = basis.any(-2).sum(-1, dtype=float)
         return cls(fit, fit.family, sample, eta, terms, sample.weights, sample.columns, basis, rank)
 
     @classmethod
-    def at(cls, fit: Fit, sample: Sample, max_rank: int | None = None) -> "Linearised":
+    def at(cls, fit: Fit, sample: WeightedDesign, max_rank: int | None = None) -> "Linearised":
         """A separated fit is taken at its limit, and with the rank that its design has. See `orthonormal` too."""
         xp, columns, tile = namespace(sample.y), sample.columns, fit.status.ndim > 0
         separated, eta = fit.status == Status.SEPARATED.value, eta_of(fit, sample)
@@ -104,7 +104,7 @@ class Linearised:
 
     @functools.cached_property
     def leverage(self) -> Array:
-        squares = contract("...r,...r->...", self.design, self.design)
+        squares = einsum("...r,...r->...", self.design, self.design)
         return self.over_classes(self.working * squares)
 
     @property
@@ -195,7 +195,7 @@ def are_apart(terms: Terms) -> Array:
     return terms.loss > float(np.finfo(terms.loss.dtype).eps) ** 0.5 * terms.loss.mean(-1, keepdims=True)
 
 
-def eta_of(fit: Fit, sample: Sample) -> Array:
+def eta_of(fit: Fit, sample: WeightedDesign) -> Array:
     """The linear predictor: far out on the rows where a separated fit runs off, and the offset for another failure."""
     xp, own, batch = namespace(sample.y), fit.centred or fit, fit.status.shape
 

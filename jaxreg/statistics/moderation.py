@@ -13,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array, T, masked, namespace, put, replaced
+from jaxreg.distributions import log_tail
+from jaxreg.execution.tiles import power_of_two
 from jaxreg.fitting.layouts import HOST_CELLS, Stack
 from jaxreg.fitting.result import Fit
-from jaxreg.fitting.tiles import power_of_two
 from jaxreg.inputs.schema import Schema
 from jaxreg.solvers.problem import Problem, Status
-from jaxreg.solvers.sample import Sample
+from jaxreg.solvers.weighted_design import WeightedDesign
 from jaxreg.statistics.dispersions import Evidence, Prior
 from jaxreg.statistics.inference import Inference
 from jaxreg.statistics.linearised import eta_of
@@ -26,7 +27,6 @@ from jaxreg.statistics.outliers import are_wild, log_odds, set_aside, worst_coun
 from jaxreg.statistics.saddlepoint import normal_deviate
 from jaxreg.statistics.scores import Rows
 from jaxreg.statistics.tables import Tables
-from jaxreg.tails import log_tail
 
 FIRST_THETA = 10.0  # for the fit about which the likelihoods are expanded
 MAX_WIDE = 512  # coefficients, if they outnumber the rows, since each response takes their information matrix
@@ -65,26 +65,26 @@ def at(problem: Problem, theta: Array) -> Problem:
 
 
 def moderate(problem: Problem, schema: Schema, layout: Stack) -> Moderated:
-    route, xp = layout.route, layout.route.xp
+    mode, xp = layout.mode, layout.mode.xp
     problem = at(problem, xp.full(layout.size, FIRST_THETA, problem.dtype))
-    problem = jax.lax.stop_gradient(problem) if route.traced else problem
+    problem = jax.lax.stop_gradient(problem) if mode.traced else problem
     first = Fit.from_solution(layout.solve(problem), problem, replaced(schema, members=None))
     # Every pass has tiles of one width, and so one program serves them all.
     cells = problem.n_rows * problem.n_coef + problem.n_coef**2
     width = power_of_two(
-        min(HOST_CELLS // cells, MAX_HOST_TILE) if route.on_host else 16 * HOST_CELLS // cells, layout.size
+        min(HOST_CELLS // cells, MAX_HOST_TILE) if mode.on_host else 16 * HOST_CELLS // cells, layout.size
     )
 
-    def each(work: Callable[[Sample, Rows, Array], T], members: Array) -> T:
+    def each(work: Callable[[WeightedDesign, Rows, Array], T], members: Array) -> T:
         def tile(places: Array) -> T:
             own = problem.select(members[places])
-            sample = Sample.of(own, tile=True)
+            sample = WeightedDesign.of(own, tile=True)
             y = xp.broadcast_to(sample.y, (len(places), problem.n_rows))
             return work(sample, Rows(own.family, sample.columns, y, sample.weights, sample.offset), members[places])
 
-        return Stack(len(members), route).walk(tile, cells, width)
+        return Stack(len(members), mode).walk(tile, cells, width)
 
-    def weigh(sample: Sample, rows: Rows, members: Array) -> Evidence:
+    def weigh(sample: WeightedDesign, rows: Rows, members: Array) -> Evidence:
         fit = first[members]
         return Evidence.of(rows, eta_of(fit, sample), fit.ok | (fit.status == Status.SEPARATED.value))
 
@@ -93,7 +93,7 @@ def moderate(problem: Problem, schema: Schema, layout: Stack) -> Moderated:
     prior = Prior.of(evidence, problem.n_rows)
     usual = prior.trend(evidence.mean)
 
-    def weigh_the_rest(sample: Sample, rows: Rows, members: Array) -> tuple[Array, Evidence, Array]:
+    def weigh_the_rest(sample: WeightedDesign, rows: Rows, members: Array) -> tuple[Array, Evidence, Array]:
         suspects, rest, eta, worst = set_aside(rows, usual[members])
         own = Evidence.of(rest, eta, evidence.mean[members] > 0)
         suspects &= (evidence.mean[members] > 0)[:, None]
@@ -102,7 +102,7 @@ def moderate(problem: Problem, schema: Schema, layout: Stack) -> Moderated:
         return xp.take_along_axis(suspects, in_place, 1), own, odds
 
     members, outliers = everyone, xp.zeros((layout.size, problem.n_rows), bool)
-    if not route.traced:
+    if not mode.traced:
         suspected = each(lambda _, rows, members: worst_count(rows, usual[members]).any(1), everyone)
         members = xp.flatnonzero(suspected & (evidence.mean > 0))
     if len(members):
@@ -113,7 +113,7 @@ def moderate(problem: Problem, schema: Schema, layout: Stack) -> Moderated:
             wild = are_wild(odds, prior.posterior(rest), n_counts)
             evidence = Evidence(*(_updated(whole, members, own, wild) for whole, own in zip(raw, rest, strict=True)))
             outliers = _updated(xp.zeros_like(outliers), members, suspects, wild)
-            params = Prior.of(evidence, problem.n_rows, prior.params).params if route.traced or wild.any() else 0
+            params = Prior.of(evidence, problem.n_rows, prior.params).params if mode.traced or wild.any() else 0
             prior = prior._replace(params=xp.where(wild.any(), params, first_params))
 
     def conclude(members: Array) -> tuple[Array, ...]:

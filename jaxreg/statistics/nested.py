@@ -6,10 +6,10 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import is_traced, namespace
+from jaxreg.distributions import Test
 from jaxreg.guards import unguarded
 from jaxreg.models.families.base import GLM
 from jaxreg.statistics.inference import Inference
-from jaxreg.tails import Test
 
 
 @unguarded

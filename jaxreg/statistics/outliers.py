@@ -15,7 +15,7 @@ from jaxreg.fitting.layouts import Layout
 from jaxreg.linalg.products import dot
 from jaxreg.models.families.negative_binomial import NegativeBinomial
 from jaxreg.solvers.problem import Problem, Solution
-from jaxreg.solvers.sample import Sample
+from jaxreg.solvers.weighted_design import WeightedDesign
 from jaxreg.statistics.scores import Rows, count_loss
 
 MIN_DEVIANCE = 4.0  # of a suspect, beyond the `2 * log(n)` that the worst of n ordinary counts reaches
@@ -134,7 +134,7 @@ def solve_without(problem: Problem, outliers: Array, layout: Layout, solve: Call
     """
 
     def imputed(tile: Problem, members: Array) -> Array:
-        sample = Sample.of(tile, tile=True)
+        sample = WeightedDesign.of(tile, tile=True)
         places = np.broadcast_to(sample.places, (len(members), tile.n_rows))
         wild = np.take_along_axis(outliers[members], places, 1)
         rows = Rows(tile.family, sample.columns, sample.y, np.where(wild, 0, sample.weights), sample.offset)

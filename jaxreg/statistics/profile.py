@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.arrays import Array, iterate, masked, namespace
-from jaxreg.linalg.products import contract, dot
+from jaxreg.linalg.products import dot, einsum
 from jaxreg.linalg.roots import held
 from jaxreg.linalg.segments import each_matrix, in_pieces, squares
-from jaxreg.solvers.sample import root
+from jaxreg.solvers.weighted_design import root
 from jaxreg.statistics.linearised import Linearised
 from jaxreg.statistics.satterthwaite import pad_rows
 
@@ -159,9 +159,7 @@ class Profile(NamedTuple):
         ridge = ridge[..., None] * xp.eye(coef.shape[-1], dtype=eta.dtype)[(None,) * (coef.ndim - 1)]
         information = dot(design.mT * (weights * variance)[..., None, :], design) + ridge
         leverage = (
-            weights
-            * variance
-            * contract("...i,...i->...", dot(design, each_matrix(xp.linalg.inv, information)), design)
+            weights * variance * einsum("...i,...i->...", dot(design, each_matrix(xp.linalg.inv, information)), design)
         )
         penalty = each_matrix(lambda own: xp.linalg.slogdet(own)[1], information) / 2
         slope = dot((weights * (y - mean) + leverage * (0.5 - mean))[..., None, :], design)[..., 0, :]

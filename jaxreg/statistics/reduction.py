@@ -16,9 +16,9 @@ from jaxreg.models.families.base import GLM
 from jaxreg.models.features import Formula
 from jaxreg.models.model import Model
 from jaxreg.models.quoting import split_sides
-from jaxreg.solvers.direct import orthonormal
+from jaxreg.solvers.normal_equations import orthonormal
 from jaxreg.solvers.problem import Problem, Solution
-from jaxreg.solvers.sample import Sample
+from jaxreg.solvers.weighted_design import WeightedDesign
 from jaxreg.statistics.inference import Inference
 from jaxreg.statistics.tabulation import tabulate
 from jaxreg.statistics.uncertainty import Method
@@ -77,7 +77,7 @@ class Reduced(NamedTuple):
         self, own: Problem, problem: Problem, layout: Layout, method: Method, outliers: Array | None = None
     ) -> Inference:
         """Given this model's `own` problem, and the full one. Columns of zeros let it take that one's program."""
-        spare, xp = problem.n_columns - own.n_columns, layout.route.xp
+        spare, xp = problem.n_columns - own.n_columns, layout.mode.xp
         alike = own.features is None and own.intercept == problem.intercept and own.family.n_predictors == 1
 
         def padded(own: Problem, layout: Layout) -> Solution:
@@ -101,7 +101,9 @@ def check_nested(own: Problem, problem: Problem) -> None:
         return
     ones = np.ones((1, len(rows)))
     plain = {"y": ones, "weights": ones, "offset": ones, "start": ones, "origin": None}
-    small, full = (Sample.of(each.replace(X=np.asarray(each.X[:1])[:, rows], **plain)) for each in (own, problem))
+    small, full = (
+        WeightedDesign.of(each.replace(X=np.asarray(each.X[:1])[:, rows], **plain)) for each in (own, problem)
+    )
     basis = full.columns @ orthonormal(full.columns, ones[0], full.magnitude)[0]
     outside = np.sqrt(np.square(small.columns - basis @ (basis.T @ small.columns)).mean(0))
     if (outside > 1e-3).any():

@@ -13,10 +13,10 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, masked, namespace
-from jaxreg.linalg.products import contract, dot
+from jaxreg.linalg.products import dot, einsum
 from jaxreg.models.families.base import ANY
 from jaxreg.solvers.problem import Status
-from jaxreg.solvers.sample import root
+from jaxreg.solvers.weighted_design import root
 from jaxreg.statistics.corrections import has_failed
 from jaxreg.statistics.linearised import Linearised
 from jaxreg.statistics.saddlepoint import Residuals, are_normal, resampled_deviate
@@ -78,7 +78,7 @@ def _of_counts(near: Linearised, method: Method, separated: Array, which: Retest
     directions = xp.broadcast_to(directions, (len(z), *directions.shape[1:]))
     z = xp.minimum(abs(z), MAX_Z)
     columns = dot(dot(directions, near.basis.mT), sample.columns.mT)  # each one's part that the others leave
-    skewness = contract("bkn,bkn->bk", columns * columns, columns * near.working[:, None])
+    skewness = einsum("bkn,bkn->bk", columns * columns, columns * near.working[:, None])
     needed = separated[:, None] & (fit.null_vector == 0)
     if not method.allows_for_theta(fit.family):  # That t test is better than one which takes theta for known.
         needed |= fit.identified & (z > NOTABLE) & (abs(skewness) * z / 6 > MAX_ERROR[which])
@@ -119,7 +119,7 @@ def _of_least_squares(near: Linearised, figures: Figures) -> Callable[[Array], A
     residuals *= factors
     squares = residuals * residuals
     weighted = squares * (counts / sample.size[:, None])
-    second, third, fourth = weighted.sum(1), *(contract("bn,bn->b", weighted, own) for own in (residuals, squares))
+    second, third, fourth = weighted.sum(1), *(einsum("bn,bn->b", weighted, own) for own in (residuals, squares))
     skewness, kurtosis = third / second**1.5, fourth / second**2 - 3
     suspected = near.fit.ok & ~figures.exact & ~are_normal(sample.size, skewness, kurtosis)
     if not is_traced(suspected) and not suspected.any():

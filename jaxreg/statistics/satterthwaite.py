@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.arrays import Array, namespace, pytree, replaced, static
-from jaxreg.linalg.products import contract, dot
+from jaxreg.linalg.products import dot, einsum
 from jaxreg.linalg.roots import held, kept_orthonormal, square_root
 from jaxreg.linalg.segments import Segments, in_pieces, squares
 
@@ -74,7 +74,7 @@ class ByRow(NamedTuple):
         along = dot(xp.moveaxis(directions, 0, -3).reshape(*members, m * q, r), self.rows.mT)
         lengths = xp.square(along).reshape(*members, m, q, -1).sum(-2)
         return dot(dot(directions, self.mean), directions.mT), 2 * xp.moveaxis(
-            contract("...i,...i->...", lengths, lengths), -1, 0
+            einsum("...i,...i->...", lengths, lengths), -1, 0
         )
 
     def folded(self) -> Moments:
@@ -125,7 +125,7 @@ class ByCluster:
         xp = namespace(directions)
         whole, shared, left = self._score_covariances(directions)
         variance = sum(
-            sign * (contract("...gst,...gts->...", each, each) + xp.square(xp.trace(each, 0, -2, -1)).sum(-1))
+            sign * (einsum("...gst,...gts->...", each, each) + xp.square(xp.trace(each, 0, -2, -1)).sum(-1))
             for sign, each in ((1, whole), (-1, shared))
         )
         *lead, count, q, p = left.shape

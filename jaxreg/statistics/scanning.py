@@ -10,25 +10,25 @@ from jax.sharding import Mesh
 
 from jaxreg.arrays import Array, fresh, masked, namespace
 from jaxreg.backend import check_room
-from jaxreg.fitting import threads, tiles
-from jaxreg.fitting.devices import Spread, takes_a_mesh
+from jaxreg.design import SharedDesign
+from jaxreg.execution import threads, tiles
+from jaxreg.execution.devices import Spread, takes_a_mesh
+from jaxreg.execution.programs import compiled
+from jaxreg.execution.single import solve_one
 from jaxreg.fitting.layouts import Stack, in_order
-from jaxreg.fitting.programs import limited_jit
 from jaxreg.fitting.result import Fit
-from jaxreg.fitting.single import solve_one
 from jaxreg.inputs.assembly import build_problem
 from jaxreg.inputs.candidates import Candidates
 from jaxreg.inputs.data import Missing, WeightKind, read_data
 from jaxreg.inputs.frames import column
-from jaxreg.inputs.route import Route, in_numpy_on_a_cpu
-from jaxreg.linalg.designs import SharedDesign
+from jaxreg.inputs.mode import Mode, in_numpy_on_a_cpu
 from jaxreg.models.families.base import GLM
 from jaxreg.models.families.multinomial import Multinomial
 from jaxreg.models.model import Model
 from jaxreg.models.penalties import Firth
-from jaxreg.solvers import extension
+from jaxreg.solvers import added_variable
 from jaxreg.solvers.problem import Problem, Status
-from jaxreg.solvers.sample import Sample
+from jaxreg.solvers.weighted_design import WeightedDesign
 from jaxreg.statistics.corrections import has_failed
 from jaxreg.statistics.effects import Effects
 from jaxreg.statistics.linearised import Linearised
@@ -38,9 +38,10 @@ from jaxreg.statistics.uncertainty import Dispersion, Method, refuse_penalties
 
 Kind = Literal["saddlepoint", "wald", "lr", "score"]
 
-_PROJECT = limited_jit(lambda own, base: extension.project(base, own))
+_PROJECT = compiled(lambda own, base: added_variable.project(base, own))
 _REFIT = {
-    test: limited_jit(lambda own, base, test=test: extension.refit(base, own, test)) for test in ("wald", "lr", "score")
+    test: compiled(lambda own, base, test=test: added_variable.refit(base, own, test))
+    for test in ("wald", "lr", "score")
 }
 
 
@@ -87,19 +88,19 @@ def scan(
     first_stage: Kind = ("lr" if isinstance(model.penalty, Firth) else "wald") if test == "saddlepoint" else test
     first_stage = "wald" if model.family.quadratic else first_stage  # for least squares, all are one
     method = Method.of(model, data, dispersion, weight_kind)
-    route = Route.of([*data, source.source if isinstance(source.source, jax.Array) else None], model)
-    with route.entered(), threads.lone_blas(), np.errstate(all="ignore"):
-        problem = build_problem(model, data, schema, None, route, batch=False)
-        check_room(source.size, 16, on_host=route.on_host)
-        near = Linearised.of(problem.replace(incidental=True), data, schema, route, repeats=method.repeats)
-        if method.estimated and not route.traced and near.rounding((near.pearson() ** 2).sum()):
+    mode = Mode.of([*data, source.source if isinstance(source.source, jax.Array) else None], model)
+    with mode.entered(), threads.lone_blas(), np.errstate(all="ignore"):
+        problem = build_problem(model, data, schema, None, mode, batch=False)
+        check_room(source.size, 16, on_host=mode.on_host)
+        near = Linearised.of(problem.replace(incidental=True), data, schema, mode, repeats=method.repeats)
+        if method.estimated and not mode.traced and near.rounding((near.pearson() ** 2).sum()):
             raise ValueError("y is constant, or the covariates fit it exactly, so no candidate can explain more of it")
-        effects = _Scan(near, problem, source, method, route, first_stage).run()
+        effects = _Scan(near, problem, source, method, mode, first_stage).run()
         return dataclasses.replace(
             effects,
             labels=source.labels,
             classifier=near.fit.label if schema.classes else "",
-            corrected=corrected(effects, near, source, method, route) if test in ("saddlepoint", "score") else None,
+            corrected=corrected(effects, near, source, method, mode) if test in ("saddlepoint", "score") else None,
             counted=has_failed(effects.status),
         )
 
@@ -127,7 +128,7 @@ class _Scan:
     problem: Problem
     candidates: Candidates
     method: Method
-    route: Route
+    mode: Mode
     test: Kind
 
     def run(self) -> Effects:
@@ -135,10 +136,10 @@ class _Scan:
         family = self.problem.family
         firth = self.problem.firth
         # Only the stacked fits have derivatives, and tell under a trace why they failed.
-        if not firth and (self.route.traced or not (self._linear or family.regular)):
+        if not firth and (self.mode.traced or not (self._linear or family.regular)):
             return self._stacked(np.arange(size, dtype=np.int32))
         effects = self._shared(np.arange(size, dtype=np.int32), linear=self._linear)
-        if self.route.traced:
+        if self.mode.traced:
             return effects
         if self.test == "score" and family.regular:  # for a candidate whose gaps move the null fit
             effects = self._redone(effects, lambda members: [(members, self._shared(members, linear=False))])
@@ -159,20 +160,20 @@ class _Scan:
 
     def _shared(self, members: np.ndarray, *, linear: bool) -> Effects:
         """In tiles that are cut for all the candidates, so that how many these are compiles nothing."""
-        spread = Spread(1 if self.route.traced else self.candidates.size)
+        spread = Spread(1 if self.mode.traced else self.candidates.size)
         base = spread.place(fresh(self._base(refitted=not linear)), whole=True)
 
-        def work(places: Array) -> extension.Added:
+        def work(places: Array) -> added_variable.Added:
             own = fresh(self.candidates.take(namespace(places).asarray(members)[places]))
             added = spread.call(_PROJECT if linear else _REFIT[self.test], own, shared=(base,), axis=1)
-            return added if self.route.on_host else spread.fetch(added, (self.problem, self.candidates.source))
+            return added if self.mode.on_host else spread.fetch(added, (self.problem, self.candidates.source))
 
         each = self.problem.n_rows * (4 if linear else 48)
-        width = spread.width(tiles.width_for(each, self.candidates.size if self.route.traced else spread.share))
-        return self._effects(Stack(len(members), self.route).walk(work, each // 16, width=width))
+        width = spread.width(tiles.width_for(each, self.candidates.size if self.mode.traced else spread.share))
+        return self._effects(Stack(len(members), self.mode).walk(work, each // 16, width=width))
 
-    def _effects(self, added: extension.Added) -> Effects:
-        xp = self.route.xp
+    def _effects(self, added: added_variable.Added) -> Effects:
+        xp = self.mode.xp
         ok = (added.status == Status.OK.value) & (added.precision > 0)
         separated = added.status == Status.SEPARATED.value
         df = added.n_rows - self.near.rank - (ok | separated).astype(added.n_rows.dtype)
@@ -187,8 +188,8 @@ class _Scan:
     def _rows(self, values: Array, fill: float = 0) -> Array:
         return self.near.sample.spread_over(values, self.problem.n_rows, fill)
 
-    def _base(self, *, refitted: bool) -> extension.Base:
-        xp, near = self.route.xp, self.near
+    def _base(self, *, refitted: bool) -> added_variable.Base:
+        xp, near = self.mode.xp, self.near
         working = self._rows(near.working)
         residuals = self._rows(near.terms.residuals)
         information, counts = working.sum(), self._rows(near.sample.counts)
@@ -206,7 +207,7 @@ class _Scan:
         )
         ends = xp.cumsum(counts)
         anchors = xp.searchsorted(ends, ends[-1] * xp.asarray([0.25, 0.5, 0.75], ends.dtype)).astype(np.int32)
-        return extension.Base(
+        return added_variable.Base(
             problem=problem,
             design=SharedDesign.for_many(rows, pairs=refitted),
             rough=SharedDesign.for_many(rows.astype(np.float32), pairs=True) if refitted and family.tame else None,
@@ -224,14 +225,14 @@ class _Scan:
     def _stacked(self, members: np.ndarray) -> Effects:
         design = self._rows(self.near.sample.columns[:, int(self.problem.intercept) :])[None]
         problem = self.problem.replace(X=design, origin=None, features=None)
-        return scan_stacked(problem, self.candidates, members, self.method, self.test, self.route)
+        return scan_stacked(problem, self.candidates, members, self.method, self.test, self.mode)
 
     def _on_its_own_rows(self, member: np.ndarray) -> Effects:
         """Firth's fit of one candidate (1,), from the null fit to the rows that it has, which may lack a level."""
-        own = self.route.cast(self.candidates.take(member))
-        problem = self.problem.replace(weights=self.route.xp.where(own.T == own.T, self.problem.weights, 0))
+        own = self.mode.cast(self.candidates.take(member))
+        problem = self.problem.replace(weights=self.mode.xp.where(own.T == own.T, self.problem.weights, 0))
         fit = Fit.from_solution(solve_one(problem, lambda: None), problem, self.near.fit.schema, 0)
-        near = Linearised.at(fit, Sample.of(problem, repeats=self.method.repeats))
+        near = Linearised.at(fit, WeightedDesign.of(problem, repeats=self.method.repeats))
         return dataclasses.replace(self, near=near, problem=problem, candidates=Candidates(own, None, None))._shared(
             0 * member, linear=False
         )

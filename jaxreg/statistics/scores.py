@@ -13,7 +13,7 @@ from jaxreg.linalg.roots import held
 from jaxreg.models.families.base import Family
 from jaxreg.models.families.classical import Binomial, Poisson
 from jaxreg.models.families.negative_binomial import NegativeBinomial
-from jaxreg.solvers.direct import orthonormal
+from jaxreg.solvers.normal_equations import orthonormal
 from jaxreg.statistics.saddlepoint import count_deviate
 from jaxreg.statistics.terms import Terms, terms_at
 

@@ -13,7 +13,7 @@ import numpy as np
 from jaxreg.arrays import Array, is_traced, masked, namespace
 from jaxreg.fitting.layouts import Stack
 from jaxreg.inputs.candidates import Candidates
-from jaxreg.inputs.route import Route
+from jaxreg.inputs.mode import Mode
 from jaxreg.models.families.base import GLM
 from jaxreg.solvers.problem import Status
 from jaxreg.statistics.effects import Effects
@@ -38,9 +38,9 @@ class _Tile(NamedTuple):
     residuals: Residuals
 
 
-def corrected(effects: Effects, near: Linearised, candidates: Candidates, method: Method, route: Route) -> Array:
+def corrected(effects: Effects, near: Linearised, candidates: Candidates, method: Method, mode: Mode) -> Array:
     """Return a normal deviate for each candidate whose own test is doubtful or missing, and NaN for the others."""
-    xp, sample, family = route.xp, near.sample, near.family
+    xp, sample, family = mode.xp, near.sample, near.family
     counted = is_count(family) and not (method.estimated or method.quasi)
     rows = Rows(family, sample.columns, sample.y, sample.weights, sample.offset)
     residuals = Residuals.of(_exchangeable(rows, near.terms, sample.counts)[0], sample.counts)
@@ -61,22 +61,22 @@ def corrected(effects: Effects, near: Linearised, candidates: Candidates, method
             return found
         return masked(~(abs(tile.statistic) <= (1 + MAX_OVERSTATEMENT) * abs(found)), found)
 
-    members = xp.arange(len(effects), dtype=np.int32) if route.traced else np.flatnonzero(np.asarray(notable))
+    members = xp.arange(len(effects), dtype=np.int32) if mode.traced else np.flatnonzero(np.asarray(notable))
     if not len(members):
-        return xp.full(len(effects), np.nan, route.dtype)
+        return xp.full(len(effects), np.nan, mode.dtype)
 
-    whole = not route.traced and len(sample.places) == candidates.source.shape[0]
+    whole = not mode.traced and len(sample.places) == candidates.source.shape[0]
 
     def work(places: Array) -> Array:
         chosen = members[places]
         own = candidates.take(chosen)
-        column = route.cast((own if whole else own[sample.places]).T.copy())
+        column = mode.cast((own if whole else own[sample.places]).T.copy())
         return where_needed(notable[chosen], retest, _Tile(column, statistics[chosen], *shared))
 
-    found = Stack(len(members), route).walk(work, 2 * max(len(sample.y), 4096))
-    if route.traced:
+    found = Stack(len(members), mode).walk(work, 2 * max(len(sample.y), 4096))
+    if mode.traced:
         return found
-    deviates = np.full(len(effects), np.nan, route.dtype)
+    deviates = np.full(len(effects), np.nan, mode.dtype)
     deviates[members] = found
     return xp.asarray(deviates)
 

@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 
 from jaxreg.arrays import Array, joined, masked
+from jaxreg.execution.tiles import power_of_two
 from jaxreg.fitting.layouts import Stack
-from jaxreg.fitting.tiles import power_of_two
 from jaxreg.inputs.candidates import Candidates
-from jaxreg.inputs.route import Route
+from jaxreg.inputs.mode import Mode
 from jaxreg.inputs.schema import Schema
 from jaxreg.linalg.products import dot
 from jaxreg.models.families.classical import Gaussian
@@ -24,23 +24,23 @@ STACKED_CELLS = 2**23
 
 
 def scan_stacked(
-    problem: Problem, candidates: Candidates, members: np.ndarray, method: Method, test: str, route: Route
+    problem: Problem, candidates: Candidates, members: np.ndarray, method: Method, test: str, mode: Mode
 ) -> Effects:
     """For some of the candidates, and a problem whose X is finite and holds its features."""
-    xp, (_, n, p) = route.xp, problem.X.shape
+    xp, (_, n, p) = mode.xp, problem.X.shape
     problem = problem.replace(start=xp.full((1, problem.n_columns + 1), np.nan, problem.dtype))
     schema = Schema(p + 1, None, None, problem.intercept, False, None)
     width = power_of_two(STACKED_CELLS // (n * problem.n_coef), len(members))
 
     def infer(own: Array, method: Method, **fields: Array) -> Inference:
         X = xp.concatenate([xp.broadcast_to(problem.X, (len(own), n, p)), own[..., None]], axis=2)
-        return tabulate(problem.replace(X=X, **fields), schema, Stack(len(own), route, width), method, null=False)
+        return tabulate(problem.replace(X=X, **fields), schema, Stack(len(own), mode, width), method, null=False)
 
     def score(own: Array, null: Inference, weights: Array) -> Effects:
         """Least squares of the null fit's working residuals."""
         fit = null.fit.filled(0.0)
-        eta = dot(fit.coef[:, :-1], problem.X[0].T) + fit.intercept[:, None] + route.cast(problem.offset)
-        terms = terms_at(fit.family, eta, route.cast(problem.y))
+        eta = dot(fit.coef[:, :-1], problem.X[0].T) + fit.intercept[:, None] + mode.cast(problem.offset)
+        terms = terms_at(fit.family, eta, mode.cast(problem.y))
         linear = method._replace(dispersion=method.dispersion or (None if method.estimated else 1), repeats=False)
         working = xp.where(weights == 0, 0, weights * terms.information)
         step = infer(
@@ -53,8 +53,8 @@ def scan_stacked(
         return Effects(coef, se, None, df if method.estimated else None, null.n_rows, status, None)
 
     def work(chosen: Array) -> Effects:
-        own = route.cast(candidates.take(chosen)).T
-        weights = xp.where(xp.isnan(own), 0, route.cast(problem.weights))
+        own = mode.cast(candidates.take(chosen)).T
+        weights = xp.where(xp.isnan(own), 0, mode.cast(problem.weights))
         if test == "score":
             return score(own, infer(xp.zeros_like(own), method, weights=weights), weights)
         full = infer(own, method, weights=weights)
@@ -65,6 +65,6 @@ def scan_stacked(
         signed_root = xp.sign(full.fit.limit[:, -1]) * xp.sqrt(ratio.statistic)
         return dataclasses.replace(effects, signed_root=signed_root, df=ratio.df_resid)
 
-    if route.traced:
-        return Stack(len(members), route).walk(work, 0, width=width)
+    if mode.traced:
+        return Stack(len(members), mode).walk(work, 0, width=width)
     return joined(work(members[begin : begin + width]) for begin in range(0, len(members), width))

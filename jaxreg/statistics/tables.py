@@ -5,12 +5,12 @@ import functools
 from typing import Any, Self
 
 from jaxreg.arrays import Array, namespace, pytree
+from jaxreg.distributions import Test, log_tail, tail
 from jaxreg.guards import unguarded_methods
 from jaxreg.statistics.corrections import counted_rates, overruled, widened
 from jaxreg.statistics.effects import Effects, read_contrasts
 from jaxreg.statistics.inference import Inference
 from jaxreg.statistics.retesting import Retests
-from jaxreg.tails import Test, log_tail, tail
 
 
 class _CountedTest(Test):

@@ -7,12 +7,12 @@ import numpy as np
 
 from jaxreg.arrays import Array, put, replaced
 from jaxreg.backend import check_room
+from jaxreg.execution.tiles import result_numbers
 from jaxreg.fitting.layouts import Layout, Partition, Stack
 from jaxreg.fitting.result import Fit
-from jaxreg.fitting.tiles import result_numbers
 from jaxreg.inputs.schema import Schema
 from jaxreg.inputs.values import is_weighted
-from jaxreg.solvers.direct import is_direct, least_squares
+from jaxreg.solvers.normal_equations import is_direct, least_squares
 from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.statistics.likelihood import null_intercepts
 from jaxreg.statistics.linearised import Linearised
@@ -39,7 +39,7 @@ def checked_rank(problem: Problem, layout: Layout, method: Method) -> int:
             "use fewer columns, or jaxreg.scan to test one at a time"
         )
     kept = method.kept_numbers(problem.family, k, max_rank)
-    check_room(layout.size, 2 * cells + kept + result_numbers(k), on_host=layout.route.on_host)
+    check_room(layout.size, 2 * cells + kept + result_numbers(k), on_host=layout.mode.on_host)
     return max_rank
 
 
@@ -60,7 +60,7 @@ def tabulate(
     `outliers` (B, n) marks rows to leave out. `retest` says which members' doubtful tests to redo, if any.
     """
     max_rank = checked_rank(problem, layout, method)
-    xp = layout.route.xp
+    xp = layout.mode.xp
     clusters = method.covariance.codes(problem.weights)
     sample_of = layout.sampler(problem)
     retest = None if problem.firth else retest  # whose own tests suit sparse data
@@ -78,7 +78,7 @@ def tabulate(
         solution = solved(problem, solve)
         fit = Fit.from_solution(solution, problem, replaced(schema, members=None))
         intercepts = xp.full((layout.size, fit.family.n_predictors), np.nan, problem.dtype)
-        intercepts = null_intercepts(problem, fit, solved, padded=layout.route.on_host) if null else intercepts
+        intercepts = null_intercepts(problem, fit, solved, padded=layout.mode.on_host) if null else intercepts
 
         def work(tile: Problem, members: Array) -> tuple[Figures, Retests]:
             near = Linearised.at(fit[members], sample_of(tile, method.repeats), max_rank)
@@ -98,14 +98,14 @@ def tabulate(
         found = layout.map(in_one_pass, problem)
         if len(pending := np.flatnonzero(found[0].status)):
             put(found, pending, in_two_passes(problem.select(pending), layout.only(pending)))
-    elif outliers is not None and not layout.route.on_host:
+    elif outliers is not None and not layout.mode.on_host:
         found = in_two_passes(without(problem, outliers), layout)
     else:
         found = in_two_passes(problem, layout)
         # The other members keep their shared weights, which are far faster.
         if outliers is not None and len(pending := np.flatnonzero(outliers.any(1))):
             found, pending = jax.tree.map(np.array, found), np.resize(pending, max(len(pending), 2))  # 1 looks shared
-            rest = Stack(len(pending), layout.route, like=layout.size)
+            rest = Stack(len(pending), layout.mode, like=layout.size)
             put(found, pending, in_two_passes(problem.select(pending), rest, outliers[pending]))
     solution, (figures, retests) = found
     fit = kind.from_solution(solution, problem, schema)

@@ -16,7 +16,7 @@ from jaxreg.models.families.robust import Quantile
 from jaxreg.models.model import Model
 from jaxreg.models.penalties import Firth
 from jaxreg.solvers.problem import Status
-from jaxreg.solvers.sample import root
+from jaxreg.solvers.weighted_design import root
 from jaxreg.statistics.covariance import Covariance, Kind
 from jaxreg.statistics.inference import Inference, about_zero
 from jaxreg.statistics.likelihood import Likelihood

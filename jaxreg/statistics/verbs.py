@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.fitting import implicit, single
-from jaxreg.fitting.threads import lone_blas
+from jaxreg.execution import single
+from jaxreg.execution.blas import lone_blas
+from jaxreg.fitting import implicit
 from jaxreg.inputs.assembly import build_problem
 from jaxreg.inputs.data import Missing, WeightKind, read_data
 from jaxreg.inputs.frames import column
 from jaxreg.inputs.keys import Labels
-from jaxreg.inputs.route import Route, in_numpy_on_a_cpu
+from jaxreg.inputs.mode import Mode, in_numpy_on_a_cpu
 from jaxreg.inputs.values import is_weighted
 from jaxreg.models.families.base import GLM
 from jaxreg.models.families.multinomial import Multinomial
@@ -56,12 +57,12 @@ def infer(
     data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing, clusters=clusters)
     refuse_penalties("infer", model, firth=True)
     method = Method.of(model, data, dispersion, weight_kind, cov, column(X, clusters), lags)
-    route = Route.of(data, (model, method.covariance.arrays))
-    with route.entered(), lone_blas(data.X.size), np.errstate(all="ignore"):
-        problem = build_problem(model, data, schema, None, route, batch=False)
-        near = Linearised.of(problem, data, schema, route, repeats=method.repeats)
-        solve = implicit.solve if route.traced else lambda null: single.solve_one(null, lambda: None)
-        padded = route.on_host and problem.n_rows <= single.MAX_PADDED_ROWS
+    mode = Mode.of(data, (model, method.covariance.arrays))
+    with mode.entered(), lone_blas(data.X.size), np.errstate(all="ignore"):
+        problem = build_problem(model, data, schema, None, mode, batch=False)
+        near = Linearised.of(problem, data, schema, mode, repeats=method.repeats)
+        solve = implicit.solve if mode.traced else lambda null: single.solve_one(null, lambda: None)
+        padded = mode.on_host and problem.n_rows <= single.MAX_PADDED_ROWS
         intercepts = null_intercepts(problem, near.fit, solve, padded=padded)
         figures = method.measure(near, intercepts, method.covariance.codes(problem.weights))
         return method.report(near.fit, figures, weighted=is_weighted(problem.weights))
@@ -83,8 +84,8 @@ def diagnose(
     refuse_penalties("diagnose", model)
     if not isinstance(model.family, GLM) or isinstance(model.family, Multinomial):
         raise ValueError(f"diagnose checks a distribution with one mean, which {model.family.label} is not")
-    route = Route.of(data, model)
-    with route.entered(), lone_blas(data.X.size):
-        problem = build_problem(model, data, schema, None, route, batch=False)
+    mode = Mode.of(data, model)
+    with mode.entered(), lone_blas(data.X.size):
+        problem = build_problem(model, data, schema, None, mode, batch=False)
         with np.errstate(all="ignore"):
-            return Diagnostics.of(Linearised.of(problem, data, schema, route), problem.n_rows, Labels.of_rows(X))
+            return Diagnostics.of(Linearised.of(problem, data, schema, mode), problem.n_rows, Labels.of_rows(X))

@@ -5,9 +5,9 @@ import math
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
-from jaxreg.array_api import xp
 from jax.typing import DTypeLike
 
+from jaxreg.array_api import xp
 from jaxreg.arrays import Array, namespace, replaced
 from jaxreg.models.links import LINKS, Function, Link
 from jaxreg.models.numbers import Rule, check_number

@@ -4,10 +4,9 @@ import math
 from typing import ClassVar
 
 import jax
-from jaxreg.array_api import xp
 import numpy as np
-from jax import lax
 
+from jaxreg.array_api import xp
 from jaxreg.arrays import Array, namespace, pytree, static
 from jaxreg.linalg import deviances, variates
 from jaxreg.linalg.elementary import logistic_curvature, logistic_slope, stirling_remainder

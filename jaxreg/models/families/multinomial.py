@@ -3,10 +3,10 @@
 from numbers import Integral
 from typing import ClassVar
 
-from jaxreg.array_api import xp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxreg.array_api import xp
 from jaxreg.arrays import Array, namespace, pytree, static
 from jaxreg.linalg import variates
 from jaxreg.linalg.elementary import log

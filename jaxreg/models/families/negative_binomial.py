@@ -5,9 +5,8 @@ import math
 from typing import ClassVar, NamedTuple
 
 import jax
-from jaxreg.array_api import xp
-from jax import lax
 
+from jaxreg.array_api import xp
 from jaxreg.arrays import Array, namespace, pytree, static
 from jaxreg.linalg import deviances, variates
 from jaxreg.linalg.elementary import log, polynomial, stirling_remainder

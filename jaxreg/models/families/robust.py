@@ -5,10 +5,8 @@ import math
 from typing import ClassVar
 
 from jaxreg.array_api import xp
-from jax import lax
-
-from jaxreg.linalg import deviances
 from jaxreg.arrays import Array, pytree, replaced
+from jaxreg.linalg import deviances
 from jaxreg.linalg.elementary import logistic_slope
 from jaxreg.models.families.base import ANY, Box, Family
 from jaxreg.models.links import Function

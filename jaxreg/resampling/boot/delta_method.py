@@ -66,7 +66,7 @@ class DeltaMethod:
         """The gradients (r, m), by central differences, since a statistic need not be written in JAX."""
         xp, basis = namespace(self.influence.basis), self._directions
         if self.evaluate is None:
-            with self.experiment.route().entered():
+            with self.experiment.mode().entered():
                 return fetched(self._at(basis).params).reshape(len(basis), -1)
         eps, start = float(np.finfo(basis.dtype).eps), self._start
         step = xp.maximum(eps ** (1 / 6) * abs(self._moves[0]).mean(), eps**0.6 * abs(self._coordinates(start)).max())
@@ -170,7 +170,7 @@ class DeltaMethod:
         return dot(self.influence.dual, self.influence.sample.from_user(coef.T)).T
 
     def _errors(self, fits: Fit, drawn: dict[str, Array]) -> Array:
-        with self.experiment.route().entered():
+        with self.experiment.mode().entered():
             parts = self._refit_errors.parts(fits, drawn)
         return parts.standard_errors(self.contrasts)
 

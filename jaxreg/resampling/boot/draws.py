@@ -7,10 +7,10 @@ lie in slots, which are rows or clusters. Draws `2 j` and `2 j + 1` of resample 
 from collections.abc import Callable
 
 import jax
-from jaxreg.array_api import xp
 import numpy as np
 from jax import lax
 
+from jaxreg.array_api import xp
 from jaxreg.arrays import Array, pytree, static
 from jaxreg.linalg.products import sum_by
 from jaxreg.linalg.variates import open_uniform

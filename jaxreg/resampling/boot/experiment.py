@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array, fresh, is_traced, joined, members_from, pytree, replaced, static
-from jaxreg.fitting import eager, implicit, staged, tiles
-from jaxreg.fitting.devices import Spread
-from jaxreg.fitting.drawn import solve_drawn
+from jaxreg.execution import batches, tiles, traced
+from jaxreg.execution.devices import Spread
+from jaxreg.fitting import implicit
 from jaxreg.fitting.errors import raise_if_failed
+from jaxreg.fitting.on_demand import solve_drawn
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import Data
-from jaxreg.inputs.route import Route
+from jaxreg.inputs.mode import Mode
 from jaxreg.inputs.schema import Schema
 from jaxreg.resampling.boot.draws import Resampler
 from jaxreg.resampling.boot.influence import Influence
@@ -34,26 +35,26 @@ class Experiment:
 
     @classmethod
     def begin(
-        cls, problem: Problem, data: Data, schema: Schema, resampler: Resampler, route: Route, size: int
-    ) -> tuple["Experiment", Fit, eager.Batch | None]:
+        cls, problem: Problem, data: Data, schema: Schema, resampler: Resampler, mode: Mode, size: int
+    ) -> tuple["Experiment", Fit, batches.Batch | None]:
         """Fit the full data. Also returns the batch of `size` resamples, if that took setting it up."""
         responses, batch = resampler.scheme in NEW_RESPONSES, None
         if responses:
             check_scheme(resampler.scheme, problem)
-        if route.traced:
+        if mode.traced:
             solution = implicit.solve(problem)
         else:
 
             def same(members: Array) -> dict[str, Array]:
-                return {"y": route.cast(problem.y).repeat(len(members), 0)}
+                return {"y": mode.cast(problem.y).repeat(len(members), 0)}
 
-            batch = eager.Batch(problem, size, same if responses else _draw(resampler, None, size))
+            batch = batches.Batch(problem, size, same if responses else _draw(resampler, None, size))
             solution = batch.solve_like_a_member(problem)
         fit = Fit.from_solution(solution, problem, schema, 0)
-        if not route.traced:
+        if not mode.traced:
             raise_if_failed(fit, data)
-        problem = problem.replace(start=route.xp.where(fit.ok, solution.coef, np.nan))
-        if route.on_host:  # the caller may change theirs
+        problem = problem.replace(start=mode.xp.where(fit.ok, solution.coef, np.nan))
+        if mode.on_host:  # the caller may change theirs
             problem = jax.tree.map(np.array, problem)
         experiment = cls(problem, resampler, None, schema, size)
         if not responses:
@@ -65,29 +66,29 @@ class Experiment:
     def influence(self, fit: Fit) -> Influence:
         """Of the fit to the full data. Unless it is traced, it is in NumPy, where its small steps compile nothing."""
         parts = (fit, self.problem, self.resampler)
-        with self.route().entered(), np.errstate(all="ignore"):
+        with self.mode().entered(), np.errstate(all="ignore"):
             fit, problem, resampler = jax.tree.map(jnp.asarray, parts) if is_traced(parts) else jax.device_get(parts)
             return Influence.of(as_batch(fit), problem, resampler)
 
-    def route(self, *others: Any) -> Route:
+    def mode(self, *others: Any) -> Mode:
         if self.problem.start.ndim > 2:
             raise ValueError("this is a stack of bootstraps; call the method inside the function that vmap maps")
-        return Route.of([self.problem.start], (self, others))
+        return Mode.of([self.problem.start], (self, others))
 
     def refit(self, begin: int, end: int) -> Fit:
-        draw = _draw(self.resampler, self.noise, 1 if self.route().traced else self.planned)
+        draw = _draw(self.resampler, self.noise, 1 if self.mode().traced else self.planned)
         return self.solve(end - begin, lambda members: draw(members + np.int32(begin)))
 
     def map_resamples(self, function: Callable[[Array, dict[str, Array]], Array], size: int, most: int) -> Array:
         """Join `function(members, drawn)` over `size` resamples, which are drawn again, at `most` so many at a time."""
-        if (route := self.route()).traced:
+        if (mode := self.mode()).traced:
             draw = _draw(self.resampler, self.noise)
-            return staged.map_members(lambda members: function(members, draw(members)), size, most)
-        with route.entered():
+            return traced.map_members(lambda members: function(members, draw(members)), size, most)
+        with mode.entered():
             draw = _draw(self.resampler, self.noise)
         width, parts = tiles.tile_size(self.problem, self.planned, own_design=False), []  # as was compiled already
         for begin in range(0, size, width):
-            with route.entered():
+            with mode.entered():
                 drawn = jax.device_get(draw(members := members_from(begin, width, size)))
             for at in range(0, min(width, size - begin), most):
                 some = slice(at, min(at + most, size - begin))
@@ -97,30 +98,30 @@ class Experiment:
     def leave_out(self, groups: Array, n_groups: Any, tol: Array | None = None) -> Fit:
         """The fits without each of these groups of units."""
         resampler = jax.device_put(fresh(self.resampler))
-        n_groups = self.route().xp.asarray(n_groups, np.uint32)
+        n_groups = self.mode().xp.asarray(n_groups, np.uint32)
         return self.solve(len(groups), lambda members: {"weights": resampler.without(groups[members], n_groups)}, tol)
 
-    def solve(self, size: int, draw: eager.Draw, tol: Array | None = None) -> Fit:
-        route = self.route()
+    def solve(self, size: int, draw: batches.Draw, tol: Array | None = None) -> Fit:
+        mode = self.mode()
         problem = self.problem if tol is None else self.problem.replace(tol=tol)
-        return self.fits_of(solve_drawn(problem, size, draw, route, like=self.planned))
+        return self.fits_of(solve_drawn(problem, size, draw, mode, like=self.planned))
 
     def fits_of(self, solution: Solution) -> Fit:
         return Fit.from_solution(solution, self.problem, self.schema)
 
     def drawn(self, name: str, i: Any, size: int) -> Array:
         """The "weights" or "y" of resample `i` among `size`."""
-        route = self.route(i)
+        mode = self.mode(i)
         i = i if is_traced(i) else np.asarray(i)
         if not is_traced(i) and (i.dtype.kind not in "iu" or ((i < -size) | (i >= size)).any()):
             raise IndexError(f"resample {i} is not an index into a bootstrap of {size}")
-        with route.entered():
+        with mode.entered():
             own = _draw(self.resampler, self.noise)((i % size).astype(np.int32).reshape(-1))
-            values = route.xp.broadcast_to(own.get(name, getattr(self.problem, name)), (i.size, self.problem.n_rows))
-            return route.xp.array(values, route.dtype).reshape(*i.shape, -1)
+            values = mode.xp.broadcast_to(own.get(name, getattr(self.problem, name)), (i.size, self.problem.n_rows))
+            return mode.xp.array(values, mode.dtype).reshape(*i.shape, -1)
 
 
-def _draw(resampler: Resampler, noise: Noise | None, size: int = 1) -> eager.Draw:
+def _draw(resampler: Resampler, noise: Noise | None, size: int = 1) -> batches.Draw:
     """For a batch that is cut for this `size`, each device draws its own members."""
     spread = Spread(size)
     shared = spread.place(fresh((resampler, noise)), whole=True)

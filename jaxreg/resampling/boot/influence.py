@@ -17,9 +17,9 @@ from jaxreg.models.families.robust import Quantile
 from jaxreg.resampling.boot.draws import Resampler
 from jaxreg.resampling.boot.schemes import ALIKE, shrinks_twice
 from jaxreg.resampling.boot.summaries import sparsity
-from jaxreg.solvers.direct import orthonormal
+from jaxreg.solvers.normal_equations import orthonormal
 from jaxreg.solvers.problem import Problem
-from jaxreg.solvers.sample import Sample, root
+from jaxreg.solvers.weighted_design import WeightedDesign, root
 from jaxreg.statistics import clustering, covariance
 from jaxreg.statistics.bias_reduction import adjusted_residuals
 from jaxreg.statistics.linearised import Linearised, are_apart, class_columns, eta_of, family_of
@@ -40,7 +40,7 @@ class Influence:
     @classmethod
     def of(cls, fits: Fit, problem: Problem, resampler: Resampler) -> "Influence":
         """From the fit as a batch of one, and the problem whose `start` is that fit."""
-        sample = Sample.of(problem, repeats=resampler.repeats, tile=True)
+        sample = WeightedDesign.of(problem, repeats=resampler.repeats, tile=True)
         xp, n_classes, density = namespace(sample.y), fits.family.n_predictors, None
         eta = eta_of(fits, sample)
         if isinstance(fits.family, Quantile):
@@ -70,7 +70,7 @@ class Influence:
         return cls(near, resampler, dual, dot(basis.T * l2[None], basis), density)
 
     @property
-    def sample(self) -> Sample:
+    def sample(self) -> WeightedDesign:
         return self.near.sample
 
     @property
@@ -167,7 +167,7 @@ def smoothed_terms(fits: Fit, eta: Array, y: Array, weights: Array, density: Arr
     return terms._replace(slope=slope, information=xp.broadcast_to(curvature, (*curvature.shape[:-1], slope.shape[-1])))
 
 
-def _ridge(problem: Problem, sample: Sample) -> Array:
+def _ridge(problem: Problem, sample: WeightedDesign) -> Array:
     """The penalty's curvature (k,) in each standard coefficient, on the scale of the summed loss."""
     xp, scaling = namespace(problem.start), sample.scaling
     if problem.l2 is None:

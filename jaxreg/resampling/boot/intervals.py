@@ -6,9 +6,9 @@ from typing import Literal, get_args
 import numpy as np
 
 from jaxreg.arrays import Array, namespace, special
+from jaxreg.distributions import check_level
 from jaxreg.resampling.boot.statistics import Values
 from jaxreg.resampling.boot.summaries import mean_and_spread, quantile
-from jaxreg.tails import check_level
 
 Method = Literal["percentile", "basic", "normal", "bca", "studentized"]
 

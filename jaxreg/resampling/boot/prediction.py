@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreg.arrays import Array, fresh, namespace, special
+from jaxreg.distributions import critical
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.labels import is_classifier
 from jaxreg.inputs.values import FORGOTTEN_WEIGHTS, is_weighted
@@ -16,7 +17,6 @@ from jaxreg.resampling.boot.schemes import is_penalised
 from jaxreg.resampling.boot.statistics import Values
 from jaxreg.resampling.boot.summaries import quantile
 from jaxreg.resampling.rows import NewRows
-from jaxreg.tails import critical
 
 TAIL_EFFICIENCY = 0.7  # Unless errors are normal, a few of them show their tails less well than their variance.
 

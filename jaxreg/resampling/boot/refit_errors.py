@@ -12,7 +12,7 @@ from jaxreg.linalg.products import MAX_UNROLLED, dot, sum_by
 from jaxreg.models.families.base import GLM
 from jaxreg.resampling.boot.influence import Influence, smoothed_terms
 from jaxreg.resampling.boot.schemes import ALIKE
-from jaxreg.solvers.sample import root
+from jaxreg.solvers.weighted_design import root
 from jaxreg.statistics.linearised import eta_of
 
 MAX_CELLS = 2**20  # of an array that is made for many refits at a time

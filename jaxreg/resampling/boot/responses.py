@@ -16,10 +16,10 @@ from jaxreg.resampling.boot.schemes import is_penalised
 from jaxreg.resampling.boot.summaries import sparsity
 from jaxreg.resampling.rows import NewRows
 from jaxreg.resampling.streams import keys_of, multiply_high
-from jaxreg.solvers.direct import orthonormal
 from jaxreg.solvers.leverage import leverages
+from jaxreg.solvers.normal_equations import orthonormal
 from jaxreg.solvers.problem import Problem
-from jaxreg.solvers.sample import Sample
+from jaxreg.solvers.weighted_design import WeightedDesign
 
 WEBB = np.sqrt([1.5, 1, 0.5, 0.5, 1, 1.5]) * [-1, -1, -1, 1, 1, 1]  # a few clusters have too few patterns of signs
 
@@ -102,7 +102,7 @@ class Noise:
         """About the least-squares fit in place of a penalised one, whose refits would be shrunk twice."""
         if not (is_penalised(problem) and self.family.quadratic):
             return self
-        sample = Sample.of(problem)
+        sample = WeightedDesign.of(problem)
         design = dot(sample.columns, orthonormal(sample.columns, sample.weights, sample.magnitude)[0])
         taken = dot(design, dot(sample.weights * (sample.y - self.mean[sample.places]), design))
         return replaced(self, mean=self.mean + sample.spread_over(taken, problem.n_rows, 0))

@@ -10,7 +10,7 @@ from jaxreg.arrays import Array, is_traced, joined, masked, namespace, pytree, r
 from jaxreg.fitting.members import tally
 from jaxreg.fitting.result import Fit
 from jaxreg.guards import unguarded_methods
-from jaxreg.inputs.route import Route
+from jaxreg.inputs.mode import Mode
 from jaxreg.resampling.boot import bagging, intervals, statistics
 from jaxreg.resampling.boot.delta_method import DeltaMethod, has_leverage
 from jaxreg.resampling.boot.experiment import Experiment
@@ -139,10 +139,10 @@ class Bootstrap:
         if kind == "prediction" and (method not in (None, "percentile") or scale != "mean"):
             raise ValueError("a prediction band needs method='percentile' and scale='mean'")
         intervals.check_interval(level, method)
-        rows, route = self._read(X, None, weights, offset, exposure)
+        rows, mode = self._read(X, None, weights, offset, exposure)
         if not is_traced(rows.weights) and weights is not None and not rows.weights.all():
             raise ValueError("the weights of a band's rows must be positive")
-        with route.entered():
+        with mode.entered():
             predictive = Predictive.of(self.fit, self.experiment, rows, weights) if kind == "prediction" else None
             blocks = []
             for block in rows.blocks(len(self.fits) * self.fit.family.n_predictors):
@@ -153,25 +153,25 @@ class Bootstrap:
                 whole, refits = evaluate(statistics.as_batch(self.fit)), evaluate(self.fits)
                 ends = predictive.ends(refits, block.weights, level)
                 blocks.append(masked((whole.determined & whole.ok)[0], ends))
-            ends = route.xp.concatenate(blocks)
+            ends = mode.xp.concatenate(blocks)
             if scale == "mean" and predictive is None:
-                ends = route.xp.clip(ends, *self.fit.family.functions.asymptotes)
-            return masked(~route.xp.isnan(rows.X).any(1), ends)
+                ends = mode.xp.clip(ends, *self.fit.family.functions.asymptotes)
+            return masked(~mode.xp.isnan(rows.X).any(1), ends)
 
     def predict(self, X: Any, *, offset: Any = None, exposure: Any = None) -> Array:
         """The bagged prediction (m,): the mean of the refits' means."""
-        rows, route = self._read(X, None, None, offset, exposure)
-        with route.entered():
+        rows, mode = self._read(X, None, None, offset, exposure)
+        with mode.entered():
             return bagging.bag(self.fits, rows)
 
     def oob_predict(self) -> Array:
         """For each row of the data, the bagged prediction of the refits that left it out; NaN if none did."""
-        with self.experiment.route().entered():
+        with self.experiment.mode().entered():
             return bagging.bag(self.fits, NewRows.in_problem(self.experiment.problem), self.experiment.resampler)
 
     def oob_error(self, scoring: Metric | None = None) -> Array:
         """The weighted mean loss of `oob_predict`, on the scale of `Fit.score`; or a metric of it."""
-        with self.experiment.route().entered():
+        with self.experiment.mode().entered():
             rows = NewRows.in_problem(self.experiment.problem)
             if scoring is None:
                 return bagging.bagged_loss(self.fit, self.fits, rows, self.experiment.resampler)
@@ -184,20 +184,20 @@ class Bootstrap:
     ) -> ObservedBiasVariance:
         """The refits' squared error on test rows, or out of bag, as variance and squared bias plus noise."""
         if X is None and all(part is None for part in (y, weights, offset, exposure)):
-            with self.experiment.route().entered():
+            with self.experiment.mode().entered():
                 rows = NewRows.in_problem(self.experiment.problem)
                 return bagging.split_error(self.fits, rows, self.experiment.resampler)
         if X is None or y is None:
             raise ValueError("bias_variance takes both X and y of some test rows, or no arguments for out of bag")
-        rows, route = self._read(X, y, weights, offset, exposure)
-        with route.entered():
+        rows, mode = self._read(X, y, weights, offset, exposure)
+        with mode.entered():
             return bagging.split_error(self.fits, rows)
 
     def extend(self, n_resamples: int) -> "Bootstrap":
         """With this many more refits: the same as a run of that length from the start."""
-        route, size = self.experiment.route(), len(self.fits)
+        mode, size = self.experiment.mode(), len(self.fits)
         end = check_count("the total of resamples", size + check_count("n_resamples", n_resamples))
-        with route.entered():
+        with mode.entered():
             fits = joined([self.fits, self.experiment.refit(size, end)])
         return Bootstrap(self.fit, fits, self.experiment)
 
@@ -224,8 +224,8 @@ class Bootstrap:
         """Leave out what is only cached."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
-    def _read(self, *arguments: Any) -> tuple[NewRows, Route]:
-        self.experiment.route()  # which refuses a stack
+    def _read(self, *arguments: Any) -> tuple[NewRows, Mode]:
+        self.experiment.mode()  # which refuses a stack
         return NewRows.read(self.fit, *arguments)
 
     def _default_method(self) -> Method:
@@ -282,11 +282,11 @@ class Bootstrap:
     @functools.cached_property
     def _jackknife(self) -> tuple[Fit, Array]:
         """The fits without each group of units, and whether each group has any."""
-        route, resampler = self.experiment.route(), self.experiment.resampler
+        mode, resampler = self.experiment.mode(), self.experiment.resampler
         count = (resampler.total - 1) // (1 if resampler.block_length is None else resampler.block_length) + 1
         most = MAX_JACKKNIFE if resampler.repeats else min(len(resampler.counts), MAX_JACKKNIFE)
-        groups = route.xp.arange(most if is_traced(count) else min(int(count), most), dtype=np.int32)
-        with route.entered():
+        groups = mode.xp.arange(most if is_traced(count) else min(int(count), most), dtype=np.int32)
+        with mode.entered():
             return self.experiment.leave_out(groups, len(groups)), groups < count.astype(np.int32)
 
 

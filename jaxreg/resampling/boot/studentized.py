@@ -3,12 +3,12 @@
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace
+from jaxreg.distributions import critical
 from jaxreg.resampling.boot.delta_method import FEW, DeltaMethod, fetched
 from jaxreg.resampling.boot.intervals import percentile
 from jaxreg.resampling.boot.schemes import shrinks_twice
 from jaxreg.resampling.boot.statistics import Values
 from jaxreg.resampling.boot.summaries import mean_and_spread, quantile
-from jaxreg.tails import critical
 
 MAX_CONTRARY = 0.05  # of the refits, in which a statistic may move against its linear part
 

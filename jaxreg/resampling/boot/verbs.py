@@ -6,20 +6,20 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxreg.arrays import is_traced
-from jaxreg.fitting import tiles
-from jaxreg.fitting.devices import takes_a_mesh
+from jaxreg.execution import tiles
+from jaxreg.fitting.mesh import takes_a_mesh
 from jaxreg.fitting.result import read_start
 from jaxreg.inputs.assembly import build_problem
 from jaxreg.inputs.data import Data, Missing, WeightKind, read_data
 from jaxreg.inputs.frames import column
 from jaxreg.inputs.labels import is_classifier
-from jaxreg.inputs.route import Route
+from jaxreg.inputs.mode import Mode
 from jaxreg.inputs.schema import Schema
 from jaxreg.inputs.values import check_values
 from jaxreg.models.families.robust import Quantile
 from jaxreg.models.model import Model
-from jaxreg.resampling.boot.deletions import Jackknife
 from jaxreg.resampling.boot.experiment import Experiment
+from jaxreg.resampling.boot.jackknife import Jackknife
 from jaxreg.resampling.boot.result import Bootstrap
 from jaxreg.resampling.boot.schemes import Scheme, choose_scheme, make_resampler
 from jaxreg.resampling.streams import check_count, key_words
@@ -71,11 +71,11 @@ def bootstrap(
     size = check_count("n_resamples", n_resamples)
     words = key_words(key)
     start = read_start(start, schema)
-    route = Route.of(data, (model, key, start, [each for each in (clusters, strata) if hasattr(each, "shape")]))
-    with route.entered():
-        problem = _checked_problem(model, data, schema, start, route)
-        resampler = make_resampler(words, route.cast(problem.weights[0]), chosen, weight_kind, **options)
-        experiment, fit, batch = Experiment.begin(problem, data, schema, resampler, route, size)
+    mode = Mode.of(data, (model, key, start, [each for each in (clusters, strata) if hasattr(each, "shape")]))
+    with mode.entered():
+        problem = _checked_problem(model, data, schema, start, mode)
+        resampler = make_resampler(words, mode.cast(problem.weights[0]), chosen, weight_kind, **options)
+        experiment, fit, batch = Experiment.begin(problem, data, schema, resampler, mode, size)
         fits = experiment.fits_of(batch.solve(experiment.problem.start)) if batch else experiment.refit(0, size)
         return Bootstrap(fit, fits, experiment)
 
@@ -99,21 +99,21 @@ def jackknife(
     clusters = column(X, clusters)
     if isinstance(model.family, Quantile) and clusters is None:
         raise ValueError("the jackknife's errors are wrong for a quantile, however many rows there are; use bootstrap")
-    route = Route.of(data, (model, clusters if hasattr(clusters, "shape") else None))
-    with route.entered():
-        problem = _checked_problem(model, data, schema, None, route)
-        units = make_resampler(key_words(0), route.cast(problem.weights[0]), "pairs", weight_kind, clusters)
+    mode = Mode.of(data, (model, clusters if hasattr(clusters, "shape") else None))
+    with mode.entered():
+        problem = _checked_problem(model, data, schema, None, mode)
+        units = make_resampler(key_words(0), mode.cast(problem.weights[0]), "pairs", weight_kind, clusters)
         counts = units.counts
-        experiment, fit, _ = Experiment.begin(problem, data, schema, units, route, len(counts))
+        experiment, fit, _ = Experiment.begin(problem, data, schema, units, mode, len(counts))
         # The first unit of each slot, and one that does not exist for an empty slot.
-        firsts = route.xp.where(counts > 0, route.xp.cumsum(counts) - counts, counts.sum()).astype(np.int32)
+        firsts = mode.xp.where(counts > 0, mode.xp.cumsum(counts) - counts, counts.sum()).astype(np.int32)
         # The differences are small, and are then multiplied by their number.
         fits = experiment.leave_out(firsts, units.total, tiles.with_tolerance(problem, batch=False).tol)
-        return Jackknife(fit, fits, route.cast(counts), experiment)
+        return Jackknife(fit, fits, mode.cast(counts), experiment)
 
 
-def _checked_problem(model: Model, data: Data, schema: Schema, start: Any, route: Route) -> Problem:
-    problem = build_problem(model, data, schema, start, route, batch=False)
-    if route.on_host:
+def _checked_problem(model: Model, data: Data, schema: Schema, start: Any, mode: Mode) -> Problem:
+    problem = build_problem(model, data, schema, start, mode, batch=False)
+    if mode.on_host:
         check_values(problem.family, data, schema)
     return problem

@@ -11,11 +11,12 @@ import numpy as np
 
 from jaxreg.arrays import Array, fresh
 from jaxreg.backend import check_room
-from jaxreg.fitting import eager, implicit, tiles
+from jaxreg.execution import batches, tiles
+from jaxreg.execution.tiles import result_numbers
+from jaxreg.fitting import implicit
 from jaxreg.fitting.prediction import linear
-from jaxreg.fitting.tiles import result_numbers
 from jaxreg.inputs.convert import to_array
-from jaxreg.inputs.route import Route
+from jaxreg.inputs.mode import Mode
 from jaxreg.linalg.blocks import sum_over_rows
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.numbers import NON_NEGATIVE_NUMBER, Rule, checked
@@ -41,25 +42,25 @@ class Grid:
     def __len__(self) -> int:
         return self.n_alphas if self.alphas is None else len(self.alphas)
 
-    def of(self, problem: Problem, n_mixes: int, route: Route) -> Array:
+    def of(self, problem: Problem, n_mixes: int, mode: Mode) -> Array:
         """Descending strengths (B, R, L) for a problem with plain columns, whose own are those of an alpha of 1."""
-        xp, shape = route.xp, (len(problem.y), n_mixes, len(self))
-        check_room(math.prod(shape), result_numbers(problem.n_coef), on_host=route.on_host)
+        xp, shape = mode.xp, (len(problem.y), n_mixes, len(self))
+        check_room(math.prod(shape), result_numbers(problem.n_coef), on_host=mode.on_host)
         if self.alphas is not None:
-            return xp.broadcast_to(xp.sort(route.cast(to_array("alphas", self.alphas)))[::-1], shape)
+            return xp.broadcast_to(xp.sort(mode.cast(to_array("alphas", self.alphas)))[::-1], shape)
         with np.errstate(all="ignore"):
-            top, bottom = _ends(problem, route)
+            top, bottom = _ends(problem, mode)
         bottom = bottom if self.min_ratio is None else top * self.min_ratio
-        steps = route.cast(np.linspace(0, 1, len(self)))[None, None]
-        return xp.broadcast_to(route.cast(top[..., None] * (bottom / top)[..., None] ** steps), shape)
+        steps = mode.cast(np.linspace(0, 1, len(self)))[None, None]
+        return xp.broadcast_to(mode.cast(top[..., None] * (bottom / top)[..., None] ** steps), shape)
 
 
-def _ends(problem: Problem, route: Route) -> tuple[Array, Array]:
+def _ends(problem: Problem, mode: Mode) -> tuple[Array, Array]:
     """Each (B, R)."""
-    xp, first, k = route.xp, int(problem.intercept), problem.n_columns
-    share = route.cast(problem.weights) / problem.weights.sum()
-    X = route.cast(problem.X[0])
-    X = X if not route.traced and share.all() else xp.where(share.T > 0, X, 0)
+    xp, first, k = mode.xp, int(problem.intercept), problem.n_columns
+    share = mode.cast(problem.weights) / problem.weights.sum()
+    X = mode.cast(problem.X[0])
+    X = X if not mode.traced and share.all() else xp.where(share.T > 0, X, 0)
     anchor = X[xp.argmax(share)][None]
 
     def summed(term: Callable[[Array, slice], Array]) -> Array:
@@ -76,7 +77,7 @@ def _ends(problem: Problem, route: Route) -> tuple[Array, Array]:
         for power, term in ((1, problem.l1), (2, problem.l2))
     )
     idle = (variance == 0) & (problem.intercept or (X == 0).all(0, keepdims=True))
-    slopes, curvature = _null_slopes(problem, X, share, ((l1 + l2 == 0).all(0, keepdims=True) & ~idle)[0], route)
+    slopes, curvature = _null_slopes(problem, X, share, ((l1 + l2 == 0).all(0, keepdims=True) & ~idle)[0], mode)
 
     if first:  # their mean is 0 but for rounding, which must not pass for a signal
         slopes = slopes - slopes[..., xp.argmax(share), None]
@@ -92,9 +93,9 @@ def _ends(problem: Problem, route: Route) -> tuple[Array, Array]:
         top = ratios.max((2, 3), initial=0)
     else:
         groups = np.array(problem.groups[first:k])
-        top = xp.sqrt(_times(xp.square(ratios).sum(2), route.cast(groups[:, None] == np.unique(groups))).max(2))
+        top = xp.sqrt(_times(xp.square(ratios).sum(2), mode.cast(groups[:, None] == np.unique(groups))).max(2))
     # At the very threshold rounding decides, and a quantile fit is not unique.
-    top *= 1 + (1e-4 if problem.family.box or route.dtype == np.float32 else 1e-8)
+    top *= 1 + (1e-4 if problem.family.box or mode.dtype == np.float32 else 1e-8)
     bottom = top * xp.where((share > 0).sum() > k, 1e-4, 1e-2).astype(top.dtype)
 
     # A ridge term never leaves nothing. Its grid runs from well above the columns' curvatures to well below.
@@ -114,20 +115,20 @@ def _times(values: Array, matrix: Array) -> Array:
     return linear(values, matrix.T, intercept=False)
 
 
-def _null_slopes(problem: Problem, X: Array, share: Array, free: Array, route: Route) -> tuple[Array, Array]:
+def _null_slopes(problem: Problem, X: Array, share: Array, free: Array, mode: Mode) -> tuple[Array, Array]:
     """The loss's slopes (B, classes, n) in the fit to the `free` columns, up to a constant; and a curvature (B,)."""
-    xp, family, n_classes = route.xp, problem.family, problem.family.n_predictors
-    y = xp.where(share > 0, route.cast(problem.y), family.typical_mean)
-    offset = xp.moveaxis(route.cast(problem.offset).reshape(1, problem.n_rows, n_classes), 2, 1)
+    xp, family, n_classes = mode.xp, problem.family, problem.family.n_predictors
+    y = xp.where(share > 0, mode.cast(problem.y), family.typical_mean)
+    offset = xp.moveaxis(mode.cast(problem.offset).reshape(1, problem.n_rows, n_classes), 2, 1)
     offset = xp.where(share[None] > 0, offset, 0)
-    columns = xp.where(free[None], X, 0) if route.traced else X[:, np.asarray(free)]
-    bare = route.on_host and problem.intercept and not free.any() and n_classes == 1 and not family.estimates
+    columns = xp.where(free[None], X, 0) if mode.traced else X[:, np.asarray(free)]
+    bare = mode.on_host and problem.intercept and not free.any() and n_classes == 1 and not family.estimates
     if bare and family.quadratic:
         return offset - y[:, None], np.ones(len(y))
     if bare and isinstance(family, GLM) and not offset.any():
         eta = family.eta_of((y * share).sum(1))[:, None, None] + offset
     else:
-        coef, nuisance = _fit_null(problem, columns, free, route)
+        coef, nuisance = _fit_null(problem, columns, free, mode)
         family = family.given(nuisance)
         eta = (
             offset
@@ -146,10 +147,10 @@ def _null_slopes(problem: Problem, X: Array, share: Array, free: Array, route: R
     return slopes, curvature
 
 
-def _fit_null(problem: Problem, columns: Array, free: Array, route: Route) -> tuple[Array, Array | None]:
+def _fit_null(problem: Problem, columns: Array, free: Array, mode: Mode) -> tuple[Array, Array | None]:
     """The coefficients (B, classes, columns), which are NaN if it fails."""
-    xp, n_classes = route.xp, problem.family.n_predictors
-    places = np.arange(problem.n_columns) if route.traced else np.flatnonzero(np.r_[[True] * problem.intercept, free])
+    xp, n_classes = mode.xp, problem.family.n_predictors
+    places = np.arange(problem.n_columns) if mode.traced else np.flatnonzero(np.r_[[True] * problem.intercept, free])
     if len(places) == 0:  # a family's own number must still be estimated
         columns, places = xp.zeros((len(columns), 1), columns.dtype), np.zeros(1, int)
 
@@ -159,7 +160,7 @@ def _fit_null(problem: Problem, columns: Array, free: Array, route: Route) -> tu
     null = problem.replace(X=columns[None], l1=None, l2=None, groups=None, descent=None, spares=True, matrix_free=False)
     null = null.replace(**jax.tree.map(chosen, {"start": problem.start, "bounds": problem.bounds}))
     null = tiles.with_tolerance(null, batch=False)
-    solution = implicit.solve(null) if route.traced else eager.Batch(null, null.size).solve()
+    solution = implicit.solve(null) if mode.traced else batches.Batch(null, null.size).solve()
     coef = xp.where(solution.status[:, None] == 0, solution.coef, np.nan)
     return coef.reshape(len(coef), n_classes, -1), solution.nuisance
 

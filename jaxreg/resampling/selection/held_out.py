@@ -12,16 +12,16 @@ from jaxreg.resampling.rows import MAX_CELLS, NewRows
 from jaxreg.resampling.scoring import Metric, apply_metric
 from jaxreg.resampling.selection.folds import Folds
 from jaxreg.resampling.selection.searches import Search
+from jaxreg.solvers.host.path_problem import PathProblem, is_open
+from jaxreg.solvers.host.ridge_svd import Spectrum, is_uniform
 from jaxreg.solvers.problem import Solution
-from jaxreg.solvers.shortcuts.lines import Lines, is_open
-from jaxreg.solvers.shortcuts.ridge import Spectrum, is_uniform
 
 CHUNK_CELLS = 4 * MAX_CELLS
 
 
 def fold_scores(search: Search, folds: Folds, rows: NewRows, scoring: Metric | None) -> Array:
     """(B, R, L, F). A metric of single rows means little, so leave-one-out pools them, as one fold."""
-    xp = search.paths.route.xp
+    xp = search.paths.mode.xp
     n_responses, *grid = search.alphas.shape
     alone = folds.kind == "leave-one-out"
     cells = search.alphas[0].size * max(search.paths.problem.n_coef, len(rows.X) if alone else 1)
@@ -49,11 +49,11 @@ def _by_fold(search: Search, folds: Folds, rows: NewRows, scoring: Metric | None
             fits = search.fits(jax.tree.map(lambda part, i=i: part[i * size : (i + 1) * size], solution))
             held = rows._replace(weights=test * rows.weights)
             scores.append(_score(fits, held if is_traced(test) else held.take(np.flatnonzero(test != 0)), scoring))
-    return search.paths.route.xp.stack(scores, axis=1)
+    return search.paths.mode.xp.stack(scores, axis=1)
 
 
 def _each_alone(search: Search, folds: Folds, rows: NewRows, scoring: Metric | None) -> Array:
-    xp, size = search.paths.route.xp, search.alphas.size
+    xp, size = search.paths.mode.xp, search.alphas.size
     held = rows.take(np.flatnonzero(np.asarray(folds.labels) >= 0))
     y = held.y.repeat(size // len(rows.y), 0)
     residuals, parts, begin = _ridge_residuals(search, rows), [], 0
@@ -83,7 +83,7 @@ def _ridge_residuals(search: Search, rows: NewRows) -> np.ndarray | None:
     if not (is_open(problem) and problem.bounds is None and ridge and (problem.intercept or not problem.standardize)):
         return None
     with np.errstate(all="ignore"):
-        spectrum = Spectrum.of(Lines(problem, search.alphas))
+        spectrum = Spectrum.of(PathProblem(problem, search.alphas))
     if not spectrum.resolves(search.alphas).all():
         return None
     with progress(0) as advance:

@@ -7,18 +7,18 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import Array
+from jaxreg.fitting.paths import Paths
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.assembly import build_problem
 from jaxreg.inputs.convert import to_array
 from jaxreg.inputs.data import Data
-from jaxreg.inputs.route import Route
+from jaxreg.inputs.mode import Mode
 from jaxreg.inputs.schema import Schema
 from jaxreg.inputs.values import check_values
 from jaxreg.models.model import Model
 from jaxreg.models.penalties import ElasticNet, Penalty
 from jaxreg.resampling.degrees import Padding, of_degrees
 from jaxreg.resampling.selection.grids import Grid
-from jaxreg.resampling.selection.solving import Paths
 from jaxreg.solvers.problem import Solution
 
 
@@ -35,11 +35,11 @@ class Search(NamedTuple):
 
     def on_all_rows(self, alphas: Array, *, tight: bool = False) -> Solution:
         problem = self.paths.problem
-        return self.paths.solve(self.paths.route.cast(problem.weights), problem.y, alphas, tight=tight)
+        return self.paths.solve(self.paths.mode.cast(problem.weights), problem.y, alphas, tight=tight)
 
 
 def plan(
-    model: Model, data: Data, schema: Schema, route: Route, grid: Grid, l1_ratios: Any, degrees: Any, n_folds: int
+    model: Model, data: Data, schema: Schema, mode: Mode, grid: Grid, l1_ratios: Any, degrees: Any, n_folds: int
 ) -> list[Search]:
     """A search for each degree. Without a penalty, each has one candidate."""
     unit = _at_unit_strength(model, grid, l1_ratios)
@@ -49,24 +49,22 @@ def plan(
     if len(data.y) > 1:  # a bad one among many only gets a status, so a stand-in goes through the checks
         checked = data._replace(y=model.family.typical_mean * (data.y != 0).any(0, keepdims=True))
     problems = [
-        build_problem(each, checked, own, None, route, batch=True) for each, own in zip(models, schemas, strict=True)
+        build_problem(each, checked, own, None, mode, batch=True) for each, own in zip(models, schemas, strict=True)
     ]
     if problems[0].size > n_mixes or any(len(leaf) > 1 for leaf in jax.tree.leaves(problems[0].family)):
         raise ValueError("the model's numbers must be single numbers here; only alphas and l1_ratios are searched")
-    if not route.traced:
+    if not mode.traced:
         check_values(problems[0].family, checked, schema)
 
     origin = max(problems, key=lambda problem: problem.n_columns).origin
-    paddings = Padding.among([problem.replace(y=route.lazily(data.y), origin=origin) for problem in problems])
+    paddings = Padding.among([problem.replace(y=mode.lazily(data.y), origin=origin) for problem in problems])
     searches = []
     for padding, own in zip(paddings, schemas, strict=True):
         problem, shape = padding.problem(), (len(data.y), n_mixes, 1)
         alphas = (
-            grid.of(problem, n_mixes, route)
-            if isinstance(model.penalty, Penalty)
-            else route.xp.ones(shape, route.dtype)
+            grid.of(problem, n_mixes, mode) if isinstance(model.penalty, Penalty) else mode.xp.ones(shape, mode.dtype)
         )
-        paths = Paths(problem, route, n_folds * alphas.size, reweighted=n_folds > 1)
+        paths = Paths(problem, mode, n_folds * alphas.size, reweighted=n_folds > 1)
         searches.append(Search(padding, own, paths, alphas))
     return searches
 

@@ -8,15 +8,15 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxreg.arrays import Array, is_traced, replaced
-from jaxreg.fitting.devices import takes_a_mesh
+from jaxreg.execution.blas import lone_blas
 from jaxreg.fitting.errors import FitError, raise_if_failed
-from jaxreg.fitting.threads import lone_blas
+from jaxreg.fitting.mesh import takes_a_mesh
 from jaxreg.inputs.convert import check_same_index
 from jaxreg.inputs.data import Data, Missing, read_data, with_responses
 from jaxreg.inputs.frames import column
 from jaxreg.inputs.keys import read_codes
 from jaxreg.inputs.labels import is_classifier
-from jaxreg.inputs.route import Route, in_numpy_on_a_cpu
+from jaxreg.inputs.mode import Mode, in_numpy_on_a_cpu
 from jaxreg.models.model import Model
 from jaxreg.models.penalties import Penalty
 from jaxreg.progress import progress
@@ -68,13 +68,13 @@ def path(
     if not isinstance(model.penalty, Penalty):
         raise ValueError("path needs a model with a penalty that has an alpha, such as jaxreg.L1(1.0)")
     grid = Grid(alphas, n_alphas, min_ratio)
-    route = Route.of(data, (model, alphas))
-    with route.entered(), lone_blas(data.X.size):
-        (search,) = plan(model, data, schema, route, grid, None, None, 1)
+    mode = Mode.of(data, (model, alphas))
+    with mode.entered(), lone_blas(data.X.size):
+        (search,) = plan(model, data, schema, mode, grid, None, None, 1)
         fits = search.fits(search.on_all_rows(search.alphas))
-        if not route.traced and not fits.ok.any():
+        if not mode.traced and not fits.ok.any():
             raise_if_failed(fits[0], data)
-        return Path(route.xp.array(search.alphas[0, 0]), fits)
+        return Path(mode.xp.array(search.alphas[0, 0]), fits)
 
 
 @takes_a_mesh
@@ -147,18 +147,18 @@ def cross_validate(
     ):
         strata = (1.0 * data.y[0]).round()
     labels = [part for part in (strata, groups) if hasattr(part, "shape")]
-    route = Route.of(data, (model, alphas, l1_ratios, key, labels))
+    mode = Mode.of(data, (model, alphas, l1_ratios, key, labels))
 
-    with route.entered(), lone_blas(data.X.size):
+    with mode.entered(), lone_blas(data.X.size):
         folds = read_folds(folds, _counted(data), words, strata=strata, groups=groups, ordered=ordered)
-        searches = plan(model, data, schema, route, grid, l1_ratios, degrees, len(folds))
+        searches = plan(model, data, schema, mode, grid, l1_ratios, degrees, len(folds))
         problem = searches[0].padding.own
         rows = NewRows.in_problem(problem)
         flipped = metric is not None and higher_is_better
         if metric is not None and flipped is None:
             flipped = finds_higher_better(metric, rows, problem.family.n_predictors)
-        with progress(0 if route.traced else len(searches) * searches[0].alphas.size * len(folds)):
-            by_fold = route.xp.stack([fold_scores(search, folds, rows, metric) for search in searches], axis=1)
+        with progress(0 if mode.traced else len(searches) * searches[0].alphas.size * len(folds)):
+            by_fold = mode.xp.stack([fold_scores(search, folds, rows, metric) for search in searches], axis=1)
         scores, se = choosing.mean_and_error(by_fold, folds.held_weights(rows.weights))
         axes = choosing.Axes(many, degrees, l1_ratios, isinstance(model.penalty, Penalty))
         best, one_se = choosing.choose(searches, axes, scores, se, flipped)
@@ -168,22 +168,22 @@ def cross_validate(
             best, one_se = (
                 replaced(each, fit=replaced(each.fit, schema=named(each.fit.schema))) for each in (best, one_se)
             )
-        if not (route.traced or many or best.fit.ok):
+        if not (mode.traced or many or best.fit.ok):
             if best.fit.status != Status.NOT_CONVERGED or not np.isnan(best.score):
                 raise_if_failed(best.fit, data)
             raise FitError(_NO_SCORE, Status.NOT_CONVERGED)
-        tried = route.xp.stack([search.alphas for search in searches], axis=1)
+        tried = mode.xp.stack([search.alphas for search in searches], axis=1)
         return CrossValidation(
             alphas=axes.kept(tried) if axes.alphas else None,
-            l1_ratios=None if l1_ratios is None else route.xp.asarray(l1_ratios),
-            degrees=None if degrees is None else route.xp.asarray(degrees),
+            l1_ratios=None if l1_ratios is None else mode.xp.asarray(l1_ratios),
+            degrees=None if degrees is None else mode.xp.asarray(degrees),
             scores=axes.kept(scores),
             se=axes.kept(se),
             fold_scores=axes.kept(by_fold),
             best=best,
             one_se=one_se,
             folds=folds,
-            higher_is_better=route.xp.asarray(flipped),
+            higher_is_better=mode.xp.asarray(flipped),
             scoring="mean loss" if metric is None else getattr(metric, "__name__", "a metric"),
         )
 

@@ -9,8 +9,8 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxreg.arrays import Array, members_from, namespace
-from jaxreg.fitting import staged, threads
-from jaxreg.inputs.route import Route
+from jaxreg.execution import threads, traced
+from jaxreg.inputs.mode import Mode
 from jaxreg.resampling.simulation.sampler import Sampler
 
 MAX_KEPT_CELLS = 2**27
@@ -35,18 +35,18 @@ def closed_over(learner: Any, sampler: Sampler, X_test: Array) -> Any:
 
 
 def predict_replicates(
-    learner: Any, sampler: Sampler, X_test: Array, shape: tuple[int, ...], size: int, n_rows: int | None, route: Route
+    learner: Any, sampler: Sampler, X_test: Array, shape: tuple[int, ...], size: int, n_rows: int | None, mode: Mode
 ) -> Array:
     """The predictions (size, *shape) of the learner, fitted to `n_rows` of each replicate, or to all."""
     if size * np.prod(shape) > MAX_KEPT_CELLS:
         raise ValueError(f"{size:,} replicates of {np.prod(shape):,} predictions pass the limit of {MAX_KEPT_CELLS:,}")
     if is_estimator(learner):
-        if route.traced:
+        if mode.traced:
             raise ValueError("a scikit-learn estimator runs on the host, and cannot be traced")
         predict = _on_the_host(learner, sampler, np.asarray(X_test), shape)
         width = HOST_TILE
     else:
-        predict = sampler.mapped(_fit_and_predict(learner, sampler, X_test), X_test if route.traced else None)
+        predict = sampler.mapped(_fit_and_predict(learner, sampler, X_test), X_test if mode.traced else None)
         width = int(np.clip(TILE_CELLS // (sampler.blank_X.size + X_test.size + 1), 1, min(size, 256)))
 
     def tile(replicates: Array) -> Array:
@@ -55,13 +55,13 @@ def predict_replicates(
         predictions = predict(replicates, rows)
         if predictions.shape[1:] not in (shape, (*shape, 1)):
             raise ValueError(f"the predictions must have mean_test's shape, {shape}, but have {predictions.shape[1:]}")
-        return route.cast(predictions).reshape(-1, *shape)
+        return mode.cast(predictions).reshape(-1, *shape)
 
-    if route.traced:
-        return staged.map_members(tile, size, width)
+    if mode.traced:
+        return traced.map_members(tile, size, width)
     # On one thread: two of a user's programs at once might deadlock in LAPACK.
     done = threads.walk(lambda begin: tile(members_from(begin, width, size)), size, width, 2**40)
-    return route.xp.concatenate(done)[:size]
+    return mode.xp.concatenate(done)[:size]
 
 
 def _fit_and_predict(function: Callable[..., Array], sampler: Sampler, X_test: Array) -> Callable[..., Array]:

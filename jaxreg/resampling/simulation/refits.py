@@ -8,23 +8,23 @@ import numpy as np
 
 from jaxreg import backend
 from jaxreg.arrays import Array, fresh, joined, members_from, namespace
-from jaxreg.fitting import threads, tiles
-from jaxreg.fitting.devices import Spread
-from jaxreg.fitting.drawn import complete, solve_drawn
-from jaxreg.fitting.eager import Draw
+from jaxreg.execution import threads, tiles
+from jaxreg.execution.batches import Draw
+from jaxreg.execution.devices import Spread
+from jaxreg.execution.programs import compiled
 from jaxreg.fitting.errors import FitError
 from jaxreg.fitting.members import tally
-from jaxreg.fitting.programs import limited_jit
+from jaxreg.fitting.on_demand import complete, solve_drawn
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.assembly import about_the_middle, build_problem
 from jaxreg.inputs.data import Data
-from jaxreg.inputs.route import Route
+from jaxreg.inputs.mode import Mode
 from jaxreg.inputs.schema import Schema
 from jaxreg.linalg.products import MAX_UNROLLED
 from jaxreg.models.model import Model
 from jaxreg.resampling.degrees import Padding
 from jaxreg.resampling.simulation.sampler import Sampler
-from jaxreg.solvers.methods.nested import solve_nested
+from jaxreg.solvers.methods.gram_schmidt import solve_nested
 from jaxreg.solvers.problem import Problem, Solution, Status
 
 NESTED_BYTES = 2**20  # of a tile's columns, which are read twice for each of them
@@ -41,20 +41,20 @@ def fit_replicates(
     sampler: Sampler,
     X_test: Array,
     size: int,
-    route: Route,
+    mode: Mode,
 ) -> Iterator[Fit]:
     """A batch for each model, with the number of rows that it is to see, or None for all."""
-    fixed = route.cast(sampler.design()) if sampler.fixed_design else None
+    fixed = mode.cast(sampler.design()) if sampler.fixed_design else None
     typical = X_test[None] if fixed is None else fixed
     schemas = [dataclasses.replace(schema, features=model.polynomial) for model, _ in cases]
     problems = []
     for (model, _), own in zip(cases, schemas, strict=True):
-        problem = build_problem(model, data, own, None, route, batch=False)
+        problem = build_problem(model, data, own, None, mode, batch=False)
         problem = problem if fixed is None else problem.replace(X=fixed)
-        problems.append(about_the_middle(problem, typical, route.xp.ones(typical.shape[:2]), route))
+        problems.append(about_the_middle(problem, typical, mode.xp.ones(typical.shape[:2]), mode))
 
     widest, nested = max(problems, key=lambda each: each.n_columns), None
-    if route.on_host and fixed is None and all(rows is None and _is_plain(model, widest) for model, rows in cases):
+    if mode.on_host and fixed is None and all(rows is None and _is_plain(model, widest) for model, rows in cases):
         problems = [problem.replace(origin=widest.origin) for problem in problems]
         nested = _solve_nested(widest, size, sampler.draw, len(cases))
 
@@ -62,15 +62,15 @@ def fit_replicates(
         draw = _draw(sampler, padding, n_rows)
         problem = padding.problem(own_design=fixed is None)
         if nested is None:
-            solution = solve_drawn(problem, size, draw, route, own_design=fixed is None)
+            solution = solve_drawn(problem, size, draw, mode, own_design=fixed is None)
         else:
             first = Solution(*(part if part is None else part[padding.own.n_coef - 1] for part in nested))
             first = first.by_coefficient(lambda part, k=problem.n_coef: part[:, :k])
             solution = complete(first, problem, draw, own_design=True)
         fits = Fit.from_solution(padding.trim(solution), padding.own, own)
-        if not route.traced and route.dtype == np.float32 and backend.current().has_float64 and _imprecise(fits):
+        if not mode.traced and mode.dtype == np.float32 and backend.current().has_float64 and _imprecise(fits):
             raise NeedsFloat64
-        if not route.traced and not fits.ok.any():
+        if not mode.traced and not fits.ok.any():
             case = f" for {model}" * (len(cases) > 1 and n_rows is None) + f" on {n_rows} rows" * bool(n_rows)
             raise FitError(f"every replicate failed{case}: {tally(fits.status)}", Status(int(fits.status[0])))
         yield fits
@@ -104,7 +104,7 @@ def _is_plain(model: Model, widest: Problem) -> bool:
     return free and model.family.quadratic and model.polynomial is not None and widest.n_columns <= MAX_UNROLLED
 
 
-@limited_jit
+@compiled
 def _attempt(tile: Problem) -> tuple[Array, Array, Array]:
     return jax.tree.map(lambda part: part.swapaxes(0, 1), solve_nested(tiles.cast(tile), tile.tol))
 

@@ -7,12 +7,12 @@ import numpy as np
 from jaxreg.arrays import Array, fresh
 from jaxreg.inputs.convert import is_frame
 from jaxreg.inputs.data import Data, effective_rows, read_rows
-from jaxreg.inputs.route import Route
+from jaxreg.inputs.mode import Mode
 from jaxreg.inputs.schema import Schema
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.model import Model
 from jaxreg.resampling.rows import NewRows
-from jaxreg.resampling.simulation.judging import Judge, simulate_noise
+from jaxreg.resampling.simulation.decompose import Judge, simulate_noise
 from jaxreg.resampling.simulation.sampler import Sampler
 from jaxreg.worlds import World
 
@@ -69,15 +69,11 @@ class Truth(NamedTuple):
         if family is not None and family.n_predictors == 1 and not family.in_support(self.mean_test).all():
             raise ValueError(f"mean_test must be {family.support.rstrip(',')} for the deviance of {family.label}")
 
-    def judge(self, fitted: Family, family: GLM | None, route: Route) -> Judge:
+    def judge(self, fitted: Family, family: GLM | None, mode: Mode) -> Judge:
         """Of predictions from the `fitted` family, by the deviance of `family` or else by squared error."""
-        ones, offset = effective_rows(
-            fitted, Data(self.X_test, None, None, self.offset_test, self.exposure_test), route
-        )
+        ones, offset = effective_rows(fitted, Data(self.X_test, None, None, self.offset_test, self.exposure_test), mode)
         mean, noise, se, ones, offset = (
-            route.cast(part)[0] for part in (self.mean_test, self.noise, self.noise_se, ones, offset)
+            mode.cast(part)[0] for part in (self.mean_test, self.noise, self.noise_se, ones, offset)
         )
         shifted = self.offset_test is not None or self.exposure_test is not None
-        return Judge(
-            NewRows(route.cast(self.X_test), mean, ones, offset if shifted else None), noise, se, family, route
-        )
+        return Judge(NewRows(mode.cast(self.X_test), mean, ones, offset if shifted else None), noise, se, family, mode)

@@ -10,13 +10,13 @@ from jax.sharding import Mesh
 
 from jaxreg.arrays import Array, beside
 from jaxreg.backend import check_room
-from jaxreg.fitting.devices import takes_a_mesh
-from jaxreg.fitting.threads import lone_blas
-from jaxreg.fitting.tiles import result_numbers
+from jaxreg.execution.blas import lone_blas
+from jaxreg.execution.tiles import result_numbers
+from jaxreg.fitting.mesh import takes_a_mesh
 from jaxreg.inputs.convert import to_array
 from jaxreg.inputs.data import read_data
 from jaxreg.inputs.frames import Features, read_features
-from jaxreg.inputs.route import Route
+from jaxreg.inputs.mode import Mode
 from jaxreg.inputs.values import check_values
 from jaxreg.models.families.base import GLM
 from jaxreg.models.families.multinomial import Multinomial
@@ -111,24 +111,24 @@ def bias_variance(
     truth = Truth(X_test, mean_test, noise, offset_test, exposure_test)
     truth = (truth.from_world(world, schema, sampler, family, size) if world else truth).read(model, schema, family)
     numbers = [own for own, _ in cases] if is_model else learners.closed_over(model, sampler, truth.X_test)
-    route = Route.of([truth.X_test], (numbers, key, data, truth, sampler.constants))
-    if not route.traced:
+    mode = Mode.of([truth.X_test], (numbers, key, data, truth, sampler.constants))
+    if not mode.traced:
         truth.check(family)
         check_values(reader.family, data._replace(y=data.y + reader.family.typical_mean), schema)
 
-    def study(route: Route) -> list[BiasVariance]:
-        with route.entered(), lone_blas(), progress(0 if route.traced else size * len(cases)):
-            judge = truth.judge(reader.family, family, route)
+    def study(mode: Mode) -> list[BiasVariance]:
+        with mode.entered(), lone_blas(), progress(0 if mode.traced else size * len(cases)):
+            judge = truth.judge(reader.family, family, mode)
             X, shape = judge.rows.X, judge.rows.y.shape
             if is_model:
-                return [judge.of_fits(fits) for fits in fit_replicates(cases, data, schema, sampler, X, size, route)]
-            each = (learners.predict_replicates(model, sampler, X, shape, size, n_rows, route) for _, n_rows in cases)
+                return [judge.of_fits(fits) for fits in fit_replicates(cases, data, schema, sampler, X, size, mode)]
+            each = (learners.predict_replicates(model, sampler, X, shape, size, n_rows, mode) for _, n_rows in cases)
             return [judge.of_predictions(predictions) for predictions in each]
 
     try:
-        splits = study(route)
+        splits = study(mode)
     except NeedsFloat64:  # which NumPy's route has; the same training sets are drawn again
-        splits = beside(truth.X_test, jax.tree.map(_in_float32, study(Route.of([None]))))
+        splits = beside(truth.X_test, jax.tree.map(_in_float32, study(Mode.of([None]))))
     return splits[0] if over is None else Sweep(values, tuple(splits), over)
 
 

@@ -8,12 +8,12 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
-from jaxreg.array_api import xp
 import numpy as np
 
+from jaxreg.array_api import xp
 from jaxreg.arrays import Array, namespace, pytree, static
+from jaxreg.design import OwnDesigns
 from jaxreg.linalg.blocks import Block, count_blocks, sum_blocks
-from jaxreg.linalg.designs import OwnDesigns
 from jaxreg.linalg.products import matmul
 
 
@@ -89,10 +89,10 @@ def standardise(columns: Array, share: Array, intercept: bool) -> tuple[Scaling,
     # Measured from one of its own values, a column loses nothing to a large mean, and a constant one is all zeros.
     anchor = xp.take_along_axis(columns, xp.argmax(share, 1)[:, None, None], 2)
     moved = columns - anchor
-    mean = OwnDesigns(moved).transposed_times(share)
+    mean = OwnDesigns(moved).rmatvec(share)
     floor = limits.tiny / limits.eps
     squares = xp.square(moved - mean.T[..., None])
-    variance = OwnDesigns(xp.where(moved == 0, squares, xp.maximum(squares, floor))).transposed_times(share)
+    variance = OwnDesigns(xp.where(moved == 0, squares, xp.maximum(squares, floor))).rmatvec(share)
     # A spread that has lost bits to underflow is NaN: for the careful path to judge.
     spread = xp.where((variance == 0) | (variance > floor / limits.eps), xp.sqrt(variance), xp.nan)
     scaling = scaling_of(anchor[..., 0].T + mean, spread, intercept)

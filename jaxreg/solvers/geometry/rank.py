@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from jaxreg.array_api import xp
 from jax import Array
 
+from jaxreg.array_api import xp
 from jaxreg.linalg.products import generic_vector, matmul
 from jaxreg.solvers.geometry.basis import Scaling, is_intercept, standardise_exactly
 from jaxreg.solvers.geometry.whitening import Whitening, whiten

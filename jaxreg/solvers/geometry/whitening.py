@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from jaxreg.array_api import xp
-
 from jaxreg.arrays import Array, namespace
 from jaxreg.linalg.products import matmul
 from jaxreg.solvers.geometry.basis import Scaling

@@ -3,19 +3,19 @@
 Refinement takes its residuals from the rows themselves, so the result is as accurate as one by QR.
 """
 
-from jaxreg.array_api import xp
-from jax import Array, lax
+from jax import Array
 
+from jaxreg.array_api import xp
 from jaxreg.linalg.products import apply
 from jaxreg.solvers.methods.newton import Limits, Outcome
+from jaxreg.solvers.objective.null_model import NullModel
 from jaxreg.solvers.objective.penalised import Objective
-from jaxreg.solvers.objective.response import Response
 
 MAX_REFINEMENTS = 4
 MARGIN = 1e4  # refining is cheap, so it goes on until the error is well inside the tolerance
 
 
-def solve_least_squares(objective: Objective, response: Response, limits: Limits) -> Outcome:
+def solve_least_squares(objective: Objective, response: NullModel, limits: Limits) -> Outcome:
     rows = objective.rows
     gradient = -rows.design.moments(rows.weights, rows.y)
     inverse, condition = objective.invert_hessian(rows, xp.zeros_like(gradient))

@@ -7,8 +7,9 @@ shortened steps jam in front of it; and down the tail of a loss, whole steps cre
 from collections.abc import Callable
 from typing import NamedTuple
 
+from jax import Array
+
 from jaxreg.array_api import xp
-from jax import Array, lax
 
 FLAT = 0.05  # The search ends where the slope is this share of the first: Wolfe's strong condition.
 TO_EDGE = 0.99  # It goes this far towards an edge of the domain, since right beside one rounding could cross it.

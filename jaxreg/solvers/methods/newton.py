@@ -26,15 +26,14 @@ has next to no curvature, so the Hessian's condition is limited here, and the ba
 from typing import Any, NamedTuple, Protocol
 
 import jax
-from jaxreg.array_api import xp
-from jax import lax
 
+from jaxreg.array_api import xp
 from jaxreg.arrays import Array
 from jaxreg.models.families.base import ANY
 from jaxreg.solvers.methods.line_search import search
+from jaxreg.solvers.objective.datafit import Datafit
+from jaxreg.solvers.objective.null_model import NullModel
 from jaxreg.solvers.objective.penalised import Objective
-from jaxreg.solvers.objective.response import Response
-from jaxreg.solvers.objective.rows import Rows
 from jaxreg.solvers.precision import ROW_SLACK
 
 RUNNING, CONVERGED, STOPPED = 0.0, 1.0, 2.0
@@ -128,9 +127,9 @@ def minimise(
     objective: Objective,
     stepper: Stepper,
     start: Array,
-    response: Response,
+    response: NullModel,
     limits: Limits,
-    rough: Rows | None = None,
+    rough: Datafit | None = None,
     *,
     valued: bool = True,
     searching: bool = False,
@@ -163,7 +162,7 @@ def minimise(
         return step * search(slope, xp.where(wanted, first, 0)[0], xp.fmin(longest, rows.longest(coef, step)[0]))
 
     def evaluate(coef: Array, nuisance: Array | None, precise: Array) -> tuple[Array, Array, Array | None]:
-        def on(data: Rows, *, valued: bool) -> tuple[Array, Array, Array | None]:
+        def on(data: Datafit, *, valued: bool) -> tuple[Array, Array, Array | None]:
             data = data.given(nuisance).profiled(coef)
             both = data.value_and_gradient(coef) if valued else (xp.zeros_like(coef[0]), data.gradient(coef))
             return jax.tree.map(lambda part: part.astype(dtype), (*both, data.family.nuisance))
@@ -222,9 +221,7 @@ def minimise(
         moved = _Progress(
             phase=xp.where(sound, converged.astype(dtype) * CONVERGED, STOPPED),
             n_steps=last.n_steps + 1,
-            value=xp.where(
-                converged, xp.maximum(value - decrease + predicted_bend / 2, xp.minimum(value, 0)), value
-            ),
+            value=xp.where(converged, xp.maximum(value - decrease + predicted_bend / 2, xp.minimum(value, 0)), value),
             decrease=decrease,
             size=size,
             ready=ready,

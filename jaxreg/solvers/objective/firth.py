@@ -4,24 +4,23 @@ import dataclasses
 from collections.abc import Callable
 
 from jaxreg.array_api import xp
-
 from jaxreg.arrays import Array
 from jaxreg.linalg.inverse import invert, log_determinant, with_unit_diagonal
-from jaxreg.solvers.objective.rows import Rows
+from jaxreg.solvers.objective.datafit import Datafit
 
 MAX_MOVE = 8.0  # of eta in one step, on a row of leverage 1
 
 
 @dataclasses.dataclass(frozen=True)
-class FirthRows(Rows):
+class FirthDatafit(Datafit):
     """To Newton's method, the penalty is each row's leverage in extra trials, half of them successes."""
 
     strength: Array  # (B,): one over the total weight
 
     def gradient(self, coef: Array) -> Array:
-        def term(rows: Rows, eta: Array, trials: Array) -> Array:
+        def term(rows: Datafit, eta: Array, trials: Array) -> Array:
             halves = rows.replace(y=xp.full_like(rows.y, 0.5)).each("slope", eta)
-            return rows.design.transposed_times(rows._weighted(rows.each("slope", eta)) + trials * halves)
+            return rows.design.rmatvec(rows._weighted(rows.each("slope", eta)) + trials * halves)
 
         return self._sum_with_trials(coef, term)
 
@@ -31,14 +30,14 @@ class FirthRows(Rows):
         greatest = self._sum(coef, lambda rows, _: rows.gram(rows._weighted(quarter)))
         # A column whose information has underflowed must not pass for one that was dropped.
         dropped = with_unit_diagonal(greatest) - greatest
-        penalty = (log_determinant(greatest + dropped) - log_determinant(Rows.hessian(self, coef) + dropped)) / 2
-        return Rows.value(self, coef) + self.strength.astype(penalty.dtype) * penalty
+        penalty = (log_determinant(greatest + dropped) - log_determinant(Datafit.hessian(self, coef) + dropped)) / 2
+        return Datafit.value(self, coef) + self.strength.astype(penalty.dtype) * penalty
 
     def value_and_gradient(self, coef: Array) -> tuple[Array, Array]:
         return self.value(coef), self.gradient(coef)
 
     def hessian(self, coef: Array, clipped: Array | None = None) -> Array:
-        def term(rows: Rows, eta: Array, trials: Array) -> Array:
+        def term(rows: Datafit, eta: Array, trials: Array) -> Array:
             return rows.gram(rows.replace(weights=rows.weights + trials)._curvatures(eta, None))
 
         return self._sum_with_trials(coef, term)
@@ -46,18 +45,18 @@ class FirthRows(Rows):
     def longest(self, coef: Array, step: Array) -> Array:
         """Far down its tail, a row of high leverage would leave no information by which to steer back."""
 
-        def term(rows: Rows, _: Array, trials: Array) -> Array:
-            return (trials * xp.square(rows.design.times(step))).sum(rows.design.row_axis)
+        def term(rows: Datafit, _: Array, trials: Array) -> Array:
+            return (trials * xp.square(rows.design.matvec(step))).sum(rows.design.row_axis)
 
         return MAX_MOVE * xp.sqrt(self.strength / self._sum_with_trials(coef, term))
 
-    def _sum_with_trials(self, coef: Array, function: Callable[[Rows, Array, Array], Array]) -> Array:
+    def _sum_with_trials(self, coef: Array, function: Callable[[Datafit, Array, Array], Array]) -> Array:
         """Add up `function(rows, eta, trials)`, where `trials` are the weights of the extra ones."""
-        inverse = invert(with_unit_diagonal(Rows.hessian(self, coef)))
+        inverse = invert(with_unit_diagonal(Datafit.hessian(self, coef)))
         strength = self.strength.astype(self.y.dtype)
 
-        def term(rows: Rows, eta: Array) -> Array:
-            leverages = rows._curvatures(eta, None) * rows.design.forms(inverse)
+        def term(rows: Datafit, eta: Array) -> Array:
+            leverages = rows._curvatures(eta, None) * rows.design.quad_diag(inverse)
             return function(rows, eta, xp.expand_dims(strength, rows.design.row_axis) * leverages)
 
         return self._sum(coef, term)

@@ -1,18 +1,17 @@
-"""From a problem's arrays to the kind of `Rows` that its model needs."""
+"""From a problem's arrays to the kind of `Datafit` that its model needs."""
 
 from jaxreg.array_api import xp
-
 from jaxreg.arrays import Array
-from jaxreg.linalg.designs import Design
-from jaxreg.solvers.objective.classes import ClassRows
-from jaxreg.solvers.objective.firth import FirthRows
-from jaxreg.solvers.objective.rows import Rows
+from jaxreg.design import Design
+from jaxreg.solvers.objective.datafit import Datafit
+from jaxreg.solvers.objective.firth import FirthDatafit
+from jaxreg.solvers.objective.multinomial import MultinomialDatafit
 from jaxreg.solvers.problem import Problem
 
 
-def load_rows(problem: Problem, design: Design, blanked: Array | None = None) -> Rows:
+def load_datafit(problem: Problem, design: Design, blanked: Array | None = None) -> Datafit:
     """The rows, where a bad value is NaN for the members that weight it and harmless for the others."""
-    rows, sound = harmless_rows(problem, design)
+    rows, sound = harmless_datafit(problem, design)
     spoilt = (rows.weights < 0) | (~(sound if blanked is None else sound & ~blanked) & (rows.weights != 0))
     # The NaN goes in whichever array is the members' own already.
     if rows.weights.shape == spoilt.shape:
@@ -20,7 +19,7 @@ def load_rows(problem: Problem, design: Design, blanked: Array | None = None) ->
     return rows.replace(y=xp.where(spoilt, xp.nan, rows.y))
 
 
-def harmless_rows(problem: Problem, design: Design, counted: Array | None = None) -> tuple[Rows, Array]:
+def harmless_datafit(problem: Problem, design: Design, counted: Array | None = None) -> tuple[Datafit, Array]:
     """The rows with stand-ins for a bad response or offset, and a mask of those that needed none.
 
     Weights outside `counted`, which has the rows' layout, do not even reach the total.
@@ -37,10 +36,10 @@ def harmless_rows(problem: Problem, design: Design, counted: Array | None = None
     weights = weights * xp.expand_dims(1 / total, axis)
 
     if family.n_predictors > 1:
-        return ClassRows(family, design, y, weights, offset, _centred(problem)), sound
+        return MultinomialDatafit(family, design, y, weights, offset, _centred(problem)), sound
     if problem.firth:
-        return FirthRows(family, design, y, weights, offset, 1 / total), sound
-    return Rows(family, design, y, weights, offset), sound
+        return FirthDatafit(family, design, y, weights, offset, 1 / total), sound
+    return Datafit(family, design, y, weights, offset), sound
 
 
 def _centred(problem: Problem) -> Array:

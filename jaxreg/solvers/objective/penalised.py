@@ -3,17 +3,16 @@
 import dataclasses
 import math
 
-from jaxreg.array_api import xp
 import numpy as np
-from jax import lax
 
+from jaxreg.array_api import xp
 from jaxreg.arrays import Array
-from jaxreg.linalg.designs import SharedDesign
+from jaxreg.design import SharedDesign
 from jaxreg.linalg.inverse import diagonal, identity_like, invert
 from jaxreg.solvers.geometry.basis import Scaling, is_intercept, shift_intercept
-from jaxreg.solvers.objective.grouped import Grouped
-from jaxreg.solvers.objective.response import Response
-from jaxreg.solvers.objective.rows import Rows
+from jaxreg.solvers.objective.datafit import Datafit
+from jaxreg.solvers.objective.group_lasso import GroupPenalty
+from jaxreg.solvers.objective.null_model import NullModel
 from jaxreg.solvers.objective.separable import Separable
 from jaxreg.solvers.problem import Problem
 
@@ -21,7 +20,7 @@ from jaxreg.solvers.problem import Problem
 @dataclasses.dataclass(frozen=True)
 class Objective:
     problem: Problem
-    rows: Rows
+    rows: Datafit
     l1: Array | None  # (k, B), on standard coefficients
     l2: Array | None
     bounds: tuple[Array, Array] | None = None
@@ -31,20 +30,20 @@ class Objective:
     row_length: Array | float | None = None  # (B,): a bound on the norms of the design's rows, if one is known
 
     @property
-    def term(self) -> Separable | Grouped:
+    def term(self) -> Separable | GroupPenalty:
         """The penalty, as a proximal method needs it."""
         none = xp.zeros((1, 1), self.problem.dtype)
         l1, l2 = (none if strength is None else strength for strength in (self.l1, self.l2))
         groups = self.problem.groups
-        return Separable(l1, l2, self.bounds) if groups is None else Grouped(l1, np.array(groups, np.int32))
+        return Separable(l1, l2, self.bounds) if groups is None else GroupPenalty(l1, np.array(groups, np.int32))
 
     def standard(self, coef: Array) -> Array:
-        return coef if self.rotation is None else self.rotation.times(coef)
+        return coef if self.rotation is None else self.rotation.matvec(coef)
 
     def penalty_change(self, standard: Array, move: Array) -> Array:
         """How much the penalty grows from `standard` to `standard + move`."""
         changes = [] if self.l1 is None else [self.l1 * (xp.abs(standard + move) - xp.abs(standard))]
-        if isinstance(term := self.term, Grouped):
+        if isinstance(term := self.term, GroupPenalty):
             changes = [term.change(standard, move)]
         changes = changes + ([] if self.l2 is None else [self.l2 * move * (standard + move / 2)])
         return sum(changes[1:], changes[0]).sum(0) if changes else xp.zeros(move.shape[1], move.dtype)
@@ -72,7 +71,7 @@ class Objective:
     def ridge_gradient(self, standard: Array) -> Array:
         if self.l2 is None:
             return xp.zeros((1, 1), standard.dtype)
-        return self.l2 * standard if self.rotation is None else self.rotation.transposed_times(self.l2 * standard)
+        return self.l2 * standard if self.rotation is None else self.rotation.rmatvec(self.l2 * standard)
 
     def completed(self, hessian: Array) -> Array:
         """The loss's `hessian` (k, k, B) with the ridge term, and with a diagonal for the pinned coordinates."""
@@ -81,7 +80,9 @@ class Objective:
             ridge = identity_like(self.l2) * self.l2[None] if self.rotation is None else self.rotation.gram(self.l2)
             hessian = hessian + ridge.astype(hessian.dtype)
         if self.pinned is not None:
-            hessian = hessian + identity_like(hessian) * xp.where(self.pinned, xp.where(level > 0, level, 1)[None], 0)[None]
+            hessian = (
+                hessian + identity_like(hessian) * xp.where(self.pinned, xp.where(level > 0, level, 1)[None], 0)[None]
+            )
         return hessian
 
     def condition(self, hessian: Array, inverse: Array) -> Array:
@@ -90,7 +91,7 @@ class Objective:
         tailed = math.isfinite(self.rows.family.functions.asymptotes[0])
         return xp.where((weakest > limits.eps / limits.tiny) & tailed, xp.inf, diagonal(hessian).max(0) * weakest)
 
-    def invert_hessian(self, rows: Rows, coef: Array) -> tuple[Array, Array]:
+    def invert_hessian(self, rows: Datafit, coef: Array) -> tuple[Array, Array]:
         """The inverse (k, k, B), in the dtype of `rows`, and an estimate (B,) of the condition number."""
 
         def attempt(clipped: Array | None) -> tuple[Array, Array]:
@@ -112,14 +113,14 @@ class Objective:
         state = (xp.zeros((len(coef), *coef.shape), rows.y.dtype), xp.ones_like(coef[0]), xp.int32(0))
         return xp.while_loop(unfinished, lambda state: (*attempt(unsound(state[1])), state[2] + 1), state)[:2]
 
-    def scales(self, coef: Array, response: Response) -> tuple[Array, Array]:
+    def scales(self, coef: Array, response: NullModel) -> tuple[Array, Array]:
         """What accuracy is relative to, mostly the largest standard coefficient; and what rounding is relative to."""
         limits = xp.finfo(coef.dtype)
         slopes = xp.where(intercepts(self.problem), 0, self.standard(coef))
         reach = _largest(coef) + response.magnitude + limits.tiny / limits.eps**2
         return xp.maximum(_largest(slopes), xp.maximum(1e-3 * response.spread, limits.eps * reach)), reach
 
-    def measure(self, coef: Array, step: Array, response: Response) -> tuple[Array, Array]:
+    def measure(self, coef: Array, step: Array, response: NullModel) -> tuple[Array, Array]:
         """The size of a `step` to `coef`, relative to the largest standard coefficient; and that of `coef` itself."""
         scale, reach = self.scales(coef, response)
         size = _largest(self.standard(step)) / scale
@@ -127,7 +128,7 @@ class Objective:
             size = xp.maximum(size, _largest(step) / reach)
         return size, reach / scale
 
-    def shift(self, coef: Array, step: Array, response: Response) -> Array:
+    def shift(self, coef: Array, step: Array, response: NullModel) -> Array:
         """The most that a `step` from `coef` moves any row's eta, in units over which a curvature can change much.
 
         Where the rows' lengths are bounded, so is the shift, and that saves a pass over them.
@@ -184,13 +185,13 @@ def unpenalised(problem: Problem, l1: Array | None, l2: Array | None) -> Array:
     return sum((part for part in (l1, l2) if part is not None), xp.zeros((problem.n_coef, 1), problem.dtype)) == 0
 
 
-def cold_start(problem: Problem, scaling: Scaling, response: Response) -> Array:
+def cold_start(problem: Problem, scaling: Scaling, response: NullModel) -> Array:
     """Standard coefficients (k, B), of which only the intercepts are not zero, unless bounds say so."""
     intercept = xp.repeat(xp.atleast_2d(response.intercept), problem.n_columns, 0)
     return _feasible(problem, scaling, xp.where(intercepts(problem), intercept, 0))
 
 
-def warm_start(problem: Problem, scaling: Scaling, response: Response) -> Array:
+def warm_start(problem: Problem, scaling: Scaling, response: NullModel) -> Array:
     """The start that was asked for, in standard coefficients, and the cold one where that is NaN."""
     start = with_level(problem, scaling.from_user(problem.start.T), -response.level)
     given = xp.isfinite(start) & ~problem.per_class(scaling.constant)

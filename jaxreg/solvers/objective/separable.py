@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxreg.array_api import xp
-from jax import Array, lax
-from jax.scipy.linalg import cho_solve
+from jax import Array
 from jax.typing import DTypeLike
 
+from jaxreg.array_api import xp
 from jaxreg.linalg.products import matmul
 
 Map = Callable[[Array], Array]

@@ -3,18 +3,17 @@
 import dataclasses
 
 import jax
-from jaxreg.array_api import xp
 import numpy as np
-from jax import lax
 
+from jaxreg.array_api import xp
 from jaxreg.arrays import Array, masked
-from jaxreg.linalg.designs import OwnDesigns, SharedDesign
+from jaxreg.design import OwnDesigns, SharedDesign
 from jaxreg.solvers.geometry.basis import Scaling, standardise, standardise_exactly
-from jaxreg.solvers.objective.grouped import Grouped
-from jaxreg.solvers.objective.loading import harmless_rows
+from jaxreg.solvers.objective.datafit import Datafit
+from jaxreg.solvers.objective.group_lasso import GroupPenalty
+from jaxreg.solvers.objective.loading import harmless_datafit
+from jaxreg.solvers.objective.null_model import summarise
 from jaxreg.solvers.objective.penalised import standard_penalties
-from jaxreg.solvers.objective.response import summarise
-from jaxreg.solvers.objective.rows import Rows
 from jaxreg.solvers.problem import Problem
 
 
@@ -45,10 +44,10 @@ class Traceable:
             lambda: xp.zeros(probe.shape, bool),
         )
 
-    def rows(self, problem: Problem, nuisance: Array | None) -> Rows:
+    def rows(self, problem: Problem, nuisance: Array | None) -> Datafit:
         return self._rows(self._tamed(problem), nuisance)[0]
 
-    def strengths(self, problem: Problem, rows: Rows) -> "Strengths":
+    def strengths(self, problem: Problem, rows: Datafit) -> "Strengths":
         penalised = problem.l1 is not None or problem.l2 is not None
         spread = self._spread(rows) if problem.standardize and penalised else self.scaling.spread
         return Strengths(*standard_penalties(self._tamed(problem), self.scaling, spread), problem.groups)
@@ -76,25 +75,25 @@ class Traceable:
         scaling, _ = standardise(columns, share, problem.intercept)
         return jax.tree.map(lambda leaf: xp.where(self.ok[None], leaf, xp.ones_like(leaf)), scaling)
 
-    def _rows(self, problem: Problem, nuisance: Array | None) -> tuple[Rows, Array]:
+    def _rows(self, problem: Problem, nuisance: Array | None) -> tuple[Datafit, Array]:
         columns = self.scaling.columns(self._columns(problem))
         design = OwnDesigns(columns) if len(columns) > 1 else SharedDesign(columns[0].T, columns[0])
         counted = None if self.usable is None else self.usable | xp.expand_dims(~self.ok, design.row_axis)
-        rows, sound = harmless_rows(problem, design, counted)
+        rows, sound = harmless_datafit(problem, design, counted)
         rows = rows.given(nuisance).replace(usable=self.usable)
         return rows, sound
 
-    def _spread(self, rows: Rows) -> Array:
+    def _spread(self, rows: Datafit) -> Array:
         """Each member's own standard deviations (k, B)."""
         design, weights = rows.design, rows.weights
         assert isinstance(design, SharedDesign | OwnDesigns)
-        mean = design.transposed_times(weights)
+        mean = design.rmatvec(weights)
         if isinstance(design, SharedDesign):
             centre = xp.stop_gradient(xp.mean(mean, 1, keepdims=True, where=self.ok[None] | ~self.ok.any()))
-            squares = SharedDesign(xp.square(design.rows - centre.T)).transposed_times(weights)
+            squares = SharedDesign(xp.square(design.rows - centre.T)).rmatvec(weights)
         else:
             centre = xp.stop_gradient(mean)
-            squares = OwnDesigns(xp.square(design.columns - centre.T[..., None])).transposed_times(weights)
+            squares = OwnDesigns(xp.square(design.columns - centre.T[..., None])).rmatvec(weights)
         variance = squares - xp.square(mean - centre)
         return self.scaling.scale * xp.where(variance > 0, xp.sqrt(xp.where(variance > 0, variance, 1)), 0)
 
@@ -109,7 +108,7 @@ class Strengths:
         """(B,), with a slope of 0 at a kink."""
         terms = xp.zeros_like(standard) if self.l2 is None else self.l2 * standard * standard / 2
         if self.l1 is not None and self.groups is not None:
-            terms = terms + Grouped(self.l1, np.array(self.groups, np.int32)).shares(standard)
+            terms = terms + GroupPenalty(self.l1, np.array(self.groups, np.int32)).shares(standard)
         elif self.l1 is not None:
             terms = terms + self.l1 * xp.sign(standard) * standard
         return terms.sum(0)

@@ -1,0 +1,150 @@
+"""Penalised least squares from a Gram matrix: exactly, one strength after another, or all together by FISTA."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg.arrays import Array, members_from
+from jaxreg.linalg.products import matmul
+from jaxreg.solvers.host.block_pivoting import SubgradientBounds, pivot
+from jaxreg.solvers.host.gram import Gram
+from jaxreg.solvers.host.path_problem import EPS, penalty
+from jaxreg.solvers.methods.proximal_newton import fista
+from jaxreg.solvers.objective.separable import Separable
+from jaxreg.solvers.problem import Solution
+
+MARGIN = 100  # of the tolerance over the rounding error that the Gram matrix's condition allows
+FEW_FACES = 12  # which are solved for sooner than FISTA is set going
+MAX_FISTA_CONDITION = 1e3
+MAX_ROUNDS = 8
+MAX_TILE = 256
+
+
+def begin(gram: Gram) -> Callable[[], Solution | None]:
+    """Set the work going, and return what waits for it. That gives None if the matrix is too ill-conditioned."""
+    lines = gram.lines
+    n_responses, n_mixes, length = gram.lines.alphas.shape
+    if lines.problem.bounds is None and n_responses * n_mixes * min(length, len(gram.matrix)) > FEW_FACES:
+        least, greatest = np.linalg.eigvalsh(gram.matrix)[[0, -1]]
+        if greatest < MAX_FISTA_CONDITION * least:
+            return _together(gram, least, greatest)
+    return lambda: exactly(gram)
+
+
+def exactly(gram: Gram) -> Solution | None:
+    from scipy.linalg import lapack  # slow to import
+
+    lines, k = gram.lines, len(gram.matrix)
+    l1, l2 = (term[gram.places] for term in lines.strengths(gram.scaling))
+    weakest = gram.matrix.copy()
+    weakest.flat[:: k + 1] += lines.alphas.min() * l2.min(1)
+    norm = lapack.dlange("1", weakest.T)
+    factor, failed = lapack.dpotrf(weakest.T, 1, overwrite_a=True, clean=False)
+    if failed or not MARGIN * EPS * gram.cancellation < lines.tol[0] * lapack.dpocon(factor, norm, "L")[0]:
+        return None
+    if lines.problem.l1 is None and lines.problem.bounds is None and lines.alphas.size == 1:
+        slopes = lapack.dpotrs(factor, gram.moments, 1)[0]
+        return gram.solution(slopes, np.maximum(gram.squares - gram.moments.T @ slopes[:, 0], 0) / 2, np.ones(()))
+    walls = [np.where(bound[0, gram.places] == 0, np.inf, 0) for bound in lines.problem.bounds or ()] or np.zeros(
+        (2, k)
+    )
+    walks = [
+        _walk(
+            gram, response, l1[:, mix], l2[:, mix], SubgradientBounds(walls[1], walls[0]), lines.alphas[response, mix]
+        )
+        for response, mix in np.ndindex(lines.alphas.shape[:2])
+    ]
+    slopes, objective = map(np.concatenate, zip(*walks, strict=True))
+    return gram.solution(slopes.T, objective, np.ones(()))
+
+
+def _walk(
+    gram: Gram, response: int, l1: Array, l2: Array, walls: SubgradientBounds, alphas: Array
+) -> tuple[Array, Array]:
+    """The slopes (L, columns) and the objective. Each face's tangent tells the next one's signs.
+
+    Without a ridge term the path is that tangent, for as long as no sign changes.
+    """
+    from scipy.linalg import lapack
+
+    linear, k, place = -gram.moments[:, response], len(l1), 0
+    path = np.full((len(alphas), k), np.nan)
+    slack = 32 * EPS * gram.squares[response] ** 0.5
+    curved = l2.any()
+    coef = np.zeros(k)
+    signs = -np.sign(linear) * (SubgradientBounds(*(alphas[0] * l1 + wall for wall in walls)).excess(linear) > 0)
+    while place < len(alphas):
+        alpha, place = alphas[place], place + 1
+        kinks = SubgradientBounds(alpha * l1 + walls.up, alpha * l1 + walls.down)
+        face = pivot(gram.matrix + np.diag(alpha * l2) if curved else gram.matrix, linear, kinks, coef, signs, k, slack)
+        if face is None:
+            break
+        path[place - 1] = coef = face.coef
+        if place == len(alphas):
+            break
+        signs, way = np.sign(coef), np.zeros(k)
+        if len(face.active):
+            way[face.active] = lapack.dpotrs(face.factor, (l1 * signs + l2 * coef)[face.active], 1)[0]
+        turn = gram.matrix @ way
+        # How far alpha may fall before each coefficient reaches 0, or its gradient reaches the kink.
+        rising = (kinks.up + face.pull) / (l1 - turn)
+        falling = (kinks.down - face.pull) / (l1 + turn)
+        reach = np.stack([-coef / way, np.where(signs, -1, rising), np.where(signs, -1, falling)])
+        reach[~(reach > 0)] = np.inf
+        if not curved:
+            count = np.searchsorted(alpha - alphas[place:], reach.min())
+            path[place : place + count] = coef + (alpha - alphas[place : place + count, None]) * way
+            place = place + count
+        passed = reach < alpha - alphas[min(place, len(alphas) - 1)]
+        signs = np.where(passed[1] != passed[2], 1.0 * passed[1] - passed[2], signs * ~passed[0])
+    loss = gram.squares[response] + np.vecdot(path, path @ gram.matrix + 2 * linear)
+    return path, np.maximum(loss, 0) / 2 + alphas * penalty(path, l1, l2)
+
+
+def _together(gram: Gram, least: float, greatest: float) -> Callable[[], Solution]:
+    lines, size = gram.lines, gram.lines.alphas.size
+    given = (gram.matrix, least, greatest), gram.moments, gram.squares
+    l1, l2 = (term[gram.places] for term in lines.strengths(gram.scaling))
+    width, tiles = min(-(-size // 8) * 8, MAX_TILE), []
+    for first in range(0, size, width):
+        own = np.unravel_index(members_from(first, width, size), lines.alphas.shape)
+        with jax.default_matmul_precision("default"):  # see `linalg.products`
+            tiles.append(_descend(*given, l1, l2, *own[:2], lines.alphas[own], lines.tol))
+    return lambda: gram.solution(*(np.concatenate(parts, -1)[..., :size] for parts in zip(*tiles, strict=True)))
+
+
+@jax.jit
+def _descend(
+    curve: tuple[Array, ...], moments: Array, squares: Array, l1: Array, l2: Array, *members: Array
+) -> tuple[Array, ...]:
+    """By rounds of FISTA in float32. The error is at most the optimality residual over the least eigenvalue."""
+    gram, least, greatest = curve
+    response, mix, alphas, tol = members
+    term = Separable(l1[:, mix] * alphas[None], l2[:, mix] * alphas[None], None)
+    moments, squares = moments[:, response], squares[response]
+    rough = (gram / greatest).astype(jnp.float32)
+    zero = jnp.zeros(moments.shape, jnp.float32)
+
+    def assess(coef: Array, count: Array) -> tuple[Array, ...]:
+        gradient = matmul(gram, coef) - moments
+        residual = term.residual(coef, gradient)
+        allowed = tol * jnp.maximum(jnp.abs(coef).max(0), 1e-3 * jnp.sqrt(squares))
+        excess = jnp.where(residual.any(0), jnp.linalg.norm(residual, axis=0) / (least * allowed), 0)
+        return coef, gradient, residual.max(0), excess, count
+
+    def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        coef, gradient, residual, excess, count = state
+        unit = jnp.where(excess > 1, residual, jnp.inf)[None]
+        prox = term.prox(coef, gradient, unit, greatest[None, None], jnp.float32)
+        goal = jnp.clip(0.3 / excess, 1e-4, 0.1).astype(jnp.float32)[None]
+        step = prox.to_step(fista(lambda step: matmul(rough, step), prox, zero, goal))
+        return assess(coef + jnp.where(unit < jnp.inf, step, 0), count + 1)
+
+    state = assess(jnp.zeros_like(moments), jnp.int32(0))
+    coef, gradient, _, excess, count = lax.while_loop(lambda s: (s[3] > 1).any() & (s[4] < MAX_ROUNDS), advance, state)
+    loss = squares + (coef * (gradient - moments)).sum(0)
+    objective = jnp.maximum(loss, 0) / 2 + (term.l1 * jnp.abs(coef) + term.l2 * coef * coef / 2).sum(0)
+    return coef, jnp.where(excess <= 1, objective, jnp.nan), jnp.full(len(objective), count)

@@ -1,0 +1,77 @@
+"""What the short cuts take and give."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxreg.linalg.products import generic_vector
+from jaxreg.solvers.geometry.basis import Scaling
+from jaxreg.solvers.objective.penalised import standard_penalties
+from jaxreg.solvers.problem import Problem, Solution, Status
+from jaxreg.solvers.weighted_design import standard_columns
+
+EPS = np.finfo(float).eps
+
+
+def penalty(coef: np.ndarray, l1: np.ndarray, l2: np.ndarray) -> np.ndarray:
+    """Of standard coefficients (..., k)."""
+    return abs(coef) @ l1 + np.square(coef) @ l2 / 2
+
+
+def is_open(problem: Problem) -> bool:
+    """Whether short cuts may be tried. Of bounds, they take only those on a sign."""
+    on_host = isinstance(problem.start, np.ndarray) and problem.dtype == np.float64
+    signs = (((bound == 0) | np.isinf(bound)).all() for bound in problem.bounds or ())
+    return on_host and problem.automatic and problem.groups is None and all(signs)
+
+
+class PathProblem(NamedTuple):
+    """Fits with the same weights: of each response, under each mix of the penalty's terms, at each strength."""
+
+    problem: Problem  # with plain columns, weights (1, n), y (B, n), and strengths (R, k) for an alpha of 1
+    alphas: np.ndarray  # (B, R, L), descending
+
+    @property
+    def tol(self) -> np.ndarray:
+        return np.array(self.problem.tol)
+
+    def strengths(self, scaling: Scaling) -> tuple[np.ndarray, np.ndarray]:
+        """On standard coefficients, each (k, R)."""
+        zeros = np.zeros((self.problem.n_coef, self.alphas.shape[1]))
+        l1, l2 = standard_penalties(self.problem, scaling, scaling.spread)
+        return zeros if l1 is None else l1 + zeros, zeros if l2 is None else l2 + zeros
+
+    def standardised(self) -> "Standard":
+        problem, kept = self.problem, self.problem.weights[0] > 0
+        X, y, offset, weights = (
+            np.asarray(part if kept.all() else part.compress(kept, 1), float)
+            for part in (problem.X, problem.y, problem.offset, problem.weights)
+        )
+        columns, scaling = standard_columns(X, share := weights / weights.sum(), problem.intercept)
+        return Standard(columns[0], y, offset[0], share[0], scaling)
+
+    def solution(self, scaling: Scaling, coef: np.ndarray, objective: np.ndarray, n_steps: np.ndarray) -> Solution:
+        """From standard `coef` (k, members), which are NaN where a member is unsettled."""
+        coef, null_vector = scaling.to_user(coef).T, self.null_vector(scaling).T.repeat(coef.shape[1], 0)
+        settled = np.isfinite(coef.sum(1) + objective) & (self.alphas.ravel() > 0)
+        status = ~settled * np.int32(Status.NOT_CONVERGED.value)
+        n_steps = np.full(len(status), n_steps, np.int32)
+        return Solution(coef, objective, status, n_steps, null_vector, np.zeros(coef.shape), None)
+
+    def null_vector(self, scaling: Scaling) -> np.ndarray:
+        """(k, 1), in the constant columns that no penalty holds."""
+        if not scaling.constant.any():
+            return np.zeros((self.problem.n_coef, 1))
+        unpenalised = np.add(*self.strengths(scaling)).min(1, keepdims=True) == 0
+        generic = generic_vector(self.problem.n_coef, float)
+        return scaling.to_user(np.where(self.problem.per_class(scaling.constant) & unpenalised, generic, 0))
+
+
+class Standard(NamedTuple):
+    """The rows that count, in standard columns."""
+
+    columns: np.ndarray  # (k, n)
+    y: np.ndarray  # (B, n)
+    offset: np.ndarray
+    share: np.ndarray
+    scaling: Scaling

@@ -1,0 +1,127 @@
+"""Least squares with a ridge term on every column, at all strengths from one singular value decomposition."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.arrays import Array, members_from
+from jaxreg.backend import CACHED_CELLS
+from jaxreg.linalg.conjugate import solve_symmetric
+from jaxreg.linalg.products import matmul
+from jaxreg.solvers.host.path_problem import PathProblem, Standard
+from jaxreg.solvers.problem import Problem, Solution
+
+MAX_STEPS = 100
+
+
+def is_uniform(problem: Problem) -> bool:
+    """Whether the penalty is one ridge term, which spares no column."""
+    l2 = problem.l2
+    return (
+        problem.l1 is None
+        and l2 is not None
+        and len(l2) == 1
+        and bool(l2[0, problem.intercept : problem.n_columns].all())
+    )
+
+
+class Spectrum(NamedTuple):
+    """Of the weighted slopes' columns, in units in which the penalty is the same on each."""
+
+    lines: PathProblem
+    rows: Standard
+    places: np.ndarray  # of those columns
+    unit: np.ndarray
+    left: np.ndarray  # (n, r)
+    singular: np.ndarray
+    right: np.ndarray  # (r, columns)
+    level: np.ndarray  # (B,)
+    y: np.ndarray  # (B, n), less the level and the offset
+
+    @classmethod
+    def of(cls, lines: PathProblem) -> "Spectrum":
+        rows, first = lines.standardised(), lines.problem.intercept
+        places = np.flatnonzero(~rows.scaling.constant[first:, 0]) + first
+        unit = np.sqrt(lines.strengths(rows.scaling)[1][places, 0])
+        weighted = rows.columns[places] / unit[:, None] * np.sqrt(rows.share)
+        if not np.isfinite(weighted).all():  # a column is not penalised after all, so nothing will be resolved
+            weighted, unit = np.zeros_like(weighted), np.nan * unit
+        right, singular, left = np.linalg.svd(weighted, full_matrices=False)
+        y = rows.y - rows.offset
+        level = y @ rows.share * first
+        return cls(lines, rows, places, unit, left.T, singular, right.T, level, y - level[:, None])
+
+    def solve(self) -> Solution:
+        alphas, share = self.lines.alphas, self.rows.share
+        along = ((self.y * np.sqrt(share)) @ self.left)[:, None]
+        outside = np.square(self.y * np.sqrt(share) - along[:, 0] @ self.left.T).sum(1, keepdims=True)
+        shrink = 1 / (np.square(self.singular) + alphas.mT)
+        objective = (outside + (np.square(along) * alphas.mT * shrink).sum(2)) / 2
+        coef = np.zeros((self.lines.problem.n_coef, alphas.size))
+        coef[0] = self.level.repeat(alphas.shape[2])
+        coef[self.places] = (
+            (along * self.singular * shrink).reshape(alphas.size, len(self.singular)) @ self.right / self.unit
+        ).T
+        objective = np.where(self.resolves(alphas[:, 0]), objective, np.nan)
+        return self.lines.solution(self.rows.scaling, coef, objective.ravel(), np.ones(()))
+
+    def resolves(self, alphas: np.ndarray) -> np.ndarray:
+        return (alphas > 1e-13 * self.singular.max(initial=0) ** 2) & np.isfinite(self.unit).all()
+
+    def leave_one_out(self, advance: Callable[[int], object], *, rescale: bool = True) -> np.ndarray:
+        """The residuals (n, B, L) of the rows that count, each under the fit without it.
+
+        Its absence changes the total weight, and so the penalty, unless that is not to `rescale`. With
+        `standardize` it also changes each column's spread; a row that holds nearly all of one gets NaN.
+        """
+        problem, share, singular = self.lines.problem, self.rows.share, self.singular
+        places = self.left * singular / np.sqrt(share)[:, None]
+        along = (self.y * np.sqrt(share)) @ self.left * singular
+        # Taking a row from centred sums removes more than its share, since the centre moves away from it.
+        removed = share / (1 - share * problem.intercept)
+        kept = 1 + 0 * share if problem.standardize or not rescale else 1 - share
+        width = min(max(CACHED_CELLS // max(len(self.places), 1), 8), len(share))
+        residuals = np.empty((len(share), *self.lines.alphas.shape[::2]))
+        for begin in range(0, len(share), width):
+            block = members_from(begin, width, len(share))
+            portions = None
+            if problem.standardize:  # of each column's variance
+                portions = removed[block] * np.square(self.rows.columns[:, block][self.places])
+                portions = np.sqrt(np.where(portions < 1 - 1e-6, portions, np.nan))
+            shared = jax.device_put((singular**2, self.right, places[block].T, removed[block], kept[block], portions))
+            for response, alphas in enumerate(self.lines.alphas[:, 0]):
+                own = _residuals(*shared, along[response], self.y[response, block], np.array(alphas))
+                residuals[block, response] = np.asarray(own).T * (removed / share)[block, None]
+            advance(min(width, len(share) - begin) * self.lines.alphas.size)
+        return residuals
+
+
+@jax.jit
+def _residuals(
+    squares: Array, right: Array, rows: Array, removed: Array, kept: Array, portions: Array | None, *own: Array
+) -> Array:
+    """(L, rows), for `rows` (r, rows) in the singular basis."""
+    moments, y, alphas = own
+
+    def at(alpha: Array) -> Array:
+        inverse = 1 / (squares[:, None] + alpha * kept[None])
+        image = inverse * rows
+        gain = 1 / (1 - removed * (image * rows).sum(0))  # by Sherman and Morrison's formula
+        residual = (y - matmul(moments, image)) * gain
+        if portions is None:
+            return residual
+
+        # The penalty on each column is less by its portion: a correction, solved for in those portions' square roots.
+        def correction(vector: Array) -> Array:
+            turned = matmul(right, portions * vector)
+            change = (inverse - 1 / alpha) * turned + image * (removed * gain * (image * turned).sum(0))[None]
+            return vector - portions * (alpha * matmul(right.T, change) + portions * vector)
+
+        coef = inverse * moments[:, None] - image * (removed * residual)[None]
+        solved = solve_symmetric(correction, portions * matmul(right.T, coef), lambda vector: vector, MAX_STEPS)
+        return residual - alpha * gain * (portions * matmul(right.T, image) * solved).sum(0)
+
+    return jax.lax.map(at, jnp.asarray(alphas))

@@ -1,0 +1,180 @@
+"""Mehrotra's primal-dual interior-point method, for losses that are piecewise linear or quadratic."""
+
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxreg.array_api import xp
+from jaxreg.arrays import Array
+from jaxreg.solvers.methods.kkt import Iterate, Program, System, evenness, program_of
+from jaxreg.solvers.methods.newton import Limits, Outcome
+from jaxreg.solvers.objective.null_model import NullModel
+from jaxreg.solvers.objective.penalised import Objective
+from jaxreg.solvers.precision import ROW_SLACK
+
+REACH = 0.9995  # of the way to the boundary
+GAP = 1e-3  # relative to the objective, as a multiple of the tolerance
+MAX_STRAY = 100  # from the start, in units of the response's spread
+LIGHT = 0.25  # of the mean weight. A lighter row has as much of the barrier as this, or it would block every step
+
+
+class _State(NamedTuple):
+    point: Iterate
+    running: Array
+    converged: Array
+    condition: Array
+    n_steps: Array
+
+
+def solve_by_interior_point(
+    objective: Objective,
+    start: Array,
+    response: NullModel,
+    limits: Limits,
+    *,
+    pull: Array | None = None,
+    exact: bool = False,
+) -> Outcome:
+    """Minimise from `start` (k, B). `pull` is minus the gradient of rows that are left out, being far from the fit.
+
+    With `exact`, a tile of one is factorised by QR, which float32 needs on a nearly flat edge.
+    """
+    program, family = program_of(objective), objective.rows.family
+    axis, limits_of = program.design.row_axis, xp.finfo(start.dtype)
+    linear = program.soft is None and objective.l2 is None
+
+    counted = program.weights > 0
+    light = LIGHT * program.weights.sum(axis, keepdims=True) / counted.sum(axis, keepdims=True, dtype=start.dtype)
+    barrier = xp.where(counted, xp.maximum(light / program.weights, 1), 1)
+
+    spread = xp.expand_dims(response.spread, axis)
+    force = (program.high - program.low).min(axis, keepdims=True) / 2  # a typical dual
+    force = force if program.soft is None or family.estimates else xp.minimum(force, spread)
+    unit = spread * force
+    # Ties under a ridge term are resolved only as the gap's square root, and rounding then unbalances the duals.
+    tied = exact and objective.l2 is not None and program.soft is None
+    balance = limits_of.eps ** (0.45 if tied else 0.55) * force.squeeze(axis)
+    # In standard columns, a light row's force is as the root of its weight.
+    balance = balance * xp.maximum(xp.sqrt(evenness(objective)), limits_of.eps**0.3)
+
+    def gap(point: Iterate) -> Array:
+        products = program.total(point.over * point.headroom + point.under * point.legroom)
+        return products + point.softness * point.slack
+
+    def advance(state: _State) -> _State:
+        point, first = state.point, state.n_steps.max() == 0
+        before = gap(point)
+        if pull is None:  # while outliers make the iterates huge, so are their rounding errors
+            fresh = _residual(program, point.coef)
+            point = point._replace(residual=xp.where(before > limits_of.eps**0.25 * unit, fresh, point.residual))
+        system = System(objective, program, point, before.squeeze(axis), pull, exact)
+
+        def turn(_: Array, last: tuple[Iterate, Any, Array]) -> tuple[Iterate, Any, Array]:
+            """The predictor, which aims at a gap of zero, and then the corrector. As a loop, they compile once."""
+            step, _, reached = last
+            goal = (reached / before) ** 3 * before / (2 * program.total(barrier) + int(family.estimates))
+            step = system.step(
+                goal * barrier - step.over * step.headroom,
+                goal * barrier - step.under * step.legroom,
+                goal - step.softness * step.slack,
+            )
+            lengths = _lengths(program, point, step, linear)
+            return step, lengths, gap(_moved(point, step, lengths, axis))
+
+        nothing = xp.zeros_like(before)
+        step, lengths, after = xp.fori_loop(
+            0, 2, turn, (jax.tree.map(xp.zeros_like, point), (nothing, nothing), nothing)
+        )
+        new = _moved(point, step, lengths, axis)
+
+        after = after.squeeze(axis)
+        value = program.total(new.dual * new.residual).squeeze(axis)
+        size, _ = objective.measure(new.coef, step.coef, response)
+        size = xp.maximum(size, objective.shift(point.coef, step.coef, response) / ROW_SLACK)
+        stalled = after > before.squeeze(axis) / 2  # as rounding makes it, where the optimum is not unique
+        exhausted = after <= limits_of.eps * unit.squeeze(axis) * xp.where(stalled, 4, xp.full_like(after, 1 / 16))
+        closed = (after <= GAP * limits.tol * value) & (size <= limits.tol)
+        condition = xp.where(first, system.condition, state.condition)
+        # Outside an orthogonal basis, a nearly collinear direction shows only that much of its imbalance.
+        balanced = system.imbalance <= balance * (1 if exact else xp.rsqrt(xp.maximum(condition, 1)))
+        converged = state.running & balanced & (closed | exhausted) & ~system.clouded
+        sound = xp.isfinite(after + size)
+        if pull is not None:  # the rows that are left may be too few to hold the fit
+            sound = sound & (xp.abs(new.coef - start).max(0) < MAX_STRAY * response.spread)
+
+        moving = state.running & sound
+        rows_moving = xp.expand_dims(moving, axis)
+        point = Iterate(
+            xp.where(moving[None], new.coef, point.coef),
+            *(xp.where(rows_moving, *pair) for pair in zip(new[1:], point[1:], strict=True)),
+        )
+        usable = sound & (condition <= limits.max_condition)
+        running = state.running & usable & ~converged
+        n_steps = state.n_steps + state.running.astype(xp.int32)
+        return _State(point, running, state.converged | (converged & usable), condition, n_steps)
+
+    def unfinished(state: _State) -> Array:
+        return state.running.any() & (state.n_steps.max().astype(start.dtype) < limits.max_steps)
+
+    point = _first_point(program, start, barrier, response, family.estimates, centred=pull is not None)
+    everyone = xp.full(point.coef.shape[1], True)
+    state = _State(point, everyone, ~everyone, xp.ones_like(point.coef[0]), xp.zeros(len(everyone), xp.int32))
+    state = xp.while_loop(unfinished, advance, state)
+    return _outcome(objective, state, response, limits)
+
+
+def _first_point(
+    program: Program, start: Array, barrier: Array, response: NullModel, estimates: bool, *, centred: bool
+) -> Iterate:
+    """A dual of zero is feasible. With rows left out, the rest lie evenly on both sides, and the centre is nearer."""
+    axis, residual = program.design.row_axis, _residual(program, start)
+    size = program.total(xp.abs(residual)) / program.weights.sum(axis, keepdims=True)
+    size = xp.maximum(size, 1e-3 * xp.expand_dims(response.spread, axis) * int(not centred)) + 0 * program.low
+    dual = (program.low + program.high) / 2 * int(centred)
+    over, under = (xp.maximum(sign * residual, 0) + size * barrier for sign in (1, -1))
+    residual, dual, over, under = xp.broadcast_arrays(residual, dual, over, under)
+    size = size.max(axis, keepdims=True)
+    softness, slack = (size, xp.full_like(size, 0.5)) if estimates else (xp.ones_like(size), xp.zeros_like(size))
+    start = xp.broadcast_to(start, (len(start), size.size))
+    return Iterate(start, residual, dual, program.high - dual, dual - program.low, over, under, softness, slack)
+
+
+def _residual(program: Program, coef: Array) -> Array:
+    return xp.where(program.weights == 0, 0, program.y - program.design.matvec(coef))
+
+
+def _lengths(program: Program, point: Iterate, step: Iterate, linear: bool) -> tuple[Array, Array]:
+    """How far the primal and the dual variables may go. Only a linear program can let them differ."""
+
+    def steepest(*names: str) -> Array:
+        rates = [-getattr(step, name) / getattr(point, name) for name in names]
+        return xp.fmax(*rates).max(program.design.row_axis, keepdims=True)
+
+    primal, dual = steepest("over", "under"), steepest("headroom", "legroom")
+    if not linear:
+        primal = dual = xp.maximum(xp.maximum(primal, dual), steepest("softness", "slack"))
+    # After a short step, to go nearly all the way to the boundary would make the next one shorter still.
+    least = max(1 - REACH, float(xp.finfo(primal.dtype).eps) ** 0.35)
+    rooms = (1 / xp.maximum(each, 0.5) for each in (primal, dual))
+    primal, dual = (xp.minimum(room * (1 - xp.maximum(least, (1 - room) / (30 if linear else 5))), 1) for room in rooms)
+    return primal, dual
+
+
+def _moved(point: Iterate, step: Iterate, lengths: tuple[Array, Array], axis: int) -> Iterate:
+    primal, dual = lengths
+    each = Iterate(primal.squeeze(axis)[None], primal, dual, dual, dual, primal, primal, primal, primal)
+    return jax.tree.map(lambda old, length, change: old + length * change, point, each, step)
+
+
+def _outcome(objective: Objective, state: _State, response: NullModel, limits: Limits) -> Outcome:
+    """An interior point only nears a zero, so what is within the tolerance of one is put there."""
+    coef, rows, softness = state.point.coef, objective.rows, None
+    if objective.l1 is not None:
+        scale, _ = objective.scales(coef, response)
+        slight = xp.where((objective.l1 > 0) & (xp.abs(coef) <= (limits.tol * scale / 4)[None]), coef, 0)
+        coef = coef - xp.where((objective.shift(coef, slight, response) <= ROW_SLACK * limits.tol)[None], slight, 0)
+    if rows.family.estimates:
+        softness, slack = (part.squeeze(rows.design.row_axis) for part in state.point[-2:])
+        softness = xp.where(softness < limits.tol * xp.maximum(slack, 0.1) * response.spread, 0, softness)
+    value = rows.given(softness).value(coef) + objective.penalty(objective.standard(coef))
+    return Outcome(coef, xp.zeros_like(coef), value, state.converged, state.n_steps, state.condition, softness)

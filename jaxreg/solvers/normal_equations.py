@@ -1,0 +1,117 @@
+"""Orthonormal columns for a `WeightedDesign`, and the least-squares fit that needs nothing more. In NumPy, nothing compiles."""
+
+import numpy as np
+
+from jaxreg.arrays import Array, namespace
+from jaxreg.linalg.products import generic_vector
+from jaxreg.linalg.roots import held, kept_orthonormal
+from jaxreg.solvers.geometry.whitening import factorise
+from jaxreg.solvers.problem import Problem, Solution, Status
+from jaxreg.solvers.weighted_design import WeightedDesign, root
+
+MAX_PAIR_CELLS = 2**20
+MAX_ELIMINATED = 24
+
+
+def orthonormal(columns: Array, weights: Array, magnitude: Array, max_rank: int | None = None) -> tuple[Array, Array]:
+    """The matrix (k, r) that makes standard `columns` orthonormal under these weights, and its columns that are not 0.
+
+    It is square, unless the rows are fewer than the columns. Tiles of unlike lengths agree on r by giving `max_rank`.
+    """
+    n, k = columns.shape[-2:]
+    width = min(k, max_rank or n)
+    if namespace(columns) is not np or min(n, width) < k:
+        return _by_svd(columns, weights, magnitude, width)
+    basis, kept, sound = by_gram(columns, weights)
+    if not sound.all():
+        parts = [np.broadcast_to(own, sound.shape + own.shape[sound.ndim :]) for own in (columns, weights, magnitude)]
+        basis[~sound], kept[~sound] = _by_svd(parts[0][~sound], parts[1][~sound], parts[2][~sound], width)
+    return basis, kept
+
+
+def by_gram(columns: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A far quicker basis, its columns that are not 0, and whether it has every digit that matters."""
+    *_, n, k = columns.shape
+    if columns.ndim == 3 and len(columns) == 1 and len(weights) > k and n * k * k <= MAX_PAIR_CELLS:
+        gram = (weights @ (columns[0, :, :, None] * columns[0, :, None]).reshape(n, -1)).reshape(-1, k, k)
+    else:
+        weighted = columns if (weights == 1).all() else (columns.mT * root(weights)[..., None, :]).mT
+        gram = weighted.mT @ weighted
+    gram = np.where(np.isfinite(gram).all((-2, -1), keepdims=True), gram, 0)
+    diagonal = np.einsum("...kk->...k", gram)
+    kept = diagonal > 0
+    np.copyto(diagonal, diagonal.max(-1, keepdims=True), where=~kept)  # a constant column is all zeros
+    basis = _inverse_root(gram)
+    condition = diagonal.sum(-1) * np.square(basis).sum(-1).max(-1)  # to within a factor of k
+    return (
+        basis if kept.all() else basis * kept[..., None, :],
+        kept,
+        np.asarray(condition < np.finfo(gram.dtype).eps ** -0.32 * k**0.5),
+    )
+
+
+def _inverse_root(gram: np.ndarray) -> np.ndarray:
+    """The transposed inverse of Cholesky's factor; NaN if there is none. NumPy's own would fail the whole stack."""
+    if gram.size > gram.shape[-1] ** 2 and gram.shape[-1] <= MAX_ELIMINATED:
+        work = np.ascontiguousarray(gram.T)
+        for j in range(len(work)):  # left of the pivot, the identity's columns take over from the finished ones
+            unit, ratios = work[j, j] ** -0.5, work[j + 1 :, j] / work[j, j]
+            work[j, j], work[j + 1 :, j] = 1, 0
+            work[j + 1 :] -= ratios[:, None] * work[j]
+            work[j, : j + 1] *= unit
+            work[j, j + 1 :] = 0
+        return np.ascontiguousarray(work.T)
+    from scipy.linalg import lapack  # slow to import
+
+    def invert(own: np.ndarray) -> np.ndarray:
+        factor, failed = lapack.dpotrf(own)
+        return np.full_like(own, np.nan) if failed else lapack.dtrtri(factor)[0]
+
+    return np.array([invert(own) for own in gram.reshape(-1, *gram.shape[-2:])], gram.dtype).reshape(gram.shape)
+
+
+def is_direct(problem: Problem) -> bool:
+    """Whether this is plain least squares on NumPy data in float64."""
+    parts = (problem.l1, problem.l2, problem.bounds, problem.tol, problem.descent)
+    plain = all(part is None for part in parts) and problem.n_columns <= problem.n_rows
+    return plain and problem.family.quadratic and isinstance(problem.start, np.ndarray) and problem.dtype == np.float64
+
+
+def least_squares(sample: WeightedDesign) -> tuple[Solution, np.ndarray, np.ndarray]:
+    """With its linear predictor and its basis. Whatever is out of the ordinary is `NOT_CONVERGED`."""
+    basis, kept, sound = by_gram(sample.columns, sample.weights)
+    y, total = sample.y - sample.offset, sample.weights.sum(-1)
+    level = np.vecdot(sample.weights, y) / total * sample.scaling.intercept
+    coef = basis @ (_times(sample.weights * (y - level[..., None]), sample.columns)[..., None, :] @ basis).mT
+    coef[..., 0, 0] += level
+    fitted = _times(coef[..., 0], sample.columns.mT)
+    objective = np.atleast_1d(np.vecdot(np.square(y - fitted), sample.weights) / (2 * total))
+    shape, coef = coef.shape, sample.to_user(coef).reshape(len(objective), -1)
+    sound = sound & np.isfinite(objective + coef.sum(1)) & (sample.weights.min(-1) >= 0)
+    status = np.where(sound, Status.OK.value, Status.NOT_CONVERGED.value).astype(np.int32)
+    zeros = np.zeros_like(coef)
+    null_vector = zeros
+    if not kept.all():
+        generic = np.where(np.broadcast_to(kept[..., None], shape), 0, generic_vector(coef.shape[1], float))
+        null_vector = sample.to_user(generic).reshape(coef.shape)
+    solution = Solution(coef, objective, status, np.ones_like(status), null_vector, zeros, None)
+    return solution, fitted + sample.offset, basis
+
+
+def _times(vectors: np.ndarray, matrices: np.ndarray) -> np.ndarray:
+    """Each member's vector times its matrix; in one product, if they share that."""
+    shared = matrices.ndim == 3 and len(matrices) == 1
+    return vectors @ matrices[0] if shared else (vectors[..., None, :] @ matrices)[..., 0, :]
+
+
+def _by_svd(columns: Array, weights: Array, magnitude: Array, width: int) -> tuple[Array, Array]:
+    total = held(weights).sum(-1, keepdims=True)
+    singular, directions, kept = factorise(held(columns) * root(held(weights) / total)[..., None], held(magnitude))
+    basis = kept_orthonormal((directions / singular).mT / total[..., None] ** 0.5, columns, weights)
+
+    def resized(part: Array) -> Array:
+        """The directions that are not kept come last."""
+        spare = max(width - part.shape[-1], 0)
+        return namespace(part).pad(part, [(0, 0)] * (part.ndim - 1) + [(0, spare)])[..., :width]
+
+    return resized(basis), resized(kept)

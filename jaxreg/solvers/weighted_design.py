@@ -1,0 +1,127 @@
+"""The rows of a fit, in standard columns. A tile's arrays lead with its members, or with 1 if they are shared."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxreg.arrays import Array, is_traced, masked, namespace
+from jaxreg.linalg.products import dot, einsum
+from jaxreg.solvers.geometry.basis import Scaling, scaling_of
+from jaxreg.solvers.problem import Problem
+
+BLOCK_CELLS = 2**15
+
+
+class WeightedDesign(NamedTuple):
+    """The rows that count, in their order. In a tile or under a trace, the others follow, with harmless values."""
+
+    places: Array  # of these rows among all
+    columns: Array  # (n, k), centred and scaled
+    scaling: Scaling
+    y: Array
+    weights: Array
+    counts: Array  # how many observations each row stands for
+    size: Array  # their total
+    offset: Array  # (n,), or (classes, n) with the classes before any members
+
+    @classmethod
+    def of(cls, problem: Problem, *, repeats: bool = False, tile: bool = False, tidy: bool = False) -> "WeightedDesign":
+        """`tidy` rows are in that order already, and harmless."""
+        xp = namespace(problem.start)
+        weights, X, y, offset = (
+            xp.asarray(part, problem.dtype) for part in (problem.weights, problem.X, problem.y, problem.offset)
+        )
+        places = xp.arange(problem.n_rows)[None]
+        if not tidy and (is_traced(weights) or not weights.all()):
+            if tile or is_traced(weights):
+                places = xp.argsort(weights == 0, axis=1, stable=True)
+            else:
+                places = xp.flatnonzero(weights)[None]
+            weights = _rows(weights, places)
+            X, y, offset = (_rows(part, xp.where(weights == 0, places[:, :1], places)) for part in (X, y, offset))
+        X = X if problem.origin is None else X - problem.origin[:, None]
+        features = X if problem.features is None else problem.features.expand(X)
+        columns, scaling = standard_columns(features, weights / weights.sum(1, keepdims=True), problem.intercept)
+        counts = weights if repeats else (weights > 0).astype(weights.dtype)
+        parts = (places, columns.mT, y, weights, counts, counts.sum(1), offset)
+        places, columns, y, weights, counts, size, offset = parts if tile else (part[0] for part in parts)
+        offset = xp.moveaxis(offset, -1, 0) if offset.ndim > y.ndim else offset
+        return cls(places, columns, scaling, y, weights, counts, size, offset)
+
+    def to_user(self, standard: Array) -> Array:
+        """From standard coefficients (..., k, r)."""
+        return self._convert(Scaling.to_user, standard)
+
+    def from_user(self, coef: Array) -> Array:
+        return self._convert(Scaling.from_user, coef)
+
+    @property
+    def magnitude(self) -> Array:
+        """(..., k, 1): each column's mean over its spread, by which rounding in the data is magnified."""
+        scaling = self.scaling
+        ratio = namespace(self.y).where(scaling.constant, 0, abs(scaling.centre) / scaling.scale)
+        return ratio.T[..., None] if self.y.ndim > 1 else ratio
+
+    def spread_over(self, values: Array, n_rows: int, fill: float = np.nan) -> Array:
+        """From (n, ...) to all the rows of one fit, with `fill` for those that do not count."""
+        xp, shape = namespace(values), (n_rows, *values.shape[1:])
+        if xp is np:
+            spread = np.full(shape, fill, self.y.dtype)
+            spread[self.places] = values
+            return spread
+        return xp.full(shape, fill, values.dtype).at[self.places].set(masked(self.weights > 0, values, fill))
+
+    def _convert(self, method: Callable[[Scaling, Array], Array], values: Array) -> Array:
+        if values.ndim == 2:
+            return method(self.scaling, values)
+        members, k, r = values.shape
+        scaling = jax.tree.map(lambda part: part.repeat(r, 1) if part.shape[1] > 1 else part, self.scaling)
+        return method(scaling, values.swapaxes(0, 1).reshape(k, -1)).reshape(k, members, r).swapaxes(0, 1)
+
+
+def _rows(part: Array, places: Array) -> Array:
+    """Each member's rows at these places (B, m)."""
+    members, n = part.shape[:2]
+    flat = places + n * namespace(places).arange(members)[:, None]
+    return part.reshape(members * n, *part.shape[2:]).take(flat, axis=0)
+
+
+def standard_columns(features: Array, share: Array, intercept: bool) -> tuple[Array, Scaling]:
+    """The transposed design (B, k, n). NumPy works in place, since new memory costs it more than the arithmetic."""
+    xp = namespace(features)
+    first = int(intercept)
+    members = max(len(features), len(share))
+    features = (features if len(features) == members else xp.broadcast_to(features, (members, *features.shape[1:]))).mT
+    slopes = (np.arange(first + features.shape[1])[None, :, None] >= first).astype(share.dtype)
+    anchor = xp.concatenate([xp.zeros((members, first, 1), share.dtype), features[..., :1]], axis=1)
+    if xp is np:
+        columns = np.empty((members, slopes.size, share.shape[1]), share.dtype)
+        columns[:, :first] = 1
+        step = max(BLOCK_CELLS // slopes.size, 256)  # a transposition is far faster within the cache
+        for rows in (slice(begin, begin + step) for begin in range(0, share.shape[1], step)):
+            np.subtract(features[..., rows], anchor[:, first:], out=columns[:, first:, rows])
+    else:
+        columns = xp.pad(features - anchor[:, first:], ((0, 0), (first, 0), (0, 0)), constant_values=1)
+    mean = dot(columns, share[..., None]) * slopes
+    columns -= mean
+    reach = xp.maximum(columns.max(2), -columns.min(2))[..., None]  # in units of which no square overflows
+    reach = xp.where(reach > 0, reach, 1)
+    columns *= 1 / reach
+    spread = (
+        reach * root((np.einsum if xp is np else einsum)("...kn,...kn,...n->...k", columns, columns, share))[..., None]
+    )
+    scaling = scaling_of((anchor + mean)[..., 0].T, spread[..., 0].T, intercept)
+    if not intercept:
+        columns += (anchor + mean) / reach
+    columns *= xp.where(scaling.constant, 0, reach[..., 0].T / scaling.scale).T[..., None]
+    return columns, scaling
+
+
+def root(values: Array) -> Array:
+    """With a finite gradient at 0."""
+    xp = namespace(values)
+    if xp is np:
+        return np.sqrt(np.maximum(values, 0))
+    return xp.where(values > 0, xp.sqrt(xp.where(values > 0, values, 1)), 0)
