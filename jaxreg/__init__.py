@@ -3,6 +3,7 @@
 import importlib
 
 from jaxreg import extend, losses, metrics, worlds
+from jaxreg.execution.executors import engine
 from jaxreg.fitting.errors import FitError
 from jaxreg.fitting.grouped import GroupFits
 from jaxreg.fitting.result import Fit
@@ -82,6 +83,7 @@ __all__ = [
     "compare",
     "cross_validate",
     "diagnose",
+    "engine",
     "extend",
     "fit",
     "fit_groups",

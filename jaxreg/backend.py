@@ -10,7 +10,6 @@ import numpy as np
 from jaxreg import machine
 
 CACHED_CELLS = 2**17  # of a block of rows that stays in a CPU's cache
-MIN_LARGE_CELLS = 2**20  # of a design that is too costly to copy
 HOST_MEMORY = machine.memory()
 T = TypeVar("T")
 

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.arrays import Array, fresh, is_traced, namespace
+from jaxreg.array_api import following
+from jaxreg.arrays import Array, is_traced, namespace
 from jaxreg.inputs.convert import check_same_index, column_names, in_order, is_frame, to_array
 from jaxreg.inputs.labels import Classes, encode, find_classes, to_labels
 from jaxreg.inputs.mode import Mode, entry_point
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.classical import Binomial, Gaussian
+from jaxreg.models.families.evaluation import evaluate
 from jaxreg.models.families.multinomial import Multinomial
 
 __all__ = [
@@ -83,7 +85,8 @@ def deviance_explained(y_true: Any, y_pred: Any, family: Family | None = None, *
     xp, mode = namespace(rows.y), Mode.of([rows.y])
     with mode.entered():
         means = (rows.predicted, xp.broadcast_to(rows.mean(rows.y)[..., None], rows.y.shape))
-        own, null = (xp.asarray(family.loss(family.eta_of(mean), fresh(rows.y))) for mean in means)
+        with following(rows.y):
+            own, null = (evaluate(family, "loss", family.eta_of(mean), rows.y) for mean in means)
     return rows.explained(xp.where(family.in_support(rows.y), own, np.nan), null)
 
 

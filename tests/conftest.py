@@ -1,5 +1,6 @@
 import collections
 import importlib.metadata
+import logging
 import os
 
 # Nearly all of the tests' time goes to compiling, and none of them is timed.
@@ -18,6 +19,7 @@ import jax
 import pytest
 
 from jaxreg import backend
+from jaxreg.execution import programs
 
 # Every test runs under JAX's strictest settings, in the worker threads too.
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -41,9 +43,17 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
-def quick_path_only(monkeypatch):
+def quick_path_only(caplog):
     """The careful path would give the same answers, and so hide a fault in the quick one."""
-    monkeypatch.setattr("jaxreg.execution.tiles.settle", lambda tile, solution, count: solution)
+    caplog.set_level(logging.DEBUG, "jaxreg")
+    yield
+    assert not [record.message for record in caplog.get_records("call") if record.message.startswith("fallback")]
+
+
+@pytest.fixture(autouse=True)
+def new_process():
+    """Earlier tests must not decide which executor runs."""
+    programs.savings.clear()
 
 
 @pytest.fixture

@@ -3,6 +3,8 @@
 Some of NumPy's own are replaced, since on small arrays their checks cost several times their work.
 """
 
+# ruff: noqa: F401
+
 import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -11,6 +13,7 @@ import jax
 import numpy as np
 
 from jaxreg.array_api import dual
+from jaxreg.array_api.dual import derivative, stop_gradient
 from jaxreg.cancellation import checkpoint
 
 __all__ = """

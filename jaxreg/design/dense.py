@@ -16,7 +16,7 @@ from jaxreg.arrays import Array
 from jaxreg.linalg.blocks import Block, count_blocks, sum_blocks
 from jaxreg.linalg.products import einsum, matmul, total
 
-MAX_PAIRED = 128
+MAX_PAIRED = 128  # Beyond so many columns, their pairwise products no longer give a tile's Gram matrices faster.
 MAX_OWN_PAIRED = 16
 
 

@@ -3,22 +3,19 @@
 import copy
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxreg import backend
-from jaxreg.arrays import Array, aligned, as_floats, fresh, joined, members_from, put, with_leaves
-from jaxreg.backend import MIN_LARGE_CELLS
-from jaxreg.design import MAX_PAIRED
-from jaxreg.execution import threads, tiles
-from jaxreg.execution.devices import Spread
-from jaxreg.execution.programs import run
-from jaxreg.execution.single import short_cut
+from jaxreg.array_api import on_numpy
+from jaxreg.arrays import Array, aligned, as_floats, joined, members_from, namespace, put, with_leaves
+from jaxreg.execution import programs, single, threads, tiles
+from jaxreg.execution.blas import lone_blas
+from jaxreg.execution.executors import XLA, NumPy, choose
+from jaxreg.solvers import plan
 from jaxreg.solvers.aliases import find_aliases
-from jaxreg.solvers.host.row_space import has_short_cut
+from jaxreg.solvers.plan import Route, Spec
 from jaxreg.solvers.precision import is_resolved
 from jaxreg.solvers.preconditioning import Preconditioned
 from jaxreg.solvers.problem import Problem, Solution
@@ -26,109 +23,167 @@ from jaxreg.solvers.problem import Problem, Solution
 Draw = Callable[[Array], dict[str, Array]]
 """From the indices (T,) of some members to the fields of a `Problem` that are their own."""
 
-HOST_TILE = 8
-MAX_SINGLY = 16
-
-_prepare = jax.jit(tiles.prepare)
+MIN_THREADED_CELLS = 2**16  # NumPy's threads gain nothing on a smaller design, as they wait for the interpreter's lock.
 
 
 class Batch:
     """The `size` members of `problem`. With `draw`, their own data are made tile by tile.
 
-    With `like`, the tiles are those of a batch of that size, so that the two share a compiled program.
+    Args:
+        like: The size of a batch whose compiled program these tiles should share.
+        total: The number of members that this batch and its `others` will solve, if it is more than `size`.
     """
 
     def __init__(
-        self, problem: Problem, size: int, draw: Draw | None = None, *, own_design: bool = False, like: int = 0
+        self,
+        problem: Problem,
+        size: int,
+        draw: Draw | None = None,
+        *,
+        own_design: bool = False,
+        like: int = 0,
+        total: int = 0,
     ) -> None:
-        own_design = own_design or len(problem.X) > 1
-        self.size = size
-        self.draw = draw
+        own_design, like = own_design or len(problem.X) > 1, like or size
+        self.size, self.draw = size, draw
         self.on_host = isinstance(problem.start, np.ndarray)
         backend.check_room(size, tiles.result_numbers(problem.n_coef), on_host=self.on_host)
         self.problem = tiles.with_tolerance(problem, batch=True)
-        self.spread = Spread(like or size)
         self.member_bytes = tiles.member_bytes(problem, own_design=own_design)
-        self.width = self.spread.width(tiles.width_for(self.member_bytes, self.spread.share, own_design=own_design))
-        self.singly = self.on_host and not self.spread.devices and shares_little(problem, like or size)
-        self.width = 1 if self.singly else self.width
+
+        xla = XLA(like)
+        self.singly = self.on_host and not xla.devices and plan.is_solved_singly(problem, like)
+        self._width = xla.width(
+            1 if self.singly else tiles.width_for(self.member_bytes, xla.share, own_design=own_design)
+        )
+        work = plan.work_of(Route.BATCHED, problem, total or size, own_design=own_design or self.singly)
+        portable = problem.dtype == np.float64 and not problem.descent
+        self.executor = choose(self.problem, work, like, program=(self._width, own_design, not draw), portable=portable)
+        # A CPU's cores take the fallback's small steps far faster than an accelerator does.
+        self.settles_on_host = self.on_host and not (
+            xla.devices or (backend.current().accelerated and plan.is_large(problem))
+        )
         self.placed = jax.tree.map(lambda leaf: self._place(leaf) if len(leaf) == 1 else leaf, self.problem)
-        self.first = self._tile(0)
-        # What the members are like, for the design that they share.
-        self.typical = None
-        if tiles.shares_design(self.first):
-            self.typical = self.problem if draw else self.problem.select(slice(self.width))
-        with self._lone_blas():
-            self.frame = self._prepare()
+        self.shared = not own_design
+        self.frame: Preconditioned | None = None
+        self._first: Problem | None = None
+
+    @property
+    def width(self) -> int:
+        if isinstance(self.executor, XLA) or self._width == 1:
+            return self._width
+        # The members of a tile of one would look shared.
+        return max(tiles.numpy_width(self.member_bytes, self.size, self.executor.threads), 2)
+
+    @property
+    def first(self) -> Problem:
+        self._first = self._first or self._tile(0)
+        return self._first
 
     def others(self, size: int, draw: Draw, tol: Array | None) -> "Batch":
-        """Other members on the same design, which is not prepared again."""
+        """Return other members on the same design, which is not prepared again."""
+        self.frame = self.frame or self._prepare()
         other = copy.copy(self)
-        other.size, other.draw = size, draw
-        other.placed = self.placed if tol is None else self.placed.replace(tol=self._place(tol))
-        other.first = other._tile(0)
+        other.size, other.draw, other._first = size, draw, None
+        if tol is not None:
+            other.problem, other.placed = self.problem.replace(tol=tol), self.placed.replace(tol=self._place(tol))
         return other
 
-    def solve_like_a_member(self, problem: Problem) -> Solution:
-        """Solve a problem on the batch's own X by the program that is compiled for its tiles anyway."""
-        tol = self._place(tiles.with_tolerance(problem, batch=False).tol)
-        with self._lone_blas():
-            return self._gather([self._solve(self._uniform_tile(problem.weights).replace(tol=tol), 1)], 1)
+    def solve_full(self, problem: Problem) -> Solution:
+        """Solve the problem that the members resample. XLA takes the program that is compiled for the tiles anyway."""
+        if isinstance(self.executor, NumPy) or self.singly:
+            return single.solve_one(problem)
+        return self._uniform(problem.weights, tiles.with_tolerance(problem, batch=False).tol).solve()
 
     def solve(self, start: Array | None = None) -> Solution:
         """Solve every member; from `start` (1, k) if that is given."""
-        with self._lone_blas():
-            start = self._pilot() if start is None else start
+        plan.log(Route.BATCHED, self.executor.name, self.size)
+        with lone_blas(scipy=True) if self.singly else single.limited_blas(self.problem, self.executor, Route.BATCHED):
+            if start is None:
+                self.frame = self.frame or self._prepare()
+                start = self._pilot()
             changes = {} if start is None else {"start": self._place(start)}
-            if changes and self.frame and self.frame.rotation and self.frame.rotation.curvature is not None:
+            rotation = self.frame and self.frame.rotation
+            if changes and (self.frame is None or (rotation and rotation.curvature is not None)):
                 self.frame = self._prepare(start=start)
 
             def work(begin: int) -> Solution:
                 return self._solve((self._tile(begin) if begin else self.first).replace(**changes), self.size - begin)
 
-            return self._gather(threads.walk(work, self.size, self.width, self.member_bytes), self.size)
+            done = threads.walk(work, self.size, self.width, self.member_bytes, threads=self.executor.threads)
+        if not self.on_host:
+            return _concatenate([self.executor.fetch(solution, self.problem) for solution in done], self.size)
+        return self.settle(joined(done, self.size), start) if self.settles_on_host else joined(done, self.size)
 
-    def _lone_blas(self) -> AbstractContextManager[None]:
-        return threads.lone_blas() if self.singly else threads.lone_lapack(self.problem.n_coef)
+    def attempt(self, tile: Problem) -> Solution:
+        return self.executor.call(tiles.attempt, tile, shared=(self.frame,))
+
+    def settle(self, solution: Solution, start: Array | None = None) -> Solution:
+        """Send the members that the tiles left unsettled to the fallback, and fill in their results in place."""
+        if not len(pending := np.flatnonzero(solution.status).astype(np.int32)):
+            return solution
+        problem = self.problem if start is None else self.problem.replace(start=start)
+        # A compiled draw takes a whole tile.
+        width = self.width if self.draw and isinstance(self.executor, XLA) else min(self.width, len(pending))
+        executor = None
+        with backend.on_the_host():
+            for begin in range(0, len(pending), width):
+                members = pending[members_from(begin, width, len(pending))]
+                tile = problem.replace(**jax.device_get(self.draw(members))) if self.draw else problem.select(members)
+                each = [tile.select(slice(i, i + 1)) for i in range(min(width, len(pending) - begin))]
+                if executor is None:
+                    executor = single.executor_of(Route.FALLBACK, each[0], len(pending))
+                    plan.log(Route.FALLBACK, executor.name, len(pending))
+                put(solution, members[: len(each)], joined(_fall_back(each, executor)))
+        return solution
+
+    def _solve(self, tile: Problem, count: int) -> Solution:
+        """The host waits once, unless some member needs the fallback."""
+        if self.singly:
+            own = backend.fetched(tile)
+            for route in plan.plan(Spec.of(own)):
+                if route not in (Route.BATCHED, Route.FALLBACK):
+                    if (solution := single.on_the_host(route, own)) and not solution.status[0]:
+                        return solution
+        solution = self._fetch(attempted := self.attempt(tile))
+        if self.settles_on_host or not (pending := np.count_nonzero(np.asarray(solution.status)[:count])):
+            return solution
+        plan.log(Route.FALLBACK, self.executor.name, pending)
+        with single.limited_blas(tile, self.executor, Route.FALLBACK):
+            settled = self.executor.call(tiles.settle, tile, attempted, np.arange(len(solution.status)) < count)
+            return self._fetch(jax.block_until_ready(settled))
 
     def _pilot(self) -> Array | None:
-        if not (self.frame and tiles.wants_pilot(self.first, self.size)):
+        if not (self.frame and plan.wants_pilot(self.first, self.size)):
             return None
-        pilot = self._gather([self._fetch(self._attempt(self._uniform_tile(self.frame.share.T)))], 1)
-        return None if pilot.status[0] else pilot.coef
+        pilot = self._fetch(self.attempt(self._uniform(self.frame.share.T, None).first))
+        return None if np.asarray(pilot.status)[0] else self.executor.fetch(pilot.coef, self.problem)[:1]
+
+    def _uniform(self, weights: Array, tol: Array | None) -> "Batch":
+        """Return a batch of one member like the first, with these weights (1, n) unless all share theirs."""
+        first, xp = self.first, namespace(self.problem.start)
+        one = self.others(1, lambda members: {"weights": xp.asarray(weights).repeat(len(members), 0)}, tol)
+        first = first if one.width == self.width else first.select(slice(one.width))
+        own = xp.broadcast_to(xp.asarray(weights, first.weights.dtype), first.weights.shape)
+        one._first = first.replace(weights=own if len(own) > 1 else first.weights, tol=one.placed.tol)
+        return one
 
     def _prepare(self, **changes: Array) -> Preconditioned | None:
-        if self.typical is None:
+        if not (self.shared and tiles.shares_design(self.first)):
             return None
-        typical = as_floats(self.typical.replace(**changes))
-        if not self.on_host or (backend.current().accelerated and typical.X.size >= MIN_LARGE_CELLS):
-            given = jax.tree.map(
-                lambda own, placed: own if len(own) > 1 else placed, typical, self.placed.replace(**changes)
-            )
-            frame = run(_prepare, self.spread.place(given, whole=True))
+        # This is what the members are like, for the design that they share.
+        typical = as_floats((self.problem if self.draw else self.problem.select(slice(self.width))).replace(**changes))
+        if not self.on_host or (backend.current().accelerated and plan.is_large(typical)):
+            placed = self.placed.replace(**changes)
+            given = jax.tree.map(lambda own, placed: own if len(own) > 1 else placed, typical, placed)
+            frame = programs.run(tiles.prepare, self.executor.place(given, whole=True))
             if not (self.on_host and _may_be_aliased(typical, frame)):
                 return frame
-        with np.errstate(all="ignore"):
+        with on_numpy(), lone_blas(typical.X.size * typical.n_coef):
             frame = tiles.prepare(typical)
             if _may_be_aliased(typical, frame):
                 frame = tiles.prepare(typical, find_aliases(typical, frame.share))
-        return self.spread.place(frame, whole=True)
-
-    def _attempt(self, tile: Problem) -> Solution:
-        return self.spread.call(tiles.attempt, tile, shared=(self.frame,))
-
-    def _solve(self, tile: Problem, count: int) -> Solution:
-        """The host waits once, unless some member needs the careful path."""
-        if self.singly and (solution := short_cut(backend.fetched(tile))):
-            return solution
-        solution = self._fetch(attempted := self._attempt(tile))
-        if not len(pending := np.flatnonzero(np.asarray(solution.status)[:count])):
-            return solution
-        with threads.lone_lapack(tile.n_coef, careful=True):
-            if self.on_host and backend.current().accelerated and tile.n_rows * tile.n_coef < MIN_LARGE_CELLS:
-                return _settle_on_the_host(tile, solution, pending)
-            settled = self.spread.call(tiles.settle, tile, attempted, np.arange(len(solution.status)) < count)
-            return self._fetch(jax.block_until_ready(settled))
+        return self.executor.place(frame, whole=True)
 
     def _fetch(self, solution: Solution) -> Solution:
         return backend.fetched(solution) if self.on_host else solution
@@ -145,54 +200,30 @@ class Batch:
         return with_leaves(self.placed, {place: self._ready(leaf[chosen]) for place, leaf in own.items()})
 
     def _ready(self, leaf: Array) -> Array:
+        if isinstance(self.executor, NumPy):
+            return np.asarray(leaf, self.problem.dtype)
         adoptable = isinstance(leaf, np.ndarray) and not backend.current().accelerated
         return aligned(leaf, self.problem.dtype) if adoptable else as_floats(leaf)
 
     def _place(self, leaf: Array) -> Array:
-        return self.spread.place(as_floats(leaf), whole=True)
-
-    def _gather(self, solutions: list[Solution], size: int) -> Solution:
-        if self.on_host:
-            return joined(solutions, size)
-        return _concatenate([self.spread.fetch(solution, self.problem) for solution in solutions], size)
-
-    def _uniform_tile(self, weights: Array) -> Problem:
-        """The first tile, with these weights (1, n) for all its members, unless they share theirs."""
-        xp, like = np if self.on_host else jnp, self.first.weights
-        weights = xp.broadcast_to(xp.asarray(weights, like.dtype), like.shape)
-        return self.first.replace(weights=weights if len(like) == self.width else like)
+        return self.executor.place(as_floats(leaf), whole=True)
 
 
-def shares_little(problem: Problem, size: int) -> bool:
-    """Whether large members are better solved as single fits: too few to repay a shared design, or too wide."""
-    if problem.X[0].size < MIN_LARGE_CELLS or backend.current().accelerated:
-        return False
-    wide = problem.n_columns > MAX_PAIRED and problem.own_hessians
-    return size <= MAX_SINGLY or (wide and has_short_cut(problem))
+def _fall_back(members: list[Problem], executor: NumPy | XLA) -> list[Solution]:
+    first = members[0]
+    alone = isinstance(executor, NumPy) and first.n_rows * first.n_coef < MIN_THREADED_CELLS
 
+    def work(place: int) -> Solution:
+        return single.run(Route.FALLBACK, members[place], executor)
 
-def _settle_on_the_host(tile: Problem, solution: Solution, pending: np.ndarray) -> Solution:
-    """The careful path takes one member at a time, in small steps. A CPU's cores do that far faster."""
-    tile, solution = jax.device_get(tile), jax.tree.map(np.array, solution)
-
-    def work(begin: int) -> Solution:
-        members = pending[members_from(begin, HOST_TILE, len(pending))]
-        counted = np.arange(HOST_TILE) < len(pending) - begin
-        given = fresh(tile.select(members)), jax.tree.map(lambda part: part[members], solution)
-        return jax.device_get(tiles.settle(*given, counted))
-
-    with backend.on_the_host():
-        done = threads.walk(work, len(pending), HOST_TILE, tiles.member_bytes(tile, own_design=True), counts=0)
-    put(solution, pending, joined(done, len(pending)))
-    return solution
+    with single.limited_blas(first, executor, Route.FALLBACK):
+        room = tiles.member_bytes(first, own_design=True)
+        return list(map(work, range(len(members)))) if alone else threads.walk(work, len(members), 1, room, counts=0)
 
 
 def _may_be_aliased(problem: Problem, frame: Preconditioned) -> bool:
-    return bool(
-        frame.rotation
-        and problem.l2 is None
-        and not is_resolved(frame.rotation.amplification, np.ones((), problem.dtype))
-    )
+    rotation = frame.rotation
+    return bool(rotation and problem.l2 is None and not is_resolved(rotation.amplification, np.ones((), problem.dtype)))
 
 
 @jax.jit

@@ -6,13 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import narwhals.stable.v2 as nw
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxreg.arrays import Array, T
-from jaxreg.inputs.convert import is_frame
 
 
 def share_out(work: Callable[[Sequence[int]], list[T]], tasks: Sequence[int], devices: Sequence[Any]) -> list[T]:
@@ -36,24 +33,12 @@ def _leaders(devices: Sequence[Any]) -> tuple[Any, ...]:
     return tuple({device.process_index: device for device in devices}.values())
 
 
-def check_same_call(arguments: list[Any], devices: Sequence[Any]) -> None:
-    """By a few values of each array, which is enough to catch an unseeded generator or a call that one skipped."""
-
-    def glimpse(given: Any) -> Any:
-        if isinstance(given, jax.Array) and jnp.issubdtype(given.dtype, jax.dtypes.prng_key):
-            given = jax.random.key_data(given)
-        if isinstance(given, np.ndarray | jax.Array):
-            return given.shape, np.asarray(
-                given[tuple(slice(None, None, -(-n // 8) or 1) for n in given.shape)]
-            ).tolist()
-        return (
-            nw.from_native(given).head(8).rows() if is_frame(given) else given if isinstance(given, int | str) else None
-        )
-
-    if len(leaders := _leaders(devices)) > 1:
-        digest = np.frombuffer(hashlib.sha256(repr(list(map(glimpse, arguments))).encode()).digest(), np.uint8)
-        if (_exchange(digest, leaders) != digest).any():
-            raise ValueError("the processes made different calls; each must pass the same data, in the same order")
+def all_agree(describe: Callable[[], object], devices: Sequence[Any]) -> bool:
+    """Tell whether every process gives a description with the same text."""
+    if len(leaders := _leaders(devices)) == 1:
+        return True
+    digest = np.frombuffer(hashlib.sha256(repr(describe()).encode()).digest(), np.uint8)
+    return bool((_exchange(digest, leaders) == digest).all())
 
 
 def _gather(mine: Any, leaders: tuple[Any, ...]) -> list[Any]:

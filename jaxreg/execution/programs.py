@@ -1,49 +1,58 @@
-"""A limit on how many compiled solvers are kept.
+"""The compiled programs, of which the least recently used are dropped.
 
 On a CPU each holds up to a thousand memory mappings, and Linux ends a process that needs more than 65,530. With
 JAX's own caches, a loop over a hundred shapes would get there.
 """
 
+import collections
 import functools
-import inspect
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 
 from jaxreg import backend
+from jaxreg.array_api import on_jax
 from jaxreg.arrays import T, is_traced
 
 MAX_KEPT = 40
 
-_compiled: list[Any] = []  # a jitted function for each of its programs
+savings: dict[Hashable, float] = {}
+"""The seconds that each program would have saved so far. Dropping a program starts the count again."""
+
+_kept: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+_lock = threading.Lock()
 
 
-def compiled(function: Callable[..., T], **options: Any) -> Callable[..., T]:
-    @functools.partial(jax.jit, **options)
-    @functools.wraps(function)
-    def jitted(*arguments: Any) -> T:
-        _compiled.append(jitted)
-        return function(*arguments)
-
-    @functools.wraps(function)
-    def call(*arguments: Any) -> T:
-        if len(_compiled) > MAX_KEPT:
-            stale, _compiled[:] = set(_compiled), []
-            for each in stale:
-                each.clear_cache()
-        return jitted(*arguments)
-
-    return call
+def compiled(function: Callable[..., T]) -> Callable[..., T]:
+    """Make a function `jax.jit`'s, as a part of the caller's program. Its keyword arguments are static."""
+    return functools.wraps(function)(lambda *arguments, **static: _call(function, arguments, static, ()))
 
 
-def run(function: Callable[..., T], *arguments: Any) -> T:
-    """Call a jitted function with the backend's options for the compiler, which only a whole program can have."""
-    options = backend.current().compiler_options
-    with jax.default_matmul_precision("default"):  # see `linalg.products`
-        return (_with_options(function, options) if options and not is_traced(arguments) else function)(*arguments)
+def run(function: Callable[..., T], *arguments: Any, **static: Any) -> T:
+    """Do the same with the backend's options for the compiler, which only a whole program can have."""
+    if is_traced(arguments):
+        return _call(function, arguments, static, ())
+    with jax.default_matmul_precision("default"):  # See `linalg.products`.
+        return _call(function, arguments, static, backend.current().compiler_options)
 
 
-@functools.cache
-def _with_options(function: Callable[..., T], options: tuple[tuple[str, Any], ...]) -> Callable[..., T]:
-    return compiled(inspect.unwrap(function), compiler_options=dict(options))
+def _call(function: Callable[..., T], arguments: Any, static: dict[str, Any], options: tuple[Any, ...]) -> T:
+    leaves, structure = jax.tree.flatten(arguments)
+    key = function, structure, tuple(getattr(leaf, "shape", ()) for leaf in leaves), tuple(static.items()), options
+
+    def flat(*leaves: Any) -> T:
+        with on_jax():
+            return function(*jax.tree.unflatten(structure, leaves), **static)
+
+    with _lock:
+        if key not in _kept:
+            flat.__name__ = function.__name__
+            _kept[key] = jax.jit(flat, compiler_options=dict(options))
+        _kept.move_to_end(key)
+        program = _kept[key]
+        while len(_kept) > MAX_KEPT:
+            _kept.popitem(last=False)[1].clear_cache()
+            savings.clear()
+    return program(*leaves)

@@ -1,80 +1,125 @@
-"""Solving one concrete problem."""
+"""Solving one concrete problem, by each route of its plan in turn."""
 
+import contextlib
 import gc
 from collections.abc import Callable
 
 import jax
 import numpy as np
-from jaxreg.execution.blas import lone_blas, lone_lapack
 
 from jaxreg import backend
+from jaxreg.array_api import on_numpy
 from jaxreg.arrays import Array, aligned_like, as_floats
-from jaxreg.backend import MIN_LARGE_CELLS
 from jaxreg.execution import tiles
-from jaxreg.execution.programs import compiled, run
+from jaxreg.execution.blas import MIN_LIMITED_CELLS, MIN_THREADED_SIDE, lone_blas
+from jaxreg.execution.executors import Executor, NumPy, choose
 from jaxreg.linalg.blocks import over_rows
+from jaxreg.linalg.inverse import MAX_SWEEP_SIZE
+from jaxreg.solvers import plan
 from jaxreg.solvers.fallback import solve_by_fallback
-from jaxreg.solvers.host.row_space import has_short_cut, solve_alone
+from jaxreg.solvers.host import gram_lasso, quantile_band, row_space, working_set
+from jaxreg.solvers.host.path_problem import PathProblem
+from jaxreg.solvers.plan import Route, Spec
 from jaxreg.solvers.problem import Problem, Solution
 
 MAX_PADDED_ROWS = 2**14
 
-_solve_carefully = compiled(solve_by_fallback)
 
-
-def solve_one(problem: Problem, check: Callable[[], None]) -> Solution:
-    """`check` may refuse the data. It runs only if they are out of the ordinary, before anything more compiles."""
-    on_host = isinstance(problem.start, np.ndarray)
+def solve_one(problem: Problem, check: Callable[[], None] = lambda: None) -> Solution:
+    """Solve a batch of one. `check` may refuse the data; it runs only if they are out of the ordinary."""
     problem = tiles.with_tolerance(problem, batch=False)
-    if on_host and (found := short_cut(problem)):
-        return found
-    if not on_host:
-        return _solve(problem, check)
-    problem = _pad_rows(problem) if problem.X.size < MIN_LARGE_CELLS else problem.replace(X=_placed(problem.X))
-    solution = backend.fetched(_solve(as_floats(problem), check))
-    return Solution(*(part if part is None else np.array(part) for part in solution))
-
-
-def short_cut(problem: Problem) -> Solution | None:
-    """In NumPy, unless an accelerator would be faster."""
-    if not has_short_cut(problem) or (problem.X.size >= MIN_LARGE_CELLS and backend.current().accelerated):
-        return None
-    with lone_blas(min(problem.X.size, MIN_LARGE_CELLS)):
-        return solve_alone(tiles.with_tolerance(problem, batch=False), lambda smaller: solve_one(smaller, lambda: None))
-
-
-def _solve(problem: Problem, check: Callable[[], None]) -> Solution:
-    if tiles.has_quick_path(problem):
-        with lone_lapack(problem.n_coef):
-            solution = run(tiles.attempt, problem, None)
-            if not np.asarray(solution.status)[0]:
-                return solution
+    *routes, _ = plan.plan(Spec.of(problem))
+    for route in routes:
+        solution = _by_newton(route, problem) if route is Route.BATCHED else on_the_host(route, problem)
+        if solution is not None and not np.asarray(solution.status)[0]:
+            return solution
     check()
-    with lone_lapack(problem.n_coef, careful=True):
-        return jax.block_until_ready(run(_solve_carefully, problem))
+    return _by_newton(Route.FALLBACK, problem)
+
+
+def on_the_host(route: Route, problem: Problem) -> Solution | None:
+    """Try one of the routes that only NumPy runs, unless an accelerator would be faster."""
+    if (plan.is_large(problem) and backend.current().accelerated) or not (
+        problem.weights.min() >= 0 and problem.weights.any()
+    ):
+        return None
+    plan.log(route, NumPy.name, 1)
+    with on_numpy(), lone_blas(min(problem.X.size, plan.LARGE_CELLS), scipy=route is not Route.BAND):
+        if problem.features is not None:
+            X = problem.replace(X=np.asarray(problem.X, float), intercept=False).design().mT
+            problem = problem.replace(X=X, features=None, origin=None)
+        one = PathProblem(problem, np.ones((1, 1, 1)))
+        if route in (Route.ROW_SPACE, Route.BAND):  # Each comes down to smaller problems.
+            return (row_space if route is Route.ROW_SPACE else quantile_band).solve(one, solve_one)
+        return gram_lasso.solve_one(one) if route is Route.GRAM else working_set.follow(one)
+
+
+def executor_of(route: Route, problem: Problem, count: int = 1) -> Executor:
+    """Choose the executor for so many lone fits like this one."""
+    work = plan.work_of(route, problem, 1, own_design=True)
+    unpadded = problem.replace(X=None, y=None, weights=None, offset=problem.offset[:, :0])
+    program = route, _padded_length(problem), problem.X.shape[2]
+    portable = problem.dtype == np.float64 and not problem.descent
+    return choose(unpadded, work._replace(saving=count * work.saving), program=program, portable=portable)
+
+
+def run(route: Route, problem: Problem, executor: Executor) -> Solution:
+    """Run the batched route or the fallback on a batch of one."""
+    function, others = (tiles.attempt, (None,)) if route is Route.BATCHED else (_fall_back, ())
+    with limited_blas(problem, executor, route):
+        if isinstance(executor, NumPy):
+            return executor.call(function, problem, *others)
+        if not isinstance(problem.start, np.ndarray):
+            return jax.block_until_ready(executor.call(function, problem, *others))
+        problem = problem.replace(X=_placed(problem.X)) if plan.is_large(problem) else _padded(problem)
+        solution = backend.fetched(executor.call(function, as_floats(problem), *others))
+        return Solution(*(part if part is None else np.array(part) for part in solution))
+
+
+def limited_blas(problem: Problem, executor: Executor, route: Route) -> contextlib.AbstractContextManager[None]:
+    """Compiled code calls LAPACK, which may be SciPy's, only for large Hessians and in the fallback."""
+    if problem.n_coef >= MIN_THREADED_SIDE:
+        return contextlib.nullcontext()
+    if isinstance(executor, NumPy):
+        return lone_blas(min(problem.n_rows * problem.n_coef * executor.share, MIN_LIMITED_CELLS))
+    wanted = route is Route.FALLBACK or problem.n_coef > MAX_SWEEP_SIZE
+    return lone_blas(scipy=True) if wanted else contextlib.nullcontext()
+
+
+def _by_newton(route: Route, problem: Problem) -> Solution:
+    plan.log(route, (executor := executor_of(route, problem)).name, 1)
+    return run(route, problem, executor)
+
+
+def _fall_back(problem: Problem) -> Solution:
+    return solve_by_fallback(tiles.cast(problem))
 
 
 def _placed(X: np.ndarray) -> Array:
-    """A large X (1, n, p) on the device. For a CPU, all the cores copy it."""
+    """Put a large X (1, n, p) on the device. For a CPU, all the cores copy it."""
     if backend.current().accelerated:
         return jax.device_put(as_floats(X))
-    gc.collect(0)  # until which JAX keeps the last fit's copy
+    gc.collect(0)  # Until then, JAX keeps the last fit's copy.
     aligned = aligned_like(X, jax.dtypes.canonicalize_dtype(float))
     over_rows(lambda rows: np.copyto(aligned[:, rows], X[:, rows]), *X.shape[1:])
     return jax.device_put(aligned)
 
 
-def _pad_rows(problem: Problem) -> Problem:
-    """Add rows of weight 0 up to one of two sizes in each octave, so that a new size seldom compiles."""
+def _padded_length(problem: Problem) -> int:
+    """Round the rows up to one of two lengths in each octave, so that a new length seldom compiles."""
     n = problem.n_rows
     step = max(1 << (n - 1).bit_length() >> 2, 1)
-    padded = max(128, -(-n // step) * step)
-    if n > MAX_PADDED_ROWS or n < problem.n_coef or padded == n:
-        return problem
+    return n if n > MAX_PADDED_ROWS or n < problem.n_coef else max(128, -(-n // step) * step)
+
+
+def _padded(problem: Problem) -> Problem:
+    """Add rows of weight 0."""
+    n, length = problem.n_rows, _padded_length(problem)
 
     def pad(array: np.ndarray) -> np.ndarray:
-        result = np.zeros((1, padded, *array.shape[2:]))
+        result = np.zeros((1, length, *array.shape[2:]))
         result[:, :n] = array
         return result
 
-    return problem.replace(**{name: pad(getattr(problem, name)) for name in ("X", "y", "weights", "offset")})
+    names = ("X", "y", "weights", "offset") if length > n else ()
+    return problem.replace(**{name: pad(getattr(problem, name)) for name in names})

@@ -12,6 +12,7 @@ from jaxreg.arrays import Array, T, with_leaves
 from jaxreg.execution import tiles
 from jaxreg.execution.devices import over_the_mesh
 from jaxreg.execution.programs import compiled
+from jaxreg.solvers import plan
 from jaxreg.solvers.problem import Problem, Solution, Status
 
 
@@ -55,7 +56,7 @@ def solve(problem: Problem) -> Solution:
     def solve_tile(start: Array, members: Array) -> tuple[Array, Solution]:
         tile = problem.replace(start=start).select(members)
         solution = tiles.attempt(tile, frame)
-        if frame and tiles.wants_pilot(first, size):  # a pilot of its own would have to be compiled too
+        if frame and plan.wants_pilot(first, size):  # a pilot of its own would have to be compiled too
             ok = (solution.status == Status.OK.value)[:, None]
             start = jnp.where(jnp.isnan(start), jnp.mean(solution.coef, 0, keepdims=True, where=ok), start)
         return start, tiles.settle(tile, solution, members[0] + jnp.arange(width, dtype=jnp.int32) < size)

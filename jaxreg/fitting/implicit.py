@@ -34,7 +34,7 @@ def _solve_jvp(primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Solut
     solution = jax.tree.map(lambda leaf: checkpoint_name(leaf, SOLUTION), solution)
     changes = {i: leaf for i, leaf in enumerate(jax.tree.leaves(change)) if not isinstance(leaf, SymbolicZero)}
     shortest = may_move(problem) and (is_traced(solution) or bool(solution.null_vector.any()))
-    coef, objective, nuisance = _tangents(problem, changes, solution, shortest)
+    coef, objective, nuisance = _tangents(problem, changes, solution, shortest=shortest)
     discrete = np.zeros(problem.size, jax.dtypes.float0)
     still = jnp.zeros_like(coef)
     return solution, Solution(coef, objective, discrete, discrete, still, still, nuisance)
@@ -43,8 +43,8 @@ def _solve_jvp(primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Solut
 solve.defjvp(_solve_jvp, symbolic_zeros=True)
 
 
-@functools.partial(compiled, static_argnums=3)
-def _tangents(problem: Problem, changes: dict[int, Array], solution: Solution, shortest: bool) -> Tangents:
+@compiled
+def _tangents(problem: Problem, changes: dict[int, Array], solution: Solution, *, shortest: bool) -> Tangents:
     width = tiles.tile_size(problem, problem.size, own_design=len(problem.X) > 1)
     tangent = jax.checkpoint(functools.partial(_tangent, shortest=shortest))
     return traced.map_tiles(tangent, (problem, changes, solution), width)

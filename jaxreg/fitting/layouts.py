@@ -12,13 +12,17 @@ from jaxreg import backend
 from jaxreg.arrays import Array, T, joined, members_from, rows_at
 from jaxreg.execution import threads, traced
 from jaxreg.execution.batches import Batch
+from jaxreg.execution.blas import lone_blas
 from jaxreg.execution.devices import over_the_mesh
-from jaxreg.execution.tiles import MIN_SHARED_TILE, power_of_two, result_numbers
+from jaxreg.execution.executors import NumPy
+from jaxreg.execution.tiles import MIN_SHARED_TILE, power_of_two, result_numbers, with_tolerance
 from jaxreg.fitting import implicit
 from jaxreg.inputs.assembly import about_the_middle
 from jaxreg.inputs.mode import Mode
 from jaxreg.progress import progress
-from jaxreg.solvers.normal_equations import is_direct, least_squares
+from jaxreg.solvers import plan
+from jaxreg.solvers.normal_equations import least_squares
+from jaxreg.solvers.plan import is_direct
 from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.solvers.weighted_design import WeightedDesign
 
@@ -95,7 +99,8 @@ class Partition:
 
     def solve(self, problem: Problem) -> Solution:
         pending, parts = np.arange(self.size), []
-        if not self.tried and is_direct(problem) and problem.n_columns <= self.sizes.max():
+        if not self.tried and is_direct(problem, int(self.sizes.max())):
+            plan.log(plan.Route.NORMAL_EQUATIONS, NumPy.name, self.size)
             with np.errstate(all="ignore"):
                 sample_of = self.sampler(problem)
                 solution = self.map(lambda tile, _: least_squares(sample_of(tile, False))[0], problem)
@@ -159,7 +164,13 @@ class Partition:
             tile = self.take(problem, members[places], length)
             return {name: getattr(tile, name) for name in own}
 
-        return Batch(self.take(problem, members[:1], length), len(members), draw, own_design=True).solve()
+        batch = Batch(self.take(problem, members[:1], length), len(members), draw, own_design=True)
+        if not isinstance(batch.executor, NumPy) or batch.singly:
+            return batch.solve()
+        plan.log(plan.Route.BATCHED, NumPy.name, len(members))
+        problem = with_tolerance(problem, batch=True).select(members)
+        with lone_blas():  # NumPy's tiles can each have their own length.
+            return batch.settle(self.only(members).map(lambda tile, _: batch.attempt(tile), problem))
 
     def _rows(self, members: np.ndarray, length: int) -> np.ndarray:
         return self.order[self.starts[members, None] + np.minimum(np.arange(length), self.sizes[members, None] - 1)]

@@ -1,28 +1,30 @@
 """One design, fitted for every combination of some weights, responses, mixes of the penalty, and strengths."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxreg.array_api import on_numpy
 from jaxreg.arrays import Array, joined
 from jaxreg.backend import check_room
 from jaxreg.execution import threads, tiles
-from jaxreg.execution.batches import Batch, Draw, shares_little
+from jaxreg.execution.batches import Batch, Draw
+from jaxreg.execution.blas import lone_blas
+from jaxreg.execution.executors import XLA, NumPy, choose
 from jaxreg.fitting.layouts import in_order
 from jaxreg.fitting.on_demand import complete, solve_drawn
 from jaxreg.inputs.mode import Mode
-from jaxreg.linalg.products import MAX_UNROLLED
 from jaxreg.progress import progress
+from jaxreg.solvers import plan
 from jaxreg.solvers.host import gram_lasso
 from jaxreg.solvers.host.gram import Moments
-from jaxreg.solvers.host.path_problem import PathProblem, is_open
-from jaxreg.solvers.host.ridge_svd import Spectrum, is_uniform
+from jaxreg.solvers.host.path_problem import PathProblem
+from jaxreg.solvers.host.ridge_svd import Spectrum
 from jaxreg.solvers.host.working_set import follow
+from jaxreg.solvers.plan import Route, Spec
 from jaxreg.solvers.problem import Problem, Solution
-
-STRIDE = 8  # one strength in so many is solved cold, and starts its neighbours
-MANY_COLUMNS = 200
 
 
 class Paths:
@@ -47,50 +49,44 @@ class Paths:
         problem = tiles.with_tolerance(self.problem.replace(y=y), batch=not tight)
         check_room(len(weights) * alphas.size, tiles.result_numbers(problem.n_coef), on_host=self.mode.on_host)
         with progress(0 if self.mode.traced else len(weights) * alphas.size):
-            if is_open(problem) and (solution := self._short_cut(problem, weights, alphas)) is not None:
-                return complete(solution, *self._members(problem, weights, alphas))
-            return self._in_batches(
-                *self._members(problem, weights, alphas), len(weights) * alphas.size, alphas.shape[2], tight
-            )
-
-    def _short_cut(self, problem: Problem, weights: Array, alphas: Array) -> Solution | None:
-        n, k, quadratic = problem.n_rows, problem.n_coef, problem.family.quadratic
-        sparse, long = problem.l1 is not None, quadratic and k < n
-        if sparse and not (long or (problem.family.regular and k > min(n // 2, MANY_COLUMNS))):
-            return None
-        if not sparse and not (quadratic and is_uniform(problem)):
-            return None
-        if problem.bounds is not None and not (sparse and long):
-            return None
-        each = [PathProblem(problem.replace(weights=own[None]), alphas) for own in weights]
-        found: list[Any] = [None] * len(each)
-        if sparse and long:
-            with np.errstate(all="ignore"), progress(0) as advance:
-                if self._moments is None or len(self.problem.y) > 1:  # the responses may be others
-                    self._moments = Moments(problem)
-                grams = (self._moments.gram(lines) for lines in each)
-                for i, finish in enumerate([gram and gram_lasso.begin(gram) for gram in grams]):  # JAX works meanwhile
-                    if finish and (solution := finish()) and not solution.status.all():
+            found: list[Any] = [None] * len(weights)
+            for route in plan.plan(Spec.of(problem, "path", batch=True)):
+                left = [i for i, solution in enumerate(found) if solution is None]
+                if left and route not in (Route.BATCHED, Route.FALLBACK):
+                    each = [PathProblem(problem.replace(weights=weights[i, None]), alphas) for i in left]
+                    for i, solution in zip(left, self._on_the_host(route, problem, each), strict=True):
                         found[i] = solution
-                        advance(alphas.size)
-        if (left := [i for i, solution in enumerate(found) if solution is None]) and problem.bounds is not None:
-            return None
+            members = self._members(problem, weights, alphas)
+            if all(found):
+                return complete(joined(found), *members)
+            return self._in_batches(*members, len(weights) * alphas.size, alphas.shape[2], tight)
 
-        def work(place: int) -> Solution:
-            with np.errstate(all="ignore"):
-                return follow(each[left[place]]) if sparse else Spectrum.of(each[left[place]]).solve()
-
-        for place, solution in zip(left, threads.walk(work, len(left), 1, 64 * n * k, counts=alphas.size), strict=True):
-            found[place] = solution
-        return joined(found)
+    def _on_the_host(self, route: Route, problem: Problem, each: list[PathProblem]) -> Sequence[Solution | None]:
+        size = each[0].alphas.size
+        with lone_blas(problem.X.size, scipy=route is not Route.SVD), on_numpy(), progress(0) as advance:
+            if route is not Route.GRAM:
+                plan.log(route, NumPy.name, len(each) * size)
+                solve = on_numpy()(follow if route is Route.WORKING_SET else lambda own: Spectrum.of(own).solve())
+                return threads.walk(lambda i: solve(each[i]), len(each), 1, 64 * problem.X.size, counts=size)
+            executor = choose(problem.l1, plan.work_of(route, problem, len(each) * size), program=(route, size))
+            plan.log(route, executor.name, len(each) * size)
+            if self._moments is None or len(self.problem.y) > 1:  # The responses may be others.
+                self._moments = Moments(problem)
+            run = executor.call if isinstance(executor, XLA) else None
+            begun = [
+                gram and gram_lasso.begin(gram, run) for gram in map(self._moments.gram, each)
+            ]  # XLA works meanwhile.
+            found = [
+                solution if finish and (solution := finish()) and not solution.status.all() else None
+                for finish in begun
+            ]
+            advance(size * sum(map(bool, found)))
+            return found
 
     def _members(self, problem: Problem, weights: Array, alphas: Array) -> tuple[Problem, Draw]:
         """A typical member, and what each has of its own."""
         xp, shape = self.mode.xp, (len(weights), *alphas.shape)
-        roomy = problem.n_coef > MAX_UNROLLED and problem.family.tame and not (problem.family.box or problem.spares)
-        if problem.automatic and roomy and problem.l1 is None and problem.l2 is not None:
-            # Proximal steps share one Hessian among a tile's members, where Newton's would take one for each.
-            problem = problem.replace(l1=0 * problem.l2, matrix_free=problem.n_columns > 2 * problem.n_rows)
+        problem = plan.for_a_path(problem)
         terms = {name: term for name in ("l1", "l2") if (term := getattr(problem, name)) is not None}
 
         def draw(members: Array) -> dict[str, Array]:
@@ -108,16 +104,22 @@ class Paths:
             return solve_drawn(problem, size, draw, self.mode)
 
         def solve(size: int, draw: Draw) -> Solution:
-            if tight and shares_little(problem, size):
+            if tight and plan.is_solved_singly(problem, size):
                 return Batch(problem, size, draw).solve()
             if self._batch is None or len(self.problem.y) > 1:  # the responses may be others
-                self._batch = Batch(problem, size, draw, like=self.planned)
+                self._batch = Batch(problem, size, draw, like=self.planned, total=self.planned)
             return self._batch.others(size, draw, problem.tol).solve()
 
         xp, members = self.mode.xp, np.arange(size, dtype=np.int32)
         place = members % length
-        nearest = members - place + np.minimum(place // STRIDE * STRIDE + STRIDE // 2, length - 1)
-        leaders = np.unique(nearest) if length > 2 * STRIDE else members
+        nearest = (
+            members
+            - place
+            + np.minimum(
+                place // plan.WARM_START_STRIDE * plan.WARM_START_STRIDE + plan.WARM_START_STRIDE // 2, length - 1
+            )
+        )
+        leaders = np.unique(nearest) if length > 2 * plan.WARM_START_STRIDE else members
         cold = xp.full((1, problem.n_coef), np.nan, problem.dtype)
         first = solve(len(leaders), lambda i: {**draw(leaders[i]), "start": cold.repeat(len(i), 0)})
         if len(leaders) == size:
@@ -127,3 +129,12 @@ class Paths:
         source = np.searchsorted(leaders, nearest[others])
         rest = solve(len(others), lambda i: {**draw(others[i]), "start": starts[source[i]]})
         return in_order([(leaders, first), (others, rest)], size)
+
+
+def leave_one_out(spectrum: Spectrum, advance: Callable[[int], object], *, rescale: bool = True) -> np.ndarray:
+    """Run `Spectrum.leave_one_out` on the executor that its work calls for."""
+    alphas = spectrum.lines.alphas
+    work = plan.elementwise_work(alphas.size * spectrum.left.size, 60 if spectrum.lines.problem.standardize else 8)
+    executor = choose(spectrum.right, work, program=(Route.SVD, alphas.shape, spectrum.left.shape))
+    plan.log(Route.SVD, executor.name, alphas.size * len(spectrum.left))
+    return spectrum.leave_one_out(executor.call, advance, rescale=rescale)

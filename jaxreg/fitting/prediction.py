@@ -5,11 +5,11 @@ Here a multinomial's classes lie on the leading axis, as its family wants them, 
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.array_api import xp
 from jaxreg.arrays import Array, is_traced, namespace, with_rank
+from jaxreg.execution.executors import elementwise
 from jaxreg.inputs.schema import Schema
 from jaxreg.linalg.products import dot
 from jaxreg.models.families.base import Family
@@ -38,14 +38,16 @@ def features_from(schema: Schema, X: Array, origin: Array | None) -> Array:
     return schema.expand(with_rank(X, origin.ndim + 1) - origin[..., None, :])
 
 
-@jax.jit
+@elementwise(passes=60)
 def mean_loss(family: Family, eta: Array, y: Array, weights: Array) -> Array:
     """Over the last axis. A row of weight 0 counts for nothing, and leaves gradients finite."""
-    y = jnp.broadcast_to(y, eta.shape[-y.ndim :])
-    ignored = (weights == 0) & ~jnp.isfinite(jax.lax.stop_gradient(family.loss(eta, y)))
-    eta = jnp.where(with_rank(ignored, eta.ndim), family.typical_eta(eta.dtype), eta)
-    loss = family.score(eta, jnp.where(ignored, family.typical_mean, y))
-    loss = jnp.where((family.in_support(y) | (weights == 0)) & (weights >= 0), loss, jnp.nan)
+    y = xp.broadcast_to(y, eta.shape[-y.ndim :])
+    if xp.surely(family.in_support(y) & (weights >= 0)):
+        return xp.weighted(weights, family.score(eta, y)).sum(-1) / weights.sum(-1)
+    ignored = (weights == 0) & ~xp.isfinite(xp.stop_gradient(family.loss(eta, y)))
+    eta = xp.where(with_rank(ignored, eta.ndim), family.typical_eta(eta.dtype), eta)
+    loss = family.score(eta, xp.where(ignored, family.typical_mean, y))
+    loss = xp.where((family.in_support(y) | (weights == 0)) & (weights >= 0), loss, xp.nan)
     return (weights * loss).sum(-1) / weights.sum(-1)
 
 

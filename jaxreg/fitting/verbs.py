@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxreg.arrays import Array, beside
-from jaxreg.backend import MIN_LARGE_CELLS, current, fetched
+from jaxreg.backend import current, fetched
 from jaxreg.execution import single
 from jaxreg.fitting import implicit
 from jaxreg.fitting.errors import raise_if_failed
@@ -23,6 +23,7 @@ from jaxreg.inputs.schema import Schema
 from jaxreg.inputs.values import check_values
 from jaxreg.models.model import Model
 from jaxreg.solvers.objective.traceable import value_at_start
+from jaxreg.solvers.plan import LARGE_CELLS
 from jaxreg.solvers.problem import Problem
 
 
@@ -63,7 +64,7 @@ def fit(
     start = read_start(start, schema)
     mode = Mode.of(data, (model, start))
     # Each small step around the solver would cost JAX more than the solver does, and NumPy can read a CPU's arrays.
-    borrowed = not (mode.on_host or mode.traced or current().accelerated) and data.X.size < MIN_LARGE_CELLS
+    borrowed = not (mode.on_host or mode.traced or current().accelerated) and data.X.size < LARGE_CELLS
     own, mode = (fetched(data), mode._replace(on_host=True)) if borrowed else (data, mode)
     with mode.entered():
         result = fit_one(build_problem(model, own, schema, start, mode, batch=False), own, schema, mode)

@@ -22,10 +22,10 @@ from jaxreg.models.model import Model, check_bounds
 from jaxreg.models.named import Named
 from jaxreg.models.options import InteriorPoint, Newton, Optax, ProximalGradient
 from jaxreg.models.penalties import Firth, GroupLasso, Penalty
+from jaxreg.solvers.plan import MAX_HESSIAN_SIDE, is_matrix_free
 from jaxreg.solvers.problem import Descent, Problem
 
 MAX_FEATURE_CELLS = 2**30
-MAX_HESSIAN_SIDE = 5000
 _DEFAULTS = Newton()
 
 
@@ -50,8 +50,7 @@ def build_problem(model: Model, data: Data, schema: Schema, start: Array | None,
     if mode.on_host and mode.dtype == np.float64 and l1 is None and l2 is None:
         X = without_rounding(X, weights, schema.intercept)
     solver = model.solver or _DEFAULTS
-    wide = (l1 is not None or bounds is not None) and layout.n_columns > 2 * n
-    large = family.n_predictors > 1 and layout.n_coef > MAX_HESSIAN_SIDE
+    wide = is_matrix_free(n, layout.n_columns, family.n_predictors, proximal=l1 is not None or bounds is not None)
     problem = Problem(
         X=mode.lazily(X),
         y=mode.lazily(data.y),
@@ -71,7 +70,7 @@ def build_problem(model: Model, data: Data, schema: Schema, start: Array | None,
         groups=groups,
         firth=isinstance(model.penalty, Firth),
         spares=penalty is None or penalty.factor is not None or (l1 is None and l2 is None),
-        matrix_free=isinstance(solver, ProximalGradient | Optax) or ((wide or large) and model.solver is None),
+        matrix_free=isinstance(solver, ProximalGradient | Optax) or (wide and model.solver is None),
         interior=isinstance(family, Quantile) or isinstance(solver, InteriorPoint),
         descent=Descent(solver.optimizer, solver.batch_size) if isinstance(solver, Optax) else None,
         automatic=model.solver is None,

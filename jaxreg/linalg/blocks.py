@@ -35,7 +35,7 @@ class Block(NamedTuple):
 
     def once(self, values: Array, axis: int = 0) -> Array:
         """Zero those rows of the block's matrix of `values` that an earlier block has counted."""
-        return values if self.unseen is None else jnp.where(jnp.expand_dims(self.unseen, 1 - axis), values, 0)
+        return values if self.unseen is None else jnp.where(jnp.expand_dims(self.unseen, 1 - axis), values, False)
 
 
 def count_blocks(n: int, width: int) -> int:

@@ -4,6 +4,7 @@ its Poisson one varies too much at large means. All are drawn in float32, so tha
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy.special import ndtri
 
@@ -19,7 +20,7 @@ def uniform(key: Array, like: Array) -> Array:
 
 def open_uniform(bits: Array) -> Array:
     """Strictly between 0 and 1."""
-    return ((bits >> 9).astype(jnp.float32) + 0.5) / 2**23
+    return ((bits >> 9).astype(np.float32) + 0.5) / 2**23
 
 
 def normal(key: Array, like: Array) -> Array:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.array_api import xp
 from jaxreg.arrays import Array, is_traced
 
 MAX_COUNT = 2**31 - 1
@@ -51,7 +52,7 @@ def threefry(words: Array, first: Array, second: Array) -> tuple[Array, Array]:
     first, second = first + keys[0], second + keys[1]
     for group in range(1, 6):
         for rotation in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
-            first += second
+            first = first + second
             second = ((second << rotation) | (second >> (32 - rotation))) ^ first
         first = first + keys[group % 3]
         second = second + (keys[(group + 1) % 3] + np.uint32(group))
@@ -60,6 +61,8 @@ def threefry(words: Array, first: Array, second: Array) -> tuple[Array, Array]:
 
 def multiply_high(bits: Array, bound: Array) -> Array:
     """`bits * bound >> 32`, which maps random bits to an integer below `bound`."""
+    if xp.eager:
+        return (bits * np.asarray(bound, np.uint64) >> 32).astype(np.uint32)
     low = bits & 0xFFFF
     high = bits >> 16
     bound_low = bound & 0xFFFF

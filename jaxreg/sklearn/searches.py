@@ -8,6 +8,7 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import check_scoring
 from sklearn.model_selection import GridSearchCV, check_cv
 
+from jaxreg.fitting.paths import leave_one_out
 from jaxreg.inputs.data import read_data
 from jaxreg.inputs.mode import Mode
 from jaxreg.models import penalties
@@ -64,7 +65,7 @@ class RidgeCV(Regressor):
             (search,) = plan(model, data, schema, mode, Grid(alphas, 1, None), None, None, 1)
             lines = PathProblem(search.paths.problem, np.broadcast_to(alphas / weights.sum(), search.alphas.shape))
             residuals = np.zeros((*targets.shape, len(alphas)))
-            residuals[kept] = Spectrum.of(lines).leave_one_out(lambda count: None, rescale=False)
+            residuals[kept] = leave_one_out(Spectrum.of(lines), lambda count: None, rescale=False)
         errors = weights[:, None, None] * residuals**2
         predictions = targets[..., None] - residuals
         if self.store_cv_results:

@@ -15,6 +15,7 @@ from jaxreg.linalg.blocks import Block, count_blocks, sum_blocks
 from jaxreg.linalg.inverse import inverse_factor, with_unit_diagonal
 from jaxreg.linalg.products import apply, matmul, total
 from jaxreg.models.families.base import GLM
+from jaxreg.models.families.evaluation import evaluate
 from jaxreg.solvers.methods.newton import Limits, Outcome, minimise
 from jaxreg.solvers.methods.newton_step import NewtonStepper, Reuse
 from jaxreg.solvers.objective.datafit import Datafit
@@ -59,7 +60,7 @@ class Added(NamedTuple):
     status: Array
 
 
-def project(base: Base, candidates: Array) -> Added:
+def project(candidates: Array, base: Base) -> Added:
     """Least squares of the working residuals: the exact fit for that family, and the score test for any other."""
     n, width = candidates.shape
     k = base.design.n_columns
@@ -106,7 +107,7 @@ def project(base: Base, candidates: Array) -> Added:
     return Added(coef, precision * scale, unexplained * scale, xp.zeros_like(coef), n_rows, status)
 
 
-def refit(base: Base, candidates: Array, test: str) -> Added:
+def refit(candidates: Array, base: Base, *, test: str) -> Added:
     """By Newton's method: the fit with the candidate; for "score", that without it on its rows; for "lr", both."""
     problem, dtype = base.problem, base.share.dtype
     own, seen = _observed(candidates, _anchor(base, candidates), base.counts)
@@ -119,7 +120,10 @@ def refit(base: Base, candidates: Array, test: str) -> Added:
     size = left + xp.square(products[:-1]).sum(0)
 
     way, kept = xp.zeros_like(size), seen
-    if not (problem.firth or test == "score") and (pull := problem.family.along(0).outward(rows.y)) is not None:
+    if (
+        not (problem.firth or test == "score")
+        and (pull := evaluate(problem.family.along(0), "outward", rows.y)) is not None
+    ):
         way, rest = _separation(candidates.astype(dtype), seen, pull, size)
         kept = rest if test == "lr" else seen  # only that test needs the limit, and shared weights are faster
 
@@ -177,8 +181,8 @@ def _measure(base: Base, rows: Datafit, weights: Array, outcome: Outcome, left: 
     assert isinstance(family, GLM)
     assert isinstance(rows.design, ExtendedDesign)
     eta, own = rows.eta(outcome.coef), rows.design.own
-    mean = family.mean(eta)
-    working = weights * family.information(eta)
+    mean = evaluate(family, "mean", eta)
+    working = weights * evaluate(family, "information", eta)
     rough = base.rough or base.design
     # The candidate is nearly orthogonal to the other columns, so their own Hessian's rounding hardly reaches its error.
     corner = xp.cond(

@@ -13,6 +13,7 @@ from jaxreg.array_api import xp
 from jaxreg.arrays import Array
 from jaxreg.linalg.products import generic_vector, matmul
 from jaxreg.models.families.base import ANY
+from jaxreg.solvers import plan
 from jaxreg.solvers.geometry.basis import by_class
 from jaxreg.solvers.minimiser import minimise_tile
 from jaxreg.solvers.objective.datafit import Datafit
@@ -56,7 +57,9 @@ def solve_batched(problem: Problem, frame: Preconditioned | None) -> Solution:
     for strength in (l1, l2):
         ordinary = ordinary & (True if strength is None else strength >= 0)
     ordinary = ordinary & (True if problem.bounds is None else (problem.bounds[0] <= problem.bounds[1]).T)
-    if problem.proximal and not (problem.spares and problem.own_hessians):  # none would notice them being collinear
+    if problem.proximal and not (
+        problem.spares and plan.takes_own_hessians(problem)
+    ):  # none would notice them being collinear
         ordinary = ordinary & (~free | inert)
     ordinary = ordinary.all(0) & xp.isfinite(xp.atleast_2d(response.intercept).sum(0) + response.magnitude)
     ordinary = ordinary & problem.family.has_valid_numbers()

@@ -5,6 +5,7 @@ from jax import Array
 from jaxreg.array_api import xp
 from jaxreg.design import SharedDesign
 from jaxreg.models.families.base import ANY
+from jaxreg.solvers import plan
 from jaxreg.solvers.geometry.basis import by_class, standardise_exactly
 from jaxreg.solvers.geometry.rank import NullSpace
 from jaxreg.solvers.objective.datafit import Datafit
@@ -80,7 +81,7 @@ def _shortest(rounds: Rounds, end: Round) -> tuple[Array, Array]:
 
         return xp.cond(space.whitening.kept.sum() < space.free.sum(), shortest, unique)
 
-    if end.first_basis is not None and (problem.l2 is None or not problem.wide):
+    if end.first_basis is not None and (problem.l2 is None or not plan.is_wide(problem)):
         # That basis took in the ridge term, and so has no null direction that is penalised.
         return within(NullSpace(rounds.scaling, end.first_basis, xp.ones_like(free)))
     return xp.cond(

@@ -6,13 +6,14 @@ from jaxreg.array_api import xp
 from jaxreg.arrays import Array
 from jaxreg.design import LongDesign
 from jaxreg.linalg.inverse import diagonal, identity_like, invert
-from jaxreg.linalg.products import MAX_UNROLLED, apply, matmul
+from jaxreg.linalg.products import apply, matmul
 from jaxreg.models.families.classical import Gaussian
+from jaxreg.solvers import plan
 from jaxreg.solvers.methods.interior_point import solve_by_interior_point
 from jaxreg.solvers.methods.least_squares import solve_least_squares
 from jaxreg.solvers.methods.newton import Limits, Outcome, Stepper, minimise
 from jaxreg.solvers.methods.newton_step import NewtonStepper, Reuse
-from jaxreg.solvers.methods.portnoy_koenker import shortlist_size, solve_by_shortlist
+from jaxreg.solvers.methods.portnoy_koenker import solve_by_shortlist
 from jaxreg.solvers.methods.proximal_newton import ProximalStepper
 from jaxreg.solvers.objective.datafit import Datafit
 from jaxreg.solvers.objective.null_model import NullModel
@@ -45,7 +46,7 @@ def minimise_tile(
     if not problem.proximal and (guess := rows.family.first_guess(rows.y)) is not None:
         cold = xp.isnan(problem.start[:, -1]) & ordinary
         start = xp.where(cold[None], xp.cond(cold.any(), lambda: _nearest(objective, guess), lambda: start), start)
-    if rough is not None and (size := shortlist_size(problem)):
+    if rough is not None and (size := plan.shortlist_size(problem)):
         return solve_by_shortlist(objective, rough, start, response, limits, size)
     if problem.interior:
         return solve_by_interior_point(objective, start, response, limits)
@@ -54,7 +55,7 @@ def minimise_tile(
         return _after_a_preview(objective, frame, start, response, limits)
 
     outcome = minimise(objective, _stepper(objective, frame, rough or rows, response), start, response, limits, rough)
-    if problem.proximal and problem.spares and problem.own_hessians:
+    if problem.proximal and problem.spares and plan.takes_own_hessians(problem):
         condition = _condition(objective, (rough or rows).given(outcome.nuisance), outcome.coef, free)
         return outcome._replace(converged=outcome.converged & (condition <= limits.max_condition))
     return outcome
@@ -94,9 +95,7 @@ def _after_a_preview(
 def _stepper(objective: Objective, frame: Preconditioned, rows: Datafit, response: NullModel) -> Stepper:
     problem = objective.problem
     if problem.proximal:
-        # A Hessian for each member is better while it is small, unless they would all be the same.
-        same = rows.family.quadratic and len(problem.weights) == 1
-        pooled = rows.design.row_axis == 0 and not problem.matrix_free and (same or problem.n_coef > MAX_UNROLLED)
+        pooled = rows.design.row_axis == 0 and plan.pools_hessians(problem)
         return ProximalStepper(objective, rows, problem.matrix_free, pooled)
     if problem.firth or not rows.family.steady:
         return NewtonStepper(objective, rows, thrifty=True)

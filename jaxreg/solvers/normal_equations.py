@@ -6,7 +6,7 @@ from jaxreg.arrays import Array, namespace
 from jaxreg.linalg.products import generic_vector
 from jaxreg.linalg.roots import held, kept_orthonormal
 from jaxreg.solvers.geometry.whitening import factorise
-from jaxreg.solvers.problem import Problem, Solution, Status
+from jaxreg.solvers.problem import Solution, Status
 from jaxreg.solvers.weighted_design import WeightedDesign, root
 
 MAX_PAIR_CELLS = 2**20
@@ -68,13 +68,6 @@ def _inverse_root(gram: np.ndarray) -> np.ndarray:
         return np.full_like(own, np.nan) if failed else lapack.dtrtri(factor)[0]
 
     return np.array([invert(own) for own in gram.reshape(-1, *gram.shape[-2:])], gram.dtype).reshape(gram.shape)
-
-
-def is_direct(problem: Problem) -> bool:
-    """Whether this is plain least squares on NumPy data in float64."""
-    parts = (problem.l1, problem.l2, problem.bounds, problem.tol, problem.descent)
-    plain = all(part is None for part in parts) and problem.n_columns <= problem.n_rows
-    return plain and problem.family.quadratic and isinstance(problem.start, np.ndarray) and problem.dtype == np.float64
 
 
 def least_squares(sample: WeightedDesign) -> tuple[Solution, np.ndarray, np.ndarray]:

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from jaxreg.array_api import xp
 from jaxreg.arrays import Array
-from jaxreg.backend import MIN_LARGE_CELLS
 from jaxreg.design import Design, LongDesign, OwnDesigns, SharedDesign
 from jaxreg.linalg.products import matmul
 from jaxreg.models.families.evaluation import evaluate
+from jaxreg.solvers import plan
 from jaxreg.solvers.aliases import Aliases
 from jaxreg.solvers.geometry.basis import (
     Scaling,
@@ -16,13 +16,11 @@ from jaxreg.solvers.geometry.basis import (
     standardise_exactly,
     standardise_in_blocks,
 )
-from jaxreg.solvers.methods.portnoy_koenker import shortlist_size
 from jaxreg.solvers.objective.penalised import standard_penalties
 from jaxreg.solvers.problem import Problem
 
 MAX_STANDARD_VALUE = 1e8
 MAX_WHITENING_ROUNDS = 3
-MIN_ROUGH_CELLS = 2**14  # below this, a lone fit's time goes to launching kernels and not to arithmetic
 
 
 class Rotation(NamedTuple):
@@ -52,16 +50,15 @@ class Preconditioned(NamedTuple):
 def own_frame(problem: Problem) -> Preconditioned:
     """Each member's design, standardised by its own weights."""
     share = problem.weights / problem.weights.sum(1, keepdims=True)
-    if _is_long(problem):
+    if plan.is_read_in_blocks(problem):
         scaling, reach = standardise_in_blocks(problem.X[0], share.T, problem.intercept)
         design = LongDesign(problem.X[0], scaling.centre.T, xp.where(scaling.constant, 0, 1 / scaling.scale).T)
         return Preconditioned(scaling, share.T, design, None, xp.linalg.norm(reach, axis=0))
     columns = problem.replace(X=xp.where(share[..., None] == 0, 0, problem.X)).design()
     scaling, columns = standardise(columns, share, problem.intercept)
-    small = problem.size == 1 and columns.size < MIN_ROUGH_CELLS and not problem.interior
     copy = OwnDesigns(columns.astype(xp.float32))
     row_length = copy.row_lengths().max(1).astype(columns.dtype)
-    rough = copy.with_pairs() if _starts_roughly(problem) and not small else None
+    rough = copy.with_pairs() if plan.starts_in_float32(problem, alone=problem.size == 1) else None
     return Preconditioned(scaling, share, OwnDesigns(columns), rough, row_length)
 
 
@@ -91,10 +88,10 @@ def shared_frame(problem: Problem, pooled: Array, aliases: Aliases | None = None
     if not problem.proximal:
         rows, rotation = _rotate(problem, rows, share, scaling, aliases)
 
-    own_hessians = problem.own_hessians
-    exact = SharedDesign.for_many(rows, pairs=own_hessians and not _starts_roughly(problem))
+    own_hessians = plan.takes_own_hessians(problem)
+    exact = SharedDesign.for_many(rows, pairs=own_hessians and not plan.starts_in_float32(problem))
     rough = None
-    if _starts_roughly(problem):
+    if plan.starts_in_float32(problem):
         rough = SharedDesign.for_many(rows.astype(xp.float32), pairs=own_hessians)
     row_length = xp.sqrt(xp.square(rows).sum(1).max(keepdims=True))
     return Preconditioned(scaling, share, exact, rough, row_length, blanked, powers, sparse.T, rotation, aliases)
@@ -155,16 +152,3 @@ def _whiten(rows: Array, share: Array, ridge: Array) -> tuple[Array, Array, Arra
 
     state = (rows, identity, identity, xp.asarray(True), xp.int32(0))
     return xp.while_loop(lambda state: state[3] & (state[4] < MAX_WHITENING_ROUNDS), improve, state)[:3]
-
-
-def _is_long(problem: Problem) -> bool:
-    """Whether this is one large fit that needs nothing of its design but sums over blocks of rows."""
-    by_sums = not (problem.proximal or problem.interior or problem.family.estimates or problem.features)
-    n, k = problem.n_rows, problem.n_coef
-    return by_sums and problem.size == 1 and problem.X.size >= MIN_LARGE_CELLS and n >= 20 * k
-
-
-def _starts_roughly(problem: Problem) -> bool:
-    if problem.interior:
-        return shortlist_size(problem) is not None
-    return problem.family.tame and (problem.proximal or not problem.family.quadratic)

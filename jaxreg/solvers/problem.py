@@ -8,7 +8,6 @@ import jax
 
 from jaxreg.array_api import xp
 from jaxreg.arrays import Array, namespace, pytree, replaced, static
-from jaxreg.linalg.products import MAX_UNROLLED
 from jaxreg.models.families.base import Family
 from jaxreg.models.features import Polynomial
 from jaxreg.solvers.geometry.basis import repeat_for_classes
@@ -67,7 +66,7 @@ class Problem:
     interior: bool = static()  # whether the quick path uses the interior-point method too
     descent: Descent | None = static()
     automatic: bool = static()  # whether the model leaves the choice of solver open
-    incidental: bool = static(default=False)  # whether this is too small a part of a job to repay a compilation
+    first_order: bool = static(default=False)  # whether the plan asks for proximal steps on a smooth problem
 
     @property
     def size(self) -> int:
@@ -94,19 +93,7 @@ class Problem:
     @property
     def proximal(self) -> bool:
         """Whether the penalty must stay separable, so that the columns cannot be rotated."""
-        return self.l1 is not None or self.bounds is not None or self.matrix_free
-
-    @property
-    def own_hessians(self) -> bool:
-        """Whether the members of a shared design each take a Hessian, and do not make do with their mean."""
-        if not self.proximal or self.interior:
-            return True
-        return not self.matrix_free and (self.n_coef <= MAX_UNROLLED or self.spares)
-
-    @property
-    def wide(self) -> bool:
-        """Whether a k by k matrix would dwarf the data."""
-        return self.n_columns > max(3 * self.n_rows, 512)
+        return self.l1 is not None or self.bounds is not None or self.matrix_free or self.first_order
 
     def replace(self, **changes: Any) -> Self:
         return replaced(self, **changes)

@@ -14,6 +14,7 @@ from jaxreg.array_api import xp
 from jaxreg.design import SharedDesign
 from jaxreg.linalg.products import matmul
 from jaxreg.models.families.base import ANY
+from jaxreg.solvers import plan
 from jaxreg.solvers.geometry.basis import Scaling, for_each_class, standardise_exactly
 from jaxreg.solvers.geometry.whitening import Whitening, whiten, whiten_wide
 from jaxreg.solvers.methods.gradient_descent import descend
@@ -130,7 +131,7 @@ class Rounds(NamedTuple):
             scaling, objective, outcome, basis = self._newton_steps(last, limits)
             first_basis = xp.pick(first, basis, last.first_basis)
             # A direction that the working weights lost was not solved for. A wide basis has spare ones.
-            lost = (basis.kept.sum() < first_basis.kept.sum()) & (not self.problem.wide)
+            lost = (basis.kept.sum() < first_basis.kept.sum()) & (not plan.is_wide(self.problem))
         coef = xp.where(lost, last.coef, scaling.to_user(objective.standard(outcome.coef)))
         step = scaling.to_user(objective.standard(outcome.step))
         condition = outcome.condition[0]
@@ -272,7 +273,7 @@ class Rounds(NamedTuple):
         return xp.cond(first, better, lambda: start)
 
     def _whiten(self, columns: Array, share: Array, scaling: Scaling, ridge: Array | None) -> Whitening:
-        if ridge is not None and self.problem.wide:
+        if ridge is not None and plan.is_wide(self.problem):
             return whiten_wide(columns, share, ridge)
         return whiten(columns, share, scaling, ridge)
 

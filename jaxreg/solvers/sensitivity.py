@@ -12,6 +12,7 @@ from jaxreg.design import OwnDesigns, SharedDesign
 from jaxreg.linalg.inverse import diagonal, identity_like, invert
 from jaxreg.linalg.products import apply
 from jaxreg.models.families.base import ANY, Family
+from jaxreg.solvers import plan
 from jaxreg.solvers.least_norm import Point, null_move
 from jaxreg.solvers.objective.datafit import Datafit
 from jaxreg.solvers.objective.penalised import intercepts, unpenalised
@@ -85,7 +86,7 @@ class Optimum:
         clipped = jnp.full(1, True) if rows.family.indefinite else None
         moving, ones = self.moving[:k], jnp.ones_like(standard)
         ridge = jnp.abs(jax.jvp(strengths.gradient, (standard,), (ones,))[1])
-        if problem.wide or problem.matrix_free:
+        if plan.is_wide(problem) or problem.matrix_free:
             level = rows.per_row(rows.curvatures(standard)).sum(rows.design.row_axis)
             inverse, flat = 1 / jnp.where(moving, level[None] + ridge, 1), self.deficient
         else:

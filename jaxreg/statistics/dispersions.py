@@ -7,13 +7,12 @@ Student's, about a trend in the mean count, and is fitted by marginal likelihood
 import math
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.array_api import xp
 from jaxreg.arrays import Array, fresh, iterate, masked, namespace
 from jaxreg.design import OwnDesigns, SharedDesign
-from jaxreg.execution.programs import compiled, run
+from jaxreg.execution.executors import Executor
 from jaxreg.linalg.inverse import diagonal, identity_like, inverse_factor
 from jaxreg.linalg.products import apply, dot, total
 from jaxreg.models.families.negative_binomial import NegativeBinomial
@@ -36,10 +35,10 @@ class Evidence(NamedTuple):
     noise: Array  # Poisson's part of the variance of a typical count's logarithm
 
     @classmethod
-    def of(cls, rows: Rows, eta: Array, fitted: Array) -> "Evidence":
+    def of(cls, rows: Rows, eta: Array, fitted: Array, executor: Executor) -> "Evidence":
         xp = namespace(eta)
         parts = fresh((rows.columns, eta, *(xp.broadcast_to(part, eta.shape) for part in (rows.y, rows.weights))))
-        loglik = xp.asarray(run(_adjusted_likelihoods, NegativeBinomial(link=rows.family.link), *parts))
+        loglik = xp.asarray(executor.call(_adjusted_likelihoods, NegativeBinomial(link=rows.family.link), *parts))
         mean = (rows.weights * rows.y).sum(1) / rows.weights.sum(1)
         sound = fitted & xp.isfinite(loglik).all(1) & (mean > 0)
         floored = xp.maximum(rows.family.mean(eta), mean[:, None] / 4)  # or an arm without counts would be all noise
@@ -74,7 +73,6 @@ class Prior(NamedTuple):
         return _normalised(_likelihoods(evidence.loglik, self.spline) * prior)
 
 
-@compiled
 def _adjusted_likelihoods(family: NegativeBinomial, columns: Array, eta: Array, y: Array, weights: Array) -> Array:
     """At each point of the grid. One Newton step from `eta` stands in for the fit at that dispersion."""
     if len(columns) == 1:
@@ -82,9 +80,9 @@ def _adjusted_likelihoods(family: NegativeBinomial, columns: Array, eta: Array, 
         eta, y, weights = eta.T, y.T, weights.T
     else:
         design = OwnDesigns(columns.mT).with_pairs()
-    y, axis = jnp.broadcast_to(y, eta.shape), design.row_axis
+    y, axis = xp.broadcast_to(y, eta.shape), design.row_axis
     # It stands for directions that the data leave open, as where every count of one arm is 0.
-    ridge = jnp.finfo(eta.dtype).eps ** 0.6 * weights.sum(axis)
+    ridge = xp.finfo(eta.dtype).eps ** 0.6 * weights.sum(axis)
     rough = eta.astype(np.float32), y.astype(np.float32)  # The slope is most of the work, and its terms do not cancel.
 
     def evaluate(dispersion: Array) -> tuple[Array, Array]:
@@ -94,11 +92,11 @@ def _adjusted_likelihoods(family: NegativeBinomial, columns: Array, eta: Array, 
         step = apply(factor.swapaxes(0, 1), design.rmatvec(weights * rows.each("slope", eta)))
         slopes = family.given(dispersion.astype(np.float32)).nuisance_slope(*rough)
         slope = -dispersion * total(weights * slopes, axis)
-        return slope, (jnp.square(step) / 2 + jnp.log(diagonal(factor))).sum(0)
+        return slope, (xp.square(step) / 2 + xp.log(diagonal(factor))).sum(0)
 
     # The likelihood is the integral of its slope, which is far quicker to evaluate.
-    slopes, adjustments = jax.lax.map(evaluate, jnp.exp(jnp.asarray(GRID, eta.dtype)))
-    return dot(slopes.T, jnp.asarray(_cubic(GRID, integral=True), eta.dtype)) + adjustments.T
+    slopes, adjustments = xp.map(evaluate, xp.exp(xp.asarray(GRID, eta.dtype)))
+    return dot(slopes.T, xp.asarray(_cubic(GRID, integral=True), eta.dtype)) + adjustments.T
 
 
 def _cubic(points: np.ndarray, *, integral: bool = False) -> np.ndarray:

@@ -44,23 +44,19 @@ class Likelihood(NamedTuple):
         return cls(deviance, null_deviance, (counts * saturated).sum(-1) - deviance / dispersion / 2)
 
 
-def null_intercepts(problem: Problem, fit: Fit, solve: Callable[[Problem], Solution], *, padded: bool) -> Array | None:
-    """Of the model that keeps only the intercept and the offset, as (..., classes); None if a formula gives them.
-
-    A design `padded` with columns of zeros takes the program that the fit itself compiled.
-    """
+def null_intercepts(problem: Problem, fit: Fit, solve: Callable[[Problem], Solution]) -> Array | None:
+    """Of the model that keeps only the intercept and the offset, as (..., classes); None if a formula gives them."""
     xp, family = namespace(problem.start), fit.family
     plain = family.n_predictors == 1 and not is_traced(problem.offset) and not problem.offset.any()
     if not isinstance(family, GLM) or not problem.intercept or family.quadratic or plain:
         return None
-    k, members = (problem.n_columns, len(problem.X)) if padded else (1, 1)
-    zeros = xp.broadcast_to(xp.zeros((), problem.dtype), (members, problem.n_rows, k - 1))
-    start = xp.full((1, k * family.n_predictors), np.nan, problem.dtype)
+    zeros = xp.zeros((1, problem.n_rows, 0), problem.dtype)
+    start = xp.full((1, family.n_predictors), np.nan, problem.dtype)
     null = problem.replace(X=zeros, features=None, origin=None, descent=None, start=start, firth=False)
     if family.nuisance is not None:
         null = null.replace(family=NegativeBinomial(1 / xp.nan_to_num(family.nuisance).reshape(-1), family.link))
     solution = solve(null)
-    intercepts = masked(solution.status == 0, solution.coef[:, ::k])
+    intercepts = masked(solution.status == 0, solution.coef)
     return xp.broadcast_to(intercepts, (fit.status.size, family.n_predictors)).reshape(*fit.status.shape, -1)
 
 

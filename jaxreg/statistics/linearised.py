@@ -19,7 +19,8 @@ from jaxreg.linalg.roots import held
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.classical import Binomial, Poisson
 from jaxreg.models.families.robust import Huber, Quantile
-from jaxreg.solvers.normal_equations import is_direct, least_squares, orthonormal
+from jaxreg.solvers.normal_equations import least_squares, orthonormal
+from jaxreg.solvers.plan import is_direct
 from jaxreg.solvers.problem import Problem, Status
 from jaxreg.solvers.weighted_design import WeightedDesign, root
 from jaxreg.statistics.density import density

@@ -14,13 +14,15 @@ import numpy as np
 
 from jaxreg.arrays import Array, T, masked, namespace, put, replaced
 from jaxreg.distributions import log_tail
+from jaxreg.execution.executors import choose
 from jaxreg.execution.tiles import power_of_two
 from jaxreg.fitting.layouts import HOST_CELLS, Stack
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.schema import Schema
+from jaxreg.solvers.plan import elementwise_work
 from jaxreg.solvers.problem import Problem, Status
 from jaxreg.solvers.weighted_design import WeightedDesign
-from jaxreg.statistics.dispersions import Evidence, Prior
+from jaxreg.statistics.dispersions import GRID, Evidence, Prior
 from jaxreg.statistics.inference import Inference
 from jaxreg.statistics.linearised import eta_of
 from jaxreg.statistics.outliers import are_wild, log_odds, set_aside, worst_count
@@ -75,6 +77,9 @@ def moderate(problem: Problem, schema: Schema, layout: Stack) -> Moderated:
         min(HOST_CELLS // cells, MAX_HOST_TILE) if mode.on_host else 16 * HOST_CELLS // cells, layout.size
     )
 
+    work = elementwise_work(layout.size * problem.n_rows, 60 * len(GRID))._replace(compiling=1.0)
+    executor = choose(problem, work, program=(Evidence, width))
+
     def each(work: Callable[[WeightedDesign, Rows, Array], T], members: Array) -> T:
         def tile(places: Array) -> T:
             own = problem.select(members[places])
@@ -86,7 +91,7 @@ def moderate(problem: Problem, schema: Schema, layout: Stack) -> Moderated:
 
     def weigh(sample: WeightedDesign, rows: Rows, members: Array) -> Evidence:
         fit = first[members]
-        return Evidence.of(rows, eta_of(fit, sample), fit.ok | (fit.status == Status.SEPARATED.value))
+        return Evidence.of(rows, eta_of(fit, sample), fit.ok | (fit.status == Status.SEPARATED.value), executor)
 
     everyone = xp.arange(layout.size, dtype=np.int32)
     evidence = each(weigh, everyone)
@@ -95,7 +100,7 @@ def moderate(problem: Problem, schema: Schema, layout: Stack) -> Moderated:
 
     def weigh_the_rest(sample: WeightedDesign, rows: Rows, members: Array) -> tuple[Array, Evidence, Array]:
         suspects, rest, eta, worst = set_aside(rows, usual[members])
-        own = Evidence.of(rest, eta, evidence.mean[members] > 0)
+        own = Evidence.of(rest, eta, evidence.mean[members] > 0, executor)
         suspects &= (evidence.mean[members] > 0)[:, None]
         odds = masked(suspects.any(1), log_odds(worst, xp.exp(prior.grid)))
         in_place = xp.broadcast_to(xp.argsort(sample.places, axis=1), suspects.shape)

@@ -11,11 +11,12 @@ from jax.sharding import Mesh
 from jaxreg.arrays import Array, fresh, masked, namespace
 from jaxreg.backend import check_room
 from jaxreg.design import SharedDesign
-from jaxreg.execution import threads, tiles
-from jaxreg.execution.devices import Spread, takes_a_mesh
-from jaxreg.execution.programs import compiled
+from jaxreg.execution import tiles
+from jaxreg.execution.blas import lone_blas
+from jaxreg.execution.executors import NumPy, choose
 from jaxreg.execution.single import solve_one
 from jaxreg.fitting.layouts import Stack, in_order
+from jaxreg.fitting.mesh import takes_a_mesh
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.assembly import build_problem
 from jaxreg.inputs.candidates import Candidates
@@ -26,7 +27,8 @@ from jaxreg.models.families.base import GLM
 from jaxreg.models.families.multinomial import Multinomial
 from jaxreg.models.model import Model
 from jaxreg.models.penalties import Firth
-from jaxreg.solvers import added_variable
+from jaxreg.solvers import added_variable, plan
+from jaxreg.solvers.plan import Route, Spec
 from jaxreg.solvers.problem import Problem, Status
 from jaxreg.solvers.weighted_design import WeightedDesign
 from jaxreg.statistics.corrections import has_failed
@@ -37,12 +39,6 @@ from jaxreg.statistics.stacking import scan_stacked
 from jaxreg.statistics.uncertainty import Dispersion, Method, refuse_penalties
 
 Kind = Literal["saddlepoint", "wald", "lr", "score"]
-
-_PROJECT = compiled(lambda own, base: added_variable.project(base, own))
-_REFIT = {
-    test: compiled(lambda own, base, test=test: added_variable.refit(base, own, test))
-    for test in ("wald", "lr", "score")
-}
 
 
 @takes_a_mesh
@@ -89,10 +85,10 @@ def scan(
     first_stage = "wald" if model.family.quadratic else first_stage  # for least squares, all are one
     method = Method.of(model, data, dispersion, weight_kind)
     mode = Mode.of([*data, source.source if isinstance(source.source, jax.Array) else None], model)
-    with mode.entered(), threads.lone_blas(), np.errstate(all="ignore"):
+    with mode.entered(), lone_blas(), np.errstate(all="ignore"):
         problem = build_problem(model, data, schema, None, mode, batch=False)
         check_room(source.size, 16, on_host=mode.on_host)
-        near = Linearised.of(problem.replace(incidental=True), data, schema, mode, repeats=method.repeats)
+        near = Linearised.of(problem, data, schema, mode, repeats=method.repeats)
         if method.estimated and not mode.traced and near.rounding((near.pearson() ** 2).sum()):
             raise ValueError("y is constant, or the covariates fit it exactly, so no candidate can explain more of it")
         effects = _Scan(near, problem, source, method, mode, first_stage).run()
@@ -132,45 +128,50 @@ class _Scan:
     test: Kind
 
     def run(self) -> Effects:
-        size = self.candidates.size
-        family = self.problem.family
-        firth = self.problem.firth
+        members, firth = np.arange(self.candidates.size, dtype=np.int32), self.problem.firth
+        routes = plan.plan(Spec.of(self.problem, "score scan" if self.test == "score" else "scan"))
+        shared = [route for route in routes if route in (Route.PROJECTION, Route.ADDED_VARIABLE)]
         # Only the stacked fits have derivatives, and tell under a trace why they failed.
-        if not firth and (self.mode.traced or not (self._linear or family.regular)):
-            return self._stacked(np.arange(size, dtype=np.int32))
-        effects = self._shared(np.arange(size, dtype=np.int32), linear=self._linear)
+        if not shared or (self.mode.traced and not firth):
+            return self._stacked(members)
+        effects = self._shared(members, shared[0])
         if self.mode.traced:
             return effects
-        if self.test == "score" and family.regular:  # for a candidate whose gaps move the null fit
-            effects = self._redone(effects, lambda members: [(members, self._shared(members, linear=False))])
+        for route in shared[1:]:
+            effects = self._redone(effects, lambda members, route=route: [(members, self._shared(members, route))])
         if firth:
             return self._redone(
                 effects, lambda members: [(one, self._on_its_own_rows(one)) for one in members[:, None]]
             )
         return self._redone(effects, lambda members: [(members, self._stacked(members))])
 
-    @property
-    def _linear(self) -> bool:
-        return self.problem.family.quadratic or self.test == "score"
-
-    def _redone(self, effects: Effects, again: Callable[[np.ndarray], list[tuple[np.ndarray, Effects]]]) -> Effects:
+    def _redone(self, effects: Effects, again: Callable[..., list[tuple[np.ndarray, Effects]]]) -> Effects:
         if not len(pending := np.flatnonzero(effects.status == Status.NOT_CONVERGED.value)):
             return effects
         return in_order([(np.arange(len(effects)), effects), *again(pending)], len(effects))
 
-    def _shared(self, members: np.ndarray, *, linear: bool) -> Effects:
-        """In tiles that are cut for all the candidates, so that how many these are compiles nothing."""
-        spread = Spread(1 if self.mode.traced else self.candidates.size)
-        base = spread.place(fresh(self._base(refitted=not linear)), whole=True)
+    def _shared(self, members: np.ndarray, route: Route) -> Effects:
+        """XLA's tiles are cut for all the candidates, so that how many these are compiles nothing."""
+        linear, size = route is Route.PROJECTION, self.candidates.size
+        base = self._base(refitted=not linear)
+        work = plan.work_of(route, self.problem, len(members))
+        portable = self.mode.on_host and self.problem.dtype == np.float64
+        executor = choose(base, work, 1 if self.mode.traced else size, program=(route, self.test), portable=portable)
+        plan.log(route, executor.name, len(members))
+        base = executor.place(fresh(base), whole=True)
+        function, options = (added_variable.project, {}) if linear else (added_variable.refit, {"test": self.test})
 
-        def work(places: Array) -> added_variable.Added:
+        def solve(places: Array) -> added_variable.Added:
             own = fresh(self.candidates.take(namespace(places).asarray(members)[places]))
-            added = spread.call(_PROJECT if linear else _REFIT[self.test], own, shared=(base,), axis=1)
-            return added if self.mode.on_host else spread.fetch(added, (self.problem, self.candidates.source))
+            added = executor.call(function, own, shared=(base,), axis=1, **options)
+            return added if self.mode.on_host else executor.fetch(added, (self.problem, self.candidates.source))
 
         each = self.problem.n_rows * (4 if linear else 48)
-        width = spread.width(tiles.width_for(each, self.candidates.size if self.mode.traced else spread.share))
-        return self._effects(Stack(len(members), self.mode).walk(work, each // 16, width=width))
+        if isinstance(executor, NumPy):
+            width = max(tiles.numpy_width(each, len(members), executor.threads), 2)
+        else:
+            width = executor.width(tiles.width_for(each, size if self.mode.traced else executor.share))
+        return self._effects(Stack(len(members), self.mode).walk(solve, each // 16, width=width))
 
     def _effects(self, added: added_variable.Added) -> Effects:
         xp = self.mode.xp
@@ -231,8 +232,8 @@ class _Scan:
         """Firth's fit of one candidate (1,), from the null fit to the rows that it has, which may lack a level."""
         own = self.mode.cast(self.candidates.take(member))
         problem = self.problem.replace(weights=self.mode.xp.where(own.T == own.T, self.problem.weights, 0))
-        fit = Fit.from_solution(solve_one(problem, lambda: None), problem, self.near.fit.schema, 0)
+        fit = Fit.from_solution(solve_one(problem), problem, self.near.fit.schema, 0)
         near = Linearised.at(fit, WeightedDesign.of(problem, repeats=self.method.repeats))
         return dataclasses.replace(self, near=near, problem=problem, candidates=Candidates(own, None, None))._shared(
-            0 * member, linear=False
+            0 * member, Route.ADDED_VARIABLE
         )

@@ -12,7 +12,8 @@ from jaxreg.fitting.layouts import Layout, Partition, Stack
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.schema import Schema
 from jaxreg.inputs.values import is_weighted
-from jaxreg.solvers.normal_equations import is_direct, least_squares
+from jaxreg.solvers.normal_equations import least_squares
+from jaxreg.solvers.plan import is_direct
 from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.statistics.likelihood import null_intercepts
 from jaxreg.statistics.linearised import Linearised
@@ -78,7 +79,7 @@ def tabulate(
         solution = solved(problem, solve)
         fit = Fit.from_solution(solution, problem, replaced(schema, members=None))
         intercepts = xp.full((layout.size, fit.family.n_predictors), np.nan, problem.dtype)
-        intercepts = null_intercepts(problem, fit, solved, padded=layout.mode.on_host) if null else intercepts
+        intercepts = null_intercepts(problem, fit, solved) if null else intercepts
 
         def work(tile: Problem, members: Array) -> tuple[Figures, Retests]:
             near = Linearised.at(fit[members], sample_of(tile, method.repeats), max_rank)

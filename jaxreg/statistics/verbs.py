@@ -61,9 +61,8 @@ def infer(
     with mode.entered(), lone_blas(data.X.size), np.errstate(all="ignore"):
         problem = build_problem(model, data, schema, None, mode, batch=False)
         near = Linearised.of(problem, data, schema, mode, repeats=method.repeats)
-        solve = implicit.solve if mode.traced else lambda null: single.solve_one(null, lambda: None)
-        padded = mode.on_host and problem.n_rows <= single.MAX_PADDED_ROWS
-        intercepts = null_intercepts(problem, near.fit, solve, padded=padded)
+        solve = implicit.solve if mode.traced else single.solve_one
+        intercepts = null_intercepts(problem, near.fit, solve)
         figures = method.measure(near, intercepts, method.covariance.codes(problem.weights))
         return method.report(near.fit, figures, weighted=is_weighted(problem.weights))
 

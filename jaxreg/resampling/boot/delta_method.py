@@ -17,6 +17,7 @@ from jaxreg.resampling.boot.influence import Influence
 from jaxreg.resampling.boot.refit_errors import RefitErrors
 from jaxreg.resampling.boot.schemes import ALIKE, is_penalised
 from jaxreg.resampling.boot.statistics import Evaluate, Values
+from jaxreg.solvers import plan
 from jaxreg.solvers.leverage import leverages
 from jaxreg.solvers.problem import Solution
 
@@ -31,7 +32,7 @@ def has_leverage(experiment: Experiment) -> bool:
     problem, resampler = experiment.problem, experiment.resampler
     if resampler.clusters is not None:
         return True
-    if problem.wide or problem.matrix_free:
+    if plan.is_wide(problem) or problem.matrix_free:
         return False
     if is_traced(experiment):
         return True

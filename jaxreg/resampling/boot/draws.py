@@ -5,13 +5,13 @@ lie in slots, which are rows or clusters. Draws `2 j` and `2 j + 1` of resample 
 """
 
 from collections.abc import Callable
+from typing import Any
 
-import jax
 import numpy as np
-from jax import lax
 
 from jaxreg.array_api import xp
 from jaxreg.arrays import Array, pytree, static
+from jaxreg.backend import CACHED_CELLS
 from jaxreg.linalg.products import sum_by
 from jaxreg.linalg.variates import open_uniform
 from jaxreg.resampling.streams import multiply_high, threefry
@@ -34,14 +34,12 @@ class Resampler:
     repeats: bool = static()  # whether a slot may hold several units
     whole: bool = static()  # whether the weights are plain counts, which saves a pass over them
 
-    @jax.jit
     def draw(self, resamples: Array) -> Array:
         """The weights (T, n) of the resamples with these indices (T,)."""
         if self.scheme == "bayesian":
             return self._weigh(self._count(resamples, self._exponential))
         return self._weigh(self._count(resamples, self._at_random if self.block_length is None else self._in_blocks))
 
-    @jax.jit
     def without(self, groups: Array, n_groups: Array) -> Array:
         """The weights (T, n) that leave out each of these groups of units, or of blocks.
 
@@ -52,12 +50,11 @@ class Resampler:
         def keep(groups: Array, draws: Array, _: Array) -> tuple[Array, Array]:
             bits, _ = threefry(xp.zeros(2, xp.uint32), draws // length, draws // length)
             own = xp.where((self.total - 1) // length < n_groups, draws // length, multiply_high(bits, n_groups))
-            return draws, (own != groups).astype(xp.int32)
+            return draws, (own != groups).astype(self._count_dtype)
 
         counts = self._count(groups, keep)
         if self.strata is not None:
-            counts = counts.astype(self.weights.dtype)
-            kept = xp.zeros_like(counts).at[:, self.strata].add(counts)[:, self.strata]
+            kept = xp.segment_sum(counts.T, self.strata, len(self.counts)).T[:, self.strata]
             full, own = (each.astype(counts.dtype)[None] for each in (self.sizes()[self.strata], self.counts))
             counts = xp.where(kept > 0, counts * full / xp.maximum(kept, 1), own)
         return self._weigh(counts)
@@ -65,7 +62,7 @@ class Resampler:
     def bits(self, resamples: Array) -> Array:
         """Random bits (T, n) for each row, which the rows of a cluster share."""
         slots = xp.arange(len(self.counts), dtype=xp.uint32)
-        ranks = slots if self.order is None else slots.at[self.order].set(slots)
+        ranks = slots if self.order is None else xp.set_at(slots, self.order, slots)
         bits, _ = threefry(self.words, resamples.astype(xp.uint32)[:, None], ranks[None])
         return bits if self.clusters is None else bits[:, self.clusters]
 
@@ -104,32 +101,38 @@ class Resampler:
     def _count(self, resamples: Array, rule: Rule) -> Array:
         """What each resample's draws add to each slot."""
         n, half, width = len(self.counts), (len(self.counts) + 1) // 2, len(resamples)
+        if xp.eager and width > (step := max(CACHED_CELLS // n, 1)):
+            return np.concatenate([self._count(resamples[at : at + step], rule) for at in range(0, width, step)])
+
+        def along(values: Array, axis: int) -> Array:
+            """XLA is fastest with a hash's two words side by side, and NumPy with the longest axis last."""
+            return values.reshape([-1 if each == ((axis + 1) % 3 if xp.eager else axis) else 1 for each in range(3)])
 
         def cells_and_amounts(block: Array) -> tuple[Array, Array]:
             """Where the next `2 * half` draws of each resample fall, and what each adds there."""
-            counters = block * np.uint32(half) + lax.broadcasted_iota(xp.uint32, (1, half, 1), 1)
-            second = lax.broadcasted_iota(xp.uint32, (1, 1, 2), 2)
-            own = resamples.astype(xp.uint32)[:, None, None]
-            draws = 2 * counters + second
-            unit, amount = rule(own, draws, xp.where(second == 0, *threefry(self.words, own, counters)))
-            cells = self.slot_of(unit) + n * xp.arange(width, dtype=xp.int32)[:, None, None]
-            return xp.where(draws < self.total, cells, width * n), amount  # a surplus draw falls outside
-
-        shapes = jax.eval_shape(cells_and_amounts, np.uint32(0))
+            counters = block * np.uint32(half) + along(xp.arange(half, dtype=xp.uint32), 1)
+            own, second = along(resamples.astype(xp.uint32), 0), along(xp.arange(2, dtype=xp.uint32), 2)
+            draws, words = 2 * counters + second, threefry(self.words, own, counters)
+            unit, amount = rule(own, draws, np.concatenate(words) if xp.eager else xp.where(second == 0, *words))
+            cells = self.slot_of(unit) + n * along(xp.arange(width, dtype=xp.int32), 0)
+            surplus = draws >= self.total  # Such a draw falls outside.
+            return cells if xp.surely(~surplus) else xp.where(surplus, width * n, cells), amount
 
         def add_block(block: Array, counts: Array) -> Array:
             # The condition always holds. It keeps XLA from fusing the hash with a reshape, which halves its speed.
-            cells, amount = xp.cond(
-                resamples[0] >= 0, cells_and_amounts, lambda _: jax.tree.map(xp.zeros_like, shapes), block
-            )
-            amount = amount.ravel() if amount.ndim else 1
-            return counts.at[cells.ravel()].add(amount, mode="drop", wrap_negative_indices=False)
+            cells, amount = xp.cond(resamples[0] >= 0, cells_and_amounts, lambda _: nothing, block)
+            return xp.add_at(counts, cells.ravel(), xp.broadcast_to(amount, cells.shape).ravel() if amount.ndim else 1)
 
-        counts = xp.zeros(width * n, shapes[1].dtype)
+        nothing = xp.placeholder(lambda: cells_and_amounts(np.uint32(0)))
+        counts = xp.zeros(width * n, self._count_dtype)
         if not self.repeats:
             return add_block(xp.uint32(0), counts).reshape(width, n)
         n_blocks = (self.total + np.uint32(2 * half - 1)) // np.uint32(2 * half)
         return xp.fori_loop(np.uint32(0), n_blocks, add_block, counts).reshape(width, n)
+
+    @property
+    def _count_dtype(self) -> Any:
+        return xp.int32 if self.strata is None and self.scheme != "bayesian" else self.weights.dtype
 
     def _weigh(self, counts: Array) -> Array:
         counts = counts if self.clusters is None else counts[:, self.clusters]

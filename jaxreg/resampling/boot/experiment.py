@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxreg.arrays import Array, fresh, is_traced, joined, members_from, pytree, replaced, static
 from jaxreg.execution import batches, tiles, traced
-from jaxreg.execution.devices import Spread
+from jaxreg.execution.executors import choose, elementwise
 from jaxreg.fitting import implicit
 from jaxreg.fitting.errors import raise_if_failed
 from jaxreg.fitting.on_demand import solve_drawn
@@ -22,7 +22,10 @@ from jaxreg.resampling.boot.influence import Influence
 from jaxreg.resampling.boot.responses import Noise, check_scheme
 from jaxreg.resampling.boot.schemes import NEW_RESPONSES
 from jaxreg.resampling.boot.statistics import as_batch
+from jaxreg.solvers.plan import elementwise_work
 from jaxreg.solvers.problem import Problem, Solution
+
+DRAWING_PASSES = 15  # over a resample's weights, in NumPy
 
 
 @pytree
@@ -48,8 +51,8 @@ class Experiment:
             def same(members: Array) -> dict[str, Array]:
                 return {"y": mode.cast(problem.y).repeat(len(members), 0)}
 
-            batch = batches.Batch(problem, size, same if responses else _draw(resampler, None, size))
-            solution = batch.solve_like_a_member(problem)
+            batch = batches.Batch(problem, size, same if responses else _draw(resampler, None, size, size))
+            solution = batch.solve_full(problem)
         fit = Fit.from_solution(solution, problem, schema, 0)
         if not mode.traced:
             raise_if_failed(fit, data)
@@ -76,7 +79,7 @@ class Experiment:
         return Mode.of([self.problem.start], (self, others))
 
     def refit(self, begin: int, end: int) -> Fit:
-        draw = _draw(self.resampler, self.noise, 1 if self.mode().traced else self.planned)
+        draw = _draw(self.resampler, self.noise, 1 if self.mode().traced else self.planned, end - begin)
         return self.solve(end - begin, lambda members: draw(members + np.int32(begin)))
 
     def map_resamples(self, function: Callable[[Array, dict[str, Array]], Array], size: int, most: int) -> Array:
@@ -85,7 +88,7 @@ class Experiment:
             draw = _draw(self.resampler, self.noise)
             return traced.map_members(lambda members: function(members, draw(members)), size, most)
         with mode.entered():
-            draw = _draw(self.resampler, self.noise)
+            draw = _draw(self.resampler, self.noise, count=size)
         width, parts = tiles.tile_size(self.problem, self.planned, own_design=False), []  # as was compiled already
         for begin in range(0, size, width):
             with mode.entered():
@@ -97,9 +100,10 @@ class Experiment:
 
     def leave_out(self, groups: Array, n_groups: Any, tol: Array | None = None) -> Fit:
         """The fits without each of these groups of units."""
-        resampler = jax.device_put(fresh(self.resampler))
         n_groups = self.mode().xp.asarray(n_groups, np.uint32)
-        return self.solve(len(groups), lambda members: {"weights": resampler.without(groups[members], n_groups)}, tol)
+        return self.solve(
+            len(groups), lambda members: {"weights": _without(self.resampler, groups[members], n_groups)}, tol
+        )
 
     def solve(self, size: int, draw: batches.Draw, tol: Array | None = None) -> Fit:
         mode = self.mode()
@@ -121,13 +125,21 @@ class Experiment:
             return mode.xp.array(values, mode.dtype).reshape(*i.shape, -1)
 
 
-def _draw(resampler: Resampler, noise: Noise | None, size: int = 1) -> batches.Draw:
-    """For a batch that is cut for this `size`, each device draws its own members."""
-    spread = Spread(size)
-    shared = spread.place(fresh((resampler, noise)), whole=True)
-    return lambda members: spread.call(_drawn, members, shared=shared)
+def _draw(resampler: Resampler, noise: Noise | None, size: int = 1, count: int = 1) -> batches.Draw:
+    """Prepare to draw `count` resamples. For a batch that is cut for this `size`, each device draws its own members."""
+    work = elementwise_work(count * len(resampler.weights), DRAWING_PASSES)
+    portable = noise is None or noise.scheme != "parametric"  # A family draws with `jax.random`.
+    executor = choose(
+        (resampler, noise), work, size, program=(len(resampler.weights), size.bit_length()), portable=portable
+    )
+    shared = executor.place(fresh((resampler, noise)), whole=True)
+    return lambda members: executor.call(_drawn, members, shared=shared)
 
 
-@jax.jit
 def _drawn(members: Array, resampler: Resampler, noise: Noise | None) -> dict[str, Array]:
     return {"weights": resampler.draw(members)} if noise is None else {"y": noise.draw(resampler, members)}
+
+
+@elementwise(passes=DRAWING_PASSES)
+def _without(resampler: Resampler, groups: Array, n_groups: Array) -> Array:
+    return resampler.without(groups, n_groups)

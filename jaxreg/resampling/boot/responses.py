@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.array_api import xp
 from jaxreg.arrays import Array, is_traced, namespace, pytree, replaced, static
 from jaxreg.fitting.result import Fit
 from jaxreg.linalg.products import dot
@@ -107,7 +108,6 @@ class Noise:
         taken = dot(design, dot(sample.weights * (sample.y - self.mean[sample.places]), design))
         return replaced(self, mean=self.mean + sample.spread_over(taken, problem.n_rows, 0))
 
-    @jax.jit
     def draw(self, resampler: Resampler, resamples: Array) -> Array:
         """The responses (T, n) of these resamples."""
         if isinstance(family := self.family, GLM) and self.scheme == "parametric":
@@ -122,11 +122,11 @@ class Noise:
         elif (tau := getattr(family, "tau", None)) is not None:
             # Feng, He and Hu's multipliers (2011), whose tau quantile is 0.
             below = open_uniform(bits).astype(self.mean.dtype) < tau
-            errors = 2 * jnp.where(below, -tau, 1 - tau) * jnp.abs(self.residuals)[None]
+            errors = 2 * xp.where(below, -tau, 1 - tau) * xp.abs(self.residuals)[None]
         else:
-            factors = jnp.asarray([-1, 1] if resampler.clusters is None else WEBB, self.mean.dtype)
+            factors = xp.asarray([-1, 1] if resampler.clusters is None else WEBB, self.mean.dtype)
             errors = factors[multiply_high(bits, np.uint32(len(factors)))] * self.residuals[None]
-        return self.mean[None] + errors / jnp.sqrt(self.weights)[None]
+        return self.mean[None] + errors / xp.sqrt(self.weights)[None]
 
     @jax.jit
     def about(self, words: Array, means: Array, weights: Array) -> Array:

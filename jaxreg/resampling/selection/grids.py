@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, fresh
+from jaxreg.array_api import xp
+from jaxreg.arrays import Array
 from jaxreg.backend import check_room
 from jaxreg.execution import batches, tiles
+from jaxreg.execution.executors import elementwise
 from jaxreg.execution.tiles import result_numbers
 from jaxreg.fitting import implicit
 from jaxreg.fitting.prediction import linear
@@ -135,7 +136,7 @@ def _null_slopes(problem: Problem, X: Array, share: Array, free: Array, mode: Mo
             + coef[..., :1] * problem.intercept
             + _times(coef[..., problem.intercept :][..., : columns.shape[1]], columns.T)
         )
-    slopes, curvature = map(xp.asarray, _slopes(*fresh((family, eta, y, share))))
+    slopes, curvature = map(xp.asarray, _slopes(family, eta, y, share))
     if family.box:  # the rows that the fit passes through bear whatever load the others leave
         design = xp.concatenate([xp.ones((len(X), int(problem.intercept)), X.dtype), columns], axis=1)
         gaps = abs(eta[:, 0] - y)
@@ -165,10 +166,10 @@ def _fit_null(problem: Problem, columns: Array, free: Array, mode: Mode) -> tupl
     return coef.reshape(len(coef), n_classes, -1), solution.nuisance
 
 
-@jax.jit
+@elementwise(passes=60)
 def _slopes(family: Family, eta: Array, y: Array, share: Array) -> tuple[Array, Array]:
-    family, eta = family.along(1), jnp.moveaxis(eta, 1, 0) if family.n_predictors > 1 else eta[:, 0]
+    family, eta = family.along(1), xp.moveaxis(eta, 1, 0) if family.n_predictors > 1 else eta[:, 0]
     slopes, losses = family.slope(eta, y), family.loss(eta, y)
-    slopes = jnp.where(share[None] > 0, jnp.moveaxis(slopes.reshape(-1, *y.shape), 0, 1), 0)
-    squares = (jnp.square(slopes).mean(1) * share).sum(1)
-    return slopes, squares / (2 * jnp.where(share > 0, jnp.abs(losses) * share, 0).sum(1))
+    slopes = xp.where(share[None] > 0, xp.moveaxis(slopes.reshape(-1, *y.shape), 0, 1), 0)
+    squares = (xp.square(slopes).mean(1) * share).sum(1)
+    return slopes, squares / (2 * xp.where(share > 0, xp.abs(losses) * share, 0).sum(1))

@@ -6,14 +6,17 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace
+from jaxreg.fitting.paths import leave_one_out
 from jaxreg.fitting.result import Fit
 from jaxreg.progress import progress
 from jaxreg.resampling.rows import MAX_CELLS, NewRows
 from jaxreg.resampling.scoring import Metric, apply_metric
 from jaxreg.resampling.selection.folds import Folds
 from jaxreg.resampling.selection.searches import Search
-from jaxreg.solvers.host.path_problem import PathProblem, is_open
-from jaxreg.solvers.host.ridge_svd import Spectrum, is_uniform
+from jaxreg.solvers import plan
+from jaxreg.solvers.host.path_problem import PathProblem
+from jaxreg.solvers.host.ridge_svd import Spectrum
+from jaxreg.solvers.plan import Route, Spec
 from jaxreg.solvers.problem import Solution
 
 CHUNK_CELLS = 4 * MAX_CELLS
@@ -79,15 +82,14 @@ def _each_alone(search: Search, folds: Folds, rows: NewRows, scoring: Metric | N
 def _ridge_residuals(search: Search, rows: NewRows) -> np.ndarray | None:
     """(members, rows), in closed form where there is one."""
     problem = search.paths.problem.replace(y=rows.y)
-    ridge = problem.family.quadratic and is_uniform(problem)
-    if not (is_open(problem) and problem.bounds is None and ridge and (problem.intercept or not problem.standardize)):
+    if Route.SVD not in plan.plan(Spec.of(problem, "path")) or (problem.standardize and not problem.intercept):
         return None
     with np.errstate(all="ignore"):
         spectrum = Spectrum.of(PathProblem(problem, search.alphas))
     if not spectrum.resolves(search.alphas).all():
         return None
     with progress(0) as advance:
-        return spectrum.leave_one_out(advance).reshape(-1, search.alphas.size).T
+        return leave_one_out(spectrum, advance).reshape(-1, search.alphas.size).T
 
 
 def _score(fits: Fit, rows: NewRows, scoring: Metric | None) -> Array:

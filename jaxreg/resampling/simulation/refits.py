@@ -10,8 +10,7 @@ from jaxreg import backend
 from jaxreg.arrays import Array, fresh, joined, members_from, namespace
 from jaxreg.execution import threads, tiles
 from jaxreg.execution.batches import Draw
-from jaxreg.execution.devices import Spread
-from jaxreg.execution.programs import compiled
+from jaxreg.execution.executors import choose
 from jaxreg.fitting.errors import FitError
 from jaxreg.fitting.members import tally
 from jaxreg.fitting.on_demand import complete, solve_drawn
@@ -20,11 +19,12 @@ from jaxreg.inputs.assembly import about_the_middle, build_problem
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.mode import Mode
 from jaxreg.inputs.schema import Schema
-from jaxreg.linalg.products import MAX_UNROLLED
 from jaxreg.models.model import Model
 from jaxreg.resampling.degrees import Padding
 from jaxreg.resampling.simulation.sampler import Sampler
+from jaxreg.solvers import plan
 from jaxreg.solvers.methods.gram_schmidt import solve_nested
+from jaxreg.solvers.plan import Route, Spec
 from jaxreg.solvers.problem import Problem, Solution, Status
 
 NESTED_BYTES = 2**20  # of a tile's columns, which are read twice for each of them
@@ -54,7 +54,7 @@ def fit_replicates(
         problems.append(about_the_middle(problem, typical, mode.xp.ones(typical.shape[:2]), mode))
 
     widest, nested = max(problems, key=lambda each: each.n_columns), None
-    if mode.on_host and fixed is None and all(rows is None and _is_plain(model, widest) for model, rows in cases):
+    if fixed is None and _are_nested(cases, problems):
         problems = [problem.replace(origin=widest.origin) for problem in problems]
         nested = _solve_nested(widest, size, sampler.draw, len(cases))
 
@@ -98,32 +98,32 @@ def _draw(sampler: Sampler, padding: Padding, n_rows: int | None) -> Draw:
     return draw
 
 
-def _is_plain(model: Model, widest: Problem) -> bool:
-    """Whether this is least squares on a narrow polynomial."""
-    free = model.penalty is None and model.bounds is None and model.solver is None
-    return free and model.family.quadratic and model.polynomial is not None and widest.n_columns <= MAX_UNROLLED
+def _are_nested(cases: Sequence[tuple[Model, int | None]], problems: Sequence[Problem]) -> bool:
+    whole = all(model.polynomial is not None and n_rows is None for model, n_rows in cases)
+    return whole and all(Route.GRAM_SCHMIDT in plan.plan(Spec.of(problem, "degrees")) for problem in problems)
 
 
-@compiled
 def _attempt(tile: Problem) -> tuple[Array, Array, Array]:
     return jax.tree.map(lambda part: part.swapaxes(0, 1), solve_nested(tiles.cast(tile), tile.tol))
 
 
 def _solve_nested(problem: Problem, size: int, draw: Draw, n_cases: int) -> Solution:
     """With a leading axis for the number of columns."""
-    spread = Spread(size)
+    work = plan.work_of(Route.GRAM_SCHMIDT, problem, size)
+    executor = choose(problem, work, size, program=Route.GRAM_SCHMIDT)
+    plan.log(Route.GRAM_SCHMIDT, executor.name, size * n_cases)
     each = 8 * (problem.n_rows + problem.n_coef) * (problem.n_coef + 1)
     backend.check_room(size, 4 * problem.n_coef**2, on_host=True)
-    placed = spread.place(fresh(tiles.with_tolerance(problem.replace(X=None, y=None), batch=True)))
+    placed = executor.place(fresh(tiles.with_tolerance(problem.replace(X=None, y=None), batch=True)))
     room = max(NESTED_BYTES, backend.current().least_tile_bytes)
-    width = spread.width(tiles.power_of_two(room // each, spread.share))
+    width = executor.width(tiles.power_of_two(room // each, executor.share))
 
-    def work(begin: int) -> tuple[Array, Array, Array]:
+    def solve(begin: int) -> tuple[Array, Array, Array]:
         tile = placed.replace(**draw(members_from(begin, width, size)))
-        return backend.fetched(spread.call(_attempt, tile))
+        return backend.fetched(executor.call(_attempt, tile))
 
     draw(members_from(0, width, size))  # compiled once, before the threads want it
-    done = threads.walk(work, size, width, 4 * each, counts=n_cases)
+    done = threads.walk(solve, size, width, 4 * each, counts=n_cases, threads=executor.threads)
     coef, objective, sound = (part.swapaxes(0, 1) for part in joined(done, size))
     status = np.where(sound, Status.OK.value, Status.NOT_CONVERGED.value).astype(np.int32)
     return Solution(coef, objective, status, np.ones_like(status), np.zeros_like(coef), np.zeros_like(coef), None)

@@ -1,8 +1,8 @@
 """Penalised least squares from a Gram matrix: exactly, one strength after another, or all together by FISTA."""
 
 from collections.abc import Callable
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -10,28 +10,44 @@ from jax import lax
 from jaxreg.arrays import Array, members_from
 from jaxreg.linalg.products import matmul
 from jaxreg.solvers.host.block_pivoting import SubgradientBounds, pivot
-from jaxreg.solvers.host.gram import Gram
-from jaxreg.solvers.host.path_problem import EPS, penalty
+from jaxreg.solvers.host.gram import Gram, Moments
+from jaxreg.solvers.host.path_problem import EPS, PathProblem, penalty
 from jaxreg.solvers.methods.proximal_newton import fista
 from jaxreg.solvers.objective.separable import Separable
+from jaxreg.solvers.plan import MAX_FISTA_CONDITION, MIN_FISTA_FITS
 from jaxreg.solvers.problem import Solution
 
 MARGIN = 100  # of the tolerance over the rounding error that the Gram matrix's condition allows
-FEW_FACES = 12  # which are solved for sooner than FISTA is set going
-MAX_FISTA_CONDITION = 1e3
+LEAST_OBJECTIVE = 1e-5  # of the response's mean square. Below it, the sums have lost too many of its digits.
 MAX_ROUNDS = 8
 MAX_TILE = 256
 
 
-def begin(gram: Gram) -> Callable[[], Solution | None]:
-    """Set the work going, and return what waits for it. That gives None if the matrix is too ill-conditioned."""
-    lines = gram.lines
+def begin(gram: Gram, run: Callable[..., Any] | None) -> Callable[[], Solution | None]:
+    """Set the work going, and return what waits for it. That gives None if the matrix is too ill-conditioned.
+
+    FISTA pays only when it is compiled, so it is used only if there is something to `run` it.
+    """
     n_responses, n_mixes, length = gram.lines.alphas.shape
-    if lines.problem.bounds is None and n_responses * n_mixes * min(length, len(gram.matrix)) > FEW_FACES:
+    many = n_responses * n_mixes * min(length, len(gram.matrix)) > MIN_FISTA_FITS
+    if run and many and gram.lines.problem.bounds is None:
         least, greatest = np.linalg.eigvalsh(gram.matrix)[[0, -1]]
         if greatest < MAX_FISTA_CONDITION * least:
-            return _together(gram, least, greatest)
+            return _together(gram, least, greatest, run)
     return lambda: exactly(gram)
+
+
+def solve_one(lines: PathProblem) -> Solution | None:
+    if (gram := Moments(lines.problem).gram(lines)) is None or (solution := exactly(gram)) is None:
+        return None
+    if solution.objective[0] > LEAST_OBJECTIVE * gram.squares[0] or solution.status[0]:
+        return solution
+    # The fit is nearly exact, so its residuals give the objective.
+    rows, standard = lines.standardised(), gram.scaling.from_user(solution.coef.T)
+    l1, l2 = lines.strengths(gram.scaling)
+    residuals = rows.y - rows.offset - standard.T @ rows.columns
+    loss = np.square(residuals) @ rows.share / 2
+    return solution._replace(objective=loss + penalty(standard.T, l1[:, 0], l2[:, 0]))
 
 
 def exactly(gram: Gram) -> Solution | None:
@@ -104,19 +120,17 @@ def _walk(
     return path, np.maximum(loss, 0) / 2 + alphas * penalty(path, l1, l2)
 
 
-def _together(gram: Gram, least: float, greatest: float) -> Callable[[], Solution]:
+def _together(gram: Gram, least: float, greatest: float, run: Callable[..., Any]) -> Callable[[], Solution]:
     lines, size = gram.lines, gram.lines.alphas.size
     given = (gram.matrix, least, greatest), gram.moments, gram.squares
     l1, l2 = (term[gram.places] for term in lines.strengths(gram.scaling))
     width, tiles = min(-(-size // 8) * 8, MAX_TILE), []
     for first in range(0, size, width):
         own = np.unravel_index(members_from(first, width, size), lines.alphas.shape)
-        with jax.default_matmul_precision("default"):  # see `linalg.products`
-            tiles.append(_descend(*given, l1, l2, *own[:2], lines.alphas[own], lines.tol))
+        tiles.append(run(_descend, *given, l1, l2, *own[:2], lines.alphas[own], lines.tol))
     return lambda: gram.solution(*(np.concatenate(parts, -1)[..., :size] for parts in zip(*tiles, strict=True)))
 
 
-@jax.jit
 def _descend(
     curve: tuple[Array, ...], moments: Array, squares: Array, l1: Array, l2: Array, *members: Array
 ) -> tuple[Array, ...]:

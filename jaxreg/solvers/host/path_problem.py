@@ -18,13 +18,6 @@ def penalty(coef: np.ndarray, l1: np.ndarray, l2: np.ndarray) -> np.ndarray:
     return abs(coef) @ l1 + np.square(coef) @ l2 / 2
 
 
-def is_open(problem: Problem) -> bool:
-    """Whether short cuts may be tried. Of bounds, they take only those on a sign."""
-    on_host = isinstance(problem.start, np.ndarray) and problem.dtype == np.float64
-    signs = (((bound == 0) | np.isinf(bound)).all() for bound in problem.bounds or ())
-    return on_host and problem.automatic and problem.groups is None and all(signs)
-
-
 class PathProblem(NamedTuple):
     """Fits with the same weights: of each response, under each mix of the penalty's terms, at each strength."""
 

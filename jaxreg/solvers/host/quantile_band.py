@@ -22,7 +22,7 @@ MAX_ROUNDS = 3
 FAR = 1e3  # times the band's width
 
 
-def solve_in_a_band(lines: PathProblem, solve: Callable[[Problem], Solution]) -> Solution | None:
+def solve(lines: PathProblem, smaller: Callable[[Problem], Solution]) -> Solution | None:
     problem = lines.problem
     assert isinstance(problem.family, Quantile)
     tau, n = problem.family.tau[0], int(np.count_nonzero(problem.weights))
@@ -47,7 +47,7 @@ def solve_in_a_band(lines: PathProblem, solve: Callable[[Problem], Solution]) ->
             intercept=False,
             automatic=False,  # which rules out a band within the band
         )
-        found = solve(few)
+        found = smaller(few)
         return None if found.status[0] or found.null_vector.any() else (basis @ found.coef[0], found.n_steps)
 
     level = np.quantile(y[sample], tau) * problem.intercept

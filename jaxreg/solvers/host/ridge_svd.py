@@ -3,29 +3,17 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.array_api import xp
 from jaxreg.arrays import Array, members_from
 from jaxreg.backend import CACHED_CELLS
 from jaxreg.linalg.conjugate import solve_symmetric
 from jaxreg.linalg.products import matmul
 from jaxreg.solvers.host.path_problem import PathProblem, Standard
-from jaxreg.solvers.problem import Problem, Solution
+from jaxreg.solvers.problem import Solution
 
 MAX_STEPS = 100
-
-
-def is_uniform(problem: Problem) -> bool:
-    """Whether the penalty is one ridge term, which spares no column."""
-    l2 = problem.l2
-    return (
-        problem.l1 is None
-        and l2 is not None
-        and len(l2) == 1
-        and bool(l2[0, problem.intercept : problem.n_columns].all())
-    )
 
 
 class Spectrum(NamedTuple):
@@ -71,7 +59,9 @@ class Spectrum(NamedTuple):
     def resolves(self, alphas: np.ndarray) -> np.ndarray:
         return (alphas > 1e-13 * self.singular.max(initial=0) ** 2) & np.isfinite(self.unit).all()
 
-    def leave_one_out(self, advance: Callable[[int], object], *, rescale: bool = True) -> np.ndarray:
+    def leave_one_out(
+        self, run: Callable[..., Array], advance: Callable[[int], object], *, rescale: bool = True
+    ) -> np.ndarray:
         """The residuals (n, B, L) of the rows that count, each under the fit without it.
 
         Its absence changes the total weight, and so the penalty, unless that is not to `rescale`. With
@@ -91,15 +81,14 @@ class Spectrum(NamedTuple):
             if problem.standardize:  # of each column's variance
                 portions = removed[block] * np.square(self.rows.columns[:, block][self.places])
                 portions = np.sqrt(np.where(portions < 1 - 1e-6, portions, np.nan))
-            shared = jax.device_put((singular**2, self.right, places[block].T, removed[block], kept[block], portions))
+            shared = (singular**2, self.right, places[block].T, removed[block], kept[block], portions)
             for response, alphas in enumerate(self.lines.alphas[:, 0]):
-                own = _residuals(*shared, along[response], self.y[response, block], np.array(alphas))
+                own = run(_residuals, *shared, along[response], self.y[response, block], np.array(alphas))
                 residuals[block, response] = np.asarray(own).T * (removed / share)[block, None]
             advance(min(width, len(share) - begin) * self.lines.alphas.size)
         return residuals
 
 
-@jax.jit
 def _residuals(
     squares: Array, right: Array, rows: Array, removed: Array, kept: Array, portions: Array | None, *own: Array
 ) -> Array:
@@ -124,4 +113,4 @@ def _residuals(
         solved = solve_symmetric(correction, portions * matmul(right.T, coef), lambda vector: vector, MAX_STEPS)
         return residual - alpha * gain * (portions * matmul(right.T, image) * solved).sum(0)
 
-    return jax.lax.map(at, jnp.asarray(alphas))
+    return xp.map(at, xp.asarray(alphas))

@@ -13,7 +13,6 @@ from jaxreg.array_api import xp
 from jaxreg.arrays import Array, pytree
 from jaxreg.design import HeldDesign
 from jaxreg.models.families.base import ANY, Family
-from jaxreg.models.families.robust import Quantile
 from jaxreg.models.links import Function
 from jaxreg.solvers.methods.interior_point import solve_by_interior_point
 from jaxreg.solvers.methods.newton import Limits, Outcome, Point, Proposal, Verdict, minimise
@@ -21,26 +20,11 @@ from jaxreg.solvers.methods.newton_step import Inverse, NewtonStepper
 from jaxreg.solvers.objective.datafit import Datafit
 from jaxreg.solvers.objective.null_model import NullModel
 from jaxreg.solvers.objective.penalised import Objective
-from jaxreg.solvers.problem import Problem
+from jaxreg.solvers.plan import band_size
 
 MAX_SMOOTHING_STEPS = 40
 FAR_CURVATURE = 0.3  # as a share of a row's weight in IRLS
 NEAR_ENOUGH = 0.2  # a step that moves the fit by this share of the band's half-width ends the smoothing
-
-
-def band_size(n: int, k: int) -> float:
-    """How many rows the smoothed loss should have on its curved part. Fewer would slow Newton's method."""
-    return max(6 * k, math.sqrt(n * k) / 2)
-
-
-def shortlist_size(problem: Problem) -> int | None:
-    """How many rows to keep, or None if to keep them all is as fast.
-
-    A row's rank moves by about `sqrt(k * band / 3)` from the smoothed fit to the exact one.
-    """
-    n, k = problem.n_rows, problem.n_coef
-    size = 16 * math.ceil(7.5 * math.sqrt(k * band_size(n, k) / 3) / 16)
-    return size if isinstance(problem.family, Quantile) and problem.l1 is None and 3 * size <= n else None
 
 
 def solve_by_shortlist(

@@ -1,0 +1,3 @@
+"""Design matrices."""
+
+from jaxreg.design.dense import *
