@@ -130,6 +130,7 @@ class Batch:
             for begin in range(0, len(pending), width):
                 members = pending[members_from(begin, width, len(pending))]
                 tile = problem.replace(**jax.device_get(self.draw(members))) if self.draw else problem.select(members)
+                tile = single.resumed(tile, solution.coef[members])
                 each = [tile.select(slice(i, i + 1)) for i in range(min(width, len(pending) - begin))]
                 if executor is None:
                     executor = single.executor_of(Route.FALLBACK, each[0], len(pending))

@@ -37,6 +37,16 @@ def solve_one(problem: Problem, check: Callable[[], None] = lambda: None) -> Sol
     return _by_newton(Route.FALLBACK, problem)
 
 
+def resumed(problem: Problem, coef: np.ndarray) -> Problem:
+    """Start the fallback where the batched route stopped, which spares separated data most of their steps.
+
+    Only a convex loss is sure to end in the same place.
+    """
+    return (
+        problem.replace(start=coef.astype(problem.dtype)) if problem.family.regular and not problem.firth else problem
+    )
+
+
 def on_the_host(route: Route, problem: Problem) -> Solution | None:
     """Try one of the routes that only NumPy runs, unless an accelerator would be faster."""
     if (plan.is_large(problem) and backend.current().accelerated) or not (

@@ -7,8 +7,7 @@ from typing import Any
 
 from jax import Array, lax
 
-from jaxreg.array_api import custom_derivative, xp
-from jaxreg.arrays import namespace, special
+from jaxreg.array_api import custom_derivative, following, xp
 
 _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
 _STIRLING_SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188)
@@ -32,11 +31,22 @@ def log(x: Array) -> Array:
 
 
 def stirling_remainder(x: Any) -> Any:
-    """`log(x!) - (x + 1 / 2) * log(x) + x - log(2 pi) / 2` for `x > 0`, in NumPy or JAX. Large terms never cancel."""
-    xp = namespace(x)
-    small, reciprocal = xp.where(x < 15, x, 1), 1 / xp.where(x < 15, 15, x)
-    exact = special(xp).gammaln(small + 1) - (small + 0.5) * xp.log(small) + small - math.log(2 * math.pi) / 2
-    return xp.where(x < 15, exact, reciprocal * polynomial(_STIRLING_SERIES, reciprocal * reciprocal))
+    """Return `log(x!) - (x + 1 / 2) * log(x) + x - log(2 pi) / 2` for `x > 0`. Large terms never cancel."""
+
+    def series(x: Any) -> Any:
+        return polynomial(_STIRLING_SERIES, 1 / (x * x)) / x
+
+    with following(x):
+        if xp.surely(large := xp.asarray(x >= 16)):
+            return series(x)
+        small = xp.where(large, 1, x)
+        if xp.eager:  # SciPy's gamma function takes longer to import than most fits take.
+            moved, pair = small + 16, small * (small + 17)
+            rising = math.prod(pair + j * (17 - j) for j in range(1, 9))
+            exact = series(moved) + (moved + 0.5) * xp.log(moved) - 16 - xp.log(rising)
+        else:
+            exact = lax.lgamma(small + 1) + small - math.log(2 * math.pi) / 2
+        return xp.where(large, series(xp.where(large, x, 16)), exact - (small + 0.5) * xp.log(small))
 
 
 def polynomial(coefficients: Sequence[Any], x: Array) -> Array:

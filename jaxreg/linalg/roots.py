@@ -68,3 +68,11 @@ def _correction(gram: Array) -> Array:
 
 
 _correction.defjvps(lambda tangent, root, gram: -dot(root, dot(root.mT, dot(tangent, root))) / 2)
+
+
+def root(values: Array) -> Array:
+    """With a finite gradient at 0."""
+    xp = namespace(values)
+    if xp is np:
+        return np.sqrt(np.maximum(values, 0))
+    return xp.where(values > 0, xp.sqrt(xp.where(values > 0, values, 1)), 0)

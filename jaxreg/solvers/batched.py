@@ -6,15 +6,14 @@ Whatever is out of the ordinary, from a NaN to a collinear column, comes back as
 import dataclasses
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxreg.array_api import xp
 from jaxreg.arrays import Array
+from jaxreg.design.scaling import by_class
 from jaxreg.linalg.products import generic_vector, matmul
 from jaxreg.models.families.base import ANY
 from jaxreg.solvers import plan
-from jaxreg.solvers.geometry.basis import by_class
 from jaxreg.solvers.minimiser import minimise_tile
 from jaxreg.solvers.objective.datafit import Datafit
 from jaxreg.solvers.objective.loading import load_datafit
@@ -82,7 +81,8 @@ def solve_batched(problem: Problem, frame: Preconditioned | None) -> Solution:
     solution = Solution(
         coef.T, outcome.objective, status, outcome.n_steps, null_vector.T, xp.zeros_like(coef.T), outcome.nuisance
     )
-    return jax.tree.map(lambda part: xp.broadcast_to(part, (problem.size, *part.shape[1:])), solution)
+    size = problem.size
+    return Solution(*(part if part is None else xp.broadcast_to(part, (size, *part.shape[1:])) for part in solution))
 
 
 def _own_columns(problem: Problem, frame: Preconditioned, rows: Datafit) -> _Columns:

@@ -4,9 +4,9 @@ from jax import Array
 
 from jaxreg.array_api import xp
 from jaxreg.design import SharedDesign
+from jaxreg.design.scaling import by_class, column_stats
 from jaxreg.models.families.base import ANY
 from jaxreg.solvers import plan
-from jaxreg.solvers.geometry.basis import by_class, standardise_exactly
 from jaxreg.solvers.geometry.rank import NullSpace
 from jaxreg.solvers.objective.datafit import Datafit
 from jaxreg.solvers.objective.loading import load_datafit
@@ -36,7 +36,7 @@ def solve_by_fallback(problem: Problem) -> Solution:
 
 def _solve(problem: Problem, design: Array, rows: Datafit) -> Solution:
     rows, response = summarise(rows, rows.weights, problem.intercept, 1)
-    scaling = standardise_exactly(design, rows.weights, problem.intercept)
+    scaling = column_stats(design, rows.weights, problem.intercept)
     free = unpenalised(problem, *standard_penalties(problem, scaling, scaling.spread))
     rounds = Rounds(problem, design, rows, _off_the_edge(problem, response), scaling, free)
     end = rounds.run()

@@ -14,8 +14,8 @@ from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import solve_triangular
 
 from jaxreg.arrays import Array
+from jaxreg.design.scaling import Scaling
 from jaxreg.linalg.products import matmul
-from jaxreg.solvers.geometry.basis import Scaling
 from jaxreg.solvers.geometry.whitening import factorise
 from jaxreg.solvers.problem import Problem
 

@@ -4,7 +4,7 @@ import dataclasses
 
 from jaxreg.array_api import xp
 from jaxreg.arrays import Array
-from jaxreg.design import LongDesign
+from jaxreg.design import StandardisedDesign
 from jaxreg.linalg.inverse import diagonal, identity_like, invert
 from jaxreg.linalg.products import apply, matmul
 from jaxreg.models.families.classical import Gaussian
@@ -32,6 +32,8 @@ def minimise_tile(
     """Only the `ordinary` members (B,) are tried. `free` (k, B) marks the unpenalised columns that hold any data."""
     problem, rows = objective.problem, objective.rows
     rough = None if frame.rough is None else rows.in_float32(frame.rough)
+    if xp.eager and rough is None and plan.starts_in_float32(problem) and not (problem.interior or problem.proximal):
+        rough = rows.replace()  # Passes that find slopes alone are the cheaper in float64 too.
     plain = problem.family.steady and not (problem.proximal or problem.firth)
     max_steps = xp.minimum(problem.max_steps.min(), MAX_STEADY_STEPS if plain else MAX_OTHER_STEPS)
     dtype = (rows if rough is None or problem.interior else rough).y.dtype
@@ -51,7 +53,7 @@ def minimise_tile(
     if problem.interior:
         return solve_by_interior_point(objective, start, response, limits)
 
-    if isinstance(rows.design, LongDesign):
+    if isinstance(rows.design, StandardisedDesign):
         return _after_a_preview(objective, frame, start, response, limits)
 
     outcome = minimise(objective, _stepper(objective, frame, rough or rows, response), start, response, limits, rough)
@@ -83,7 +85,8 @@ def _after_a_preview(
         tol = xp.where(whole, limits.tol, 1e-2)
         max_steps = xp.where(whole, limits.max_steps, PREVIEW_STEPS)
         stepper = _stepper(own, frame, rows, response)
-        return minimise(own, stepper, start, response, Limits(tol, max_steps, limits.max_condition))
+        slopes_only = rows.replace() if xp.eager and problem.family.tame else None
+        return minimise(own, stepper, start, response, Limits(tol, max_steps, limits.max_condition), slopes_only)
 
     def turn(index: Array, last: Outcome) -> Outcome:
         return fit(index == 1, xp.where(last.converged[None], last.coef, start))

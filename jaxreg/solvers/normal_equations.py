@@ -2,15 +2,16 @@
 
 import numpy as np
 
+from jaxreg.array_api import on_numpy
 from jaxreg.arrays import Array, namespace
+from jaxreg.linalg.inverse import inverse_factor
 from jaxreg.linalg.products import generic_vector
-from jaxreg.linalg.roots import held, kept_orthonormal
+from jaxreg.linalg.roots import held, kept_orthonormal, root
 from jaxreg.solvers.geometry.whitening import factorise
 from jaxreg.solvers.problem import Solution, Status
-from jaxreg.solvers.weighted_design import WeightedDesign, root
+from jaxreg.solvers.weighted_design import WeightedDesign
 
 MAX_PAIR_CELLS = 2**20
-MAX_ELIMINATED = 24
 
 
 def orthonormal(columns: Array, weights: Array, magnitude: Array, max_rank: int | None = None) -> tuple[Array, Array]:
@@ -51,23 +52,10 @@ def by_gram(columns: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.nd
 
 
 def _inverse_root(gram: np.ndarray) -> np.ndarray:
-    """The transposed inverse of Cholesky's factor; NaN if there is none. NumPy's own would fail the whole stack."""
-    if gram.size > gram.shape[-1] ** 2 and gram.shape[-1] <= MAX_ELIMINATED:
-        work = np.ascontiguousarray(gram.T)
-        for j in range(len(work)):  # left of the pivot, the identity's columns take over from the finished ones
-            unit, ratios = work[j, j] ** -0.5, work[j + 1 :, j] / work[j, j]
-            work[j, j], work[j + 1 :, j] = 1, 0
-            work[j + 1 :] -= ratios[:, None] * work[j]
-            work[j, : j + 1] *= unit
-            work[j, j + 1 :] = 0
-        return np.ascontiguousarray(work.T)
-    from scipy.linalg import lapack  # slow to import
-
-    def invert(own: np.ndarray) -> np.ndarray:
-        factor, failed = lapack.dpotrf(own)
-        return np.full_like(own, np.nan) if failed else lapack.dtrtri(factor)[0]
-
-    return np.array([invert(own) for own in gram.reshape(-1, *gram.shape[-2:])], gram.dtype).reshape(gram.shape)
+    """Return the transposed inverse of each matrix's Cholesky factor, or NaN if it has none."""
+    with on_numpy():
+        members_last = np.ascontiguousarray(gram.reshape(-1, *gram.shape[-2:]).T)
+        return np.ascontiguousarray(inverse_factor(members_last).T).reshape(gram.shape)
 
 
 def least_squares(sample: WeightedDesign) -> tuple[Solution, np.ndarray, np.ndarray]:

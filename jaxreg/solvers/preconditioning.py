@@ -4,18 +4,17 @@ from typing import NamedTuple
 
 from jaxreg.array_api import xp
 from jaxreg.arrays import Array
-from jaxreg.design import Design, LongDesign, OwnDesigns, SharedDesign
+from jaxreg.design import Design, OwnDesigns, SharedDesign, StandardisedDesign
+from jaxreg.design.scaling import (
+    Scaling,
+    column_stats,
+    for_each_class,
+    standardise,
+)
 from jaxreg.linalg.products import matmul
 from jaxreg.models.families.evaluation import evaluate
 from jaxreg.solvers import plan
 from jaxreg.solvers.aliases import Aliases
-from jaxreg.solvers.geometry.basis import (
-    Scaling,
-    for_each_class,
-    standardise,
-    standardise_exactly,
-    standardise_in_blocks,
-)
 from jaxreg.solvers.objective.penalised import standard_penalties
 from jaxreg.solvers.problem import Problem
 
@@ -51,15 +50,13 @@ def own_frame(problem: Problem) -> Preconditioned:
     """Each member's design, standardised by its own weights."""
     share = problem.weights / problem.weights.sum(1, keepdims=True)
     if plan.is_read_in_blocks(problem):
-        scaling, reach = standardise_in_blocks(problem.X[0], share.T, problem.intercept)
-        design = LongDesign(problem.X[0], scaling.centre.T, xp.where(scaling.constant, 0, 1 / scaling.scale).T)
-        return Preconditioned(scaling, share.T, design, None, xp.linalg.norm(reach, axis=0))
-    columns = problem.replace(X=xp.where(share[..., None] == 0, 0, problem.X)).design()
-    scaling, columns = standardise(columns, share, problem.intercept)
-    copy = OwnDesigns(columns.astype(xp.float32))
-    row_length = copy.row_lengths().max(1).astype(columns.dtype)
-    rough = copy.with_pairs() if plan.starts_in_float32(problem, alone=problem.size == 1) else None
-    return Preconditioned(scaling, share, OwnDesigns(columns), rough, row_length)
+        design, scaling, row_length = StandardisedDesign.of(problem.X[0], share.T, problem.intercept)
+        return Preconditioned(scaling, share.T, design, None, row_length)
+    columns, scaling = standardise(problem.expanded(), share, problem.intercept)
+    design = OwnDesigns(columns)
+    rough = OwnDesigns(columns.astype(xp.float32)) if plan.starts_in_float32(problem, alone=problem.size == 1) else None
+    row_length = (rough or design).row_lengths().max(1).astype(columns.dtype)
+    return Preconditioned(scaling, share, design, rough and rough.with_pairs(), row_length)
 
 
 def shared_frame(problem: Problem, pooled: Array, aliases: Aliases | None = None) -> Preconditioned:
@@ -70,7 +67,7 @@ def shared_frame(problem: Problem, pooled: Array, aliases: Aliases | None = None
     rows = problem.design()[0].T
     share = xp.where(xp.isfinite(rows).all(1, keepdims=True), pooled, 0)
     share = share / share.sum()
-    scaling = standardise_exactly(rows, share, problem.intercept)
+    scaling = column_stats(rows, share, problem.intercept)
 
     # Beyond the pooled rows, a column may not be constant or aliased after all, or may be enormous.
     odd = scaling.constant.T & (rows != rows[xp.argmax(share)][None])

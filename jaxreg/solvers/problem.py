@@ -8,9 +8,9 @@ import jax
 
 from jaxreg.array_api import xp
 from jaxreg.arrays import Array, namespace, pytree, replaced, static
+from jaxreg.design.scaling import repeat_for_classes
 from jaxreg.models.families.base import Family
 from jaxreg.models.features import Polynomial
-from jaxreg.solvers.geometry.basis import repeat_for_classes
 
 
 class Status(enum.IntEnum):
@@ -70,7 +70,7 @@ class Problem:
 
     @property
     def size(self) -> int:
-        return max(leaf.shape[0] for leaf in jax.tree.leaves(self))
+        return max(map(len, jax.tree_util.tree_leaves(self)))
 
     @property
     def n_rows(self) -> int:
@@ -106,10 +106,14 @@ class Problem:
         """From a value for each column of the design, (k, B), to one for each coefficient."""
         return repeat_for_classes(values, self.n_coef)
 
+    def expanded(self) -> Array:
+        """Return the features (B, n, k), without the intercept's column."""
+        X = self.X if self.origin is None else self.X - self.origin[:, None]
+        return X if self.features is None else self.features.expand(X)
+
     def design(self) -> Array:
         """The features, after a column of ones if there is an intercept, transposed: (B, k, n)."""
-        X = self.X if self.origin is None else self.X - self.origin[:, None]
-        columns = (X if self.features is None else self.features.expand(X)).mT
+        columns = self.expanded().mT
         ones = namespace(columns).ones((len(columns), int(self.intercept), self.n_rows), columns.dtype)
         return namespace(columns).concatenate([ones, columns], axis=1)
 

@@ -12,10 +12,10 @@ from jax import Array
 
 from jaxreg.array_api import xp
 from jaxreg.design import SharedDesign
+from jaxreg.design.scaling import Scaling, column_stats, for_each_class
 from jaxreg.linalg.products import matmul
 from jaxreg.models.families.base import ANY
 from jaxreg.solvers import plan
-from jaxreg.solvers.geometry.basis import Scaling, for_each_class, standardise_exactly
 from jaxreg.solvers.geometry.whitening import Whitening, whiten, whiten_wide
 from jaxreg.solvers.methods.gradient_descent import descend
 from jaxreg.solvers.methods.interior_point import solve_by_interior_point
@@ -197,7 +197,7 @@ class Rounds(NamedTuple):
         level = xp.where(xp.isfinite(working.sum()) & (working.sum() > 0), working.sum(), 1)
         share = working / level + xp.finfo(level.dtype).eps ** 3 * rows.weights
         share = xp.where(last.n_steps == 0, rows.weights, share)
-        return standardise_exactly(self.design, share, self.problem.intercept), share, level
+        return column_stats(self.design, share, self.problem.intercept), share, level
 
     def _proximal_steps(self, last: Round, limits: Limits) -> tuple[Scaling, Objective, Outcome]:
         """An L1 term must stay separable, so these columns are only standardised."""

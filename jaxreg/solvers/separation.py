@@ -10,10 +10,10 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxreg.array_api import xp
+from jaxreg.design.scaling import column_stats, repeat_for_classes
 from jaxreg.linalg.products import einsum, matmul
 from jaxreg.models.families.evaluation import evaluate
 from jaxreg.models.families.multinomial import indicators
-from jaxreg.solvers.geometry.basis import repeat_for_classes, standardise_exactly
 from jaxreg.solvers.geometry.rank import NullSpace
 from jaxreg.solvers.objective.datafit import Datafit
 from jaxreg.solvers.objective.multinomial import MultinomialDatafit
@@ -78,7 +78,7 @@ class _ClassMargins(NamedTuple):
 
     def project(self, witness: Array, rest: Array, free: Array) -> Array:
         share = _equal_shares(rest.any(0), witness)
-        scaling = standardise_exactly(self.design, share, self.intercept)
+        scaling = column_stats(self.design, share, self.intercept)
         columns = xp.where(share > 0, scaling.rows(self.design), 0)
 
         def factor(pair: Array) -> Array:

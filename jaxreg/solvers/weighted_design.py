@@ -7,11 +7,8 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, masked, namespace
-from jaxreg.linalg.products import dot, einsum
-from jaxreg.solvers.geometry.basis import Scaling, scaling_of
+from jaxreg.design.scaling import Scaling, standardise
 from jaxreg.solvers.problem import Problem
-
-BLOCK_CELLS = 2**15
 
 
 class WeightedDesign(NamedTuple):
@@ -41,9 +38,9 @@ class WeightedDesign(NamedTuple):
                 places = xp.flatnonzero(weights)[None]
             weights = _rows(weights, places)
             X, y, offset = (_rows(part, xp.where(weights == 0, places[:, :1], places)) for part in (X, y, offset))
-        X = X if problem.origin is None else X - problem.origin[:, None]
-        features = X if problem.features is None else problem.features.expand(X)
-        columns, scaling = standard_columns(features, weights / weights.sum(1, keepdims=True), problem.intercept)
+        columns, scaling = standardise(
+            problem.replace(X=X).expanded(), weights / weights.sum(1, keepdims=True), problem.intercept
+        )
         counts = weights if repeats else (weights > 0).astype(weights.dtype)
         parts = (places, columns.mT, y, weights, counts, counts.sum(1), offset)
         places, columns, y, weights, counts, size, offset = parts if tile else (part[0] for part in parts)
@@ -86,42 +83,3 @@ def _rows(part: Array, places: Array) -> Array:
     members, n = part.shape[:2]
     flat = places + n * namespace(places).arange(members)[:, None]
     return part.reshape(members * n, *part.shape[2:]).take(flat, axis=0)
-
-
-def standard_columns(features: Array, share: Array, intercept: bool) -> tuple[Array, Scaling]:
-    """The transposed design (B, k, n). NumPy works in place, since new memory costs it more than the arithmetic."""
-    xp = namespace(features)
-    first = int(intercept)
-    members = max(len(features), len(share))
-    features = (features if len(features) == members else xp.broadcast_to(features, (members, *features.shape[1:]))).mT
-    slopes = (np.arange(first + features.shape[1])[None, :, None] >= first).astype(share.dtype)
-    anchor = xp.concatenate([xp.zeros((members, first, 1), share.dtype), features[..., :1]], axis=1)
-    if xp is np:
-        columns = np.empty((members, slopes.size, share.shape[1]), share.dtype)
-        columns[:, :first] = 1
-        step = max(BLOCK_CELLS // slopes.size, 256)  # a transposition is far faster within the cache
-        for rows in (slice(begin, begin + step) for begin in range(0, share.shape[1], step)):
-            np.subtract(features[..., rows], anchor[:, first:], out=columns[:, first:, rows])
-    else:
-        columns = xp.pad(features - anchor[:, first:], ((0, 0), (first, 0), (0, 0)), constant_values=1)
-    mean = dot(columns, share[..., None]) * slopes
-    columns -= mean
-    reach = xp.maximum(columns.max(2), -columns.min(2))[..., None]  # in units of which no square overflows
-    reach = xp.where(reach > 0, reach, 1)
-    columns *= 1 / reach
-    spread = (
-        reach * root((np.einsum if xp is np else einsum)("...kn,...kn,...n->...k", columns, columns, share))[..., None]
-    )
-    scaling = scaling_of((anchor + mean)[..., 0].T, spread[..., 0].T, intercept)
-    if not intercept:
-        columns += (anchor + mean) / reach
-    columns *= xp.where(scaling.constant, 0, reach[..., 0].T / scaling.scale).T[..., None]
-    return columns, scaling
-
-
-def root(values: Array) -> Array:
-    """With a finite gradient at 0."""
-    xp = namespace(values)
-    if xp is np:
-        return np.sqrt(np.maximum(values, 0))
-    return xp.where(values > 0, xp.sqrt(xp.where(values > 0, values, 1)), 0)

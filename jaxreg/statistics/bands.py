@@ -14,8 +14,8 @@ from jaxreg.inputs.data import read_new
 from jaxreg.inputs.labels import is_classifier
 from jaxreg.inputs.mode import Mode
 from jaxreg.inputs.values import FORGOTTEN_WEIGHTS
+from jaxreg.linalg.roots import root
 from jaxreg.models.families.base import GLM
-from jaxreg.solvers.weighted_design import root
 
 if TYPE_CHECKING:
     from jaxreg.statistics.inference import Inference

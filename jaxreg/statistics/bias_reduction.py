@@ -15,9 +15,8 @@ from jax import lax
 
 from jaxreg.arrays import Array, is_traced, namespace, special
 from jaxreg.linalg.products import dot
-from jaxreg.linalg.roots import held
+from jaxreg.linalg.roots import held, root
 from jaxreg.linalg.segments import Padded, Part, Segments, each_matrix, squares
-from jaxreg.solvers.weighted_design import root
 
 DIGITS = 12  # of the inverse square root
 TRACED_NODES = 24  # which give eight digits at a condition number of 1e10

@@ -6,11 +6,10 @@ import numpy as np
 from jaxreg.arrays import Array, is_traced, namespace, pytree, static
 from jaxreg.distributions import tail
 from jaxreg.linalg.products import dot
-from jaxreg.linalg.roots import held, kept_orthonormal
+from jaxreg.linalg.roots import held, kept_orthonormal, root
 from jaxreg.models.families.base import GLM
 from jaxreg.models.families.classical import Binomial, Gaussian, Poisson
 from jaxreg.solvers.normal_equations import orthonormal
-from jaxreg.solvers.weighted_design import root
 from jaxreg.statistics.linearised import Linearised
 
 LEVEL = 0.05

@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, with_rank
 from jaxreg.linalg.products import einsum
-from jaxreg.linalg.roots import held, positive_part
+from jaxreg.linalg.roots import held, positive_part, root
 from jaxreg.linalg.segments import Segments, squares
 from jaxreg.models.families.base import GLM
-from jaxreg.solvers.weighted_design import WeightedDesign, root
+from jaxreg.solvers.weighted_design import WeightedDesign
 from jaxreg.statistics.bias_reduction import adjusted_columns, unseen_directions
 from jaxreg.statistics.linearised import Linearised, class_contrasts
 from jaxreg.statistics.satterthwaite import ByCluster, Middle, Moments, folds

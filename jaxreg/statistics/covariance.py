@@ -9,11 +9,10 @@ from jaxreg.arrays import Array, is_traced, namespace
 from jaxreg.inputs.frames import ways_of
 from jaxreg.inputs.keys import read_codes
 from jaxreg.linalg.products import dot
-from jaxreg.linalg.roots import held
+from jaxreg.linalg.roots import held, root
 from jaxreg.linalg.segments import Segments, each_matrix, squares
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.robust import Quantile
-from jaxreg.solvers.weighted_design import root
 from jaxreg.statistics import clustering
 from jaxreg.statistics.autocorrelation import newey_west
 from jaxreg.statistics.bias_reduction import is_one

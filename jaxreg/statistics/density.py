@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, special
 from jaxreg.linalg.products import dot, einsum
-from jaxreg.linalg.roots import held
+from jaxreg.linalg.roots import held, root
 from jaxreg.linalg.segments import each_matrix
 from jaxreg.solvers.normal_equations import orthonormal
-from jaxreg.solvers.weighted_design import WeightedDesign, root
+from jaxreg.solvers.weighted_design import WeightedDesign
 
 N_ROUNDS, MAX_CHANGE = 4, 3  # of the bandwidths; and the factor by which one may change in a round
 KERNEL_SPREAD = 0.6  # in units of Hall and Sheather's reach; a uniform kernel's is 0.58

@@ -10,8 +10,8 @@ from jaxreg.fitting.result import Fit
 from jaxreg.guards import unguarded_methods
 from jaxreg.inputs.keys import Labels
 from jaxreg.linalg.products import einsum
+from jaxreg.linalg.roots import root
 from jaxreg.models.families.base import GLM
-from jaxreg.solvers.weighted_design import root
 from jaxreg.statistics.checks import Check, run_checks
 from jaxreg.statistics.linearised import Linearised
 from jaxreg.text import frame, table

@@ -15,14 +15,14 @@ from jaxreg.inputs.data import Data
 from jaxreg.inputs.mode import Mode
 from jaxreg.inputs.schema import Schema
 from jaxreg.linalg.products import dot, einsum
-from jaxreg.linalg.roots import held
+from jaxreg.linalg.roots import held, root
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.classical import Binomial, Poisson
 from jaxreg.models.families.robust import Huber, Quantile
 from jaxreg.solvers.normal_equations import least_squares, orthonormal
 from jaxreg.solvers.plan import is_direct
 from jaxreg.solvers.problem import Problem, Status
-from jaxreg.solvers.weighted_design import WeightedDesign, root
+from jaxreg.solvers.weighted_design import WeightedDesign
 from jaxreg.statistics.density import density
 from jaxreg.statistics.terms import Terms, terms_at
 

@@ -10,9 +10,8 @@ import numpy as np
 
 from jaxreg.arrays import Array, iterate, masked, namespace
 from jaxreg.linalg.products import dot, einsum
-from jaxreg.linalg.roots import held
+from jaxreg.linalg.roots import held, root
 from jaxreg.linalg.segments import each_matrix, in_pieces, squares
-from jaxreg.solvers.weighted_design import root
 from jaxreg.statistics.linearised import Linearised
 from jaxreg.statistics.satterthwaite import pad_rows
 

@@ -14,9 +14,9 @@ import numpy as np
 
 from jaxreg.arrays import Array, is_traced, masked, namespace
 from jaxreg.linalg.products import dot, einsum
+from jaxreg.linalg.roots import root
 from jaxreg.models.families.base import ANY
 from jaxreg.solvers.problem import Status
-from jaxreg.solvers.weighted_design import root
 from jaxreg.statistics.corrections import has_failed
 from jaxreg.statistics.linearised import Linearised
 from jaxreg.statistics.saddlepoint import Residuals, are_normal, resampled_deviate

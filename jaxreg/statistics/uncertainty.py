@@ -10,13 +10,12 @@ from jaxreg.arrays import Array, masked, namespace, with_rank
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import Data, WeightKind, are_repeats
 from jaxreg.linalg.products import dot
-from jaxreg.linalg.roots import square_root
+from jaxreg.linalg.roots import root, square_root
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.robust import Quantile
 from jaxreg.models.model import Model
 from jaxreg.models.penalties import Firth
 from jaxreg.solvers.problem import Status
-from jaxreg.solvers.weighted_design import root
 from jaxreg.statistics.covariance import Covariance, Kind
 from jaxreg.statistics.inference import Inference, about_zero
 from jaxreg.statistics.likelihood import Likelihood

@@ -194,7 +194,8 @@ class Family(abc.ABC):
 
     def along(self, axis: int) -> Self:
         """With a new axis in every number, so that they broadcast along rows there."""
-        return jax.tree.map(lambda leaf: namespace(leaf).expand_dims(leaf, axis), self)
+        numbers, kind = jax.tree_util.tree_flatten(self)
+        return kind.unflatten([namespace(leaf).expand_dims(leaf, axis) for leaf in numbers]) if numbers else self
 
     def has_valid_numbers(self) -> Any:
         """For each member. Traced numbers could not be checked when the family was made."""

@@ -12,6 +12,7 @@ import numpy as np
 from jaxreg.arrays import Array, is_traced, namespace, with_rank
 from jaxreg.fitting.result import Fit
 from jaxreg.linalg.products import dot
+from jaxreg.linalg.roots import root
 from jaxreg.linalg.segments import Segments
 from jaxreg.models.families.robust import Quantile
 from jaxreg.resampling.boot.draws import Resampler
@@ -19,7 +20,7 @@ from jaxreg.resampling.boot.schemes import ALIKE, shrinks_twice
 from jaxreg.resampling.boot.summaries import sparsity
 from jaxreg.solvers.normal_equations import orthonormal
 from jaxreg.solvers.problem import Problem
-from jaxreg.solvers.weighted_design import WeightedDesign, root
+from jaxreg.solvers.weighted_design import WeightedDesign
 from jaxreg.statistics import clustering, covariance
 from jaxreg.statistics.bias_reduction import adjusted_residuals
 from jaxreg.statistics.linearised import Linearised, are_apart, class_columns, eta_of, family_of

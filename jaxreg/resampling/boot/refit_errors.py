@@ -9,10 +9,10 @@ from jaxreg.arrays import Array, namespace, with_rank
 from jaxreg.fitting.result import Fit
 from jaxreg.linalg.inverse import invert
 from jaxreg.linalg.products import MAX_UNROLLED, dot, sum_by
+from jaxreg.linalg.roots import root
 from jaxreg.models.families.base import GLM
 from jaxreg.resampling.boot.influence import Influence, smoothed_terms
 from jaxreg.resampling.boot.schemes import ALIKE
-from jaxreg.solvers.weighted_design import root
 from jaxreg.statistics.linearised import eta_of
 
 MAX_CELLS = 2**20  # of an array that is made for many refits at a time

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxreg.array_api import xp
+from jaxreg.design.scaling import Scaling, column_stats, is_intercept
 from jaxreg.linalg.products import generic_vector, matmul
-from jaxreg.solvers.geometry.basis import Scaling, is_intercept, standardise_exactly
 from jaxreg.solvers.geometry.whitening import Whitening, whiten
 
 
@@ -19,7 +19,7 @@ class NullSpace(NamedTuple):
 
     @classmethod
     def of(cls, design: Array, share: Array, free: Array, intercept: bool) -> "NullSpace":
-        scaling = standardise_exactly(design, share, intercept)
+        scaling = column_stats(design, share, intercept)
         columns = xp.where((share > 0) & free.T, scaling.rows(design), 0)
         return cls(scaling, whiten(columns, share, scaling), free)
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from jaxreg.array_api import xp
 from jaxreg.arrays import Array, namespace
+from jaxreg.design.scaling import Scaling
 from jaxreg.linalg.products import matmul
-from jaxreg.solvers.geometry.basis import Scaling
 
 
 class Whitening(NamedTuple):

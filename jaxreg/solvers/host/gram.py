@@ -6,8 +6,8 @@ import numpy as np
 
 from jaxreg.arrays import Array, rows_at
 from jaxreg.backend import CACHED_CELLS
+from jaxreg.design.scaling import Scaling, scaling_of
 from jaxreg.linalg.blocks import sum_over_rows
-from jaxreg.solvers.geometry.basis import Scaling, scaling_of
 from jaxreg.solvers.host.path_problem import PathProblem
 from jaxreg.solvers.problem import Problem, Solution
 

@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxreg.design.scaling import Scaling, standardise
 from jaxreg.linalg.products import generic_vector
-from jaxreg.solvers.geometry.basis import Scaling
 from jaxreg.solvers.objective.penalised import standard_penalties
 from jaxreg.solvers.problem import Problem, Solution, Status
-from jaxreg.solvers.weighted_design import standard_columns
 
 EPS = np.finfo(float).eps
 
@@ -40,7 +39,7 @@ class PathProblem(NamedTuple):
             np.asarray(part if kept.all() else part.compress(kept, 1), float)
             for part in (problem.X, problem.y, problem.offset, problem.weights)
         )
-        columns, scaling = standard_columns(X, share := weights / weights.sum(), problem.intercept)
+        columns, scaling = standardise(X, share := weights / weights.sum(), problem.intercept)
         return Standard(columns[0], y, offset[0], share[0], scaling)
 
     def solution(self, scaling: Scaling, coef: np.ndarray, objective: np.ndarray, n_steps: np.ndarray) -> Solution:

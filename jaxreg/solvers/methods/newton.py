@@ -165,7 +165,8 @@ def minimise(
         def on(data: Datafit, *, valued: bool) -> tuple[Array, Array, Array | None]:
             data = data.given(nuisance).profiled(coef)
             both = data.value_and_gradient(coef) if valued else (xp.zeros_like(coef[0]), data.gradient(coef))
-            return jax.tree.map(lambda part: part.astype(dtype), (*both, data.family.nuisance))
+            found = data.family.nuisance
+            return both[0].astype(dtype), both[1].astype(dtype), None if found is None else found.astype(dtype)
 
         if rough is None or not staged:
             return on(rows, valued=rough is None)
@@ -174,7 +175,7 @@ def minimise(
     def advance(state: _State) -> _State:
         last = _Progress(*state.progress)
         running, first = last.phase == RUNNING, state.turn == 0
-        precise = xp.all(~running | (last.ready > 0)) if staged else xp.asarray(True)
+        precise = (~running | (last.ready > 0)).all() if staged else xp.asarray(True)
 
         coef = state.coef + state.step
         standard = objective.standard(coef)
@@ -192,7 +193,7 @@ def minimise(
         accepted = running & xp.isfinite(bend + value) & (better | first)
 
         point = Point(coef, standard, gradient, state.step, change, accepted, first, nuisance)
-        model = xp.cond(xp.any(accepted & (last.stale > 0)), stepper.build, lambda same, _: same, state.model, point)
+        model = xp.cond((accepted & (last.stale > 0)).any(), stepper.build, lambda same, _: same, state.model, point)
         step, predicted_bend, model = stepper.propose(model, point)
         stride, rounding = objective.measure(coef + step, step, response)
         shift = objective.shift(coef, step, response)
@@ -205,13 +206,16 @@ def minimise(
         decrease = -(gradient * step).sum(0) - objective.penalty_change(standard, objective.standard(step))
         decrease = decrease + objective.ridge_bend(step) / 2
 
-        amplification = objective.amplification * verdict.amplification
-        at_floor = (stride <= 4 * eps * amplification * rounding) & (verdict.error <= 20 * size)
-        if searching:  # A light row may still be on its way, while the others hold only rounding.
-            at_floor = at_floor & ((shift <= limits.tol) | ((rate > 0.5) & ~first))
-        # The objective is extrapolated over the last step, which must therefore gain only a small share of it.
-        slight = (decrease <= 1e-4 * xp.abs(value)) | (size < eps**0.75) | (not valued)
-        converged = precise & (shift <= verdict.trust) & (((verdict.error <= limits.tol / 2) & slight) | at_floor)
+        converged = precise & (shift <= verdict.trust)
+        if not xp.surely(~converged):
+            amplification = objective.amplification * verdict.amplification
+            at_floor = (stride <= 4 * eps * amplification * rounding) & (verdict.error <= 20 * size)
+            if searching:  # A light row may still be on its way, while the others hold only rounding.
+                at_floor = at_floor & ((shift <= limits.tol) | ((rate > 0.5) & ~first))
+            # The objective is extrapolated over the last step, which must therefore gain only a small share of it.
+            slight = (decrease <= 1e-4 * xp.abs(value)) | (size < eps**0.75) | (not valued)
+            converged = converged & (((verdict.error <= limits.tol / 2) & slight) | at_floor)
+            value = xp.where(converged, xp.maximum(value - decrease + predicted_bend / 2, xp.minimum(value, 0)), value)
         sound = xp.isfinite(size) & (verdict.condition <= limits.max_condition)
         if not staged:
             ready = size <= 10 * limits.tol
@@ -221,13 +225,16 @@ def minimise(
         moved = _Progress(
             phase=xp.where(sound, converged.astype(dtype) * CONVERGED, STOPPED),
             n_steps=last.n_steps + 1,
-            value=xp.where(converged, xp.maximum(value - decrease + predicted_bend / 2, xp.minimum(value, 0)), value),
+            value=value,
             decrease=decrease,
             size=size,
             ready=ready,
             stale=verdict.stale,
             condition=verdict.condition,
         )
+
+        if xp.surely(accepted):
+            return _State(coef, step, gradient, nuisance, _pack(moved, dtype), model, state.turn + 1)
 
         # A refused step shrinks to where the slope would vanish if it changed linearly.
         shrink = last.decrease / (xp.maximum(bend, 2 * (rise + last.decrease)) if by_value else bend)
@@ -252,7 +259,7 @@ def minimise(
         )
 
     def unfinished(state: _State) -> Array:
-        return xp.any(_Progress(*state.progress).phase == RUNNING) & (state.turn < limits.max_steps)
+        return (state.progress[0] == RUNNING).any() & (state.turn < limits.max_steps)
 
     zero, nothing = xp.zeros(start.shape[1], dtype), xp.zeros_like(start)
     model, unbuilt = stepper.first_model(start)
@@ -268,4 +275,9 @@ def minimise(
 
 
 def _pack(progress: _Progress, dtype: Any) -> Array:
-    return xp.stack([field.astype(dtype) for field in xp.broadcast_arrays(*progress)])
+    if not xp.eager:
+        return xp.stack([field.astype(dtype) for field in xp.broadcast_arrays(*progress)])
+    packed = xp.empty((len(progress), len(progress.phase)), dtype)
+    for place, field in enumerate(progress):
+        packed[place] = field
+    return packed

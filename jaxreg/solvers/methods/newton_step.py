@@ -9,8 +9,8 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxreg.array_api import xp
+from jaxreg.design.scaling import shift_intercept
 from jaxreg.linalg.products import apply, total
-from jaxreg.solvers.geometry.basis import shift_intercept
 from jaxreg.solvers.methods.newton import SMALL_STEP, Point, Proposal, Verdict
 from jaxreg.solvers.objective.datafit import Datafit
 from jaxreg.solvers.objective.penalised import Objective
@@ -69,7 +69,8 @@ class NewtonStepper(NamedTuple):
 
         # From the null model, Newton's step gets the slopes about right, but ignores that spreading eta out
         # moves the mean. Correcting the intercept for that saves a step or two.
-        step = shift_intercept(step, xp.where(point.first, -self.reuse.skew * bend / 2, 0))
+        if not xp.surely(~point.first):
+            step = shift_intercept(step, xp.where(point.first, -self.reuse.skew * bend / 2, 0))
         length, last_length = (xp.sqrt(xp.square(each).sum(0)) for each in (step, point.step))
         seen = xp.where(model.lag < xp.inf, length / last_length / model.lag, xp.inf)
         sensitivity = xp.where(model.sensitivity < xp.inf, xp.fmax(seen, model.sensitivity / 2), seen)

@@ -1,6 +1,7 @@
 """A tile of problems as the solvers see it: in their own coordinates, with members on the last axis."""
 
 import dataclasses
+import functools
 import math
 
 import numpy as np
@@ -8,8 +9,8 @@ import numpy as np
 from jaxreg.array_api import xp
 from jaxreg.arrays import Array
 from jaxreg.design import SharedDesign
+from jaxreg.design.scaling import Scaling, is_intercept, shift_intercept
 from jaxreg.linalg.inverse import diagonal, identity_like, invert
-from jaxreg.solvers.geometry.basis import Scaling, is_intercept, shift_intercept
 from jaxreg.solvers.objective.datafit import Datafit
 from jaxreg.solvers.objective.group_lasso import GroupPenalty
 from jaxreg.solvers.objective.null_model import NullModel
@@ -37,19 +38,23 @@ class Objective:
         groups = self.problem.groups
         return Separable(l1, l2, self.bounds) if groups is None else GroupPenalty(l1, np.array(groups, np.int32))
 
+    @functools.cached_property
+    def _intercepts(self) -> Array:
+        return intercepts(self.problem)
+
     def standard(self, coef: Array) -> Array:
         return coef if self.rotation is None else self.rotation.matvec(coef)
 
     def penalty_change(self, standard: Array, move: Array) -> Array:
         """How much the penalty grows from `standard` to `standard + move`."""
         changes = [] if self.l1 is None else [self.l1 * (xp.abs(standard + move) - xp.abs(standard))]
-        if isinstance(term := self.term, GroupPenalty):
+        if self.problem.groups is not None and isinstance(term := self.term, GroupPenalty):
             changes = [term.change(standard, move)]
         changes = changes + ([] if self.l2 is None else [self.l2 * move * (standard + move / 2)])
         return sum(changes[1:], changes[0]).sum(0) if changes else xp.zeros(move.shape[1], move.dtype)
 
     def penalty(self, standard: Array) -> Array:
-        return self.penalty_change(xp.zeros_like(standard), standard)
+        return self.penalty_change(xp.zeros(standard.shape, standard.dtype), standard)
 
     def penalty_slope(self, coef: Array, step: Array) -> Array:
         """The penalty's slope along `step` at `coef`."""
@@ -116,7 +121,7 @@ class Objective:
     def scales(self, coef: Array, response: NullModel) -> tuple[Array, Array]:
         """What accuracy is relative to, mostly the largest standard coefficient; and what rounding is relative to."""
         limits = xp.finfo(coef.dtype)
-        slopes = xp.where(intercepts(self.problem), 0, self.standard(coef))
+        slopes = xp.where(self._intercepts, 0, self.standard(coef))
         reach = _largest(coef) + response.magnitude + limits.tiny / limits.eps**2
         return xp.maximum(_largest(slopes), xp.maximum(1e-3 * response.spread, limits.eps * reach)), reach
 

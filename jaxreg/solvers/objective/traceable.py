@@ -8,7 +8,7 @@ import numpy as np
 from jaxreg.array_api import xp
 from jaxreg.arrays import Array, masked
 from jaxreg.design import OwnDesigns, SharedDesign
-from jaxreg.solvers.geometry.basis import Scaling, standardise, standardise_exactly
+from jaxreg.design.scaling import Scaling, column_stats, standardise
 from jaxreg.solvers.objective.datafit import Datafit
 from jaxreg.solvers.objective.group_lasso import GroupPenalty
 from jaxreg.solvers.objective.loading import harmless_datafit
@@ -71,8 +71,8 @@ class Traceable:
         share = problem.weights / problem.weights.sum(1, keepdims=True)
         if len(columns) == 1:
             share = xp.where(self.ok[:, None] | ~self.ok.any(), share, 0).sum(0)
-            return standardise_exactly(columns[0].T, (share / share.sum())[:, None], problem.intercept)
-        scaling, _ = standardise(columns, share, problem.intercept)
+            return column_stats(columns[0].T, (share / share.sum())[:, None], problem.intercept)
+        _, scaling = standardise(columns[:, int(problem.intercept) :].mT, share, problem.intercept)
         return jax.tree.map(lambda leaf: xp.where(self.ok[None], leaf, xp.ones_like(leaf)), scaling)
 
     def _rows(self, problem: Problem, nuisance: Array | None) -> tuple[Datafit, Array]:

@@ -4,17 +4,17 @@ Coefficients come in three kinds: the user's; standard ones, for centred and sca
 and accuracy are stated; and the solver's own, which are the standard ones or a rotation that whitens the design.
 """
 
-import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
 import numpy as np
 
-from jaxreg.array_api import xp
 from jaxreg.arrays import Array, namespace, pytree, static
-from jaxreg.design import OwnDesigns
-from jaxreg.linalg.blocks import Block, count_blocks, sum_blocks
-from jaxreg.linalg.products import matmul
+from jaxreg.linalg.products import dot
+from jaxreg.linalg.roots import held, root
+
+TRANSPOSED_CELLS = 2**15  # A transposition is far faster within the cache.
 
 
 @pytree
@@ -74,6 +74,7 @@ def for_each_class(matrix: Array, n_classes: int) -> Array:
     return matrix if n_classes == 1 else namespace(matrix).kron(np.eye(n_classes, dtype=matrix.dtype), matrix)
 
 
+@functools.lru_cache(maxsize=16)
 def is_intercept(k: int, intercept: bool) -> Array:
     """A mask (k, 1)."""
     return np.arange(k)[:, None] < int(intercept)
@@ -83,59 +84,57 @@ def shift_intercept(coef: Array, shift: Array) -> Array:
     return coef + namespace(coef, shift).where(is_intercept(len(coef), True), shift[None], 0)
 
 
-def standardise(columns: Array, share: Array, intercept: bool) -> tuple[Scaling, Array]:
-    """The scaling of finite `columns` (B, k, n), by row weights `share` (B, n) that sum to 1; and the result."""
-    limits = xp.finfo(share.dtype)
+def standardise(features: Array, share: Array, intercept: bool) -> tuple[Array, Scaling]:
+    """Standardise `features` (B, n, p) by row weights `share` (B, n) that sum to 1, to a transposed design (B, k, n).
+
+    A row of weight 0 may hold anything, and becomes a copy of the heaviest. No square overflows, and no constant column
+    seems to vary. NumPy works in place on its one new array, since fresh memory costs it more than the arithmetic.
+    """
+    xp, first, (_, n, p) = namespace(features, share), int(intercept), features.shape
+    members, heaviest = max(len(features), len(share)), share.argmax(1)
     # Measured from one of its own values, a column loses nothing to a large mean, and a constant one is all zeros.
-    anchor = xp.take_along_axis(columns, xp.argmax(share, 1)[:, None, None], 2)
-    moved = columns - anchor
-    mean = OwnDesigns(moved).rmatvec(share)
-    floor = limits.tiny / limits.eps
-    squares = xp.square(moved - mean.T[..., None])
-    variance = OwnDesigns(xp.where(moved == 0, squares, xp.maximum(squares, floor))).rmatvec(share)
-    # A spread that has lost bits to underflow is NaN: for the careful path to judge.
-    spread = xp.where((variance == 0) | (variance > floor / limits.eps), xp.sqrt(variance), xp.nan)
-    scaling = scaling_of(anchor[..., 0].T + mean, spread, intercept)
+    anchor = features[np.arange(len(features)), heaviest][..., None]
+    if xp is np:
+        columns = np.empty((members, first + p, n), share.dtype)
+        columns[:, :first] = 1
+        step = max(TRANSPOSED_CELLS // (first + p), 256)
+        for rows in (slice(begin, begin + step) for begin in range(0, n, step)):
+            np.subtract(features[:, rows].mT, anchor, out=columns[:, first:, rows])
+        if not share.all():
+            np.copyto(columns[:, first:], 0, where=share[:, None] == 0)
+    else:
+        moved = xp.where(share[:, None] == 0, 0, features.mT - anchor)
+        columns = xp.pad(moved, ((0, 0), (first, 0), (0, 0)), constant_values=1)
+    mean = dot(columns, share[..., None]) * (~is_intercept(first + p, intercept)[None]).astype(share.dtype)
+    columns -= mean
+    mean += xp.concatenate(
+        [xp.zeros((members, first, 1), share.dtype), xp.broadcast_to(anchor, (members, p, 1))], axis=1
+    )
+    scaling = scaling_of(mean[..., 0].T, _root_mean_square(columns, share).T, intercept)
     if not intercept:
-        return scaling, scaling.columns(columns, share[:, None] == 0)
-    centre = xp.where(is_intercept(len(mean), True), -1, mean)
-    return scaling, dataclasses.replace(scaling, centre=centre).columns(moved, share[:, None] == 0)
+        columns += mean
+    columns *= xp.where(scaling.constant, 0, 1 / scaling.scale).T[..., None]
+    return columns, scaling
 
 
-def standardise_in_blocks(X: Array, share: Array, intercept: bool) -> tuple[Scaling, Array]:
-    """The scaling of a long X (n, p) by `share` (n, 1), in one pass; and each standard column's largest value."""
-    limits, anchor = xp.finfo(X.dtype), X[xp.argmax(share)][None]
-
-    def term(block: Block) -> tuple[Array, Array, Array]:
-        weights, moved = block.once(block.of(share, 0)), block.of(X, 0) - anchor
-        moved = moved if xp.surely(weights != 0) else xp.where(weights == 0, 0, moved)
-        return matmul(weights.T, moved), matmul(weights.T, moved * moved), xp.abs(moved).max(0, keepdims=True)
-
-    def add(totals: tuple[Array, ...], own: tuple[Array, ...]) -> tuple[Array, ...]:
-        return totals[0] + own[0], totals[1] + own[1], xp.maximum(totals[2], own[2])
-
-    totals = sum_blocks(term, len(X), count_blocks(*X.shape), add=add)
-    anchor = xp.pad(anchor.T, ((int(intercept), 0), (0, 0)), constant_values=1)
-    mean, square, reach = (xp.pad(each.T, ((int(intercept), 0), (0, 0))) for each in totals)
-    variance = square - mean * mean
-    sound = (reach == 0) | (variance > xp.maximum(limits.eps**0.3 * square, limits.tiny / limits.eps**2))
-    scaling = scaling_of(anchor + mean, xp.where(sound, xp.sqrt(variance), xp.nan), intercept)
-    return scaling, (reach + xp.abs(anchor - scaling.centre)) / scaling.scale
+def column_stats(design: Array, share: Array, intercept: bool) -> Scaling:
+    """Return the scaling of one `design` (n, k), which has its column of ones, by `share` (n, 1)."""
+    return standardise(design[None, :, int(intercept) :], share.T, intercept)[1]
 
 
-def standardise_exactly(rows: Array, share: Array, intercept: bool) -> Scaling:
-    """`standardise` for `rows` (n, k) and `share` (n, 1), in which no square overflows and no constant varies."""
-    xp = namespace(rows)
-    anchor = rows[xp.argmax(share)][:, None]
-    moved = rows - anchor.T
-    moved = moved if xp is np and share.all() else xp.where(share > 0, moved, 0)
-    reach = xp.maximum(moved.max(0), -moved.min(0))[:, None]
-    moved /= xp.where(reach > 0, reach, 1).T
-    mean = matmul(moved.T, share)
-    moved -= mean.T  # in place, since new memory costs NumPy more than the arithmetic
-    moved *= moved
-    spread = xp.sqrt(matmul(moved.T, share))
-    return scaling_of(anchor + reach * mean, reach * spread, intercept)
+def _root_mean_square(columns: Array, share: Array) -> Array:
+    """Where squares would leave the range of the dtype, take them in units of each column's largest value."""
+    xp, limits = namespace(columns), np.finfo(share.dtype)
+
+    def plainly(columns: Array) -> Array:
+        return root(dot(xp.square(columns), share[..., None])[..., 0])
+
+    if xp is np and ((spread := plainly(columns)) < limits.max**0.4).all():
+        if not columns[spread < limits.tiny**0.4].any():
+            return spread
+    reach = abs(held(columns)).max(2, keepdims=True)
+    reach = xp.where(reach > limits.tiny, reach, 1)
+    return reach[..., 0] * plainly(columns / reach)
 
 
 def scaling_of(mean: Array, spread: Array, intercept: bool) -> Scaling:
