@@ -1,59 +1,54 @@
-import collections
+import contextlib
 import importlib.metadata
 import logging
 import os
 
-# Nearly all of the tests' time goes to compiling, and none of them is timed.
-flags = [
-    "--xla_backend_optimization_level=0",
-    "--xla_cpu_parallel_codegen_split_count=1",
-    os.environ.get("XLA_FLAGS", ""),
-]
-QUICK_TO_COMPILE = importlib.metadata.version("jaxlib").startswith("0.10.")
-if QUICK_TO_COMPILE:
+# JAXREG_ENGINE=xla runs every test on the compiled executor, as users get it. Otherwise nearly all of the tests' time
+# would go to optimising programs that run once.
+ENGINE = os.environ.get("JAXREG_ENGINE")
+flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
+if importlib.metadata.version("jaxlib").startswith("0.10."):
     flags.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join([*([] if ENGINE else flags), os.environ.get("XLA_FLAGS", "")])
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share any GPU
-os.environ["XLA_FLAGS"] = " ".join(flags)
 
 import jax
 import pytest
 
+import jaxreg
 from jaxreg import backend
 from jaxreg.execution import programs
 
 # Every test runs under JAX's strictest settings, in the worker threads too.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
-SOLVER_TESTS = "classifiers derivatives descent families fit_many hard_cases models penalties robust transforms"
 
-
-def pytest_collection_modifyitems(config, items):
-    """Later versions of JAX have no such flag, and compile half as fast. So by default they get a sample."""
-    if QUICK_TO_COMPILE or os.environ.get("JAXREG_EXHAUSTIVE") or config.args != ["tests"]:
-        return
-    seen, kept = collections.Counter(), []
-    for item in items:
-        name = item.path.stem.removeprefix("test_")
-        group, stride = (name, 4) if name in SOLVER_TESTS.split() else ((name, item.originalname), 2)
-        if seen[group] % stride == 0 or name == "reference":
-            kept.append(item)
-        seen[group] += 1
-    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
-    items[:] = kept
+@pytest.fixture(autouse=True)
+def executor():
+    """Earlier tests must not decide which executor runs."""
+    programs.savings.clear()
+    with jaxreg.engine(ENGINE) if ENGINE else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture
-def quick_path_only(caplog):
-    """The careful path would give the same answers, and so hide a fault in the quick one."""
+def routes(caplog):
+    """A function that lists the routes that were logged since it was last called, like "batched on NumPy"."""
     caplog.set_level(logging.DEBUG, "jaxreg")
+
+    def taken():
+        messages = [record.getMessage().split(":")[0] for record in caplog.records if record.name == "jaxreg"]
+        caplog.clear()
+        return messages
+
+    return taken
+
+
+@pytest.fixture
+def without_fallback(routes, caplog):
+    """The fallback would give the same answers, and so hide a fault in the batched route."""
     yield
     assert not [record.message for record in caplog.get_records("call") if record.message.startswith("fallback")]
-
-
-@pytest.fixture(autouse=True)
-def new_process():
-    """Earlier tests must not decide which executor runs."""
-    programs.savings.clear()
 
 
 @pytest.fixture

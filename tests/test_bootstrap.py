@@ -10,7 +10,6 @@ from support import FAMILIES, assert_same_fit, simulate
 
 import jaxreg
 from jaxreg import Model, Status, bootstrap, fit
-from jaxreg.execution import tiles
 from jaxreg.resampling import streams
 from jaxreg.resampling.boot.schemes import make_resampler
 
@@ -124,12 +123,12 @@ def test_other_failures_count_against_both_tails():
 
 
 @pytest.mark.parametrize("penalty", [jaxreg.L2(0.1), jaxreg.ElasticNet(0.02, 1.0)])
-def test_a_penalised_refit_that_loses_a_column_stays_on_the_quick_path(penalty, monkeypatch):
-    monkeypatch.setattr(tiles, "settle", lambda tile, solution, count: solution)
+def test_a_penalised_refit_that_loses_a_column_stays_on_the_batched_route(penalty, routes):
     X, y = simulate("gaussian")
     X[2:, 0], X[:-1, 3] = 0, 0
     model = Model(penalty=penalty)
     boot = bootstrap(model, X, y, n_resamples=100, key=0)
+    assert not any(route.startswith("fallback") for route in routes())
     weights = boot.resample_weights(np.arange(100))
     np.testing.assert_array_equal(
         boot.n_left_out, [0, (~weights[:, :2].any(1)).sum(), 0, 0, (weights[:, -1] == 0).sum()]

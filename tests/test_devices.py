@@ -17,7 +17,7 @@ from programs.verbs import COUNTS, POISSON, VERBS, X, world
 
 import jaxreg
 from jaxreg import Model, Status, backend
-from jaxreg.execution import threads
+from jaxreg.execution import blas
 
 PROGRAM = Path(__file__).parent / "programs" / "on_devices.py"
 
@@ -163,7 +163,7 @@ def test_blas_keeps_to_one_thread_until_its_last_caller_ends():
     def counts():
         return {pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"}
 
-    first, second = threads.lone_blas(), threads.lone_blas()
+    first, second = blas.lone_blas(), blas.lone_blas()
     with threadpoolctl.threadpool_limits(2, "blas"):
         first.__enter__()
         with second:

@@ -11,7 +11,6 @@ from support import FAMILIES, assert_same_fit, simulate
 
 import jaxreg
 from jaxreg import L1, L2, ElasticNet, Model, fit
-from jaxreg.execution import single
 
 POISSON = Model(jaxreg.Poisson())
 
@@ -118,8 +117,7 @@ def test_a_fit_prints_pickles_and_is_immutable():
 
 
 @pytest.mark.parametrize(("family", "penalty"), [("binomial", None), ("gaussian", L2(0.1)), ("multinomial", None)])
-def test_one_long_fit_is_read_in_blocks(family, penalty, monkeypatch):
-    monkeypatch.setattr(single, "_solve_carefully", None)
+def test_one_long_fit_is_read_in_blocks(family, penalty, without_fallback):
     X, y = simulate(family, n=110_001, p=10)
     X[:, 0] += 1.7e5
     X[:, 1] = np.arange(len(y)) > len(y) - 60  # which a sample of the rows misses

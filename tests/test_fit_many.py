@@ -16,7 +16,7 @@ def small_tiles(pretend):
     pretend(max_tile=16)
 
 
-@pytest.mark.usefixtures("quick_path_only")
+@pytest.mark.usefixtures("without_fallback")
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(("penalty", "own_design"), [(None, False), (None, True), (ElasticNet(0.03), False)])
 def test_responses_and_datasets(family, penalty, own_design):
@@ -34,7 +34,7 @@ def test_responses_and_datasets(family, penalty, own_design):
         np.testing.assert_allclose(fits.score(X, Y), fits.objective, rtol=1e-9)
 
 
-@pytest.mark.usefixtures("quick_path_only")
+@pytest.mark.usefixtures("without_fallback")
 @pytest.mark.parametrize(("family", "kind"), [("gaussian", L2), ("binomial", L2), ("poisson", ElasticNet)])
 def test_weights_and_penalties(family, kind):
     (X, y), rng = simulate(family), np.random.default_rng(1)
@@ -46,7 +46,7 @@ def test_weights_and_penalties(family, kind):
         assert member.objective == pytest.approx(single.objective, rel=1e-9)
 
 
-@pytest.mark.usefixtures("quick_path_only")
+@pytest.mark.usefixtures("without_fallback")
 def test_exposures_starts_and_ragged_datasets():
     (X, Y), rng = simulate("poisson", batch=(B,), own_design=True), np.random.default_rng(2)
     exposure, present = rng.uniform(0.5, 2, Y.shape), np.arange(120) < rng.integers(60, 120, (B, 1))
@@ -58,8 +58,8 @@ def test_exposures_starts_and_ragged_datasets():
     np.testing.assert_allclose(fits.score(X, Y, weights=present, exposure=exposure), fits.objective, rtol=1e-9)
 
 
-@pytest.mark.usefixtures("quick_path_only")
-def test_an_ill_conditioned_shared_design_stays_on_the_quick_path():
+@pytest.mark.usefixtures("without_fallback")
+def test_an_ill_conditioned_shared_design_stays_on_the_batched_route():
     x = np.linspace(1, 3, 120)
     Y = np.random.default_rng(3).poisson(np.exp(1 + np.sin(2 * x)), (B, 120))
     model = Model(jaxreg.Poisson(), features=jaxreg.Polynomial(7))
@@ -111,11 +111,11 @@ def test_a_batch_of_one_keeps_its_axis():
         fits[1]
 
 
-@pytest.mark.usefixtures("quick_path_only")
+@pytest.mark.usefixtures("without_fallback")
 @pytest.mark.parametrize(
     ("family", "options"), [("poisson", {}), ("gaussian", {"standardize": False}), ("gaussian", {"intercept": False})]
 )
-def test_a_collinear_shared_design_stays_on_the_quick_path(family, options):
+def test_a_collinear_shared_design_stays_on_the_batched_route(family, options):
     (X, y), rng = simulate(family, p=2), np.random.default_rng(4)
     X = np.column_stack([X, np.eye(3)[np.arange(120) % 3], X @ [2, -1], np.zeros(120)])
     model, weights = Model(FAMILIES[family], **options), rng.poisson(1, (B, 120))

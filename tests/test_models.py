@@ -46,7 +46,7 @@ def draw(name, seed, batch=()):
     return X, y, rng.integers(0, 3, N), rng.normal(0, 0.2, (N, 3) if name == "multinomial" else N)
 
 
-@pytest.mark.usefixtures("quick_path_only")
+@pytest.mark.usefixtures("without_fallback")
 @pytest.mark.parametrize(("name", "kind"), MODELS)
 def test_properties(name, kind):
     """As one test, these compile once."""

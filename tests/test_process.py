@@ -18,7 +18,7 @@ import threadpoolctl
 
 import jaxreg
 from jaxreg import Model, cancellation, machine, metrics
-from jaxreg.execution import threads
+from jaxreg.execution import blas, threads
 from jaxreg.progress import progress
 
 RNG = np.random.default_rng(0)
@@ -37,7 +37,7 @@ def blas_threads():
 @pytest.mark.parametrize("order", ["abab", "abba", "baba", "baab"])
 def test_overlapping_calls_leave_blas_as_it_was(order, in_a_block):
     """Each letter enters or leaves a call, in this thread or in another."""
-    calls, entered = {"a": threads.lone_blas(), "b": threads.lone_blas()}, set()
+    calls, entered = {"a": blas.lone_blas(), "b": blas.lone_blas()}, set()
 
     def step(name):
         calls[name].__exit__(None, None, None) if name in entered else calls[name].__enter__()
@@ -48,7 +48,7 @@ def test_overlapping_calls_leave_blas_as_it_was(order, in_a_block):
         for name in order:
             step(name) if name == "a" else other.submit(step, name).result()
         assert blas_threads() == before
-        with threads.lone_blas():
+        with blas.lone_blas():
             assert blas_threads() == {1}
 
 

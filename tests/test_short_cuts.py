@@ -11,19 +11,19 @@ from support import assert_same_fit, compilations, failure, simulate
 
 import jaxreg
 from jaxreg import L1, L2, ElasticNet, Model, Status
-from jaxreg.execution import batches, single
-from jaxreg.solvers import minimiser
-from jaxreg.solvers.host import quantile_band, row_space
+from jaxreg.solvers import plan
+from jaxreg.solvers.host import quantile_band
 
 
 @pytest.fixture
-def uncompiled(monkeypatch):
-    """A function that fits, and fails if it takes a compiled solver."""
+def uncompiled(routes):
+    """A function that fits, and fails unless one of the host's own routes settles the fit."""
 
     def fit(*arguments, **options):
-        with monkeypatch.context() as patch:
-            patch.setattr(single, "run", lambda *_: pytest.fail("no short cut was taken"))
-            return jaxreg.fit(*arguments, **options)
+        routes()
+        result = jaxreg.fit(*arguments, **options)
+        assert not any(route.startswith(("batched", "fallback")) for route in routes())
+        return result
 
     return fit
 
@@ -152,7 +152,7 @@ def test_a_few_large_members_are_solved_singly(name, monkeypatch):
     X, y = simulate(name)
     model = Model(getattr(jaxreg, name.capitalize())())
     together = jaxreg.bootstrap(model, X, y, n_resamples=5)
-    monkeypatch.setattr(batches, "MIN_LARGE_CELLS", 100)
+    monkeypatch.setattr(plan, "LARGE_CELLS", 100)
     singly = jaxreg.bootstrap(model, X, y, n_resamples=5)
     np.testing.assert_allclose(singly.fits.params, together.fits.params, rtol=1e-5, atol=1e-6)
     np.testing.assert_allclose(singly.interval(method="bca"), together.interval(method="bca"), rtol=1e-3, atol=1e-5)
@@ -160,7 +160,7 @@ def test_a_few_large_members_are_solved_singly(name, monkeypatch):
     assert fits.status.tolist() == [Status.OK, Status.INVALID_INPUT]
 
 
-def test_rare_dummies_keep_a_long_quantile_fit_on_the_quick_path(quick_path_only):
+def test_rare_dummies_keep_a_long_quantile_fit_on_the_batched_route(without_fallback):
     rng = np.random.default_rng(0)
     X = np.column_stack([rng.normal(size=(4000, 3)), np.arange(4000)[:, None] // 23 == np.arange(4)])
     fits = jaxreg.fit_many(Model(jaxreg.Quantile([0.5, 0.9, 0.97])), X, X.sum(1) + rng.standard_t(3, 4000))
@@ -170,14 +170,14 @@ def test_rare_dummies_keep_a_long_quantile_fit_on_the_quick_path(quick_path_only
 @pytest.fixture
 def bands(monkeypatch):
     """Whether each quantile fit was settled in a band, as even fairly short data now try to be."""
-    settled = []
+    settled, in_a_band = [], quantile_band.solve
 
     def spy(lines, solve):
-        settled.append((solution := quantile_band.solve_in_a_band(lines, solve)) is not None)
+        settled.append((solution := in_a_band(lines, solve)) is not None)
         return solution
 
-    monkeypatch.setattr(row_space, "MIN_LARGE_CELLS", 1000)
-    monkeypatch.setattr(row_space, "solve_in_a_band", spy)
+    monkeypatch.setattr(plan, "LARGE_CELLS", 1000)
+    monkeypatch.setattr(quantile_band, "solve", spy)
     return settled
 
 
@@ -220,7 +220,7 @@ def test_a_band_that_is_too_narrow_is_never_believed(bands, monkeypatch):
 
 
 def test_an_outlier_hides_no_row_that_has_crossed_a_shortlists_fit(monkeypatch):
-    monkeypatch.setattr(minimiser, "shortlist_size", lambda _: 12)  # too few, as chance sometimes makes it
+    monkeypatch.setattr(plan, "shortlist_size", lambda _: 12)  # too few, as chance sometimes makes it
     rng = np.random.default_rng(0)
     X, model = rng.normal(size=(17_001, 2)), Model(jaxreg.Quantile(0.5))
     for _ in range(12):
@@ -229,7 +229,7 @@ def test_an_outlier_hides_no_row_that_has_crossed_a_shortlists_fit(monkeypatch):
         np.testing.assert_allclose(gross.params, modest.params, rtol=0, atol=1e-8)
 
 
-def test_rare_dummies_stay_in_a_resamples_shortlist(quick_path_only):
+def test_rare_dummies_stay_in_a_resamples_shortlist(without_fallback):
     rng = np.random.default_rng(0)
     X = np.column_stack([rng.normal(size=(4000, 3)), rng.random((4000, 4)) < 0.008])
     weights = rng.poisson(1, (64, 4000))

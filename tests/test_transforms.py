@@ -49,9 +49,10 @@ def test_jax_data_keep_their_dtype(x64):
         fit(POISSON, jnp.asarray(X).at[2, 1].set(jnp.nan), Y[0])
 
 
+@jaxreg.engine("xla")
 def test_new_numbers_and_nearby_sizes_do_not_recompile(monkeypatch):
     chex.clear_trace_counter()
-    monkeypatch.setattr(tiles, "solve_quickly", chex.assert_max_traces(tiles.solve_quickly, n=1))
+    monkeypatch.setattr(tiles, "solve_batched", chex.assert_max_traces(tiles.solve_batched, n=1))
     for n, alpha in [(130, 0.1), (150, 1), (192, np.float32(0.3))]:
         X, y = simulate("gaussian", n=n, p=7)
         assert fit(Model(penalty=L2(alpha), solver=jaxreg.Newton(tol=1e-6 * alpha)), X, y, weights=1 + abs(y)).ok
@@ -184,11 +185,12 @@ def test_hard_members_do_not_disturb_the_gradients_of_the_others(x64):
     assert in_weights @ step == pytest.approx((eagerly(1 + step) - eagerly(1 - step)) / 2, rel=1e-5)
 
 
+@jaxreg.engine("xla")
 def test_compiled_programs_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(programs, "MAX_KEPT", 1)
     client, counts = jax.devices()[0].client, []
     for p in range(11, 17):
-        assert fit(Model(), *simulate("gaussian", p=p)).ok
+        assert fit(Model(solver=jaxreg.Newton()), *simulate("gaussian", p=p)).ok
         gc.collect()
         counts.append(len(client.live_executables()))
     assert counts[-1] <= counts[0] + 1

@@ -25,7 +25,7 @@ from verbs import COUNTS, VERBS, X
 import jaxreg
 from jaxreg.execution import batches
 
-mesh, used, attempt = jax.make_mesh((2, 2), ("host", "card")), [], batches.Batch._attempt
+mesh, used, attempt = jax.make_mesh((2, 2), ("host", "card")), [], batches.Batch.attempt
 how = {"mesh": mesh} if cluster else {}
 
 
@@ -37,7 +37,7 @@ def watched(batch, tile):
     return solution
 
 
-batches.Batch._attempt = watched
+batches.Batch.attempt = watched
 while names == "die":
     VERBS["bootstrap"](X, **how)
 
@@ -50,17 +50,17 @@ if cluster:
         return attempt(batch, tile)
 
     for name, data, stand_in in (("unlike data", X + rank, attempt), ("one fails", X, fail)):
-        batches.Batch._attempt = stand_in
+        batches.Batch.attempt = stand_in
         try:
             jaxreg.fit_many(jaxreg.Model(), data, np.tile(COUNTS[0], (301, 1)), **how)
         except (ValueError, OSError, RuntimeError) as error:
             results[name] = str(error)
-    batches.Batch._attempt = watched
+    batches.Batch.attempt = watched
     VERBS["bootstrap"](X, **how)
     results["tiles"] = len(used)
 results |= {name: VERBS[name](X, **how) for name in names.split()}
 if not cluster:
-    batches.Batch._attempt = attempt
+    batches.Batch.attempt = attempt
 
     def total(X, mesh):
         return (jaxreg.fit_many(jaxreg.Model(), X, COUNTS[:3], mesh=mesh).coef ** 2).sum()
