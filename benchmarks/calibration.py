@@ -119,15 +119,17 @@ def genes() -> None:
 
 def low() -> None:
     """Sum the discoveries of eight studies of 3 against 3, whose median mean is 12."""
-    found, tails = np.zeros((2, GENES), int), []
+    names = "jaxreg", "jaxreg's p-values, unweighted", "edgeR", "edgeR's p-values, with jaxreg's weights"
+    found, tails = np.zeros((len(names), GENES), int), []
     for seed in range(8):
         job = data.genes(6, 1, GENES, CHANGED, 4, level=2.5, seed=seed)
         tables = jaxreg.infer_many(Model(jaxreg.NegativeBinomial()), job.X, job.y, exposure=job.extra)
-        theirs = edger(job.X, job.y, job.extra)
-        found += np.array([tables.qvalues[:, -1], false_discovery_rates(theirs)]) < 0.05
-        tails.append(np.array([tables.pvalues[:, -1], theirs])[:, CHANGED:][:, job.y[CHANGED:].mean(1) >= 10])
+        ours, theirs, weights = tables.pvalues[:, -1], edger(job.X, job.y, job.extra), tables.q_weights
+        others = map(false_discovery_rates, (ours, theirs, theirs * weights.mean() / weights))
+        found += np.array([tables.qvalues[:, -1], *others]) < 0.05
+        tails.append(np.array([ours, ours, theirs, theirs])[:, CHANGED:][:, job.y[CHANGED:].mean(1) >= 10])
     heading("Library", "True", "False", "Nulls of mean 10 or more: below 0.002")
-    for name, own, nulls in zip(("jaxreg", "edgeR"), found, np.hstack(tails), strict=True):
+    for name, own, nulls in zip(names, found, np.hstack(tails), strict=True):
         row(name, own[:CHANGED].sum(), own[CHANGED:].sum(), rate(nulls, 0.002))
 
 

@@ -49,6 +49,21 @@ def lognormal_intercept(rng: Generator, n: int) -> Dataset:
     return data._replace(truth=np.exp(0.5), statistic=lambda fits: fits.intercept)
 
 
+def normal_intercept(rng: Generator, n: int) -> Dataset:
+    return additive(rng, lambda X: rng.normal(size=n), n=n)._replace(truth=0, statistic=lambda fits: fits.intercept)
+
+
+def mixed(rng: Generator, family: Any, count: int) -> Dataset:
+    """A lognormal effect for each of so many clusters of 120 rows, or for each row. Proportions are of 30 trials."""
+    X, clusters = rng.normal(size=(120, 3)), np.arange(120) % count
+    eta, options = X @ SLOPES + 0.6 * rng.normal(size=count)[clusters], {"clusters": clusters} if count < 120 else {}
+    if isinstance(family, jaxreg.Binomial):
+        y, options = rng.binomial(30, special.expit(eta)) / 30, options | {"weights": np.full(120, 30)}
+    else:
+        y = rng.gamma(10, np.exp(eta)) if isinstance(family, jaxreg.Gamma) else rng.poisson(np.exp(3 + eta))
+    return Dataset(X, y, Model(family), options)
+
+
 def predicted(rng: Generator, simulate: Callable[[Generator], Dataset]) -> Dataset:
     """The new rows are those of a second dataset, and so lie in new clusters."""
     return simulate(rng)._replace(new=simulate(rng)[:2])
@@ -166,6 +181,8 @@ CASES: list[tuple[str, Simulate, tuple[str, ...]]] = [
     ("A level of 3 rows", rare_level, ("pairs", "bayesian", "wild", "jackknife")),
     ("200 rows, skewed errors", skewed, ("residual",)),
     ("8 rows, skewed errors", partial(skewed, n=8), ("residual",)),
+    ("The intercept of 10 rows, lognormal errors", partial(lognormal_intercept, n=10), ("residual",)),
+    ("The intercept of 10 rows, normal errors", partial(normal_intercept, n=10), ("residual",)),
     ("The intercept of 25 rows, lognormal errors", partial(lognormal_intercept, n=25), ("residual",)),
     ("200 Poisson counts", counts, ("parametric",)),
     ("Logistic, 50 cases and 150 controls", case_control, ("stratified",)),
@@ -181,6 +198,17 @@ CASES: list[tuple[str, Simulate, tuple[str, ...]]] = [
     ("New responses, 12 gamma rows", partial(predicted, simulate=partial(gamma, n=12)), ("parametric",)),
     ("New responses, 6 clusters", partial(predicted, simulate=six), ("cluster",)),
     ("New responses, 3 clusters", partial(predicted, simulate=partial(clustered, sizes=[40] * 3)), ("cluster",)),
+    *(
+        (f"New {name}", partial(predicted, simulate=partial(mixed, family=family, count=count)), (scheme,))
+        for name, family, count, scheme in (
+            ("counts, 6 clusters", jaxreg.Poisson(), 6, "cluster"),
+            ("counts, 20 clusters", jaxreg.Poisson(), 20, "cluster"),
+            ("counts, 20 clusters, negative binomial", jaxreg.NegativeBinomial(), 20, "cluster"),
+            ("counts, overdispersed rows", jaxreg.Poisson(), 120, "pairs"),
+            ("proportions, 20 clusters", jaxreg.Binomial(), 20, "cluster"),
+            ("gamma responses, 6 clusters", jaxreg.Gamma(), 6, "cluster"),
+        )
+    ),
 ]
 
 
@@ -200,7 +228,8 @@ def coverage(scheme: str, simulate: Simulate, n_datasets: int) -> list[float]:
                 options = {"scheme": scheme, "n_resamples": RESAMPLES, "key": len(found), **(options or {})}
                 boot, place = jaxreg.bootstrap(model, X, y, **options), () if statistic else 1
                 if new:  # each of whose responses is a truth of its own
-                    middle, ends = boot.fit.predict(new[0]), boot.band(new[0], kind="prediction").T
+                    middle = boot.fit.predict(new[0])
+                    ends = boot.band(new[0], kind="prediction", weights=options.get("weights")).T
                     values, truth = [middle, *ends, *np.nan * ends], new[1]
                 else:
                     usual = boot.summary(statistic, vectorized=True)

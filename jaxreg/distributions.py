@@ -40,7 +40,7 @@ class Test(NamedTuple):
         if is_traced(self):
             return f"Test({self.statistic})"
         if self.pvalue.ndim:
-            return f"{self.pvalue.size:,} {'chi2' if self.df_resid is None else 'F'} tests: {discoveries(self.pvalue)}"
+            return f"{self.pvalue.size:,} {'chi2' if self.df_resid is None else 'F'} tests: {discoveries(self.qvalue)}"
         if np.isnan(self.pvalue):
             return "No test: the data do not determine these contrasts or their variance, as with too few clusters"
         name = f"chi2({self.df:g})" if self.df_resid is None else f"F({self.df:g}, {self.df_resid:g})"
@@ -92,10 +92,8 @@ def false_discovery_rates(pvalues: Array) -> Array:
     return xp.where(known, xp.take_along_axis(rates, xp.argsort(order, axis=0), 0), np.nan)
 
 
-def discoveries(pvalues: Array) -> str:
-    pvalues = np.asarray(pvalues)
-    found = (false_discovery_rates(pvalues) < 0.05).sum()
-    untested = np.isnan(pvalues).sum()
+def discoveries(qvalues: Array) -> str:
+    found, untested = (np.asarray(qvalues) < 0.05).sum(), np.isnan(qvalues).sum()
     return f"{found:,} at a false discovery rate of 5%" + f", {untested:,} without a p-value" * bool(untested)
 
 

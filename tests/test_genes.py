@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 from counts import CHANGED, Study
+from scipy import stats
 
 import jaxreg
 from jaxreg import Model, infer_many
@@ -66,6 +67,19 @@ def test_the_false_discovery_rate_over_many_seeds():
     assert found[0, :CHANGED].sum() >= 283
 
 
+def test_genes_with_few_counts_do_not_dilute_the_others():
+    """At a median mean of 12, edgeR makes 1,642 true and 94 false discoveries in these four studies."""
+    studies = [Study(3, 4, level=2.5, seed=seed).draw() for seed in range(4)]
+    batches = [infer_many(COUNTS, X, y, exposure=depth) for X, y, depth in studies]
+    found = np.array([tables.qvalues[:, 1] < 0.05 for tables in batches])
+    assert found[:, :CHANGED].sum() >= 0.95 * 1642
+    assert found[:, CHANGED:].sum() <= 0.05 * found.sum()
+    tables, totals = batches[0], studies[0][1].sum(1)
+    weights = np.minimum(totals[totals > 0] / 60, 1) ** 2
+    weighted = np.minimum(tables.pvalues[totals > 0, 1] * weights.mean() / weights, 1)
+    np.testing.assert_allclose(tables.contrast("x0").qvalues[totals > 0], stats.false_discovery_control(weighted))
+
+
 def test_a_gene_is_fitted_without_its_wild_counts():
     X, counts, depth = Study(10, 1, 100).draw()
     counts[:3] = np.random.default_rng(0).poisson(200 * depth, (3, 20))
@@ -95,3 +109,11 @@ def test_a_gene_that_is_off_in_one_arm_is_found_and_a_lone_count_is_not():
     assert not tables.pvalues[1, 1] < 0.01
     assert np.isnan(tables.pvalues[2]).all()
     assert not tables.counted[2]
+
+
+def test_two_arms_are_compared_though_the_baseline_has_no_counts():
+    counts = Study(3, 1).draw()[1][:500]
+    counts[0] = [0, 0, 100, 100, 800, 800]
+    effects = infer_many(COUNTS, np.eye(3)[np.arange(6) // 2, 1:], counts).contrast({"x1": 1, "x0": -1})
+    np.testing.assert_allclose(effects.coef[0], np.log(8), rtol=1e-4)
+    assert effects.pvalues[0] < 0.01

@@ -198,3 +198,28 @@ def test_a_rare_dummy_has_one_test_however_it_is_asked_for():
     np.testing.assert_allclose(scanned.statistics[0], tables.statistics[0, 2], rtol=1e-6)
     for statistics in (weighted(Y), groups.statistics, jax.jit(weighted)(Y)):
         np.testing.assert_allclose(statistics, tables.statistics, rtol=2e-3)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_separated_member_compares_the_arms_that_have_counts(traced, x64):
+    """Two Poisson totals differ by the log of their ratio, whose variance is the sum of their reciprocals."""
+    arms = np.eye(4)[np.arange(12) // 3, 1:]
+    totals = np.array([[0, 30, 60, 9], [9, 30, 60, 0], [0, 30, 60, 0], [9, 30, 60, 9], [9, 0, 0, 9], [0, 0, 0, 0]])
+
+    def compared(Y):
+        tables = jaxreg.infer_many(jaxreg.Model(jaxreg.Poisson()), arms, Y)
+        effects = tables.contrast({"x1": 1, "x0": -1})
+        return effects.coef, effects.se, tables.wald({"x1": 1, "x0": -1}).statistic, tables.contrast("x2").coef
+
+    *found, last = (jax.jit(compared) if traced else compared)(totals.repeat(3, 1) / 3)
+    expected = np.outer([np.log(2), 0.05**0.5, np.log(2) ** 2 / 0.05], [1, 1, 1, 1, np.nan, np.nan])
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
+    np.testing.assert_allclose(last, [np.nan, np.nan, np.nan, 0, 0, np.nan], atol=1e-5)
+
+
+def test_a_reduced_formula_needs_its_tilde():
+    arrays = np.random.default_rng(0).normal(size=(20, 5))
+    frame = pd.DataFrame(arrays, columns=["x", "z", "w", "a", "b"])
+    for data in ((frame, ["a", "b"]), (arrays[:, :3], arrays[:, 3:].T)):
+        with pytest.raises(ValueError, match="a formula needs a tilde"):
+            jaxreg.infer_many(jaxreg.Model(), *data, reduced="x + z")

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import jaxreg
-from jaxreg import Model, Status, infer_groups, infer_many, scan
+from jaxreg import Model, Status, infer, infer_groups, infer_many, scan
 
 N, NULL, CAUSAL = 5050, 5000, 300
 LOGISTIC, COUNTS = Model(jaxreg.Binomial()), Model(jaxreg.Poisson())
@@ -183,3 +183,40 @@ def test_every_table_of_two_by_two_in_groups():
     for rate, level in itertools.product((0.02, 0.05, 0.1), (0.05, 1e-3, 1e-5)):
         assert rejected(level, rate, rate) < level
     assert rejected(0.05, 0.5, 0.05) > 0.8
+
+
+@pytest.mark.parametrize("model", [Model(), LOGISTIC, COUNTS], ids=["least squares", "logistic", "Poisson"])
+def test_one_fit_with_a_rare_dummy_and_rare_events(model):
+    """The level is summed over the events among 10 exposed rows and 990 others. A separated fit rejects nothing."""
+    exposed, places = 1.0 * (np.arange(1000) < 10), np.arange(1000)
+    outcomes = np.array(list(itertools.product(range(1, 6), range(2, 26))))
+    Y = 1.0 * np.where(exposed > 0, places < outcomes[:, :1], places - 10 < outcomes[:, 1:])
+    tables = [infer(model, exposed, y) for y in Y]
+    pvalues, plain = np.transpose([[table.pvalues[1], table.wald("x0").pvalue] for table in tables])
+    redone = np.array([table.corrected is not None and np.isfinite(table.corrected[1]) for table in tables])
+    np.testing.assert_allclose(pvalues[redone], infer_many(model, exposed, Y).pvalues[redone, 1], rtol=1e-4)
+
+    def rejected(pvalues, exposed_rate):
+        chances = stats.binom.pmf(outcomes[:, 0], 10, exposed_rate) * stats.binom.pmf(outcomes[:, 1], 990, 0.01)
+        return chances[pvalues < 0.05].sum()
+
+    assert rejected(pvalues, 0.01) < 0.05 < 0.07 < rejected(plain, 0.01)
+    assert rejected(pvalues, 0.3) > 0.78
+    for table in tables[:48:6]:
+        assert (table.interval()[1].prod() > 0) == (table.pvalues[1] < 0.05)
+        assert table.contrast("x0").pvalues == table.pvalues[1]
+    assert "Few rows or events bear on 'x0'" in repr(tables[8])
+    assert ", z " in repr(tables[8].contrast("x0"))
+
+
+def test_one_corrected_fit_has_the_same_values_and_finite_gradients_under_jit(x64):
+    design = np.column_stack([np.arange(300) < 5, X[:300, 0]])
+    y = 1.0 * (np.arange(300) % 60 < 2) * (np.arange(300) < 200)
+
+    def log_pvalue(design):
+        return infer(Model(), design, y).log_pvalues[1]
+
+    assert np.isfinite(infer(Model(), design, y).corrected[1])
+    value, gradient = jax.jit(jax.value_and_grad(log_pvalue))(design)
+    np.testing.assert_allclose(value, log_pvalue(design), rtol=1e-6)
+    assert np.isfinite(gradient).all()

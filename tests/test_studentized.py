@@ -254,6 +254,37 @@ def test_a_prediction_band_covers_with_few_rows_or_clusters(n, count):
     assert np.median(np.diff(ends) / textbook) < 1.25
 
 
+@pytest.mark.parametrize(("name", "count"), [("poisson", 12), ("poisson", None), ("binomial", 12)])
+def test_a_familys_prediction_band_allows_for_the_effect_of_a_new_cluster(name, count):
+    """Without clusters, each row has an effect of its own. The width is judged against the true quantiles."""
+    rng, trials = np.random.default_rng(0), np.full(N, 30) if name == "binomial" else None
+    clusters, model = count and ROWS % count, Model(FAMILIES[name])
+
+    def draw(eta):
+        return rng.poisson(20 * np.exp(eta)) if trials is None else rng.binomial(30, stats.logistic.cdf(eta)) / 30
+
+    ends, new = [], draw(0.6 * rng.normal(size=20_000))
+    for key in range(40):
+        y = draw(0.3 * X[:, 0] + 0.6 * rng.normal(size=count or N)[ROWS % (count or N)])
+        boot = bootstrap(model, X[:, :1], y, clusters=clusters, weights=trials, n_resamples=B, key=key)
+        ends.append(boot.band([[0.0]], kind="prediction", weights=None if trials is None else [30])[0])
+    lower, upper = np.transpose(ends)[..., None]
+    assert np.mean((lower <= new) & (new <= upper)) > 0.92
+    assert np.median(upper - lower) < 1.4 * np.ptp(np.quantile(new, [0.025, 0.975]))
+
+
+@pytest.mark.parametrize("datasets", [150, pytest.param(2000, marks=EXHAUSTIVE)])
+def test_the_residual_scheme_covers_the_intercept_of_ten_lognormal_rows(datasets):
+    """The slopes' intervals stay about as wide as Student's."""
+    errors = np.random.default_rng(0).lognormal(size=(datasets, 10)) - np.exp(0.5)
+    boots = (bootstrap(Model(), X[:10, :3], y, scheme="residual", n_resamples=B, key=i) for i, y in enumerate(errors))
+    ends = np.array([boot.interval() for boot in boots])
+    assert np.mean(ends[:, 0].prod(1) < 0) > 0.92 - 0.27 / datasets**0.5  # which is one standard error
+    ratios = np.median(np.diff(ends) / np.diff([sm.OLS(y, DESIGN[:10, :4]).fit().conf_int() for y in errors]), 0)
+    assert ratios[0] < 1.6
+    assert ratios[1:].max() < 1.15
+
+
 @EXHAUSTIVE
 def test_the_residual_scheme_covers_a_mean_of_skewed_errors():
     errors = np.random.default_rng(0).exponential(size=(300, 20)) - 1

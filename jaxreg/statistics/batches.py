@@ -78,7 +78,8 @@ def infer_many(
             pooled = moderation.moderate(problem, schema, layout)
             problem = moderation.at(problem, pooled.theta)
         outliers = pooled and pooled.outliers
-        full = tabulate(problem, schema, layout, method, outliers=outliers, retest="lr" if pooled else "saddlepoint")
+        full = tabulate(problem, schema, layout, method, outliers=outliers, retest="moderated" if pooled else "batch")
+        full = dataclasses.replace(full, q_weights=pooled and pooled.q_weights)
         plain = method.covariance.kind == "classical" and dispersion is None
         if smaller:
             small = smaller.infer(own.replace(family=problem.family), problem, layout, method, outliers)
@@ -121,7 +122,7 @@ def infer_groups(
         problem, schema, layout = by_group(model, data, schema, column(X, groups), mode, missing)
         if smaller:
             check_nested(own := build_problem(*smaller, None, mode, batch=False), problem)
-        full = tabulate(problem, schema, layout, method, GroupFits, retest="saddlepoint")
+        full = tabulate(problem, schema, layout, method, GroupFits, retest="batch")
         if not smaller:
             return full
         small = smaller.infer(layout.centred(own), problem, layout, method)

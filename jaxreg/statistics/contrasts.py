@@ -58,20 +58,29 @@ def effect(table: "Inference", contrast: Any) -> Effects:
         ratio = table.profile.signed_roots(_directions(table, matrix), coef[..., None])[..., 0][()]
     elif table.sandwich is not None and table.sandwich.variabilities:
         df = table.sandwich.df(_directions(table, matrix))[..., 0][()]
-    fit = table.fit
+    fit, corrected = table.fit, table.corrected
+    if corrected is not None:  # A multiple of one coefficient has that one's test.
+        signs = namespace(matrix).sign(matrix[0])
+        corrected = corrected[..., abs(signs).argmax()] * masked(abs(signs).sum() == 1, signs.sum())
     classifier = fit.label if fit.schema.classes else ""
-    return Effects(coef, se, ratio, df, table.n_rows, fit.status, fit.schema.members, classifier=classifier)
+    return Effects(coef, se, ratio, df, table.n_rows, fit.status, fit.schema.members, classifier, corrected)
 
 
 def _combined(table: "Inference", matrix: Array) -> tuple[Array, Array, Array]:
     """The contrasts (..., c), their root (..., c, r), and whether the data determine them."""
-    null = table._flat(table.fit.null_vector)
-    eps = float(np.finfo(table.root.dtype).eps)
-    known = masked(table.fit.ok, abs(dot(null, matrix.T)) <= eps**0.5 * dot(abs(null), abs(matrix).T), False)
+    fit, eps = table.fit, float(np.finfo(table.root.dtype).eps)
+
+    def ignores(change: Array) -> Array:
+        return abs(dot(table._flat(change), matrix.T)) <= eps**0.5 * dot(abs(table._flat(change)), abs(matrix).T)
+
+    usable, known = fit.ok, ignores(fit.null_vector)
+    if table.undetermined is not None and fit.centred is None:
+        usable, known = usable | table.undetermined.any(-1), known & ignores(table.undetermined)
+    known = masked(usable, known, False)
     if table.sandwich is not None:
         known &= table.sandwich.sees(_directions(table, matrix))
     root = dot(with_rank(matrix, table.root.ndim), table.root)
-    return dot(table._flat(table.fit.filled(0.0).params), matrix.T), root, known
+    return dot(table._flat(masked(usable, fit.last, 0)), matrix.T), root, known
 
 
 def _directions(table: "Inference", matrix: Array) -> Array:

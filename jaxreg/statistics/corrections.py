@@ -1,4 +1,4 @@
-"""What every table of models does about tests that were redone, and about members that have none.
+"""What every table does about tests that were redone, and about members that have none.
 
 Whether a fit fails depends on its response. To count only the fits that succeed would select the tests, and make the
 false discovery rates too small.
@@ -22,16 +22,24 @@ def overruled(plain: Array, corrected: Array | None, function: Callable[[Array],
     return xp.where(kept, plain, function(xp.where(kept, 1, corrected)))[()]
 
 
-def widened(intervals: Array, corrected: Array | None, level: float) -> Array:
-    """Widen intervals (..., 2) to the error that their `corrected` deviates imply, as Miettinen's are made."""
-    if corrected is None:
-        return intervals
-    xp = namespace(intervals)
-    low, high = intervals[..., 0], intervals[..., 1]
-    with np.errstate(divide="ignore", invalid="ignore"):
-        implied = overruled(0 * low, corrected, lambda z: critical(level, None) * abs((low + high) / (2 * z)))
-    extra = xp.fmax(implied - (high - low) / 2, 0)
-    return xp.stack([low - extra, high + extra], axis=-1)
+def two_sided(tail: Callable[..., Array], statistics: Array, df: Array | None, corrected: Array | None) -> Array:
+    """Take the `tail` of t or z statistics, of which the `corrected` ones are always z."""
+    return overruled(tail(statistics**2, 1, df), corrected, lambda z: tail(z * z, 1, None))
+
+
+def statistic_name(df: Array | None, corrected: Array | None) -> str:
+    kept = np.isnan(np.nan if corrected is None else corrected)
+    return "z" if df is None or not kept.any() else "t" if kept.all() else "t or z"
+
+
+def wald_intervals(coef: Array, se: Array, df: Array | None, corrected: Array | None, level: float) -> Array:
+    """Return intervals (..., 2), widened to the error that their `corrected` deviates imply, as Miettinen's are."""
+    reach = critical(level, df) * se
+    xp = namespace(reach)
+    if corrected is not None:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            reach = xp.maximum(reach, overruled(0 * reach, corrected, lambda z: critical(level, None) * abs(coef / z)))
+    return xp.stack([coef - reach, coef + reach], axis=-1)
 
 
 def has_failed(status: Array) -> Array:
@@ -39,16 +47,18 @@ def has_failed(status: Array) -> Array:
     return (status != Status.OK.value) & (status != Status.INVALID_INPUT.value)
 
 
-def counted_rates(pvalues: Array, counted: Array | None) -> Array:
-    """Find the false discovery rates, for which a member that is `counted` and has no p-value has one of 1."""
+def counted_rates(pvalues: Array, counted: Array | None, weights: Array | None) -> Array:
+    """Find the false discovery rates, for which a member that is `counted` and has no p-value has one of 1.
+
+    The members share the rate in proportion to their `weights`, as in Genovese, Roeder and Wasserman's method (2006).
+    """
     if counted is None:
         return false_discovery_rates(pvalues)
-    xp = namespace(pvalues)
+    xp, shape = namespace(pvalues), counted.shape + (1,) * (pvalues.ndim - counted.ndim)
     lacking = xp.isnan(pvalues)
-    counted = counted.reshape(counted.shape + (1,) * (pvalues.ndim - counted.ndim))
-    return xp.where(lacking, np.nan, false_discovery_rates(xp.where(lacking & counted, 1, pvalues)))[()]
-
-
-def counted_discoveries(pvalues: Array, counted: Array | None) -> str:
-    found, untested = int((counted_rates(pvalues, counted) < 0.05).sum()), np.isnan(pvalues).sum()
-    return f"{found:,} at a false discovery rate of 5%" + f", {untested:,} without a p-value" * bool(untested)
+    pvalues = xp.where(lacking & counted.reshape(shape), 1, pvalues)
+    if weights is not None and counted.ndim:
+        weights, tested = weights.reshape(shape), pvalues == pvalues
+        usual = (weights * tested).sum(0) / xp.maximum(tested.sum(0, dtype=weights.dtype), 1)
+        pvalues = pvalues * usual[None] / weights
+    return xp.where(lacking, np.nan, false_discovery_rates(pvalues))[()]

@@ -9,14 +9,14 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, pytree, replaced, static
-from jaxreg.distributions import critical, log_tail, tail
+from jaxreg.distributions import discoveries, log_tail, tail
 from jaxreg.fitting.members import by_member, check_member, labels_of, place_of, tally
 from jaxreg.fitting.result import Fit
 from jaxreg.guards import unguarded_methods
 from jaxreg.inputs.convert import column_names, to_array
 from jaxreg.inputs.keys import Labels
 from jaxreg.solvers.problem import Status
-from jaxreg.statistics.corrections import counted_discoveries, counted_rates, overruled, widened
+from jaxreg.statistics.corrections import counted_rates, overruled, statistic_name, two_sided, wald_intervals
 from jaxreg.text import frame, table
 
 N_SHOWN = 10
@@ -25,7 +25,9 @@ N_SHOWN = 10
 @unguarded_methods
 @pytree
 class Effects:
-    """Each array is (B,). An effect is NaN if its fit failed, or if the data do not determine it.
+    """Each array is (B,).
+
+    An effect is NaN if the data do not determine it, or its fit failed and gives it no limit.
 
     Attributes:
         signed_root: Of the likelihood-ratio statistic, if that is the test; otherwise None.
@@ -34,6 +36,7 @@ class Effects:
         status: The value of a `Status`.
         corrected: The normal deviate that stands in for a test which is doubtful or missing; NaN for the others.
         counted: Whether each member counts among the tests of the false discovery rate, even without a p-value.
+        q_weights: Each member's share of that rate, if the shares are not equal.
     """
 
     coef: Array
@@ -46,6 +49,7 @@ class Effects:
     classifier: str = static(default="")  # its `Fit.label`, which says which class is modelled
     corrected: Array | None = None
     counted: Array | None = None
+    q_weights: Array | None = None
 
     @property
     def ok(self) -> Array:
@@ -67,22 +71,21 @@ class Effects:
     @functools.cached_property
     def pvalues(self) -> Array:
         """Two-sided."""
-        return overruled(tail(self.statistics**2, 1, self.df), self.corrected, lambda z: tail(z * z, 1, None))
+        return two_sided(tail, self.statistics, self.df, self.corrected)
 
     @property
     def log_pvalues(self) -> Array:
         """Natural logarithms, which stay finite where `pvalues` underflow."""
-        return overruled(log_tail(self.statistics**2, 1, self.df), self.corrected, lambda z: log_tail(z * z, 1, None))
+        return two_sided(log_tail, self.statistics, self.df, self.corrected)
 
     @property
     def qvalues(self) -> Array:
         """Benjamini and Hochberg's false discovery rates."""
-        return counted_rates(self.pvalues, self.counted)
+        return counted_rates(self.pvalues, self.counted, self.q_weights)
 
     def interval(self, level: float = 0.95) -> Array:
         """Wald's intervals (B, 2). One is widened where it would leave out 0 and the `corrected` test would not."""
-        reach = critical(level, self.df) * self.se
-        return widened(namespace(reach).stack([self.coef - reach, self.coef + reach], axis=-1), self.corrected, level)
+        return wald_intervals(self.coef, self.se, self.df, self.corrected, level)
 
     def member(self, label: Any) -> Self:
         """The effect that has this name or label."""
@@ -110,16 +113,14 @@ class Effects:
     def __repr__(self) -> str:
         if is_traced(self) or np.ndim(self.status) > 1:
             return f"Effects({self.coef})"
-        columns = self._columns("z" if self.df is None else "t", "p")
+        columns = self._columns(statistic_name(self.df, self.corrected), "p")
         subject = self.classifier and f" in {self.classifier}"
         if not self.status.ndim:
             return ", ".join(f"{name} {value:.5g}" for name, value in columns.items()) + subject
         best = np.argsort(np.asarray(self.log_pvalues), kind="stable")[:N_SHOWN]
         names = [str(name) for name in (best if self.labels is None else self.labels[best].values)]
         shown = {name: np.asarray(values)[best] for name, values in (columns | {"q": self.qvalues}).items()}
-        heading = (
-            f"{len(self):,} effects{subject}: {tally(self.status)}; {counted_discoveries(self.pvalues, self.counted)}"
-        )
+        heading = f"{len(self):,} effects{subject}: {tally(self.status)}; {discoveries(self.qvalues)}"
         return f"{heading}\n{table(names, shown)}"
 
     def _columns(self, statistic: str, pvalue: str) -> dict[str, Array]:

@@ -16,6 +16,7 @@ from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import row_lengths
 from jaxreg.statistics.bands import band
 from jaxreg.statistics.contrasts import effect, wald
+from jaxreg.statistics.corrections import overruled, statistic_name, two_sided, wald_intervals
 from jaxreg.statistics.effects import Effects
 from jaxreg.statistics.profile import Profile
 from jaxreg.statistics.satterthwaite import Sandwich
@@ -41,7 +42,10 @@ class Inference:
         exact: Whether only rounding is left of the residuals. Then `se` is 0, and tests allow for that rounding.
         n_clusters: That hold a row; with several ways of clustering, for each.
         sandwich, profile: What the tests of contrasts need, with sandwich errors and under `Firth()`.
+        undetermined: For a separated member of a batch, a change in its coefficients that changes no finite limit.
         lr: The likelihood-ratio test against a batch's `reduced` design.
+        corrected: For each coefficient of counts or of least squares, the normal deviate that stands in for a Wald
+            test which is doubtful or missing; NaN for the others. It may be None if there is no such test.
         cov_type: The name of the covariance.
     """
 
@@ -60,7 +64,9 @@ class Inference:
     n_clusters: Array | None
     sandwich: Sandwich | None
     profile: Profile | None
+    undetermined: Array | None
     lr: Test | None
+    corrected: Array | None
     cov_type: str = static()
     quasi: bool = static()
     weighted: bool = static()
@@ -92,21 +98,21 @@ class Inference:
 
     @functools.cached_property
     def statistics(self) -> Array:
-        """t or z; under `Firth()`, the signed root of the penalised likelihood ratio."""
+        """t or z, or else the `corrected` z; under `Firth()`, the signed root of the penalised likelihood ratio."""
         if self.profile is not None:
             return self.profile.signed_roots(self._axes, self._params)
         with np.errstate(divide="ignore", invalid="ignore"):
-            return self._params / self._se
+            return overruled(self._params / self._se, self.corrected, lambda z: z)
 
     @functools.cached_property
     def pvalues(self) -> Array:
         """Two-sided, against 0."""
-        return tail(self.statistics**2, 1, self._df)
+        return two_sided(tail, self.statistics, self._df, self.corrected)
 
     @property
     def log_pvalues(self) -> Array:
         """Natural logarithms, which stay finite where `pvalues` underflow."""
-        return log_tail(self.statistics**2, 1, self._df)
+        return two_sided(log_tail, self.statistics, self._df, self.corrected)
 
     @property
     def qvalues(self) -> Array:
@@ -139,12 +145,10 @@ class Inference:
         return 1 - (1 - self.r2) * df_null / namespace(df_null).where(self.df_resid > 0, self.df_resid, np.nan)
 
     def interval(self, level: float = 0.95) -> Array:
-        """Wald's intervals (k, 2); under `Firth()`, those of the profile penalised likelihood."""
+        """Wald's intervals (k, 2), widened to suit a `corrected` test; under `Firth()`, the profile likelihood's."""
         if self.profile is not None:
             return self._params[..., None] + self.profile.reaches(self._axes, self._params, critical(level, None))
-        reach = critical(level, self._df) * self.se
-        params = self._params
-        return namespace(reach).stack([params - reach, params + reach], axis=-1)
+        return wald_intervals(self._params, self.se, self._df, self.corrected, level)
 
     def ratios(self, level: float = 0.95) -> Array:
         """Odds ratios under a logit link, or rate ratios under a log link: (k, 3), each followed by its interval."""
@@ -167,7 +171,10 @@ class Inference:
         return wald(self, contrasts, value)
 
     def contrast(self, contrast: Any) -> Effects:
-        """One contrast, as in `wald`, with its error and its test: for a batch, a table with a row for each member."""
+        """One contrast, as in `wald`, with its error and its test: for a batch, a table with a row for each member.
+
+        A multiple of one coefficient has that one's `corrected` test, whereas `wald` never does.
+        """
         return effect(self, contrast)
 
     def member(self, label: Any) -> Self:
@@ -217,7 +224,7 @@ class Inference:
         if self.fit.status.ndim:
             return self._overview()
         family = self.fit.family
-        columns = self._columns("z" if self.df is None else "t", "p", "2.5%", "97.5%")
+        columns = self._columns(statistic_name(self.df, self.corrected), "p", "2.5%", "97.5%")
         if family.link in ("log", "logit") and family.n_predictors == 1:
             columns["odds ratio" if family.link == "logit" else "rate ratio"] = self.ratios()[:, 0]
         counts = () if self.n_clusters is None else np.atleast_1d(self.n_clusters)
@@ -250,6 +257,9 @@ class Inference:
         notes = []
         if not self.fit.status.ndim and self.fit.ok and not self.fit.identified.all():
             notes.append("Coefficients without an error are not identified: their columns are collinear or constant.")
+        if not self.fit.status.ndim and self.corrected is not None and not np.isnan(self.corrected).all():
+            names = [name for name, z in zip(self.fit.all_names, self.corrected, strict=True) if z == z]
+            notes.append(f"Few rows or events bear on {listed(names)}, so z is from the score's own distribution.")
         if self.unseen.any():
             names = [name for name, own in zip(self.fit.all_names, self._flat(self.unseen).T, strict=True) if own.any()]
             members = f" in {self._flat(self.unseen).any(-1).sum():,} fits" * self.fit.status.ndim

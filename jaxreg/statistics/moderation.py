@@ -35,6 +35,7 @@ MAX_WIDE = 512  # coefficients, if they outnumber the rows, since each response 
 DECISIVE_Z = 2.8  # about where discoveries are decided
 MAX_HOST_TILE = 1024  # so that the few responses with a suspect count are not padded much
 MAX_DF = 1e6
+ENOUGH_COUNTS = 60  # in all. A response with far fewer can hardly be a discovery, and would only dilute the others.
 
 
 class Moderated(NamedTuple):
@@ -43,6 +44,7 @@ class Moderated(NamedTuple):
     df: Array
     skew: Array  # the dispersion, times the share of the variance that it accounts for
     outliers: Array  # (B, n): the counts that are left out
+    q_weights: Array  # from the total count, which says next to nothing about the p-value of a true null
 
     # A few skewed counts vary more than their information says. These are the first-order corrections for a balanced
     # design of gamma responses: to the variance of an estimate, and Bartlett's to the likelihood ratio.
@@ -129,7 +131,8 @@ def moderate(problem: Problem, schema: Schema, layout: Stack) -> Moderated:
         return 1 / dispersion, *_as_student(precision / expected, posterior), dispersion * dispersion * expected[:, 0]
 
     theta, variance, df, skew = layout.walk(conclude, 4 * len(prior.grid))
-    return Moderated(theta, variance, df, skew, outliers)
+    totals = evidence.mean * xp.where(outliers, 0, problem.weights).sum(1)
+    return Moderated(theta, variance, df, skew, outliers, xp.square(xp.clip(totals, 1, ENOUGH_COUNTS) / ENOUGH_COUNTS))
 
 
 def _as_student(precision: Array, posterior: Array) -> tuple[Array, Array]:

@@ -60,6 +60,8 @@ class Reduced(NamedTuple):
             model = dataclasses.replace(model, features=None)
         elif (places := _places(given, replaced(schema, features=None).feature_names, X)) is not None:
             design = data.X[..., places]
+        elif isinstance(given, str) and given not in known:
+            raise ValueError(f"reduced={given!r} names no column of X; a formula needs a tilde, as in {'~ ' + given!r}")
         else:
             check_same_index({"X": X, "reduced": (given := column(X, given))})
             design = to_array("reduced", given)
@@ -141,5 +143,5 @@ def _places(given: Any, names: tuple[str, ...], X: Any) -> Array | None:
     if not isinstance(given, list) or not all(isinstance(name, str) for name in given):
         return None
     if (unknown := [name for name in given if name not in names]) and not is_frame(X):
-        raise ValueError(f"reduced names {unknown}, but the columns are {list(names)}")
+        raise ValueError(f"reduced names {unknown}, but the columns are {list(names)}; a formula needs a tilde")
     return None if unknown else np.array([names.index(name) for name in given], int)

@@ -1,164 +1,176 @@
-"""Better tests for the members of a batch in which few events or few rows bear on a coefficient.
+"""Better tests where few events or few rows bear on a coefficient, for one fit or for the members of a tile.
 
 Wald's z is skewed where few events bear on a coefficient, and does not exist where the fit is separated. Such a
-coefficient is held at 0, the member is refitted, and its score gets a saddlepoint tail. In least squares, the t of a
+coefficient is held at 0, the model is refitted, and its score gets a saddlepoint tail. In least squares, the t of a
 rare column is no more normal than the errors are, so its score is compared with those of residuals drawn at random.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, masked, namespace
+from jaxreg.arrays import Array, is_traced, masked, namespace, with_rank
 from jaxreg.linalg.products import dot, einsum
 from jaxreg.linalg.roots import root
 from jaxreg.models.families.base import ANY
 from jaxreg.solvers.problem import Status
 from jaxreg.statistics.corrections import has_failed
-from jaxreg.statistics.linearised import Linearised
+from jaxreg.statistics.linearised import Linearised, family_of
 from jaxreg.statistics.saddlepoint import Residuals, are_normal, resampled_deviate
 from jaxreg.statistics.scores import NOTABLE, CountScore, Rows, count_loss, is_count, picked, where_needed
 from jaxreg.statistics.uncertainty import Figures, Method
 
-Retest = Literal["saddlepoint", "lr"]
-"""The test that takes over. Moderated counts get the likelihood ratio, to which their corrections of theta apply."""
+Retest = Literal["single", "batch", "moderated"]
+"""Whose tests are redone. Moderated counts get the likelihood ratio, to which their corrections of theta apply."""
 
-# The error in z, relative to z, below which Wald's test stays. Without moderation, that is the test of `infer`.
-MAX_ERROR = {"saddlepoint": 0.06, "lr": 0.03}
+# Wald's test stays unless the error in z, relative to z, passes the first number. A z beyond the second is judged as
+# if it were that. One fit is read near the 5% level, but a batch's discoveries are made far out in the tail.
+DOUBT = {"single": (0.12, 2.0), "batch": (0.06, 6.0), "moderated": (0.03, 6.0)}
 MIN_RARITY = 5.0  # the kurtosis of a rare column, such as a dummy for a seventh of the rows
 MAX_REFITS = 256  # that are made together
-MAX_Z = 6.0  # No threshold lies beyond this, so a larger z is judged as if it were this.
+
+_Test = tuple[Array, Callable[..., Array], tuple[Any, ...], tuple[Array, ...]]
+"""Which coefficients (B, k) need a test; its function; and that one's arguments, by member and by coefficient."""
 
 
-class Retests(NamedTuple):
-    """The `corrected` and `counted` of a tile's `Tables`."""
+def are_counted(near: Linearised) -> Array:
+    """Tell which members count as tests though they failed. One whose response never varies does not."""
+    sample, failed = near.sample, has_failed(near.fit.status)
+    if is_traced(failed) or failed.any():
+        return failed & ((sample.y != sample.y[..., :1]) & (sample.weights > 0)).any(-1)
+    return failed
 
-    corrected: Array | None
-    counted: Array
 
-    @classmethod
-    def of(cls, near: Linearised, figures: Figures, method: Method, which: Retest | None) -> "Retests":
-        xp, fit, sample = namespace(near.eta), near.fit, near.sample
-        counted = has_failed(fit.status)
-        if is_traced(counted) or counted.any():  # A response that never varies, as a gene without counts, is no test.
-            counted &= ((sample.y != sample.y[:, :1]) & (sample.weights > 0)).any(1)
-        first, k = int(sample.scaling.intercept), fit.last.shape[1]
-        if not (which and method.covariance.kind == "classical" and fit.centred is None):
-            return cls(None, counted)
-        if fit.family.quadratic and method.estimated:
-            test = _of_least_squares(near, figures)
-        elif is_count(fit.family) and fit.family.eta_range == ANY and not (method.estimated or method.quasi):
-            test = _of_counts(near, method, counted & (fit.status == Status.SEPARATED.value), which)
-        else:
-            return cls(None, counted)
+def retested(near: Linearised, figures: Figures, method: Method, which: Retest | None) -> Array | None:
+    """Return the `corrected` deviates of one fit or of a tile. A tile has them even if no test was redone."""
+    xp, fit, family = namespace(near.eta), near.fit, near.fit.family
+    if not which or method.covariance.kind != "classical" or fit.centred is not None:
+        return None
+    if family.quadratic and method.estimated:
+        test = _of_least_squares(near, figures, which)
+    elif is_count(family) and family.eta_range == ANY and not (method.estimated or method.quasi):
+        test = _of_counts(near, method, which)
+    else:
+        return None
+    if test is None:
+        return xp.full(fit.last.shape, np.nan, near.eta.dtype) if fit.status.ndim else None
 
-        corrected = xp.full(fit.last.shape, np.nan, near.eta.dtype)
-        if first == k or test is None:
-            return cls(corrected, counted)
-        slopes = np.arange(first, k)
-        found = jax.lax.map(test, slopes) if is_traced(near.eta) else xp.stack([test(j) for j in slopes])
-        return cls(xp.concatenate([corrected[:, :first], found.T], axis=1), counted)
+    needed, function, *arguments = test
+    if not fit.status.ndim:
+        needed, arguments = jax.tree.map(lambda leaf: xp.asarray(leaf)[None], (needed, arguments))
+    found = (_together if xp is np and not family.quadratic else _in_turn)(needed, function, *arguments)
+    found = found.reshape(fit.last.shape)
+    if which == "single" and not family.quadratic:  # Wald's z of counts mostly claims too little, and then it stays.
+        return masked(abs(found) < abs(_directions(near)[1]), found)
+    return found
+
+
+def _in_turn(needed: Array, function: Callable[..., Array], by_member: Any, by_coefficient: Any) -> Array:
+    def one(j: Array) -> Array:
+        return where_needed(needed[:, j], function, *by_member, *(part[:, j] for part in by_coefficient))
+
+    places = np.arange(needed.shape[1])
+    return (jax.lax.map(one, places) if is_traced(needed) else namespace(needed).stack([one(j) for j in places])).T
+
+
+def _together(needed: Array, function: Callable[..., Array], by_member: Any, by_coefficient: Any) -> Array:
+    """Refit for all the slopes at once, the shortest members first, so that few rows of padding are worked on."""
+    lengths = np.broadcast_to((by_member[0].weights > 0).sum(1), len(needed))
+    directions = np.broadcast_to(by_coefficient[0], (*needed.shape, by_coefficient[0].shape[-1]))
+    pairs = np.argwhere(needed)
+    pairs = pairs[lengths[pairs[:, 0]].argsort(kind="stable")]
+    found, width = np.full(needed.shape, np.nan, directions.dtype), min(len(needed), MAX_REFITS)
+    for begin in range(0, len(pairs), width):
+        members, slopes = pairs[begin : begin + width].T
+        own, *rest = picked(by_member, members)
+        own = Rows(own.family, *(part[:, : lengths[members[-1]]] for part in own[1:]))
+        found[members, slopes] = function(own, *rest, directions[members, slopes])
+    return found
 
 
 def _directions(near: Linearised) -> tuple[Array, Array]:
-    """Return each coefficient's unit vector (B, k, r) in the orthonormal basis, and its z at dispersion 1."""
-    xp = namespace(near.eta)
-    axes = near.sample.to_user(near.basis)
-    se = xp.sqrt(xp.maximum(xp.square(axes).sum(2), np.finfo(axes.dtype).tiny))
-    return axes / se[..., None], near.fit.filled(0.0).params / se
+    """Return each coefficient's unit vector (..., k, r) in the orthonormal basis, and its z at dispersion 1.
 
-
-def _of_counts(near: Linearised, method: Method, separated: Array, which: Retest) -> Callable[[Array], Array]:
-    """Return the test of the coefficient at a given place. It gives NaN for the members whose Wald test stays."""
-    xp, fit, sample = namespace(near.eta), near.fit, near.sample
-    directions, z = _directions(near)
-    directions = xp.broadcast_to(directions, (len(z), *directions.shape[1:]))
-    z = xp.minimum(abs(z), MAX_Z)
-    columns = dot(dot(directions, near.basis.mT), sample.columns.mT)  # each one's part that the others leave
-    skewness = einsum("bkn,bkn->bk", columns * columns, columns * near.working[:, None])
-    needed = separated[:, None] & (fit.null_vector == 0)
-    if not method.allows_for_theta(fit.family):  # That t test is better than one which takes theta for known.
-        needed |= fit.identified & (z > NOTABLE) & (abs(skewness) * z / 6 > MAX_ERROR[which])
-    loss = (sample.weights * near.terms.loss).sum(1)
-    rows = Rows(fit.family, sample.columns, sample.y, sample.weights, sample.offset)
-    if fit.family.estimates:
-        rows = rows._replace(family=fit.family.given(xp.nan_to_num(fit.family.nuisance)))
-    held_at_zero = functools.partial(_held_at_zero, which=which)
-    if xp is not np:
-        return lambda j: where_needed(needed[:, j], held_at_zero, rows, near.basis, directions[:, j], loss)
-
-    # All the slopes are refitted together, the shortest members first, so that few rows of padding are worked on.
-    needed[:, : int(sample.scaling.intercept)] = False
-    lengths = np.broadcast_to((sample.weights > 0).sum(1), len(needed))
-    pairs = np.argwhere(needed)
-    pairs = pairs[lengths[pairs[:, 0]].argsort(kind="stable")]
-    found, width = np.full(needed.shape, np.nan, near.eta.dtype), min(len(needed), MAX_REFITS)
-    for begin in range(0, len(pairs), width):
-        members, slopes = pairs[begin : begin + width].T
-        own, basis, own_loss = picked((rows, near.basis, loss), members)
-        own = Rows(own.family, *(part[:, : lengths[members[-1]]] for part in own[1:]))
-        found[members, slopes] = held_at_zero(own, basis, directions[members, slopes], own_loss)
-    return lambda j: found[:, j]
-
-
-def _of_least_squares(near: Linearised, figures: Figures) -> Callable[[Array], Array] | None:
-    """Return the same for least squares, or None if no member needs it.
-
-    Normal residuals are independent of t, so to judge normality by those of the full fit keeps that test exact.
+    The z is 0 for the intercept, which is never retested, and for a coefficient that has no estimate.
     """
+    xp, axes = namespace(near.eta), near.sample.to_user(near.basis)
+    se = xp.sqrt(xp.maximum(xp.square(axes).sum(-1), np.finfo(axes.dtype).tiny))
+    return axes / se[..., None], xp.where(near.fit.identified & _slopes(near), near.fit.last, 0) / se
+
+
+def _slopes(near: Linearised) -> Array:
+    return with_rank(np.arange(near.fit.last.shape[-1]) >= near.sample.scaling.intercept, near.fit.last.ndim)
+
+
+def _own_parts(near: Linearised, directions: Array) -> Array:
+    """Return the part (..., k, n) of each column that the others leave."""
+    return dot(dot(directions, near.basis.mT), near.sample.columns.mT)
+
+
+def _reach(near: Linearised, directions: Array) -> Array:
+    """Bound those parts (..., k) in one pass over the rows, which spares most large fits any more."""
+    squares = einsum("...nk,...nk->...n", near.sample.columns, near.sample.columns).max(-1, keepdims=True)
+    return (squares * (dot(directions, near.basis.mT) ** 2).sum(-1)) ** 0.5
+
+
+def _in_doubt(z: Array, skewness: Array, kurtosis: Array, which: Retest) -> Array:
+    """Judge a statistic that has these cumulants, by Cornish and Fisher's terms."""
+    max_error, max_z = DOUBT[which]
+    z = namespace(z).minimum(abs(z), max_z)
+    return (z > NOTABLE) & (abs(skewness) * z / 6 + abs(kurtosis) * z * z / 24 > max_error)
+
+
+def _nowhere(needed: Array) -> bool:
+    return not is_traced(needed) and not needed.any()
+
+
+def _of_counts(near: Linearised, method: Method, which: Retest) -> _Test | None:
+    fit, sample = near.fit, near.sample
+    directions, z = _directions(near)
+    separated = (fit.status == Status.SEPARATED.value) & are_counted(near)
+    needed = separated[..., None] & (fit.null_vector == 0) & _slopes(near)
+    # The t test that allows for theta is better than one which takes theta for known.
+    if not (method.allows_for_theta(fit.family) or _nowhere(_in_doubt(z, _reach(near, directions), 0, which))):
+        parts = _own_parts(near, directions)
+        skewness = einsum("...kn,...kn->...k", parts * parts, parts * near.working[..., None, :])
+        needed |= _in_doubt(z, skewness, 0, which)
+    if _nowhere(needed):
+        return None
+    rows = Rows(family_of(fit), sample.columns, sample.y, sample.weights, sample.offset)
+    loss = (sample.weights * near.terms.loss).sum(-1)
+    return needed, functools.partial(_held_at_zero, which=which), (rows, near.basis, loss), (directions,)
+
+
+def _of_least_squares(near: Linearised, figures: Figures, which: Retest) -> _Test | None:
+    """Normal residuals are independent of t, so to judge normality by those of the full fit keeps that test exact."""
     xp, sample = namespace(near.eta), near.sample
     counts = sample.counts
-    plain = xp is np and np.array_equal(counts, sample.weights)
+    plain = xp is np and (counts == sample.weights).all()
     factors = counts > 0 if plain else root(sample.weights / xp.where(counts > 0, counts, 1))
-    spread = root(figures.dispersion)[:, None]
-    spread = xp.where(spread > 0, spread, 1)
-    residuals = near.terms.slope * (-1 / spread)
-    residuals *= factors
+    spread = (figures.dispersion + (figures.dispersion == 0))[..., None] ** 0.5
+    residuals = near.terms.slope * (factors / -spread)
     squares = residuals * residuals
-    weighted = squares * (counts / sample.size[:, None])
-    second, third, fourth = weighted.sum(1), *(einsum("bn,bn->b", weighted, own) for own in (residuals, squares))
+    weighted = squares * counts
+    second, third, fourth = (own.sum(-1) / sample.size for own in (weighted, weighted * residuals, weighted * squares))
     skewness, kurtosis = third / second**1.5, fourth / second**2 - 3
-    suspected = near.fit.ok & ~figures.exact & ~are_normal(sample.size, skewness, kurtosis)
-    if not is_traced(suspected) and not suspected.any():
+    if _nowhere(suspected := ~(figures.exact | are_normal(sample.size, skewness, kurtosis))):
         return None
-    directions, effects = _directions(near)
-    effects = effects / spread
-    z = xp.minimum(abs(effects), MAX_Z)
-    needed = suspected[:, None] & near.fit.identified & (z > NOTABLE)
-    standard = dot(directions, near.basis.mT)
-
-    def test(j: Array) -> Array:
-        parts = (factors, counts, residuals, effects[:, j], z[:, j], skewness, kurtosis, figures.df_resid)
-        return where_needed(needed[:, j], _if_rare, sample.columns, standard[:, j], *parts)
-
-    return test
-
-
-def _if_rare(
-    columns: Array,
-    combination: Array,
-    factors: Array,
-    counts: Array,
-    residuals: Array,
-    effect: Array,
-    z: Array,
-    skewness: Array,
-    kurtosis: Array,
-    df: Array,
-) -> Array:
-    """Test a coefficient whose own `combination` of the columns is rare, if Cornish and Fisher's terms doubt its t."""
-    multipliers = dot(columns, combination[..., None])[..., 0] * factors
-    cubes = counts * multipliers * multipliers * multipliers
-    third, fourth = cubes.sum(1), (cubes * multipliers).sum(1)
-    error = abs(skewness * third) * z / 6 + abs(kurtosis) * fourth * z * z / 24
-    doubtful = (counts.sum(1) * fourth > MIN_RARITY) & (error > MAX_ERROR["saddlepoint"])
-    return where_needed(doubtful, _resampled, multipliers, counts, residuals, effect, df)
+    directions, z = _directions(near)
+    z, skewness, kurtosis = masked(suspected, z / spread, 0), skewness[..., None], kurtosis[..., None]
+    reach = _reach(near, directions) * factors.max(-1, keepdims=True)
+    if _nowhere(_in_doubt(z, skewness * reach, kurtosis * reach * reach, which)):
+        return None
+    multipliers = _own_parts(near, directions) * factors[..., None, :]
+    cubes = counts[..., None, :] * multipliers * multipliers * multipliers
+    third, fourth = cubes.sum(-1), einsum("...kn,...kn->...k", cubes, multipliers)
+    needed = _in_doubt(z, skewness * third, kurtosis * fourth, which) & (sample.size[..., None] * fourth > MIN_RARITY)
+    return None if _nowhere(needed) else (needed, _resampled, (counts, residuals, figures.df_resid), (multipliers, z))
 
 
-def _resampled(multipliers: Array, counts: Array, residuals: Array, effect: Array, df: Array) -> Array:
+def _resampled(counts: Array, residuals: Array, df: Array, multipliers: Array, effect: Array) -> Array:
     xp = namespace(residuals)
     residuals = residuals + effect[:, None] * multipliers  # those of the fit without the column
     score = effect / xp.sqrt((counts * residuals * residuals).sum(1) / (df + 1))
@@ -166,7 +178,7 @@ def _resampled(multipliers: Array, counts: Array, residuals: Array, effect: Arra
     return resampled_deviate(score, multipliers, counts, Residuals.of_each(residuals, counts))
 
 
-def _held_at_zero(rows: Rows, basis: Array, direction: Array, loss: Array, which: Retest) -> Array:
+def _held_at_zero(rows: Rows, basis: Array, loss: Array, direction: Array, which: Retest) -> Array:
     """Test the coefficient that is a multiple of `direction` (B, r), a unit vector in the orthonormal `basis`."""
     xp = namespace(direction)
     design = dot(rows.columns, basis)
@@ -181,7 +193,7 @@ def _held_at_zero(rows: Rows, basis: Array, direction: Array, loss: Array, which
 
     eta = rows.refit(xp.broadcast_to(rows.guess(), column.shape))
     test = CountScore.of(rows, terms := rows.terms(eta), column)
-    if which == "lr":
+    if which == "moderated":
         return xp.sign(test.score) * xp.sqrt(
             xp.maximum(2 * ((rows.weights * count_loss(rows.dispersion, terms.mean, rows.y)).sum(1) - loss), 1e-12)
         )

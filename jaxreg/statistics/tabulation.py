@@ -18,14 +18,15 @@ from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.statistics.likelihood import null_intercepts
 from jaxreg.statistics.linearised import Linearised
 from jaxreg.statistics.outliers import solve_without
-from jaxreg.statistics.retesting import Retest, Retests
+from jaxreg.statistics.retesting import Retest, are_counted, retested
 from jaxreg.statistics.tables import Tables
 from jaxreg.statistics.uncertainty import Figures, Method
 
 MAX_WIDE_CELLS = 2**26  # of the covariances' roots, for a batch whose members have more coefficients than rows
 
 Solve = Callable[[Problem, Layout], Solution]
-_Found = tuple[Solution, tuple[Figures, Retests]]
+_Measured = tuple[Figures, Array | None, Array]
+_Found = tuple[Solution, _Measured]
 
 
 def checked_rank(problem: Problem, layout: Layout, method: Method) -> int:
@@ -66,10 +67,10 @@ def tabulate(
     sample_of = layout.sampler(problem)
     retest = None if problem.firth else retest  # whose own tests suit sparse data
 
-    def measure(near: Linearised, own: Layout, members: Array, intercepts: Array | None) -> tuple[Figures, Retests]:
+    def measure(near: Linearised, own: Layout, members: Array, intercepts: Array | None) -> _Measured:
         codes = None if clusters is None else own.rows_of(clusters, members, near.sample.y.shape[1])
         figures = method.measure(near, None if intercepts is None else intercepts[members], codes, max_rank)
-        return figures, Retests.of(near, figures, method, retest)
+        return figures, retested(near, figures, method, retest), are_counted(near)
 
     def in_two_passes(problem: Problem, layout: Layout, wild: Array | None = None) -> _Found:
         def solved(own: Problem, solve: Solve | None = None) -> Solution:
@@ -81,7 +82,7 @@ def tabulate(
         intercepts = xp.full((layout.size, fit.family.n_predictors), np.nan, problem.dtype)
         intercepts = null_intercepts(problem, fit, solved) if null else intercepts
 
-        def work(tile: Problem, members: Array) -> tuple[Figures, Retests]:
+        def work(tile: Problem, members: Array) -> _Measured:
             near = Linearised.at(fit[members], sample_of(tile, method.repeats), max_rank)
             return measure(near, layout, members, intercepts)
 
@@ -108,6 +109,7 @@ def tabulate(
             found, pending = jax.tree.map(np.array, found), np.resize(pending, max(len(pending), 2))  # 1 looks shared
             rest = Stack(len(pending), layout.mode, like=layout.size)
             put(found, pending, in_two_passes(problem.select(pending), rest, outliers[pending]))
-    solution, (figures, retests) = found
+    solution, (figures, corrected, counted) = found
     fit = kind.from_solution(solution, problem, schema)
-    return Tables.of(method.report(fit, figures, weighted=is_weighted(problem.weights)), retests, outliers)
+    plain = method.report(fit, figures, corrected, weighted=is_weighted(problem.weights))
+    return Tables(**vars(plain), counted=counted, outliers=outliers)

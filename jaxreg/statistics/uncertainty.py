@@ -6,15 +6,16 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, masked, namespace, with_rank
+from jaxreg.arrays import Array, is_traced, masked, namespace, with_rank
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import Data, WeightKind, are_repeats
 from jaxreg.linalg.products import dot
-from jaxreg.linalg.roots import root, square_root
+from jaxreg.linalg.roots import held, root, square_root
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.robust import Quantile
 from jaxreg.models.model import Model
 from jaxreg.models.penalties import Firth
+from jaxreg.solvers.normal_equations import orthonormal
 from jaxreg.solvers.problem import Status
 from jaxreg.statistics.covariance import Covariance, Kind
 from jaxreg.statistics.inference import Inference, about_zero
@@ -42,6 +43,7 @@ class Figures(NamedTuple):
     n_clusters: Array | None
     sandwich: Sandwich | None
     profile: Profile | None
+    undetermined: Array | None
 
 
 class Method(NamedTuple):
@@ -120,10 +122,11 @@ class Method(NamedTuple):
         def each(matrix: Array) -> Array:
             return with_rank(matrix, zeros.ndim + 2) + zeros[..., None, None]
 
-        n_clusters = sandwich = profile = None
+        n_clusters = sandwich = profile = undetermined = None
         if self.covariance.kind == "classical":
             known, df = scale == scale, _df_of_theta(near) if self.allows_for_theta(family) else df_resid
-            factor = masked(known, near.basis * root(scale)[..., None, None])
+            basis, undetermined = _at_the_limit(near) if length and family.n_predictors == 1 else (near.basis, None)
+            factor = masked(known, basis * root(scale)[..., None, None])
         else:
             middle = self.covariance.middle(near, clusters)
             df = middle.df + zeros
@@ -145,10 +148,10 @@ class Method(NamedTuple):
         loglik = loglik * np.nan if self.quasi else loglik
         df = df if df.ndim > zeros.ndim else (df + zeros)[()]
         figures = (sample.size, df_resid, scale + reached, deviance, null_deviance, loglik, n_parameters)
-        rest = ((floor + zeros > 0)[()], n_clusters, sandwich, profile)
+        rest = ((floor + zeros > 0)[()], n_clusters, sandwich, profile, undetermined)
         return Figures._make((factor, df, *((part + zeros)[()] for part in figures), *rest))
 
-    def report(self, fit: Fit, figures: Figures, *, weighted: bool) -> Inference:
+    def report(self, fit: Fit, figures: Figures, corrected: Array | None, *, weighted: bool) -> Inference:
         students = self.estimated or fit.family.robust or self.covariance.has_df or self.allows_for_theta(fit.family)
         counts = figures.n_clusters
         if counts is not None and counts.shape[-1] == 1:
@@ -158,6 +161,7 @@ class Method(NamedTuple):
             root=about_zero(fit, figures.centred_root),
             **figures._asdict() | {"df": figures.df if students else None},
             lr=None,
+            corrected=corrected,
             cov_type=self.covariance.label(figures.n_rows),
             quasi=self.quasi,
             weighted=weighted and not self.repeats,
@@ -168,6 +172,22 @@ def refuse_penalties(verb: str, model: Model, *, firth: bool = False) -> None:
     """With `firth`, that penalty is allowed."""
     if (model.penalty is not None and not (firth and isinstance(model.penalty, Firth))) or model.bounds is not None:
         raise ValueError(f"the theory behind {verb} does not hold under a penalty or bounds; use jaxreg.bootstrap")
+
+
+def _at_the_limit(near: Linearised) -> tuple[Array, Array]:
+    """Return a tile's basis and its `undetermined`. The rows on which a separated member runs off have no say."""
+    xp, separated = namespace(near.eta), near.fit.status == Status.SEPARATED.value
+    if near.family.quadratic or not (is_traced(separated) or separated.any()):
+        return near.basis, xp.zeros_like(near.fit.last)
+    least = float(np.finfo(near.eta.dtype).eps) ** 0.5
+    working = masked(separated, near.sample.weights * near.terms.information, 0)
+    basis, design, working = held((near.basis, near.design, xp.where(working > least**1.5, working, 0)))
+    turn = orthonormal(design, masked(separated, working, held(near.working)), 0 * basis.mT[..., :1])[0]
+    arbitrary = with_rank(xp.sqrt(xp.arange(2, basis.shape[-1] + 2, dtype=basis.dtype))[:, None], 3)
+    seen = dot(turn, dot(turn.mT, dot(design.mT, working[..., None] * dot(design, arbitrary))))
+    free = dot(basis, arbitrary - seen)
+    free = near.sample.to_user(xp.where(abs(free) > least * abs(free).max(1, keepdims=True), free, 0))
+    return masked(separated, dot(basis, turn), near.basis), masked(separated, free[..., 0], 0)
 
 
 def _df_of_theta(near: Linearised) -> Array:

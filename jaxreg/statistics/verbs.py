@@ -21,6 +21,7 @@ from jaxreg.statistics.diagnostics import Diagnostics
 from jaxreg.statistics.inference import Inference
 from jaxreg.statistics.likelihood import null_intercepts
 from jaxreg.statistics.linearised import Linearised
+from jaxreg.statistics.retesting import retested
 from jaxreg.statistics.uncertainty import Dispersion, Method, refuse_penalties
 
 
@@ -64,7 +65,8 @@ def infer(
         solve = implicit.solve if mode.traced else single.solve_one
         intercepts = null_intercepts(problem, near.fit, solve)
         figures = method.measure(near, intercepts, method.covariance.codes(problem.weights))
-        return method.report(near.fit, figures, weighted=is_weighted(problem.weights))
+        corrected = None if problem.firth else retested(near, figures, method, "single")
+        return method.report(near.fit, figures, corrected, weighted=is_weighted(problem.weights))
 
 
 @in_numpy_on_a_cpu

@@ -4,13 +4,17 @@ import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace
 from jaxreg.distributions import critical
+from jaxreg.linalg.products import dot
 from jaxreg.resampling.boot.delta_method import FEW, DeltaMethod, fetched
 from jaxreg.resampling.boot.intervals import percentile
-from jaxreg.resampling.boot.schemes import shrinks_twice
+from jaxreg.resampling.boot.schemes import feels_skew, shrinks_twice
 from jaxreg.resampling.boot.statistics import Values
 from jaxreg.resampling.boot.summaries import mean_and_spread, quantile
 
 MAX_CONTRARY = 0.05  # of the refits, in which a statistic may move against its linear part
+# On `df` degrees of freedom, the errors' skewness is taken to be up to `(SKEW_FACTOR * skewness + SKEW_MARGIN) / df`
+# beyond that of the residuals. Simulations chose these, for lognormal errors to keep 92% coverage from `MIN_DF` on.
+SKEW_FACTOR, SKEW_MARGIN, MIN_DF = 20, 6, 6
 
 
 @np.errstate(all="ignore")
@@ -31,7 +35,10 @@ def studentized(delta: DeltaMethod, refits: Values, level: float) -> Array:
     scaled = xp.where(finite, changes, 0) * (se[None] / xp.where(finite & (errors > 0), errors, 1))
     scaled = xp.where(finite, scaled, np.nan)  # as in the basic interval, an infinite refit counts against both tails
     reaches = xp.stack([quantile(way * scaled, used, 1 - tail, upper=True) for way in (1, -1)])
-    reaches = xp.where(_too_thin(delta)[None], xp.maximum(reaches, _students(delta, level)[None]), reaches)
+    least = _students(delta, level)[None]
+    if feels_skew(resampler.scheme, delta.experiment.problem):
+        least = least * _for_skew(delta, level)
+    reaches = xp.where(_too_thin(delta)[None], xp.maximum(reaches, least), reaches)
     ends = delta.ends(reaches)
 
     # What a gradient does not explain, such as a scale or a coefficient that a lasso holds at 0, gets percentiles too.
@@ -67,6 +74,23 @@ def _too_thin(delta: DeltaMethod) -> Array:
 def _students(delta: DeltaMethod, level: float) -> Array:
     df, factor = delta.freedom
     return critical(level, df) * factor * delta.se
+
+
+def _for_skew(delta: DeltaMethod, level: float) -> Array:
+    """The factors (2, m) on Student's reaches, by Johnson's correction for an estimate that moves with its own error.
+
+    That is so of an intercept or a mean, but not of a slope. A few residuals show little of the skew that causes it.
+    """
+    noise, columns = fetched(delta.experiment.noise), delta.influence.near.whitened[0]
+    assert noise is not None
+    xp, size, z = namespace(columns, delta.contrasts), noise.counts.sum(), critical(level, None)
+    standard = noise.residuals / xp.maximum(abs(noise.residuals * noise.counts).max(), np.finfo(size.dtype).tiny)
+    second, third = ((noise.counts * standard**power).sum() / size for power in (2, 3))
+    lengths = xp.sqrt(xp.maximum(xp.square(delta.contrasts).sum(0), np.finfo(size.dtype).tiny))
+    coupling = dot(columns.sum(0), delta.contrasts) / (size * lengths) * ((2 * z * z + 1) / (6 * z))
+    df, skewness = xp.maximum(delta.freedom[0], MIN_DF), third / xp.where(second > 0, second, 1) ** 1.5
+    shift, margin = coupling * skewness * (1 + SKEW_FACTOR / df), abs(coupling) * SKEW_MARGIN / df
+    return xp.maximum(1 + xp.stack([margin - shift, margin + shift]), 1)
 
 
 def _hull(first: Array, second: Array) -> Array:
