@@ -2,6 +2,7 @@ import contextlib
 import importlib.metadata
 import logging
 import os
+import re
 
 # JAXREG_ENGINE=xla runs every test on the compiled executor, as users get it. Otherwise nearly all of the tests' time
 # would go to optimising programs that run once.
@@ -48,7 +49,7 @@ def routes(caplog):
 def without_fallback(routes, caplog):
     """The fallback would give the same answers, and so hide a fault in the batched route."""
     yield
-    assert not [record.message for record in caplog.get_records("call") if record.message.startswith("fallback")]
+    assert not [record.message for record in caplog.get_records("call") if re.match("fallback.* of", record.message)]
 
 
 @pytest.fixture

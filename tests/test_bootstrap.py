@@ -11,6 +11,7 @@ from support import FAMILIES, assert_same_fit, simulate
 import jaxreg
 from jaxreg import Model, Status, bootstrap, fit
 from jaxreg.resampling import streams
+from jaxreg.resampling.boot.draws import draw_weights
 from jaxreg.resampling.boot.schemes import make_resampler
 
 
@@ -49,7 +50,7 @@ def test_errors_and_intervals():
 
 def resamples(weights, indices, key=0, kind="prior"):
     resampler = make_resampler(streams.key_words(key), np.asarray(weights, np.float32), "pairs", kind)
-    return np.asarray(resampler.draw(np.asarray(indices, np.int32)))
+    return np.asarray(draw_weights(resampler, np.asarray(indices, np.int32)))
 
 
 def test_the_hash_is_threefry_and_the_scaling_exact():

@@ -134,7 +134,7 @@ class Batch:
                 each = [tile.select(slice(i, i + 1)) for i in range(min(width, len(pending) - begin))]
                 if executor is None:
                     executor = single.executor_of(Route.FALLBACK, each[0], len(pending))
-                    plan.log(Route.FALLBACK, executor.name, len(pending))
+                    plan.log(Route.FALLBACK, executor.name, len(pending), self.size)
                 put(solution, members[: len(each)], joined(_fall_back(each, executor)))
         return solution
 
@@ -149,7 +149,7 @@ class Batch:
         solution = self._fetch(attempted := self.attempt(tile))
         if self.settles_on_host or not (pending := np.count_nonzero(np.asarray(solution.status)[:count])):
             return solution
-        plan.log(Route.FALLBACK, self.executor.name, pending)
+        plan.log(Route.FALLBACK, self.executor.name, int(pending), min(count, self.width))
         with single.limited_blas(tile, self.executor, Route.FALLBACK):
             settled = self.executor.call(tiles.settle, tile, attempted, np.arange(len(solution.status)) < count)
             return self._fetch(jax.block_until_ready(settled))

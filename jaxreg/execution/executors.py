@@ -142,15 +142,18 @@ def choose(data: object, work: Work, size: int = 1, *, program: Hashable = (), p
     return (XLA if saved > work.compiling else NumPy)(size)
 
 
-def elementwise(passes: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """Run a small function on whichever executor its work calls for. Its keyword arguments are static."""
+def elementwise(passes: int, cells: Callable[..., int] | None = None) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Run a small function on whichever executor its work calls for. Its keyword arguments are static.
+
+    That work is so many `passes` over its largest argument, or over as many `cells` as its arguments imply.
+    """
 
     def decorate(function: Callable[..., T]) -> Callable[..., T]:
         @functools.wraps(function)
         def call(*arguments: Any, **static: Any) -> T:
             leaves, structure = jax.tree.flatten(arguments)
             arguments = jax.tree.unflatten(structure, [leaf if is_jax(leaf) else np.asarray(leaf) for leaf in leaves])
-            work = elementwise_work(max(map(np.size, leaves)), passes)
+            work = elementwise_work(cells(*arguments) if cells else max(map(np.size, leaves)), passes)
             portable = all(getattr(argument, "portable", True) for argument in arguments)
             program = function, tuple(static.items()), tuple(map(np.shape, leaves))
             if isinstance(executor := choose(arguments, work, program=program, portable=portable), NumPy):

@@ -30,7 +30,7 @@ def compiled(function: Callable[..., T]) -> Callable[..., T]:
     return functools.wraps(function)(lambda *arguments, **static: _call(function, arguments, static, ()))
 
 
-def run(function: Callable[..., T], *arguments: Any, **static: Any) -> T:
+def run(function: Callable[..., T], /, *arguments: Any, **static: Any) -> T:
     """Do the same with the backend's options for the compiler, which only a whole program can have."""
     if is_traced(arguments):
         return _call(function, arguments, static, ())

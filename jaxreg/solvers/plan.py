@@ -174,8 +174,9 @@ def _can_batch(spec: Spec) -> bool:
     return spec.n_columns <= spec.n_rows or (spec.l2 is not None and not _dwarfs(spec.n_columns, spec.n_rows))
 
 
-def log(route: Route, executor: str, members: int) -> None:
-    logger.debug("%s on %s: %d", route.value, executor, members)
+def log(route: Route, executor: str, members: int, among: int = 0) -> None:
+    """Say which route is run for how many members; and `among` how many, if an earlier route has settled the rest."""
+    logger.debug("%s on %s: %d%s", route.value, executor, members, f" of {among}" if among else "")
 
 
 # Choices within the routes.

@@ -8,7 +8,7 @@ from jaxreg.fitting.result import Fit
 from jaxreg.models.families.custom import Custom
 from jaxreg.models.families.multinomial import indicators
 from jaxreg.resampling.boot import statistics
-from jaxreg.resampling.boot.draws import Resampler
+from jaxreg.resampling.boot.draws import Resampler, draw_weights
 from jaxreg.resampling.boot.schemes import NEW_RESPONSES
 from jaxreg.resampling.boot.tables import ObservedBiasVariance, heading
 from jaxreg.resampling.decomposition import Tile, Tiles, decompose, mean_prediction, tiles_of
@@ -55,6 +55,6 @@ def _tiles(fits: Fit, rows: NewRows, resampler: Resampler | None, *, link: bool 
         limits = statistics.predictions(rows, "link" if link else "mean", some).limits
         xp = namespace(limits)
         used = xp.isfinite(limits).reshape(*limits.shape[:2], -1).all(2) & (rows.weights > 0)[None]
-        return Tile(limits, used if resampler is None else used & (xp.asarray(fresh(resampler).draw(members)) == 0))
+        return Tile(limits, used if resampler is None else used & (xp.asarray(draw_weights(resampler, members)) == 0))
 
     return tiles_of(fits, max(len(rows.X), 1) * fits.family.n_predictors, evaluate)

@@ -12,9 +12,12 @@ import numpy as np
 from jaxreg.array_api import xp
 from jaxreg.arrays import Array, pytree, static
 from jaxreg.backend import CACHED_CELLS
+from jaxreg.execution.executors import elementwise
 from jaxreg.linalg.products import sum_by
 from jaxreg.linalg.variates import open_uniform
 from jaxreg.resampling.streams import multiply_high, threefry
+
+DRAWING_PASSES = 15  # that NumPy makes over a resample's weights, in effect
 
 Rule = Callable[[Array, Array, Array], tuple[Array, Array]]
 """From resamples, the numbers of their draws, and random bits, to the unit that each draw picks and what it adds."""
@@ -139,3 +142,11 @@ class Resampler:
         if self.whole:
             return counts
         return counts.astype(self.weights.dtype) * (1 if self.repeats else self.weights[None])
+
+
+def _cells(resampler: Resampler, members: Array, *_: Array) -> int:
+    return len(members) * len(resampler.weights)
+
+
+draw_weights = elementwise(DRAWING_PASSES, _cells)(Resampler.draw)
+weights_without = elementwise(DRAWING_PASSES, _cells)(Resampler.without)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxreg.arrays import Array, fresh, is_traced, joined, members_from, pytree, replaced, static
 from jaxreg.execution import batches, tiles, traced
-from jaxreg.execution.executors import choose, elementwise
+from jaxreg.execution.executors import choose
 from jaxreg.fitting import implicit
 from jaxreg.fitting.errors import raise_if_failed
 from jaxreg.fitting.on_demand import solve_drawn
@@ -17,15 +17,13 @@ from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import Data
 from jaxreg.inputs.mode import Mode
 from jaxreg.inputs.schema import Schema
-from jaxreg.resampling.boot.draws import Resampler
+from jaxreg.resampling.boot.draws import DRAWING_PASSES, Resampler, weights_without
 from jaxreg.resampling.boot.influence import Influence
 from jaxreg.resampling.boot.responses import Noise, check_scheme
 from jaxreg.resampling.boot.schemes import NEW_RESPONSES
 from jaxreg.resampling.boot.statistics import as_batch
 from jaxreg.solvers.plan import elementwise_work
 from jaxreg.solvers.problem import Problem, Solution
-
-DRAWING_PASSES = 15  # over a resample's weights, in NumPy
 
 
 @pytree
@@ -102,7 +100,7 @@ class Experiment:
         """The fits without each of these groups of units."""
         n_groups = self.mode().xp.asarray(n_groups, np.uint32)
         return self.solve(
-            len(groups), lambda members: {"weights": _without(self.resampler, groups[members], n_groups)}, tol
+            len(groups), lambda members: {"weights": weights_without(self.resampler, groups[members], n_groups)}, tol
         )
 
     def solve(self, size: int, draw: batches.Draw, tol: Array | None = None) -> Fit:
@@ -138,8 +136,3 @@ def _draw(resampler: Resampler, noise: Noise | None, size: int = 1, count: int =
 
 def _drawn(members: Array, resampler: Resampler, noise: Noise | None) -> dict[str, Array]:
     return {"weights": resampler.draw(members)} if noise is None else {"y": noise.draw(resampler, members)}
-
-
-@elementwise(passes=DRAWING_PASSES)
-def _without(resampler: Resampler, groups: Array, n_groups: Array) -> Array:
-    return resampler.without(groups, n_groups)
