@@ -60,6 +60,11 @@ def weighted(weights: Array, values: Array) -> Array:
     return jnp.where(weights == 0, 0, weights * values)
 
 
+def patch(values: Array, mask: Array, function: Callable[..., Array], *arguments: Array) -> Array:
+    """Replace the `values` under a mask with an elementwise function's. NumPy evaluates it only there."""
+    return jnp.where(mask, function(*arguments), values)
+
+
 def set_at(array: Array, index: Any, values: Array) -> Array:
     return array.at[index].set(values)
 

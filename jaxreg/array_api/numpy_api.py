@@ -18,7 +18,7 @@ from jaxreg.cancellation import checkpoint
 
 __all__ = """
     add_at broadcast_arrays broadcast_to broadcast_to_rank cho_solve cholesky clip cond derivative dynamic_index_in_dim
-    eager expand_dims fori_loop invert_lower log1mexp log_ndtr log_sigmoid logit map moveaxis ndtr ndtri pick
+    eager expand_dims fori_loop invert_lower log1mexp log_ndtr log_sigmoid logit map moveaxis ndtr ndtri patch pick
     placeholder rsqrt scan segment_min segment_sum set_at sigmoid stack stop_gradient surely take_along_axis top_k vmap
     weighted while_loop
 """.split()  # noqa: SIM905
@@ -84,8 +84,17 @@ def weighted(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
     return np.where(weights == 0, 0, product) if np.isnan(product).any() else product
 
 
+def patch(values: Any, mask: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+    if not mask.any():
+        return values
+    if not mask.ndim or mask.shape != values.shape or not isinstance(values, np.ndarray):
+        return np.where(mask, function(*arguments), values)
+    places = np.nonzero(mask.T)[::-1] if mask.flags.f_contiguous else np.nonzero(mask)
+    return set_at(values, places, function(*(broadcast_to(each, mask.shape)[places] for each in arguments)))
+
+
 def set_at(array: np.ndarray, index: Any, values: np.ndarray) -> np.ndarray:
-    array = array.copy()
+    array = array.copy("K")
     array[index] = values
     return array
 

@@ -20,7 +20,7 @@ from jaxreg.solvers.fallback import solve_by_fallback
 from jaxreg.solvers.host import gram_lasso, quantile_band, row_space, working_set
 from jaxreg.solvers.host.path_problem import PathProblem
 from jaxreg.solvers.plan import Route, Spec
-from jaxreg.solvers.problem import Problem, Solution
+from jaxreg.solvers.problem import ROW_FIELDS, Problem, Solution
 
 MAX_PADDED_ROWS = 2**14
 
@@ -78,7 +78,7 @@ def run(route: Route, problem: Problem, executor: Executor) -> Solution:
     function, others = (tiles.attempt, (None,)) if route is Route.BATCHED else (_fall_back, ())
     with limited_blas(problem, executor, route):
         if isinstance(executor, NumPy):
-            return executor.call(function, problem, *others)
+            return executor.call(function, problem if others else _counted_rows(problem), *others)
         if not isinstance(problem.start, np.ndarray):
             return jax.block_until_ready(executor.call(function, problem, *others))
         problem = problem.replace(X=_placed(problem.X)) if plan.is_large(problem) else _padded(problem)
@@ -103,6 +103,13 @@ def _by_newton(route: Route, problem: Problem) -> Solution:
 
 def _fall_back(problem: Problem) -> Solution:
     return solve_by_fallback(tiles.cast(problem))
+
+
+def _counted_rows(problem: Problem) -> Problem:
+    """Drop the rows of weight 0, which are a third of a resample's."""
+    if (counted := problem.weights[0] != 0).all() or not counted.any():
+        return problem
+    return problem.replace(**{name: getattr(problem, name).compress(counted, 1) for name in ROW_FIELDS})
 
 
 def _placed(X: np.ndarray) -> Array:
@@ -131,5 +138,5 @@ def _padded(problem: Problem) -> Problem:
         result[:, :n] = array
         return result
 
-    names = ("X", "y", "weights", "offset") if length > n else ()
+    names = ROW_FIELDS if length > n else ()
     return problem.replace(**{name: pad(getattr(problem, name)) for name in names})

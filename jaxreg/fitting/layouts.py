@@ -23,13 +23,12 @@ from jaxreg.progress import progress
 from jaxreg.solvers import plan
 from jaxreg.solvers.normal_equations import least_squares
 from jaxreg.solvers.plan import is_direct
-from jaxreg.solvers.problem import Problem, Solution
+from jaxreg.solvers.problem import ROW_FIELDS, Problem, Solution
 from jaxreg.solvers.weighted_design import WeightedDesign
 
 HOST_CELLS = 2**19  # of a tile's designs, for NumPy to work on in cache
 PROGRAM_CELLS = 2**23  # so much padding is preferred to compiling for one more length
 MIN_LENGTH = 8
-ROW_FIELDS = ("X", "y", "weights", "offset")
 
 Work = Callable[[Problem, Array], T]
 """Of a tile, and the indices of its members."""
@@ -192,7 +191,9 @@ class Partition:
         descending, begin = self.sizes[order], 0
         while begin < self.size:
             length = int(descending[begin])
-            alike = np.searchsorted(-descending, -(length // 2), side="left")
+            # Padding may double a small tile, which is cheaper than another; but add only a third to a large one.
+            loose, close = np.searchsorted(-descending, [-(length // 2), -(3 * length // 4)])
+            alike = max(close, min(loose, begin + HOST_CELLS // (4 * cells * length)))
             end = min(begin + max(HOST_CELLS // (cells * (length + cells)), 1), max(int(alike), begin + 1))
             tiles.append((order[begin:end], length))
             begin = end

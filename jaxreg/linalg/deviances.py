@@ -16,10 +16,12 @@ N_TERMS = 6  # of each series
 
 def divergence(y: Array, gap: Array, log_ratio: Array) -> Array:
     """`y * log(y / mean) + mean - y`, given `gap = mean - y` and `log_ratio = log(y / mean)`."""
-    near = xp.abs(gap) < _reach(y) * y
-    excess = xp.where(near, gap, 0) * (1 / _nonzero(y))
-    series = polynomial([(-1) ** term / (term + 2) for term in range(N_TERMS)], excess)
-    return xp.where(near, gap * excess * series, _times(y, log_ratio) + gap)
+
+    def series(y: Array, gap: Array) -> Array:
+        excess = xp.where(xp.abs(gap) < y, gap, 0) * (1 / _nonzero(y))
+        return gap * excess * polynomial([(-1) ** term / (term + 2) for term in range(N_TERMS)], excess)
+
+    return xp.patch(_times(y, log_ratio) + gap, xp.abs(gap) < _reach(y) * y, series, y, gap)
 
 
 def log_or_zero(y: Array) -> Array:
@@ -29,7 +31,8 @@ def log_or_zero(y: Array) -> Array:
 
 def poisson(log_mean: Array, mean: Array, y: Array) -> Array:
     gap, log_ratio = mean - y, log_or_zero(y) - log_mean
-    return _with_value(_times(y, log_ratio) + gap, divergence(*map(xp.stop_gradient, (y, gap, log_ratio))))
+    value = divergence(*map(xp.stop_gradient, (y, gap, log_ratio)))
+    return value if xp.eager else _with_value(_times(y, log_ratio) + gap, value)
 
 
 def binomial(log_mean: Array, log_complement: Array, gap: Array, y: Array, entropy: Array) -> Array:
@@ -52,8 +55,11 @@ def logistic(logit: Array, y: Array) -> Array:
 def gamma(log_mean: Array, y: Array) -> Array:
     log_ratio = log(y) - log_mean
     plain, fixed = xp.exp(log_ratio) - 1 - log_ratio, xp.stop_gradient(log_ratio)
-    series = fixed * fixed * polynomial([1 / math.factorial(term + 2) for term in range(N_TERMS)], fixed)
-    return _with_value(plain, xp.where(xp.abs(fixed) < _reach(y), series, plain))
+
+    def series(x: Array) -> Array:
+        return x * x * polynomial([1 / math.factorial(term + 2) for term in range(N_TERMS)], x)
+
+    return _with_value(plain, xp.patch(plain, xp.abs(fixed) < _reach(y), series, fixed))
 
 
 def tweedie(log_mean: Array, y: Array, power: Array) -> Array:

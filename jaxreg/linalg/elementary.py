@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from jax import Array, lax
 
 from jaxreg.array_api import custom_derivative, following, xp
@@ -37,6 +38,8 @@ def stirling_remainder(x: Any) -> Any:
         return polynomial(_STIRLING_SERIES, 1 / (x * x)) / x
 
     with following(x):
+        if xp.eager and np.size(x) > 256 and (x == (whole := np.minimum(x, 256).astype(np.intp))).all():
+            return stirling_remainder(np.arange(256.0) + 1).astype(x.dtype)[whole - 1]  # Counts have few values.
         if xp.surely(large := xp.asarray(x >= 16)):
             return series(x)
         small = xp.where(large, 1, x)

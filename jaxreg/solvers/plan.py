@@ -212,7 +212,9 @@ def for_a_path(problem: Problem) -> Problem:
     roomy = problem.n_coef > MAX_OWN_HESSIAN and family.tame and not (family.box or problem.spares)
     if not (problem.automatic and roomy and problem.l1 is None and problem.l2 is not None):
         return problem
-    return problem.replace(first_order=True, matrix_free=is_matrix_free(*problem.X.shape[1:], 1, proximal=True))
+    return problem.replace(
+        first_order=True, matrix_free=is_matrix_free(problem.n_rows, problem.n_columns, 1, proximal=True)
+    )
 
 
 def takes_own_hessians(problem: Problem) -> bool:

@@ -12,6 +12,8 @@ from jaxreg.design.scaling import repeat_for_classes
 from jaxreg.models.families.base import Family
 from jaxreg.models.features import Polynomial
 
+ROW_FIELDS = ("X", "y", "weights", "offset")
+
 
 class Status(enum.IntEnum):
     """How a fit ended. Only `OK` is an estimate.

@@ -14,7 +14,7 @@ from jaxreg.models.families.negative_binomial import NegativeBinomial
 from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.solvers.weighted_design import WeightedDesign
 from jaxreg.statistics.linearised import Linearised
-from jaxreg.statistics.terms import terms_at
+from jaxreg.statistics.terms import losses_at
 
 
 class Likelihood(NamedTuple):
@@ -32,8 +32,8 @@ class Likelihood(NamedTuple):
         if not isinstance(family, GLM):
             return cls(*[np.nan * near.rank] * 3)
         numbers = jax.tree.map(lambda leaf: leaf[:, 0], family) if sample.y.ndim > 1 else family
-        null = terms_at(numbers, _null_eta(sample, numbers, intercepts) + xp.zeros_like(near.eta), sample.y)
-        deviance, null_deviance = (2 * (weights * terms.loss).sum(-1) for terms in (near.terms, null))
+        null = losses_at(numbers, _null_eta(sample, numbers, intercepts) + xp.zeros_like(near.eta), sample.y)
+        deviance, null_deviance = (2 * (weights * losses).sum(-1) for losses in (near.terms.loss, null))
         if family.quadratic:  # only the weights differ from row to row
             levels = (sample.counts * family.saturated(sample.y, _ratio(weights, sample.counts))).sum(-1)
             return cls(deviance, null_deviance, levels - sample.size * (xp.log(deviance / sample.size) + 1) / 2)

@@ -31,11 +31,18 @@ def terms_at(family: Family, eta: Array, y: Array) -> Terms:
         if family.quadratic:
             slope, ones = eta - y, xp.ones((1,) * eta.ndim, eta.dtype)
             return Terms(slope * slope / 2, slope, ones, eta, ones)
-        if y.ndim > 1:
-            family, y = family.along(1), xp.broadcast_to(y, eta.shape[-2:])
-        loss, slope = (evaluate(family, method, eta, y) for method in ("loss", "slope"))
+        loss = losses_at(family, eta, y)
+        family = family.along(1) if y.ndim > 1 else family
+        slope = evaluate(family, "slope", eta, y := xp.broadcast_to(y, loss.shape))
         information = curvature = mean = evaluate(family, "mean", eta)
         if family.n_predictors == 1:
             curvature = evaluate(family, "second_derivative", eta, y)
             information = evaluate(family, "information", eta) if isinstance(family, GLM) else curvature
         return Terms(loss, slope, xp.maximum(information, 0), mean, curvature)
+
+
+def losses_at(family: Family, eta: Array, y: Array) -> Array:
+    with following(eta, y):
+        return evaluate(
+            family.along(1) if y.ndim > 1 else family, "loss", eta, xp.broadcast_to(y, eta.shape[-y.ndim :])
+        )

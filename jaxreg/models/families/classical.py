@@ -141,6 +141,9 @@ class Poisson(GLM):
     def second_derivative(self, eta: Array, y: Array) -> Array:
         return xp.exp(eta) if self.link == "log" else Family.second_derivative(self, eta, y)
 
+    def information(self, eta: Array) -> Array:
+        return xp.exp(eta) if self.link == "log" else GLM.information(self, eta)
+
     def unit_variance(self, mean: Array) -> Array:
         return mean
 
@@ -207,6 +210,9 @@ class Gamma(_PowerVariance):
 
     def slope(self, eta: Array, y: Array) -> Array:
         return 1 - y * xp.exp(-eta) if self.link == "log" else _PowerVariance.slope(self, eta, y)
+
+    def second_derivative(self, eta: Array, y: Array) -> Array:
+        return y * xp.exp(-eta) if self.link == "log" else Family.second_derivative(self, eta, y)
 
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:
         return mean * variates.gamma(key, precision) / precision

@@ -56,7 +56,8 @@ class Datafit:
         return self.given(self.family.along(axis).estimate(eta, self.y, average).squeeze(axis))
 
     def eta(self, coef: Array) -> Array:
-        eta = self._times(coef.astype(self.y.dtype)) + self.offset
+        eta = self._times(coef.astype(self.y.dtype))
+        eta = eta if self.offset.size == 1 and xp.surely(self.offset == 0) else eta + self.offset
         if self.usable is None:
             return eta
         return xp.where(xp.broadcast_to_rank(self.usable, eta.ndim), eta, self.family.typical_eta(eta.dtype))
@@ -119,9 +120,12 @@ class Datafit:
     def averages(self, *values: Array) -> list[Array]:
         """Weighted means (B,) of values that are finite on every row."""
         axis = self.design.row_axis
-        if axis == 0 and self.weights.shape[1] > 1 and all(each.shape[1] == 1 for each in values):
+        if axis == 0 and self.weights.shape[1] > 1 and all(each.shape == (len(self.y), 1) for each in values):
             return list(matmul(xp.hstack(values).T, self.weights))
-        return [inner(self.weights, each, axis) for each in values]
+        return [
+            each[0] * self.weights.sum(axis) if each.shape[axis] == 1 else inner(self.weights, each, axis)
+            for each in values
+        ]
 
     def shift(self, coef: Array, step: Array, unit: Array) -> Array:
         """The most (B,) that a `step` from `coef` moves a row that counts, over a `unit` or the room that it has."""
@@ -207,8 +211,8 @@ class Datafit:
             return function(self, self.eta(coef))
 
         def term(block: Block) -> T:
-            parts = {name: getattr(self, name) for name in ("y", "weights", "offset", "usable")}
-            parts = jax.tree.map(lambda part: block.of(part, axis - 2), parts)
+            whole = {name: getattr(self, name) for name in ("y", "weights", "offset", "usable")}
+            parts = {name: block.of(part, axis - 2) for name, part in whole.items() if part is not None}
             weights = parts["weights"] if self.stride is None else parts["weights"] * self.stride.astype(self.y.dtype)
             parts["weights"] = block.once(weights, axis)
             rows = self.replace(design=self.design.block(block), **parts)

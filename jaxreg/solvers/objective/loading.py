@@ -12,7 +12,10 @@ from jaxreg.solvers.problem import Problem
 def load_datafit(problem: Problem, design: Design, blanked: Array | None = None) -> Datafit:
     """The rows, where a bad value is NaN for the members that weight it and harmless for the others."""
     rows, sound = harmless_datafit(problem, design)
-    spoilt = (rows.weights < 0) | (~(sound if blanked is None else sound & ~blanked) & (rows.weights != 0))
+    sound = sound if blanked is None else sound & ~blanked
+    if xp.surely(sound) and rows.weights.min() >= 0:
+        return rows
+    spoilt = (rows.weights < 0) | (~sound & (rows.weights != 0))
     # The NaN goes in whichever array is the members' own already.
     if rows.weights.shape == spoilt.shape:
         return rows.replace(weights=xp.where(spoilt, xp.nan, rows.weights))
@@ -28,9 +31,11 @@ def harmless_datafit(problem: Problem, design: Design, counted: Array | None = N
     supported = family.along(1).in_support(problem.y)
     offset = problem.offset if family.n_predictors == 1 else xp.moveaxis(problem.offset, 2, 0)
     sound = supported & (xp.isfinite(offset) if offset.ndim == 2 else xp.isfinite(offset).all(0))
-    y = xp.where(supported, problem.y, family.typical_mean)
-    offset = xp.where(xp.isfinite(offset), offset, 0)
+    y = problem.y
+    if not xp.surely(sound):
+        y, offset = xp.where(supported, y, family.typical_mean), xp.where(xp.isfinite(offset), offset, 0)
     y, weights, offset, sound = (part.mT if axis == 0 else part for part in (y, problem.weights, offset, sound))
+    offset = offset[..., :1, :1] if xp.surely(offset == 0) else offset
     weights = weights if counted is None else xp.where(counted, weights, 0)
     total = xp.abs(problem.weights.sum(1) if counted is None else weights.sum(axis))
     weights = weights * xp.expand_dims(1 / total, axis)

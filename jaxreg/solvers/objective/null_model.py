@@ -95,7 +95,7 @@ def _classes(rows: Datafit) -> NullModel:
     shares = xp.vmap(lambda own: inner(rows.weights, own, axis))(
         indicators(rows.y, rows.family.n_predictors).astype(rows.y.dtype)
     )
-    start = xp.log(shares) - xp.vmap(lambda own: inner(rows.weights, own, axis))(rows.offset)
+    start = xp.log(shares) - xp.vmap(lambda own: rows.averages(own)[0])(rows.offset)
     ones = xp.ones_like(start[0])
     return NullModel.plain(0 * ones, 0 * ones, ones, ones)._replace(intercept=start - start.mean(0, keepdims=True))
 
