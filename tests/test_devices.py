@@ -124,7 +124,7 @@ def test_without_float64_the_precision_status_holds(pretend):
 
 
 def test_a_memmap_streams_through(tmp_path, pretend):
-    pretend(max_tile=128, threads=2)
+    pretend(max_tile=128, tile_bytes=2**20, threads=2)
     rng = np.random.default_rng(0)
     np.save(tmp_path / "y.npy", rng.standard_normal((10_000, 1000), np.float32))
     x, Y = rng.normal(size=1000), np.load(tmp_path / "y.npy", mmap_mode="r")

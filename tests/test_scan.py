@@ -147,7 +147,9 @@ def test_candidates_as_people_hold_them():
 
 @pytest.mark.parametrize("name", ["gaussian", "binomial"])
 def test_a_memmap_streams_through_and_holds_its_level(name, tmp_path, pretend):
-    pretend(max_tile=128, threads=2)  # The peak is that of two tiles, if the threads happen to overlap.
+    pretend(
+        max_tile=128, tile_bytes=2**18, threads=2
+    )  # The peak is that of two tiles, if the threads happen to overlap.
     (X, y), rng = simulate(name, n=1000), np.random.default_rng(0)
     np.save(tmp_path / "doses.npy", (rng.random((1000, 20_000), np.float32) < 0.3).astype(np.int8))
     doses, model = np.load(tmp_path / "doses.npy", mmap_mode="r"), Model(CASES[name].family)

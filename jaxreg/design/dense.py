@@ -8,7 +8,7 @@ from jaxreg.arrays import Array
 from jaxreg.design.pairs import column_pairs, triangle, unpack
 from jaxreg.design.per_member import OwnDesigns
 from jaxreg.linalg.blocks import Block
-from jaxreg.linalg.products import einsum, matmul, total
+from jaxreg.linalg.products import einsum, inner, matmul
 
 MAX_PAIRED = 128  # Beyond so many columns, their pairwise products no longer give a tile's Gram matrices faster.
 
@@ -74,7 +74,7 @@ class SharedDesign(NamedTuple):
             first, second, _ = triangle(self.n_columns)
             entries = matrix[first, second] * (1 + (first != second)).astype(matrix.dtype)[:, None]
             return matmul((column_pairs(self.columns) if self.pairs is None else self.pairs).T, entries)
-        return xp.map(lambda own: total(matmul(self.rows, own) * self.rows, 1), xp.moveaxis(matrix, -1, 0)).T
+        return xp.map(lambda own: inner(matmul(self.rows, own), self.rows, 1), xp.moveaxis(matrix, -1, 0)).T
 
     def makes_pairs(self, members: int) -> bool:
         """Whether `gram` will make the pairs for itself."""

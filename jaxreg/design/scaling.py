@@ -127,6 +127,8 @@ def _root_mean_square(columns: Array, share: Array) -> Array:
     xp, limits = namespace(columns), np.finfo(share.dtype)
 
     def plainly(columns: Array) -> Array:
+        if xp is np:  # A copy of a long design would cost more than the arithmetic.
+            return root(np.einsum("...kn,...kn,...n->...k", columns, columns, share))
         return root(dot(xp.square(columns), share[..., None])[..., 0])
 
     if xp is np and ((spread := plainly(columns)) < limits.max**0.4).all():

@@ -11,9 +11,7 @@ from jaxreg.design.scaling import Scaling, scaling_of
 from jaxreg.linalg.blocks import Block, count_blocks, sum_blocks
 from jaxreg.linalg.products import matmul
 
-MAX_IMPLICIT_CENTRE = (
-    30  # standard deviations. A product loses that factor of its precision, and a Gram matrix its square.
-)
+MAX_IMPLICIT_CENTRE = 30  # standard deviations. A product loses that factor of its precision.
 
 
 class StandardisedDesign(NamedTuple):
@@ -34,25 +32,25 @@ class StandardisedDesign(NamedTuple):
         limits, anchor = xp.finfo(X.dtype), X[xp.argmax(share)][None]
 
         def term(block: Block) -> tuple[Array, ...]:
-            weights, moved = block.once(block.of(share, 0)), block.of(X, 0) - anchor
-            absurd = xp.zeros(1, X.dtype)
+            weights, moved = block.once(block.of(share, 0)), _less(block.of(X, 0), anchor)
+            reach = everywhere = xp.abs(moved).max(0, keepdims=True)
             if not xp.surely(weights != 0):
-                absurd, moved = xp.abs(moved).max()[None] if xp.eager else absurd, xp.where(weights == 0, 0, moved)
-            return matmul(weights.T, moved), matmul(weights.T, moved * moved), _largest(moved), absurd
+                counted = weights != 0
+                moved = moved * counted if xp.surely(everywhere < xp.inf) else xp.where(counted, moved, 0)
+                reach = xp.abs(moved).max(0, keepdims=True)
+            return matmul(weights.T, moved), matmul(weights.T, moved * moved), reach, everywhere if xp.eager else reach
 
         def add(totals: tuple[Array, ...], own: tuple[Array, ...]) -> tuple[Array, ...]:
             return totals[0] + own[0], totals[1] + own[1], *map(xp.maximum, totals[2:], own[2:])
 
-        *totals, absurd = sum_blocks(term, len(X), count_blocks(*X.shape), add=add)
+        *totals, everywhere = sum_blocks(term, len(X), count_blocks(*X.shape), add=add)
         anchor = xp.pad(anchor.T, ((int(intercept), 0), (0, 0)), constant_values=1)
         mean, square, reach = (xp.pad(each.T, ((int(intercept), 0), (0, 0))) for each in totals)
         variance = square - mean * mean
         sound = (reach == 0) | (variance > xp.maximum(limits.eps**0.3 * square, limits.tiny / limits.eps**2))
         scaling = scaling_of(anchor + mean, xp.where(sound, xp.sqrt(variance), xp.nan), intercept)
         factor = xp.where(scaling.constant, 0, 1 / scaling.scale)
-        implicit = (xp.abs(scaling.centre * factor) < MAX_IMPLICIT_CENTRE).all() & (
-            absurd[0] + scaling.scale.max() < 1e100
-        )
+        implicit = (xp.abs(scaling.centre * factor) < MAX_IMPLICIT_CENTRE).all() & (everywhere.max() < 1e100)
         longest = xp.linalg.norm((reach + xp.abs(anchor - scaling.centre)) / scaling.scale, axis=0)
         return cls(X, scaling.centre.T, factor.T, implicit), scaling, longest
 
@@ -76,7 +74,9 @@ class StandardisedDesign(NamedTuple):
 
     def rmatvec(self, values: Array) -> Array:
         if xp.surely(self.implicit):
-            return self._standard(values.sum(0, keepdims=True), self.X.T @ values)
+            ones = values.sum(0, keepdims=True)
+            raw = np.concatenate([ones[: self.n_columns - self.X.shape[1]], self.X.T @ values])
+            return (raw - self.centre.T * ones) * self.factor.T
 
         def term(block: Block) -> Array:
             return self.block(block).rmatvec(block.once(block.of(values, 0)))
@@ -87,30 +87,22 @@ class StandardisedDesign(NamedTuple):
         return self.rmatvec(weights * values)
 
     def gram(self, weights: Array) -> Array:
-        if not xp.surely(self.implicit):
-            return self._explicit().gram(weights)
-        edge, inner = weights.T @ self.X, SharedDesign(self.X).gram(weights)[..., 0]
-        return self._standard(self._standard(weights.sum(0, keepdims=True), edge.T).T, self._standard(edge, inner).T)[
-            ..., None
-        ]
+        return self._explicit().gram(weights)
 
     def quad_diag(self, matrix: Array) -> Array:
         return self._explicit().quad_diag(matrix)
 
     def _explicit(self) -> SharedDesign:
-        rows = xp.pad(self.X, ((0, 0), (self.n_columns - self.X.shape[1], 0)), constant_values=1)
-        rows = (rows - self.centre) * self.factor
-        return SharedDesign(xp.where(xp.abs(rows) < xp.inf, rows, 0))
-
-    def _standard(self, with_ones: Array, with_columns: Array) -> Array:
-        """From the products (1, m) and (p, m) of some values with ones and with X, to those with the design."""
-        raw = np.concatenate([with_ones[: self.n_columns - len(with_columns)], with_columns])
-        return (raw - self.centre.T * with_ones) * self.factor.T
+        first = self.n_columns - self.X.shape[1]
+        rows = _less(self.X, self.centre[:, first:], first) * self.factor
+        return SharedDesign(rows if xp.surely(self.implicit) else xp.where(xp.abs(rows) < xp.inf, rows, 0))
 
 
-def _largest(rows: Array) -> Array:
-    """Return each column's greatest magnitude (1, p). NumPy is slow to reduce short rows, so it folds them first."""
-    sizes, whole = xp.abs(rows), len(rows) // 32 * 32
-    if xp.eager and whole and sizes.flags.c_contiguous:
-        sizes = np.concatenate([sizes[:whole].reshape(whole // 32, -1).max(0).reshape(32, -1), sizes[whole:]])
-    return sizes.max(0, keepdims=True)
+def _less(rows: Array, centre: Array, n_ones: int = 0) -> Array:
+    """Subtract a centre, and put columns of ones in front. NumPy stores the result by columns, for long inner loops."""
+    if not xp.eager:
+        return xp.pad(rows - centre, ((0, 0), (n_ones, 0)), constant_values=1)
+    columns = np.empty((n_ones + rows.shape[1], len(rows)), rows.dtype)
+    columns[:n_ones] = 1
+    np.subtract(rows.T, centre.T, out=columns[n_ones:])
+    return columns.T

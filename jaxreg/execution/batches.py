@@ -123,6 +123,15 @@ class Batch:
         if not len(pending := np.flatnonzero(solution.status).astype(np.int32)):
             return solution
         problem = self.problem if start is None else self.problem.replace(start=start)
+        if len(pending) > 1 and Route.INTERIOR_POINT in plan.plan(Spec.of(problem, batch=True)):
+            problem, draw = problem.replace(interior=True, automatic=False), self.draw
+            rest = (
+                (problem, len(pending), lambda some: draw(pending[some]))
+                if draw
+                else (problem.select(pending), len(pending))
+            )
+            put(solution, pending, Batch(*rest, own_design=not self.shared).solve())
+            return solution
         # A compiled draw takes a whole tile.
         width = self.width if self.draw and isinstance(self.executor, XLA) else min(self.width, len(pending))
         executor = None

@@ -34,12 +34,9 @@ def width_for(each: int, size: int, *, own_design: bool = False) -> int:
 def numpy_width(each: int, size: int, threads: int) -> int:
     """Size NumPy's tiles, which need no padding. They are larger than XLA's, since each costs thousands of calls."""
     device = backend.current()
-    most = max(min(max(NUMPY_TILES * device.tile_bytes // each, MIN_SHARED_TILE), device.most_tile_bytes // each), 1)
-    count = -(-size // min(most, device.max_tile))
+    most = max(min(max(2 * device.tile_bytes // each, MIN_SHARED_TILE), device.most_tile_bytes // each), 1)
+    count = -(-size // min(most, 8 * device.max_tile))
     return -(-size // (count if each * size < device.tile_bytes else -(-count // threads) * threads))
-
-
-NUMPY_TILES = 2
 
 
 def power_of_two(most: int, size: int) -> int:

@@ -79,7 +79,9 @@ def inner(first: Array, second: Array, axis: int) -> Array:
     """Return `(first * second).sum(axis)` for matrices. Where one is shared, a matrix product is much the faster."""
     if first.shape != second.shape:
         return (matmul(first.T, second) if axis == 0 else matmul(first, second.T)).ravel()
-    return np.vecdot(first, second, axis=axis) if namespace(first, second) is np else (first * second).sum(axis)
+    if namespace(first, second) is np:
+        return np.einsum("ij,ij->i" if axis else "ij,ij->j", first, second)
+    return (first * second).sum(axis)
 
 
 def apply(matrix: Array, vector: Array) -> Array:

@@ -7,6 +7,7 @@ Whatever is out of the ordinary comes back as `NOT_CONVERGED`.
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from jaxreg.array_api import xp
 from jaxreg.arrays import Array
@@ -110,6 +111,8 @@ def project(candidates: Array, base: Base) -> Added:
 def refit(candidates: Array, base: Base, *, test: str) -> Added:
     """By Newton's method: the fit with the candidate; for "score", that without it on its rows; for "lr", both."""
     problem, dtype = base.problem, base.share.dtype
+    if xp.eager:  # Its products are laid out by columns, and mixing the two orders is slow.
+        candidates = np.asfortranarray(candidates)
     own, seen = _observed(candidates, _anchor(base, candidates), base.counts)
     rows = load_datafit(problem, base.design)
 
@@ -169,10 +172,10 @@ def _separation(candidates: Array, seen: Array, pull: Array, size: Array) -> tup
 
     Returns the way in which each runs off, or 0; and the rows that its fit keeps.
     """
-    signs = xp.where(seen > 0, xp.sign(candidates), 0)
+    signs = xp.weighted(seen, xp.sign(candidates))
     carriers, agreeing = total(signs * signs, 0), matmul(pull[:, 0], signs)
     way = xp.where((xp.abs(agreeing) == carriers) & (size > 0) & (size < xp.inf), xp.sign(agreeing), 0)
-    return way, xp.where(way[None] * signs == 0, seen, 0)
+    return way, seen if xp.surely(way == 0) else xp.where(way[None] * signs == 0, seen, 0)
 
 
 def _measure(base: Base, rows: Datafit, weights: Array, outcome: Outcome, left: Array, test: str) -> tuple[Array, ...]:
@@ -181,7 +184,6 @@ def _measure(base: Base, rows: Datafit, weights: Array, outcome: Outcome, left: 
     assert isinstance(family, GLM)
     assert isinstance(rows.design, ExtendedDesign)
     eta, own = rows.eta(outcome.coef), rows.design.own
-    mean = evaluate(family, "mean", eta)
     working = weights * evaluate(family, "information", eta)
     rough = base.rough or base.design
     # The candidate is nearly orthogonal to the other columns, so their own Hessian's rounding hardly reaches its error.
@@ -195,6 +197,7 @@ def _measure(base: Base, rows: Datafit, weights: Array, outcome: Outcome, left: 
     precision = (edge[-1] - xp.square(apply(factor.swapaxes(0, 1), edge[:-1])).sum(0)) * left
 
     def pearson() -> Array:
+        mean = evaluate(family, "mean", eta)
         variance = xp.maximum(family.unit_variance(mean), xp.finfo(dtype).tiny)
         return total(weights * xp.square(rows.y - mean) / variance, 0)
 
@@ -234,4 +237,6 @@ def _anchor(base: Base, candidates: Array) -> Array:
 def _observed(candidates: Array, anchor: Array, counts: Array) -> tuple[Array, Array]:
     """The candidates with zeros on the rows that they lack or that do not count; and 1 on the other rows."""
     seen = (counts > 0) & (~xp.isnan(candidates) if xp.issubdtype(candidates.dtype, xp.floating) else True)
+    if xp.surely(seen):
+        return candidates.astype(anchor.dtype) - anchor, xp.ones_like(counts)
     return xp.where(seen, candidates.astype(anchor.dtype) - anchor, 0), seen.astype(anchor.dtype)

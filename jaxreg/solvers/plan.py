@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxreg import backend
 from jaxreg.design import MAX_PAIRED
-from jaxreg.models.families.robust import Quantile
+from jaxreg.models.families.robust import Huber, Quantile
 from jaxreg.solvers.problem import Problem
 
 logger = logging.getLogger("jaxreg")
@@ -48,6 +48,7 @@ class Route(enum.Enum):
     PROJECTION = "projection"
     ADDED_VARIABLE = "added variable"
     BATCHED = "batched"
+    INTERIOR_POINT = "interior point"
     FALLBACK = "fallback"
 
 
@@ -65,7 +66,7 @@ class Spec(NamedTuple):
     large: bool
     on_host: bool  # whether NumPy holds the data, in float64
     automatic: bool  # whether the model leaves the choice of solver open
-    family: Literal["least squares", "regular", "quantile", "other"]
+    family: Literal["least squares", "regular", "quantile", "Huber", "other"]
     l1: bool
     l2: Literal[None, "uniform", "partial"]
     bounds: Literal[None, "signs", "any"]
@@ -82,6 +83,7 @@ class Spec(NamedTuple):
         uniform = on_host and l2 is not None and len(l2) == 1 and l2[0, problem.intercept : problem.n_columns].all()
         signs = on_host and all(((bound == 0) | np.isinf(bound)).all() for bound in bounds or ())
         kind = "least squares" if family.quadratic else "regular" if family.regular else "other"
+        kind = "quantile" if isinstance(family, Quantile) else "Huber" if isinstance(family, Huber) else kind
         return cls(
             task=task,
             batch=batch,
@@ -90,7 +92,7 @@ class Spec(NamedTuple):
             large=is_large(problem),
             on_host=on_host,
             automatic=problem.automatic,
-            family="quantile" if isinstance(family, Quantile) else kind,  # type: ignore[arg-type]
+            family=kind,  # type: ignore[arg-type]
             l1=problem.l1 is not None,
             l2=None if l2 is None else "uniform" if uniform else "partial",
             bounds=None if bounds is None else "signs" if signs else "any",
@@ -122,7 +124,9 @@ def plan(spec: Spec) -> tuple[Route, ...]:
         first = {"fit": _single_routes, "path": _path_routes, "degrees": _degree_routes}[spec.task](spec)
     else:
         first = {}
-    chain = first | {Route.BATCHED: _can_batch(spec), Route.FALLBACK: True}
+    # As Huber's scale nears zero its loss gets a kink, which stops Newton's steps but not an interior point's.
+    kinked = spec.family == "Huber" and spec.batch and spec.automatic and spec.on_host and _can_batch(spec)
+    chain = first | {Route.BATCHED: _can_batch(spec), Route.INTERIOR_POINT: kinked, Route.FALLBACK: True}
     return tuple(route for route, suits in chain.items() if suits)
 
 

@@ -182,7 +182,9 @@ def _at_the_limit(near: Linearised) -> tuple[Array, Array]:
     least = float(np.finfo(near.eta.dtype).eps) ** 0.5
     working = masked(separated, near.sample.weights * near.terms.information, 0)
     basis, design, working = held((near.basis, near.design, xp.where(working > least**1.5, working, 0)))
-    turn = orthonormal(design, masked(separated, working, held(near.working)), 0 * basis.mT[..., :1], basis.shape[-1])[0]
+    turn = orthonormal(design, masked(separated, working, held(near.working)), 0 * basis.mT[..., :1], basis.shape[-1])[
+        0
+    ]
     arbitrary = with_rank(xp.sqrt(xp.arange(2, basis.shape[-1] + 2, dtype=basis.dtype))[:, None], 3)
     seen = dot(turn, dot(turn.mT, dot(design.mT, working[..., None] * dot(design, arbitrary))))
     free = dot(basis, arbitrary - seen)

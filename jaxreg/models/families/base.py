@@ -2,6 +2,7 @@
 
 import abc
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -15,6 +16,9 @@ from jaxreg.models.numbers import Rule, check_number
 ANY = (-math.inf, math.inf)
 POSITIVE = (0, math.inf)
 LINEAR_CURVATURE = 1e-6  # This share of the secant curvature stands in where a loss has next to none of its own.
+
+Average = Callable[[Callable[[Array, Array], Array]], Array]
+"""From a function of eta and y to its weighted mean over the rows, with their axis kept."""
 
 
 class Box(NamedTuple):
@@ -174,8 +178,8 @@ class Family(abc.ABC):
     def estimates(self) -> bool:
         return False
 
-    def estimate(self, eta: Array, y: Array, average: Function) -> Array:
-        """The best `nuisance` at `eta`, starting from the current one. `average` is over rows, and keeps that axis."""
+    def estimate(self, average: Average) -> Array:
+        """Find the best `nuisance`, starting from the current one."""
         raise NotImplementedError
 
     def nuisance_slope(self, eta: Array, y: Array) -> Array:

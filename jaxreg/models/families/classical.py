@@ -85,6 +85,9 @@ class Binomial(GLM):
     def second_derivative(self, eta: Array, y: Array) -> Array:
         return logistic_curvature(eta) if self.link == "logit" else Family.second_derivative(self, eta, y)
 
+    def information(self, eta: Array) -> Array:
+        return logistic_curvature(eta) if self.link == "logit" else GLM.information(self, eta)
+
     def unit_variance(self, mean: Array) -> Array:
         return mean * (1 - mean)
 

@@ -10,7 +10,7 @@ from jaxreg.array_api import xp
 from jaxreg.arrays import Array, namespace, pytree, static
 from jaxreg.linalg import deviances, variates
 from jaxreg.linalg.elementary import log, polynomial, stirling_remainder
-from jaxreg.models.families.base import ANY, GLM, POSITIVE
+from jaxreg.models.families.base import ANY, GLM, POSITIVE, Average
 from jaxreg.models.families.classical import Poisson
 from jaxreg.models.links import Function
 from jaxreg.models.numbers import Rule
@@ -99,14 +99,16 @@ class NegativeBinomial(GLM):
         tails = xp.where(y == 0, 0, tails)  # Their rounding would swamp all else in a heavy row of a tiny mean.
         return residual * residual * (_log_terms(dispersion, mean, y)[1] - beyond) + y * shrink / 2 + tails
 
-    def estimate(self, eta: Array, y: Array, average: Function) -> Array:
+    def estimate(self, average: Average) -> Array:
         """By the secant method, kept inside a bracket."""
-        unit = 1 / average(y)  # the dispersion that doubles a typical variance
-        finest = 1 / (unit * average(y * y))  # and that of the rows that hold the counts, which may be few or light
-        eps = float(xp.finfo(eta.dtype).eps)
+        unit = 1 / average(lambda eta, y: y)  # the dispersion that doubles a typical variance
+        finest = 1 / (
+            unit * average(lambda eta, y: y * y)
+        )  # and that of the rows that hold the counts, which may be few or light
+        eps = float(xp.finfo(unit.dtype).eps)
 
         def advance(last: _Search) -> _Search:
-            slope = average(self.given(last.point).nuisance_slope(eta, y))
+            slope = average(self.given(last.point).nuisance_slope)
             first = last.count == 0
             slope = slope * xp.square(last.point / unit + 1)  # which makes it nearly linear
             secant = (slope - last.slope) / (last.point - last.before)
@@ -136,8 +138,10 @@ class NegativeBinomial(GLM):
 
     def _capped(self, eta: Array) -> tuple[Array, Array]:
         """Eta up to where the mean's square nears overflow, and what lies beyond. There the loss is a straight line."""
-        xp = namespace(eta)
-        capped = xp.minimum(eta, 0.45 * math.log(xp.finfo(eta.dtype).max)) if self.link == "log" else eta
+        cap = 0.45 * math.log(xp.finfo(eta.dtype).max) if self.link == "log" else math.inf
+        if xp.surely(eta <= cap):
+            return eta, xp.zeros((), eta.dtype)
+        capped = xp.minimum(eta, cap)
         return capped, xp.where(eta > capped, eta - capped, 0)
 
     def _stretch(self, eta: Array) -> Array:
@@ -162,7 +166,7 @@ def _log_terms(dispersion: Array, mean: Array, y: Array) -> tuple[Array, Array]:
     small = xp.abs(z) < 0.25
     half = 1 / (1 + ratio)
     odd_terms = [2 / (2 * term + 3) for term in range(9 if z.dtype == xp.float64 else 4)]
-    series = z * half**3 * polynomial(odd_terms, xp.square(z * half)) - half
+    series = z * (half * half * half) * polynomial(odd_terms, xp.square(z * half)) - half
     reciprocal = 1 / xp.where(small, 1, z)
     log_ratio = log(ratio)
     return log_ratio, xp.where(small, series, (log_ratio * reciprocal - 1) * reciprocal)
@@ -171,6 +175,8 @@ def _log_terms(dispersion: Array, mean: Array, y: Array) -> tuple[Array, Array]:
 def _digamma_tail(reciprocal: Array) -> Array:
     """`x**2 * (log(x) - digamma(x)) - x / 2`, given `1 / x`. Below 8, x is first moved up by that much."""
     large = reciprocal < 1 / 8
+    if xp.surely(large):
+        return polynomial(_DIGAMMA_SERIES, reciprocal * reciprocal)
     x = 1 / xp.where(large, 1, reciprocal)
     moved = xp.where(large, reciprocal, 1 / (x + 8))
     series = polynomial(_DIGAMMA_SERIES, moved * moved)

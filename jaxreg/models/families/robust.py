@@ -8,8 +8,7 @@ from jaxreg.array_api import xp
 from jaxreg.arrays import Array, pytree, replaced
 from jaxreg.linalg import deviances
 from jaxreg.linalg.elementary import logistic_slope
-from jaxreg.models.families.base import ANY, Box, Family
-from jaxreg.models.links import Function
+from jaxreg.models.families.base import ANY, Average, Box, Family
 from jaxreg.models.numbers import POSITIVE_NUMBER, Rule
 
 MAX_ESTIMATION_STEPS = 40
@@ -95,6 +94,8 @@ class Huber(Family):
         return loss + self._softness / 2 if self.estimates else loss
 
     def slope(self, eta: Array, y: Array) -> Array:
+        if xp.surely(self._softness > 0):
+            return xp.clip((eta - y) * self._stiffness, -self._limit, self._limit)
         return xp.where(self._inside(eta, y), (eta - y) * self._stiffness, self._limit * xp.sign(eta - y))
 
     def curvature(self, eta: Array, y: Array) -> Array:
@@ -111,15 +112,19 @@ class Huber(Family):
     def nuisance_slope(self, eta: Array, y: Array) -> Array:
         return (1 - xp.square(self.slope(eta, y))) / 2
 
-    def estimate(self, eta: Array, y: Array, average: Function) -> Array:
+    def estimate(self, average: Average) -> Array:
         """Solves `mean(min(r**2, (epsilon * scale)**2)) = scale**2`, which is piecewise linear in `scale**2`."""
-        precision = float(xp.finfo(eta.dtype).eps) ** 0.4  # what is left after such a change is about its square
+        precision = (
+            float(xp.finfo(self._softness.dtype).eps) ** 0.4
+        )  # what is left after such a change is about its square
 
         def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             old, _, count = state
-            inside = self.given(old)._inside(eta, y)
-            squares = average(xp.where(inside, xp.square((eta - y) * (1 / old)), 0))
-            room = 1 - xp.square(self.epsilon) * average((~inside).astype(eta.dtype))
+            inside = self.given(old)._inside
+            squares = average(
+                lambda eta, y: xp.weighted(inside(eta, y).astype(y.dtype), xp.square((eta - y) * (1 / old)))
+            )
+            room = 1 - xp.square(self.epsilon) * average(lambda eta, y: (~inside(eta, y)).astype(eta.dtype))
             factor = xp.where(4 * room > squares, xp.sqrt(squares / room), 2)
             return old * factor, (xp.abs(factor - 1) > precision).any(), count + 1
 

@@ -12,8 +12,7 @@ from typing import ClassVar, NamedTuple
 from jaxreg.array_api import xp
 from jaxreg.arrays import Array, pytree
 from jaxreg.design import HeldDesign
-from jaxreg.models.families.base import ANY, Family
-from jaxreg.models.links import Function
+from jaxreg.models.families.base import ANY, Average, Family
 from jaxreg.solvers.methods.interior_point import solve_by_interior_point
 from jaxreg.solvers.methods.newton import Limits, Outcome, Point, Proposal, Verdict, minimise
 from jaxreg.solvers.methods.newton_step import Inverse, NewtonStepper
@@ -90,19 +89,21 @@ class _Smoothed(Family):
     def curvature(self, eta: Array, y: Array) -> Array:
         # The floor keeps a column that has no row in the band, such as a rare dummy, from stepping far past its rows.
         size = xp.abs(eta - y) * (1 / self.nuisance)
-        floor = FAR_CURVATURE * xp.where(eta < y, self.tau, 1 - self.tau) / (1 + size)
+        floor = FAR_CURVATURE * xp.abs((eta >= y).astype(y.dtype) - self.tau) / (1 + size)
         return xp.maximum(0.75 * (1 - size * size), floor) * (1 / self.nuisance)
 
     @property
     def estimates(self) -> bool:
         return True
 
-    def estimate(self, eta: Array, y: Array, average: Function) -> Array:
+    def estimate(self, average: Average) -> Array:
         """A width that nearly serves is left alone, or the objective would never hold still."""
 
         def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             width, _, count = state
-            factor = xp.clip(self.share / average((xp.abs(eta - y) < width).astype(eta.dtype)), 1 / 16, 4)
+            factor = xp.clip(
+                self.share / average(lambda eta, y: (xp.abs(eta - y) < width).astype(eta.dtype)), 1 / 16, 4
+            )
             error = xp.maximum(factor, 1 / factor)
             return xp.where(error > 1.4, width * factor, width), (error > 3).any(), count + 1
 

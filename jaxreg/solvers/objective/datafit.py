@@ -50,10 +50,16 @@ class Datafit:
             return self
         axis, eta = self.design.row_axis, self.eta(coef)
 
-        def average(values: Array) -> Array:
-            return self._weighted(values).sum(axis, keepdims=True)
+        def average(function: Callable[[Array, Array], Array]) -> Array:
+            def term(block: Block) -> Array:
+                own, y, weights = (block.of(part, axis) for part in (eta, self.y, self.weights))
+                return xp.weighted(weights, function(own, y)).sum(axis, keepdims=True)
 
-        return self.given(self.family.along(axis).estimate(eta, self.y, average).squeeze(axis))
+            if xp.eager and self.usable is None:  # Only NumPy's temporaries would leave the cache.
+                return sum_blocks(term, eta.shape[axis], count_blocks(eta.shape[axis], 4 * eta.shape[1 - axis]))
+            return self._weighted(function(eta, self.y)).sum(axis, keepdims=True)
+
+        return self.given(self.family.along(axis).estimate(average).squeeze(axis))
 
     def eta(self, coef: Array) -> Array:
         eta = self._times(coef.astype(self.y.dtype))
