@@ -43,7 +43,9 @@ class StandardisedDesign(NamedTuple):
         def add(totals: tuple[Array, ...], own: tuple[Array, ...]) -> tuple[Array, ...]:
             return totals[0] + own[0], totals[1] + own[1], *map(xp.maximum, totals[2:], own[2:])
 
-        *totals, everywhere = sum_blocks(term, len(X), count_blocks(*X.shape), add=add)
+        *totals, everywhere = sum_blocks(
+            term, len(X), count_blocks(len(X), max(X.shape[1] // (1 + xp.eager), 1)), add=add
+        )
         anchor = xp.pad(anchor.T, ((int(intercept), 0), (0, 0)), constant_values=1)
         mean, square, reach = (xp.pad(each.T, ((int(intercept), 0), (0, 0))) for each in totals)
         variance = square - mean * mean

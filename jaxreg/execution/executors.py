@@ -18,7 +18,7 @@ from jaxreg import backend, cancellation, machine
 from jaxreg.array_api import on_numpy
 from jaxreg.arrays import T, beside, fresh, is_jax
 from jaxreg.execution import devices, programs
-from jaxreg.solvers.plan import Work, elementwise_work
+from jaxreg.solvers.plan import Work, elementwise_work, pays_to_compile
 
 MAX_BRIEF = 128  # members, which make only a few tiles
 MIN_PLACED = 2**14  # numbers
@@ -134,12 +134,13 @@ def choose(data: object, work: Work, size: int = 1, *, program: Hashable = (), p
     if (pinned := _pinned.get()) is not None:
         return (NumPy if pinned == "numpy" else XLA)(size)
     key = program, structure, tuple((leaf.shape[1:], leaf.shape[:1] > (1,)) for leaf in leaves)
-    saved = programs.savings.get(key, 0) + work.saving
+    saved, calls = programs.savings.get(key, (0.0, 0))
+    saved, calls = saved + work.saving, calls + 1
     if cancellation.scope.get() is None:  # A batch's threads run in no fixed order, so theirs must not count.
         if len(programs.savings) >= MAX_COUNTED:
             programs.savings.clear()
-        programs.savings[key] = saved
-    return (XLA if saved > work.compiling else NumPy)(size)
+        programs.savings[key] = saved, calls
+    return (XLA if pays_to_compile(saved, calls, work) else NumPy)(size)
 
 
 def elementwise(passes: int, cells: Callable[..., int] | None = None) -> Callable[[Callable[..., T]], Callable[..., T]]:

@@ -5,6 +5,7 @@ JAX's own caches, a loop over a hundred shapes would get there.
 """
 
 import collections
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Hashable
@@ -18,8 +19,8 @@ from jaxreg.arrays import T, is_traced
 
 MAX_KEPT = 40
 
-savings: dict[Hashable, float] = {}
-"""The seconds that each program would have saved so far. Dropping a program starts the count again."""
+savings: dict[Hashable, tuple[float, int]] = {}
+"""The seconds that each program would have saved so far, and in how many calls. Dropping a program starts the count again."""
 
 _kept: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 _lock = threading.Lock()
@@ -27,29 +28,27 @@ _lock = threading.Lock()
 
 def compiled(function: Callable[..., T]) -> Callable[..., T]:
     """Make a function `jax.jit`'s, as a part of the caller's program. Its keyword arguments are static."""
-    return functools.wraps(function)(lambda *arguments, **static: _call(function, arguments, static, ()))
+    return functools.wraps(function)(lambda *arguments, **static: _call(function, arguments, static, None))
 
 
 def run(function: Callable[..., T], /, *arguments: Any, **static: Any) -> T:
     """Do the same with the backend's options for the compiler, which only a whole program can have."""
-    if is_traced(arguments):
-        return _call(function, arguments, static, ())
-    with jax.default_matmul_precision("default"):  # See `linalg.products`.
-        return _call(function, arguments, static, backend.current().compiler_options)
+    return _call(function, arguments, static, None if is_traced(arguments) else backend.current().compiler_options)
 
 
-def _call(function: Callable[..., T], arguments: Any, static: dict[str, Any], options: tuple[Any, ...]) -> T:
+def _call(function: Callable[..., T], arguments: Any, static: dict[str, Any], options: tuple[Any, ...] | None) -> T:
     leaves, structure = jax.tree.flatten(arguments)
     key = function, structure, tuple(getattr(leaf, "shape", ()) for leaf in leaves), tuple(static.items()), options
 
     def flat(*leaves: Any) -> T:
-        with on_jax():
+        # See `linalg.products` for why a whole program waives full precision.
+        with on_jax(), contextlib.nullcontext() if options is None else jax.default_matmul_precision("default"):
             return function(*jax.tree.unflatten(structure, leaves), **static)
 
     with _lock:
         if key not in _kept:
             flat.__name__ = function.__name__
-            _kept[key] = jax.jit(flat, compiler_options=dict(options))
+            _kept[key] = jax.jit(flat, compiler_options=dict(options or ()))
         _kept.move_to_end(key)
         program = _kept[key]
         while len(_kept) > MAX_KEPT:

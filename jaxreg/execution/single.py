@@ -2,9 +2,12 @@
 
 import contextlib
 import gc
+import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxreg import backend
@@ -67,23 +70,29 @@ def on_the_host(route: Route, problem: Problem) -> Solution | None:
 def executor_of(route: Route, problem: Problem, count: int = 1) -> Executor:
     """Choose the executor for so many lone fits like this one."""
     work = plan.work_of(route, problem, 1, own_design=True)
-    unpadded = problem.replace(X=None, y=None, weights=None, offset=problem.offset[:, :0])
+    unpadded = problem.replace(X=None, y=None, weights=None, offset=None)
     program = route, _padded_length(problem), problem.X.shape[2]
     portable = problem.dtype == np.float64 and not problem.descent
-    return choose(unpadded, work._replace(saving=count * work.saving), program=program, portable=portable)
+    return choose(unpadded, plan.Work(count * work.saving, work.compiling), program=program, portable=portable)
 
 
 def run(route: Route, problem: Problem, executor: Executor) -> Solution:
     """Run the batched route or the fallback on a batch of one."""
-    function, others = (tiles.attempt, (None,)) if route is Route.BATCHED else (_fall_back, ())
     with limited_blas(problem, executor, route):
         if isinstance(executor, NumPy):
-            return executor.call(function, problem if others else _counted_rows(problem), *others)
+            return executor.call(_solve, problem if route is Route.BATCHED else _counted_rows(problem), route=route)
         if not isinstance(problem.start, np.ndarray):
-            return jax.block_until_ready(executor.call(function, problem, *others))
-        problem = problem.replace(X=_placed(problem.X)) if plan.is_large(problem) else _padded(problem)
-        solution = backend.fetched(executor.call(function, as_floats(problem), *others))
-        return Solution(*(part if part is None else np.array(part) for part in solution))
+            return jax.block_until_ready(executor.call(_solve, problem, route=route))
+        if plan.is_large(problem):
+            found = executor.call(_solve, as_floats(problem.replace(X=_placed(problem.X))), route=route)
+            return jax.tree.map(np.array, backend.fetched(found))
+        leaves, structure = jax.tree.flatten(_padded(problem))
+        numbers, shapes = np.concatenate(leaves, None, dtype=problem.dtype), tuple(leaf.shape for leaf in leaves)
+        flat, k = np.array(executor.call(_solve_flat, numbers, route=route, layout=(structure, shapes))), problem.n_coef
+        status, n_steps = flat[k + 1 : k + 3, None].astype(np.int32)
+        null_vector, direction = flat[k + 3 : 3 * k + 3].reshape(2, 1, k)
+        nuisance = flat[-1:] if problem.family.estimates else None
+        return Solution(flat[None, :k], flat[k : k + 1], status, n_steps, null_vector, direction, nuisance)
 
 
 def limited_blas(problem: Problem, executor: Executor, route: Route) -> contextlib.AbstractContextManager[None]:
@@ -101,8 +110,17 @@ def _by_newton(route: Route, problem: Problem) -> Solution:
     return run(route, problem, executor)
 
 
-def _fall_back(problem: Problem) -> Solution:
-    return solve_by_fallback(tiles.cast(problem))
+def _solve(problem: Problem, *, route: Route) -> Solution:
+    return tiles.attempt(problem, None) if route is Route.BATCHED else solve_by_fallback(tiles.cast(problem))
+
+
+def _solve_flat(numbers: Array, *, route: Route, layout: tuple[Any, tuple[tuple[int, ...], ...]]) -> Array:
+    """Take and give one array, since each that crosses to XLA and back costs as much as a Newton step of a small fit."""
+    structure, shapes = layout
+    parts = jnp.split(numbers, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
+    problem = jax.tree.unflatten(structure, [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)])
+    solution = _solve(jax.lax.optimization_barrier(problem), route=route)
+    return jnp.concatenate([part.astype(numbers.dtype).ravel() for part in jax.tree.leaves(solution)])
 
 
 def _counted_rows(problem: Problem) -> Problem:

@@ -286,21 +286,34 @@ class Work(NamedTuple):
     compiling: float
 
 
+# After so many calls a job is in a loop, whose length might as well be of any order of magnitude. The expected wait
+# is then least if what it would have saved so far counts several times over.
+LOOP_CALLS, LOOP_FACTOR = 50, 4
+
+
+def pays_to_compile(saved: float, calls: int, work: Work) -> bool:
+    """Decide from the seconds that compiling would have `saved` in all the `calls` so far, this one included."""
+    return saved * (LOOP_FACTOR if calls > LOOP_CALLS else 1) > work.compiling
+
+
 def work_of(route: Route, problem: Problem, size: int, *, own_design: bool = False) -> Work:
     """Estimate a job of `size` members. Matrix products take as long on either executor, and so do not count."""
     family, rows = problem.family, problem.n_rows * problem.family.n_predictors
     if route is Route.FALLBACK:
-        return Work(size * (4e-3 + 2e-7 * rows), 3.5)
-    if route is Route.GRAM:  # FISTA on all strengths together, against pivoting on one after another
-        return Work(size * 3e-5, 1.1)
-    if route is Route.PROJECTION:
-        return Work(size * rows * 1e-9, 0.6)
+        return Work(size * (4e-3 + 2e-7 * rows) * (4 if family.box or problem.proximal else 1), 3.5)
+    if route is Route.GRAM:  # This is FISTA on all strengths together, against pivoting on one after another.
+        return Work(size * problem.n_coef * 3e-7, 1.0)
     if route is Route.GRAM_SCHMIDT:
-        return Work(size * rows * problem.n_coef**2 * 5e-10, 0.3)
-    per_row = 3e-9 if family.quadratic else 1.5e-8 if family.steady or family.robust else 1e-7
-    per_row *= 10 if problem.interior or problem.firth else 3 if family.estimates else 1
-    per_call = 2e-3 * (4 if problem.interior or problem.proximal else 1)
-    return Work(per_call + size * (2e-6 + rows * (per_row + 2e-9 * problem.n_columns * own_design)), 2.0)
+        return Work(size * rows * problem.n_coef**2 * 5e-10, 0.4)
+    if route is Route.PROJECTION:
+        return Work(size * rows * 1.5e-9, 0.6)
+    per_row = 8e-9 if family.quadratic else 2e-8 if family.steady or family.robust else 1.2e-7
+    per_row *= 10 if problem.interior else 3 if family.estimates or problem.firth or problem.proximal else 1
+    per_row += 3e-8 if route is Route.ADDED_VARIABLE else 3e-9 * problem.n_columns * own_design
+    per_call = 4e-3 if problem.interior or problem.proximal or family.estimates else 2e-3
+    return Work(
+        per_call + size * (1e-6 + rows * per_row), 2.5 if per_call > 2e-3 or route is not Route.BATCHED else 1.5
+    )
 
 
 def elementwise_work(cells: int, passes: int) -> Work:

@@ -56,7 +56,7 @@ class Datafit:
                 return xp.weighted(weights, function(own, y)).sum(axis, keepdims=True)
 
             if xp.eager and self.usable is None:  # Only NumPy's temporaries would leave the cache.
-                return sum_blocks(term, eta.shape[axis], count_blocks(eta.shape[axis], 4 * eta.shape[1 - axis]))
+                return sum_blocks(term, eta.shape[axis], count_blocks(eta.shape[axis], 2 * eta.shape[1 - axis]))
             return self._weighted(function(eta, self.y)).sum(axis, keepdims=True)
 
         return self.given(self.family.along(axis).estimate(average).squeeze(axis))
@@ -211,7 +211,10 @@ class Datafit:
     def _sum(self, coef: Array, function: Callable[[Self, Array], T], width: int = 0) -> T:
         """Add up `function(rows, eta)` over the rows, on long data in blocks."""
         axis, n = self.design.row_axis, self.y.shape[self.design.row_axis]
-        width = max(width, coef.size if axis else max(len(coef), coef.shape[1] * self.family.n_predictors))
+        cells = coef.size if axis else len(coef)
+        # NumPy's threads share the interpreter well only if each operation has tens of thousands of elements.
+        cells = cells // (3 * self.family.n_predictors) if xp.eager else cells
+        width = max(width, cells, coef.shape[1] * self.family.n_predictors)
         # To add up Hessians of fewer rows would take as long as to make them.
         if (n_blocks := min(count_blocks(n, width), n // (2 * len(coef)))) <= 2:
             return function(self, self.eta(coef))
