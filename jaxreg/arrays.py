@@ -9,9 +9,16 @@ from typing import Any, TypeAlias, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool as Bool
+from jaxtyping import Float as Float
+from jaxtyping import Int as Int
 
-Array: TypeAlias = Any
-"""A NumPy or JAX array. Which one a caller gets back follows from the data passed in."""
+Array: TypeAlias = jax.Array | np.ndarray
+"""A NumPy or JAX array. Which one a caller gets back follows from the data passed in.
+
+Where its shape matters it is annotated in jaxtyping's way, as in `Float[Array, "k #B"]`. There are n rows, p columns of
+X, k coefficients and B members, and `#` marks an axis that has length 1 if it is shared.
+"""
 
 T = TypeVar("T")
 
