@@ -7,8 +7,7 @@ import pytest
 from sklearn import linear_model, model_selection, pipeline, preprocessing
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.estimator_checks import check_estimator
-from support import simulate
-from test_models import EXHAUSTIVE
+from support import EXHAUSTIVE, simulate
 
 from jaxreg import sklearn as ours
 

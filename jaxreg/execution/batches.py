@@ -10,7 +10,7 @@ import numpy as np
 from jaxreg import backend
 from jaxreg.array_api import on_numpy
 from jaxreg.arrays import Array, aligned, as_floats, joined, members_from, namespace, put, with_leaves
-from jaxreg.execution import programs, single, threads, tiles
+from jaxreg.execution import fallback, programs, single, threads, tiles
 from jaxreg.execution.blas import lone_blas
 from jaxreg.execution.executors import XLA, NumPy, choose
 from jaxreg.solvers import plan
@@ -22,8 +22,6 @@ from jaxreg.solvers.problem import Problem, Solution
 
 Draw = Callable[[Array], dict[str, Array]]
 """From the indices (T,) of some members to the fields of a `Problem` that are their own."""
-
-MIN_THREADED_CELLS = 2**16  # NumPy's threads gain nothing on a smaller design, as they wait for the interpreter's lock.
 
 
 class Batch:
@@ -59,10 +57,7 @@ class Batch:
         work = plan.work_of(Route.BATCHED, problem, total or size, own_design=own_design or self.singly)
         portable = problem.dtype == np.float64 and not problem.descent
         self.executor = choose(self.problem, work, like, program=(self._width, own_design, not draw), portable=portable)
-        # A CPU's cores take the fallback's small steps far faster than an accelerator does.
-        self.settles_on_host = self.on_host and not (
-            xla.devices or (backend.current().accelerated and plan.is_large(problem))
-        )
+        self.settles_on_host = self.on_host and not (xla.devices or plan.is_for_an_accelerator(problem))
         self.placed = jax.tree.map(lambda leaf: self._place(leaf) if len(leaf) == 1 else leaf, self.problem)
         self.shared = not own_design
         self.frame: Preconditioned | None = None
@@ -97,7 +92,8 @@ class Batch:
 
     def solve(self, start: Array | None = None) -> Solution:
         """Solve every member; from `start` (1, k) if that is given."""
-        plan.log(Route.BATCHED, self.executor.name, self.size)
+        kinked = self.problem.interior and self.problem.family.estimates
+        plan.log(Route.INTERIOR_POINT if kinked else Route.BATCHED, self.executor.name, self.size)
         with lone_blas(scipy=True) if self.singly else single.limited_blas(self.problem, self.executor, Route.BATCHED):
             if start is None:
                 self.frame = self.frame or self._prepare()
@@ -119,42 +115,24 @@ class Batch:
         return self.executor.call(tiles.attempt, tile, shared=(self.frame,))
 
     def settle(self, solution: Solution, start: Array | None = None) -> Solution:
-        """Send the members that the tiles left unsettled to the fallback, and fill in their results in place."""
+        """Hand the members that the tiles left unsettled to the rest of the plan, and fill in their results in place."""
         if not len(pending := np.flatnonzero(solution.status).astype(np.int32)):
             return solution
-        problem = self.problem if start is None else self.problem.replace(start=start)
+        problem, draw = self.problem if start is None else self.problem.replace(start=start), self.draw
         if len(pending) > 1 and Route.INTERIOR_POINT in plan.plan(Spec.of(problem, batch=True)):
-            problem, draw = problem.replace(interior=True, automatic=False), self.draw
-            rest = (
-                (problem, len(pending), lambda some: draw(pending[some]))
-                if draw
-                else (problem.select(pending), len(pending))
-            )
-            put(solution, pending, Batch(*rest, own_design=not self.shared).solve())
-            return solution
-        # A compiled draw takes a whole tile.
-        width = self.width if self.draw and isinstance(self.executor, XLA) else min(self.width, len(pending))
-        executor = None
-        with backend.on_the_host():
-            for begin in range(0, len(pending), width):
-                members = pending[members_from(begin, width, len(pending))]
-                tile = problem.replace(**jax.device_get(self.draw(members))) if self.draw else problem.select(members)
-                tile = single.resumed(tile, solution.coef[members])
-                each = [tile.select(slice(i, i + 1)) for i in range(min(width, len(pending) - begin))]
-                if executor is None:
-                    executor = single.executor_of(Route.FALLBACK, each[0], len(pending))
-                    plan.log(Route.FALLBACK, executor.name, len(pending), self.size)
-                put(solution, members[: len(each)], joined(_fall_back(each, executor)))
+            rest = problem.replace(interior=True, automatic=False).select(pending)
+            batch = Batch(rest, len(pending), draw and (lambda some: draw(pending[some])), own_design=not self.shared)
+            put(solution, pending, batch.solve())
+        elif draw:  # A compiled draw takes a whole tile.
+            fallback.settle(solution, lambda members: problem.replace(**jax.device_get(draw(members))), self.width)
+        else:
+            fallback.settle(solution, problem.select, min(self.width, len(pending)))
         return solution
 
     def _solve(self, tile: Problem, count: int) -> Solution:
-        """The host waits once, unless some member needs the fallback."""
-        if self.singly:
-            own = backend.fetched(tile)
-            for route in plan.plan(Spec.of(own)):
-                if route not in (Route.BATCHED, Route.FALLBACK):
-                    if (solution := single.on_the_host(route, own)) and not solution.status[0]:
-                        return solution
+        """Solve a tile of which `count` members are wanted. The host waits once, unless some need the fallback."""
+        if self.singly and (solution := single.by_host_routes(own := backend.fetched(tile), plan.plan(Spec.of(own)))):
+            return solution
         solution = self._fetch(attempted := self.attempt(tile))
         if self.settles_on_host or not (pending := np.count_nonzero(np.asarray(solution.status)[:count])):
             return solution
@@ -183,7 +161,7 @@ class Batch:
             return None
         # This is what the members are like, for the design that they share.
         typical = as_floats((self.problem if self.draw else self.problem.select(slice(self.width))).replace(**changes))
-        if not self.on_host or (backend.current().accelerated and plan.is_large(typical)):
+        if not self.on_host or plan.is_for_an_accelerator(typical):
             placed = self.placed.replace(**changes)
             given = jax.tree.map(lambda own, placed: own if len(own) > 1 else placed, typical, placed)
             frame = programs.run(tiles.prepare, self.executor.place(given, whole=True))
@@ -217,18 +195,6 @@ class Batch:
 
     def _place(self, leaf: Array) -> Array:
         return self.executor.place(as_floats(leaf), whole=True)
-
-
-def _fall_back(members: list[Problem], executor: NumPy | XLA) -> list[Solution]:
-    first = members[0]
-    alone = isinstance(executor, NumPy) and first.n_rows * first.n_coef < MIN_THREADED_CELLS
-
-    def work(place: int) -> Solution:
-        return single.run(Route.FALLBACK, members[place], executor)
-
-    with single.limited_blas(first, executor, Route.FALLBACK):
-        room = tiles.member_bytes(first, own_design=True)
-        return list(map(work, range(len(members)))) if alone else threads.walk(work, len(members), 1, room, counts=0)
 
 
 def _may_be_aliased(problem: Problem, frame: Preconditioned) -> bool:

@@ -31,30 +31,25 @@ MAX_PADDED_ROWS = 2**14
 def solve_one(problem: Problem, check: Callable[[], None] = lambda: None) -> Solution:
     """Solve a batch of one. `check` may refuse the data; it runs only if they are out of the ordinary."""
     problem = tiles.with_tolerance(problem, batch=False)
-    *routes, _ = plan.plan(Spec.of(problem))
-    for route in routes:
-        solution = _by_newton(route, problem) if route is Route.BATCHED else on_the_host(route, problem)
-        if solution is not None and not np.asarray(solution.status)[0]:
-            return solution
+    routes = plan.plan(Spec.of(problem))
+    if solution := by_host_routes(problem, routes):
+        return solution
+    if Route.BATCHED in routes and not np.asarray((solution := _by_newton(Route.BATCHED, problem)).status)[0]:
+        return solution
     check()
     return _by_newton(Route.FALLBACK, problem)
 
 
-def resumed(problem: Problem, coef: np.ndarray) -> Problem:
-    """Start the fallback where the batched route stopped, which spares separated data most of their steps.
-
-    Only a convex loss is sure to end in the same place.
-    """
-    return (
-        problem.replace(start=coef.astype(problem.dtype)) if problem.family.regular and not problem.firth else problem
-    )
+def by_host_routes(problem: Problem, routes: tuple[Route, ...]) -> Solution | None:
+    """Try those of the `routes` that only NumPy runs, and return None unless one settles the problem."""
+    for route in routes:
+        if route in plan.HOST_ROUTES and (solution := _on_the_host(route, problem)) and not solution.status[0]:
+            return solution
+    return None
 
 
-def on_the_host(route: Route, problem: Problem) -> Solution | None:
-    """Try one of the routes that only NumPy runs, unless an accelerator would be faster."""
-    if (plan.is_large(problem) and backend.current().accelerated) or not (
-        problem.weights.min() >= 0 and problem.weights.any()
-    ):
+def _on_the_host(route: Route, problem: Problem) -> Solution | None:
+    if not (problem.weights.min() >= 0 and problem.weights.any()):
         return None
     plan.log(route, NumPy.name, 1)
     with on_numpy(), lone_blas(min(problem.X.size, plan.LARGE_CELLS), scipy=route is not Route.BAND):

@@ -52,7 +52,7 @@ class Paths:
             found: list[Any] = [None] * len(weights)
             for route in plan.plan(Spec.of(problem, "path", batch=True)):
                 left = [i for i, solution in enumerate(found) if solution is None]
-                if left and route not in (Route.BATCHED, Route.FALLBACK):
+                if left and route in plan.HOST_ROUTES:
                     each = [PathProblem(problem.replace(weights=weights[i, None]), alphas) for i in left]
                     for i, solution in zip(left, self._on_the_host(route, problem, each), strict=True):
                         found[i] = solution
@@ -111,15 +111,9 @@ class Paths:
             return self._batch.others(size, draw, problem.tol).solve()
 
         xp, members = self.mode.xp, np.arange(size, dtype=np.int32)
-        place = members % length
-        nearest = (
-            members
-            - place
-            + np.minimum(
-                place // plan.WARM_START_STRIDE * plan.WARM_START_STRIDE + plan.WARM_START_STRIDE // 2, length - 1
-            )
-        )
-        leaders = np.unique(nearest) if length > 2 * plan.WARM_START_STRIDE else members
+        place, stride = members % length, plan.WARM_START_STRIDE
+        nearest = members - place + np.minimum(place // stride * stride + stride // 2, length - 1)
+        leaders = np.unique(nearest) if length > 2 * stride else members
         cold = xp.full((1, problem.n_coef), np.nan, problem.dtype)
         first = solve(len(leaders), lambda i: {**draw(leaders[i]), "start": cold.repeat(len(i), 0)})
         if len(leaders) == size:

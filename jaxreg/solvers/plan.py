@@ -52,6 +52,8 @@ class Route(enum.Enum):
     FALLBACK = "fallback"
 
 
+HOST_ROUTES = frozenset(list(Route)[:6])
+
 Task = Literal["fit", "path", "table", "degrees", "scan", "score scan"]
 """A "table" is a fit that inference follows, or one for each group. "degrees" are polynomials on drawn designs."""
 
@@ -64,6 +66,7 @@ class Spec(NamedTuple):
     n_rows: int
     n_columns: int
     large: bool
+    accelerated: bool  # whether it is so large that an accelerator beats any of the host's routes
     on_host: bool  # whether NumPy holds the data, in float64
     automatic: bool  # whether the model leaves the choice of solver open
     family: Literal["least squares", "regular", "quantile", "Huber", "other"]
@@ -90,6 +93,7 @@ class Spec(NamedTuple):
             n_rows=problem.n_rows,
             n_columns=problem.n_columns,
             large=is_large(problem),
+            accelerated=is_for_an_accelerator(problem),
             on_host=on_host,
             automatic=problem.automatic,
             family=kind,  # type: ignore[arg-type]
@@ -132,7 +136,7 @@ def plan(spec: Spec) -> tuple[Route, ...]:
 
 def _single_routes(spec: Spec) -> dict[Route, bool]:
     n, k = spec.n_rows, spec.n_columns
-    if spec.batch:
+    if spec.batch or spec.accelerated:
         return {}
     # A fit to n columns in place of k pays once k is well above n.
     wide = k > 1.25 * n + 16
@@ -196,6 +200,11 @@ def is_large(problem: Problem) -> bool:
     return problem.n_rows * problem.X.shape[2] >= LARGE_CELLS
 
 
+def is_for_an_accelerator(problem: Problem) -> bool:
+    """Tell whether a device should also take the small steps of preparing and of the fallback, which suit a CPU."""
+    return is_large(problem) and backend.current().accelerated
+
+
 def is_wide(problem: Problem) -> bool:
     """Tell whether a k by k matrix would dwarf the data."""
     return _dwarfs(problem.n_columns, problem.n_rows)
@@ -239,7 +248,7 @@ def is_solved_singly(problem: Problem, size: int) -> bool:
     if not is_large(problem) or backend.current().accelerated:
         return False
     wide = problem.n_columns > MAX_PAIRED and takes_own_hessians(problem)
-    return size <= MAX_SINGLY or (wide and plan(Spec.of(problem))[0] not in (Route.BATCHED, Route.FALLBACK))
+    return size <= MAX_SINGLY or (wide and plan(Spec.of(problem))[0] in HOST_ROUTES)
 
 
 def wants_pilot(tile: Problem, size: int) -> bool:

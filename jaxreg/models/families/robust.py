@@ -140,7 +140,7 @@ class Huber(Family):
 
     @property
     def _softness(self) -> Array:
-        return self.nuisance if self.delta is None else xp.ones_like(self.delta)
+        return self.nuisance if self.delta is None else 1 + 0 * self.delta
 
     @property
     def _stiffness(self) -> Array:

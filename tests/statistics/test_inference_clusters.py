@@ -15,7 +15,7 @@ from support import ROOT, simulate
 import jaxreg
 from jaxreg import Formula, Model, infer, infer_groups, infer_many
 
-FROM_R = json.loads((ROOT / "tests" / "club_sandwich.json").read_text())  # by club_sandwich.R
+FROM_R = json.loads((ROOT / "tests" / "statistics" / "club_sandwich.json").read_text())  # by club_sandwich.R
 FIRMS = sm.datasets.grunfeld.load_pandas().data.assign(
     w=lambda d: d.capital**0.5,
     count=lambda d: d.invest.round(),

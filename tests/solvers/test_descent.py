@@ -5,8 +5,8 @@ import numpy as np
 import optax
 import pytest
 from oracle import CASES
+from pairings import PENALTIES
 from support import assert_same_fit, failure, simulate
-from test_models import PENALTIES
 
 import jaxreg
 from jaxreg import Model, Optax, Status, fit, objective

@@ -1,18 +1,17 @@
 """On hostile data a fit is as accurate as the manual says or has a failure status, and no sound one is refused."""
 
 import dataclasses
-import os
 from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 from hostile import KINDS, Data, Reference, fault, hostile
+from support import EXHAUSTIVE
 
 import jaxreg
 from jaxreg import L1, L2, ElasticNet, Model
 
-EXHAUSTIVE = bool(os.environ.get("JAXREG_EXHAUSTIVE"))
 OPTIONS = {
     "lasso": {"penalty": L1(0.02)},
     "ridge": {"penalty": L2(0.02)},

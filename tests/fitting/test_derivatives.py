@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from oracle import CASES
-from support import simulate
-from test_models import EXHAUSTIVE, MODELS, PENALTIES, N
+from pairings import MODELS, PENALTIES, N
+from support import EXHAUSTIVE, simulate
 
 import jaxreg
 from jaxreg import Model, fit

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 from scipy import optimize, special, stats
-from support import simulate
-from test_models import EXHAUSTIVE
+from support import EXHAUSTIVE, simulate
 
 import jaxreg
 from jaxreg import Model, infer, infer_groups, infer_many

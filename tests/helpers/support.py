@@ -1,6 +1,7 @@
 """Seeded data, and the comparison that the accuracy contract makes."""
 
 import contextlib
+import os
 import re
 from pathlib import Path
 from unittest import mock
@@ -13,7 +14,8 @@ from oracle import CASES
 import jaxreg
 from jaxreg.execution import programs
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
+EXHAUSTIVE = bool(os.environ.get("JAXREG_EXHAUSTIVE"))
 FAMILIES = {name: CASES[name].family for name in ("gaussian", "binomial", "poisson")}
 
 

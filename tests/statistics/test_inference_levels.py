@@ -3,8 +3,7 @@
 import runpy
 
 import pytest
-from support import ROOT
-from test_models import EXHAUSTIVE
+from support import EXHAUSTIVE, ROOT
 
 LEVELS = runpy.run_path(str(ROOT / "benchmarks" / "levels.py"))
 DESIGNS, study = LEVELS["DESIGNS"], LEVELS["study"]
