@@ -32,7 +32,7 @@ def row(name: str, variant: str, shape: str, results: dict[str, Result]) -> list
         f"{results[fastest].per_fit / ours.per_fit:.1f}x" if ours.error <= ACCURACY else "inaccurate",
         f"{workload.target}x" if workload.target and variant == "standard" else "",
         f"{ours.error:.0e}",
-        f"+{max(ours.first_call, 0):.1f} s",
+        f"{ours.first_call:.2f} s",
         f"{ours.memory / 1e6:.0f} MB",
         ", ".join(entry(who) for who in results if who not in ("jaxreg", fastest)),
     ]

@@ -8,7 +8,6 @@ import numpy as np
 
 from benchmarks.contenders import tables
 from benchmarks.jobs import Job, Kind, Weights, with_ones
-from benchmarks.references import reference
 
 ACCURACY = 1e-6
 
@@ -21,6 +20,8 @@ class Expected(NamedTuple):
 
     @classmethod
     def of(cls, job: Job, weights: Weights) -> Self:
+        from benchmarks.references import reference  # A timed first call must find SciPy unloaded.
+
         return cls.near(job, reference(job, weights))
 
     @classmethod

@@ -35,15 +35,17 @@ def in_a_new_process(call: Callable[..., Any], *arguments: Any, single_threaded:
         return own.submit(call, *arguments).result()
 
 
-def time_ours(name: str, scale: float) -> tuple[float, float, Answer, Weights]:
-    """The seconds of the first call and of the second, and the first's answer with any resamples behind it."""
+def time_ours(name: str, scale: float, steady: bool) -> tuple[float, float, Answer, Weights]:
+    """The seconds of the first call and of one in the steady state, and the first's answer with any resamples behind it."""
     import pandas  # noqa: F401
 
     import jaxreg
 
     job = JOBS[name]
     data = job.data(scale)
-    (first, result), (second, _) = timed(job.ours, data), timed(job.ours, data)
+    first, result = timed(job.ours, data)
+    with jaxreg.engine("xla"):  # as enough repeats would choose
+        second = min(timed(job.ours, data)[0] for _ in range(3)) if steady else np.nan
     if isinstance(result, jaxreg.Bootstrap):
         return first, second, result.fits.params[:SAMPLE], result.resample_weights(np.arange(SAMPLE))
     return first, second, result, None
@@ -110,7 +112,7 @@ def row(name: str, scale: float, repeats: int, *, only_ours: bool) -> str:
     lanes = [] if only_ours else [True] if job.fits else [False, True]  # whether the peer has one thread
     ours, theirs = [], {lane: [] for lane in lanes}
     for repeat in range(repeats):
-        ours.append(in_a_new_process(time_ours, name, scale))
+        ours.append(in_a_new_process(time_ours, name, scale, not repeat))
         if not repeat:
             weights = ours[0][-1]
             expected = in_a_new_process(expect, name, scale, weights)
@@ -124,7 +126,7 @@ def row(name: str, scale: float, repeats: int, *, only_ours: bool) -> str:
     if lanes:
         best = min(map(statistics.median, theirs.values()))
         peer, ratio = f"{job.library} {best:.2f} ({solver}, error {miss:.0e})", f"{best / first:.2f}"
-    cells = job.title, peer, f"{first:.2f}", ratio, job.target, f"{worst:.0e}", f"{statistics.median(seconds):.2f}"
+    cells = job.title, peer, f"{first:.2f}", ratio, job.target, f"{worst:.0e}", f"{seconds[0]:.2f}"
     return f"| {' | '.join(map(str, cells))} |"
 
 
@@ -140,7 +142,7 @@ def main() -> None:
     os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
     if options.scale != 1:
         print(f"With {options.scale:g} times the rows.\n")
-    print("| Job | Peer, seconds | jaxreg | Ratio | Target | Worst error | Second call |\n" + "| --- " * 7 + "|")
+    print("| Job | Peer, seconds | jaxreg | Ratio | Target | Worst error | Steady state |\n" + "| --- " * 7 + "|")
     for name in options.names or JOBS:
         print(row(name, options.scale, options.repeats, only_ours=options.only_ours), flush=True)
 

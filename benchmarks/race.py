@@ -37,7 +37,7 @@ class Trial(NamedTuple):
 class Result(NamedTuple):
     per_fit: float  # seconds
     error: float
-    first_call: float  # seconds more than a warm call
+    first_call: float  # seconds
     memory: float  # bytes at the peak, beyond the inputs
 
 
@@ -59,7 +59,7 @@ def race(name: str, variant: str, repeats: int) -> tuple[str, dict[str, Result]]
         for lane, (fits, error, first) in trials.items():
             warm = statistics.median(times[lane])
             memory = processes[lane].submit(_growth).result()
-            result = Result(warm / fits / lane.speed_up, error, first - warm, memory)
+            result = Result(warm / fits / lane.speed_up, error, first, memory)
             results[lane.who] = min(result, results.get(lane.who, result))
     return shape, results
 
@@ -120,7 +120,17 @@ def _enter(name: str, variant: str, who: str, weights: Weights, expected: Expect
         return run, Trial(fits(who, len(coef)), expected.error(coef), seconds)
 
     _worker["run"], trial = attempt(loosest(CONTENDERS[who].tolerances, lambda tol: attempt(tol)[1].error))
+    if who == "jaxreg":
+        _worker["run"] = settled(_worker["run"])
+        trial = trial._replace(error=max(trial.error, expected.error(_worker["run"]())))
     return trial
+
+
+def settled(run: Run) -> Run:
+    """Pin the executor that enough repeats of a call would end with."""
+    import jaxreg
+
+    return jaxreg.engine("xla")(run)
 
 
 def _time() -> float:

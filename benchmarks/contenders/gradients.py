@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.special import expit
 
 from benchmarks.jobs import Job, Run, Weights
 
@@ -16,6 +15,8 @@ PEER_TILE = 16
 
 
 def by_formula(job: Job) -> np.ndarray:
+    from scipy.special import expit
+
     X = job.design
     y = job.y
     ridge = np.append(0, np.ones(job.X.shape[1]))

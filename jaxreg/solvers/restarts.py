@@ -251,7 +251,9 @@ class Rounds(NamedTuple):
             )
             start = xp.where(first, preferred, start)
         # Under a log link, a long step can lower the loss and yet land where it has no curvature left to steer by.
-        reach = MAX_LOG_STEP if problem.family.link == "log" and problem.family.indefinite else None
+        reach = (
+            MAX_LOG_STEP if problem.family.link == "log" and (rows.family.indefinite or rows.family.estimates) else None
+        )
         stepper = NewtonStepper(objective, rows, reach=reach, joint=problem.family.estimates)
         start = self._sharpened(objective, start, first)
         outcome = minimise(objective, stepper, start, self.response, limits, searching=True)
