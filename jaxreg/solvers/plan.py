@@ -316,7 +316,7 @@ def work_of(route: Route, problem: Problem, size: int, *, own_design: bool = Fal
         return Work(size * rows * problem.n_coef**2 * 5e-10, 0.4)
     if route is Route.PROJECTION:
         return Work(size * rows * 1.5e-9, 0.6)
-    per_row = 8e-9 if family.quadratic else 2e-8 if family.steady or family.robust else 1.2e-7
+    per_row = 8e-9 if family.quadratic else 2e-8 if family.steady or family.robust else 2e-7
     per_row *= 10 if problem.interior else 3 if family.estimates or problem.firth or problem.proximal else 1
     per_row += 3e-8 if route is Route.ADDED_VARIABLE else 3e-9 * problem.n_columns * own_design
     per_call = 4e-3 if problem.interior or problem.proximal or family.estimates else 2e-3

@@ -128,7 +128,7 @@ def test_a_loop_is_compiled_once_that_pays(routes):
 @by_default
 def test_a_huge_job_is_compiled_at_once_and_a_modest_one_is_not(routes):
     X, y = simulate("poisson", n=4000, p=1)
-    for count, executor in ((100, "NumPy"), (3500, "XLA")):
+    for count, executor in ((100, "NumPy"), (2200, "XLA")):
         jaxreg.bootstrap(Model(jaxreg.Tweedie()), X, y, n_resamples=count)
         assert routes()[-1] == f"batched on {executor}"
 
