@@ -83,9 +83,8 @@ class SharedDesign(NamedTuple):
     def gram(self, weights: Array) -> Array:
         """`X.T @ diag(weights) @ X`, as (k, k, B)."""
         if self.pairs is not None or self.makes_pairs(weights.shape[1]):
-            return unpack(
-                matmul(column_pairs(self.columns) if self.pairs is None else self.pairs, weights), self.n_columns
-            )
+            pairs = column_pairs(self.columns) if self.pairs is None else self.pairs
+            return unpack(matmul(pairs, weights), self.n_columns)
         if weights.shape[1] > 1:  # one at a time, since a weighted copy of the design for each would not fit
             return xp.moveaxis(xp.map(lambda own: self.gram(own[:, None])[..., 0], weights.T), 0, -1)
         if xp.surely(weights >= 0):  # BLAS then sees that the product is symmetric, and does half the work.

@@ -14,6 +14,7 @@ from jaxreg.arrays import Array, namespace, pytree, static
 from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import held, root
 
+SQUARABLE_EXPONENT = 0.4  # Within this power of the dtype's range, a sum of squares neither overflows nor underflows.
 TRANSPOSED_CELLS = 2**15  # A transposition is far faster within the cache.
 
 
@@ -131,8 +132,10 @@ def _root_mean_square(columns: Array, share: Array) -> Array:
             return root(np.einsum("...kn,...kn,...n->...k", columns, columns, share))
         return root(dot(xp.square(columns), share[..., None])[..., 0])
 
-    if xp is np and ((spread := plainly(columns)) < limits.max**0.4).all():
-        if not columns[spread < limits.tiny**0.4].any():
+    if xp is np:
+        spread = plainly(columns)
+        large, small = limits.max**SQUARABLE_EXPONENT, limits.tiny**SQUARABLE_EXPONENT
+        if (spread < large).all() and not columns[spread < small].any():
             return spread
     reach = abs(held(columns)).max(2, keepdims=True)
     reach = xp.where(reach > limits.tiny, reach, 1)

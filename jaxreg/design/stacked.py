@@ -37,9 +37,8 @@ class ExtendedDesign(NamedTuple):
         return self.rmatvec(weights * values)
 
     def quad_diag(self, matrix: Array) -> Array:
-        return self.shared.quad_diag(matrix[:-1, :-1]) + self.own * (
-            2 * self.matvec(matrix[-1]) - self.own * matrix[-1, -1:]
-        )
+        cross = 2 * self.matvec(matrix[-1]) - self.own * matrix[-1, -1:]
+        return self.shared.quad_diag(matrix[:-1, :-1]) + self.own * cross
 
     def gram(self, weights: Array) -> Array:
         edge = self.rmatvec(weights * self.own)

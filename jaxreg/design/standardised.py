@@ -11,6 +11,7 @@ from jaxreg.design.scaling import Scaling, scaling_of
 from jaxreg.linalg.blocks import Block, count_blocks, sum_blocks
 from jaxreg.linalg.products import matmul
 
+MIN_VARIANCE_EXPONENT = 0.3  # A one-pass variance below this power of epsilon times the mean square has cancelled.
 MAX_IMPLICIT_CENTRE = 30  # standard deviations. A product loses that factor of its precision.
 
 
@@ -43,13 +44,13 @@ class StandardisedDesign(NamedTuple):
         def add(totals: tuple[Array, ...], own: tuple[Array, ...]) -> tuple[Array, ...]:
             return totals[0] + own[0], totals[1] + own[1], *map(xp.maximum, totals[2:], own[2:])
 
-        *totals, everywhere = sum_blocks(
-            term, len(X), count_blocks(len(X), max(X.shape[1] // (1 + xp.eager), 1)), add=add
-        )
+        n_blocks = count_blocks(len(X), max(X.shape[1] // (1 + xp.eager), 1))
+        *totals, everywhere = sum_blocks(term, len(X), n_blocks, add=add)
         anchor = xp.pad(anchor.T, ((int(intercept), 0), (0, 0)), constant_values=1)
         mean, square, reach = (xp.pad(each.T, ((int(intercept), 0), (0, 0))) for each in totals)
         variance = square - mean * mean
-        sound = (reach == 0) | (variance > xp.maximum(limits.eps**0.3 * square, limits.tiny / limits.eps**2))
+        least = xp.maximum(limits.eps**MIN_VARIANCE_EXPONENT * square, limits.tiny / limits.eps**2)
+        sound = (reach == 0) | (variance > least)
         scaling = scaling_of(anchor + mean, xp.where(sound, xp.sqrt(variance), xp.nan), intercept)
         factor = xp.where(scaling.constant, 0, 1 / scaling.scale)
         implicit = (xp.abs(scaling.centre * factor) < MAX_IMPLICIT_CENTRE).all() & (everywhere.max() < 1e100)

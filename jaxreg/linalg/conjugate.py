@@ -6,12 +6,13 @@ from jax import Array, lax
 
 from jaxreg.array_api import xp
 
+GOAL_EXPONENT = 1.4  # The squared error must fall by this power of epsilon. Rounding would stall a higher one.
 Map = Callable[[Array], Array]
 
 
 def solve_symmetric(times: Map, right: Array, precondition: Map, max_steps: int) -> Array:
     """Solve `times(x) = right` (k, B) by conjugate gradients. `precondition` is a rough inverse, and is held fixed."""
-    goal = float(xp.finfo(right.dtype).eps) ** 1.4  # of the squared error
+    goal = float(xp.finfo(right.dtype).eps) ** GOAL_EXPONENT
 
     def solve(times: Map, right: Array) -> Array:
         unit = xp.abs(right).max(0, keepdims=True)

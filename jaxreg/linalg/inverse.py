@@ -21,7 +21,7 @@ def invert(matrix: Array) -> Array:
 
 
 def inverse_factor(matrix: Array) -> Array:
-    """Return triangular `F` (k, k, B) such that `F' F` inverts `matrix`. To apply it twice loses half as many digits."""
+    """Return a triangular `F` such that `F' F` inverts `matrix`. To apply it twice loses half as many digits."""
     if not _across_members(matrix):
         return _each(lambda factor: factor, matrix)
     k, identity = len(matrix), identity_like(matrix)

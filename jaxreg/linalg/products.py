@@ -93,9 +93,8 @@ def apply(matrix: Array, vector: Array) -> Array:
     if len(matrix) > MAX_UNROLLED:
         return (matrix.astype(vector.dtype) * vector[:, None]).sum(0)
     # XLA's reductions over a leading axis are ten times slower than this.
-    terms = zip(
-        lax.split(matrix.astype(vector.dtype), [1] * len(matrix)), lax.split(vector, [1] * len(matrix)), strict=True
-    )
+    ones = [1] * len(matrix)
+    terms = zip(lax.split(matrix.astype(vector.dtype), ones), lax.split(vector, ones), strict=True)
     return functools.reduce(lax.add, (lax.mul(row, entry[None]) for row, entry in terms))[0]
 
 

@@ -99,11 +99,9 @@ class Segments:
     def broadcast_to(self, shape: tuple[int, ...]) -> "Segments":
         """For each member of this shape, if they share these segments."""
         shape = np.broadcast_shapes(shape, self.codes.shape)
-        return (
-            self
-            if shape == self.codes.shape
-            else Segments(namespace(self.codes).broadcast_to(self.codes, shape), self.count)
-        )
+        if shape == self.codes.shape:
+            return self
+        return Segments(namespace(self.codes).broadcast_to(self.codes, shape), self.count)
 
     def sums(self, values: Array) -> Array:
         """From (..., n, p) to (..., count, p)."""
@@ -142,9 +140,8 @@ class Segments:
 
     @functools.cached_property
     def _slots(self) -> Array:
-        return (
-            self.codes + np.arange(0, self._size, self.count, dtype=np.int32).reshape(*self.codes.shape[:-1], 1)
-        ).ravel()
+        firsts = np.arange(0, self._size, self.count, dtype=np.int32)
+        return (self.codes + firsts.reshape(*self.codes.shape[:-1], 1)).ravel()
 
     @functools.cached_property
     def order(self) -> np.ndarray:
@@ -174,9 +171,8 @@ class Segments:
                 yield Padded(slots, rows, present, run if whole else None)
 
     def _flat(self, values: Array) -> Array:
-        return (
-            namespace(values).broadcast_to(values, (*self.codes.shape, values.shape[-1])).reshape(self.codes.size, -1)
-        )
+        shape = (*self.codes.shape, values.shape[-1])
+        return namespace(values).broadcast_to(values, shape).reshape(self.codes.size, -1)
 
 
 def each_matrix(function: Callable[..., Array], *stacks: Array) -> Array:

@@ -15,6 +15,8 @@ from jaxreg.arrays import Array, namespace
 from jaxreg.models.fingerprints import fingerprint
 from jaxreg.models.quoting import split_sides
 
+MAX_LOSS_EXPONENT = 0.25  # A column is recentred if its highest power would lose this fraction of the digits.
+
 
 @dataclasses.dataclass(frozen=True)
 class Polynomial:
@@ -60,7 +62,7 @@ class Polynomial:
         last = xp.maximum(seen.sum(-2, keepdims=True) - 1, 0)
         low, high = (xp.take_along_axis(ordered, place, -2)[..., 0, :] for place in (last // 10, last - last // 10))
         low, high = (xp.where(xp.isfinite(end), end, 0) for end in (low, high))
-        limit = float(xp.finfo(X.dtype).eps) ** (-0.25 / self.degree)
+        limit = float(xp.finfo(X.dtype).eps) ** (-MAX_LOSS_EXPONENT / self.degree)
         far = (xp.maximum(-low, high) > limit * (high - low) / 2) & (high > low) & ((low > 0) | (high < 0))
         return xp.where(far, (low + high) / 2, 0)
 

@@ -90,10 +90,6 @@ LINKS = {
         lambda mean: xp.ndtri(mean), _normal_cdf, _log_normal_cdf, lambda eta: _log_normal_cdf(-eta), (0, 1)
     ),
     "cloglog": Link(
-        lambda mean: xp.log(-xp.log1p(-mean)),
-        _cloglog_mean,
-        _cloglog_log_mean,
-        lambda eta: -xp.exp(eta),
-        (0, 1),
+        lambda mean: xp.log(-xp.log1p(-mean)), _cloglog_mean, _cloglog_log_mean, lambda eta: -xp.exp(eta), (0, 1)
     ),
 }

@@ -73,10 +73,7 @@ class Model:
         return self.features if isinstance(self.features, Polynomial) else None
 
     def _conflict(self) -> str | None:
-        family = self.family
-        penalty = self.penalty
-        solver = self.solver
-        bounded = self.bounds is not None
+        family, penalty, solver, bounded = self.family, self.penalty, self.solver, self.bounds is not None
         name, robust = type(family).__name__, isinstance(family, Quantile | Huber)
         if isinstance(penalty, Firth) and not (isinstance(family, Binomial) and family.link == "logit"):
             return f"Firth needs the Binomial family with the logit link, not {family.label}"

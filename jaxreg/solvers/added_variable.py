@@ -17,6 +17,7 @@ from jaxreg.linalg.inverse import inverse_factor, with_unit_diagonal
 from jaxreg.linalg.products import apply, matmul, total
 from jaxreg.models.families.base import GLM
 from jaxreg.models.families.evaluation import evaluate
+from jaxreg.solvers import exponents
 from jaxreg.solvers.methods.newton import Limits, Outcome, minimise
 from jaxreg.solvers.methods.newton_step import NewtonStepper, Reuse
 from jaxreg.solvers.objective.datafit import Datafit
@@ -89,7 +90,7 @@ def project(candidates: Array, base: Base) -> Added:
         gram, n_rows = sum_blocks(term, n, count_blocks(n, width))
         factor = inverse_factor(with_unit_diagonal(gram[:k, :k]))
         residuals, own = (apply(factor.swapaxes(0, 1), gram[:k, j]) for j in (k, k + 1))
-        sound = xp.abs(factor).max((0, 1)) < xp.finfo(dtype).eps ** -0.2
+        sound = xp.abs(factor).max((0, 1)) < xp.finfo(dtype).eps ** exponents.MAX_GAP_FACTOR
         if not base.problem.family.quadratic:  # the working weights hold only if the gaps hardly move the null fit
             sound = sound & (xp.square(residuals).sum(0) <= MAX_SHIFT**2 * gram[k, k])
         size = xp.where(sound, gram[-1, -1], xp.nan)
@@ -99,7 +100,7 @@ def project(candidates: Array, base: Base) -> Added:
     floating = xp.issubdtype(candidates.dtype, xp.floating)
     sums = xp.cond(xp.isnan(candidates).any(), with_gaps, whole) if floating else whole()
     size, left, product, squares, n_rows = sums
-    coef, least = product / left, float(xp.finfo(dtype).eps) ** 0.3
+    coef, least = product / left, float(xp.finfo(dtype).eps) ** exponents.MIN_UNEXPLAINED
     unexplained = squares - coef * product
     settled = (left > least * size) & (unexplained > least * squares) & (size > xp.finfo(dtype).tiny ** 0.5)
     absent = (size == 0) & (n_rows > 0)
@@ -123,14 +124,13 @@ def refit(candidates: Array, base: Base, *, test: str) -> Added:
     size = left + xp.square(products[:-1]).sum(0)
 
     way, kept = xp.zeros_like(size), seen
-    if (
-        not (problem.firth or test == "score")
-        and (pull := evaluate(problem.family.along(0), "outward", rows.y)) is not None
-    ):
+    may_separate = not (problem.firth or test == "score")
+    if may_separate and (pull := evaluate(problem.family.along(0), "outward", rows.y)) is not None:
         way, rest = _separation(candidates.astype(dtype), seen, pull, size)
         kept = rest if test == "lr" else seen  # only that test needs the limit, and shared weights are faster
 
-    idle = left <= float(xp.finfo(dtype).eps) ** 1.7 * size  # the other columns explain it, but for rounding
+    eps = float(xp.finfo(dtype).eps)
+    idle = left <= eps**exponents.COLLINEAR_CANDIDATE * size
     absent = idle | (way != 0)
     unit = xp.where(absent, 0, xp.rsqrt(left))
     own = own * unit[None]
@@ -156,7 +156,7 @@ def refit(candidates: Array, base: Base, *, test: str) -> Added:
         outcome, gain = fit(xp.asarray(test == "score")), xp.zeros_like(size)
 
     coef, precision, squares = _measure(base, rows, problem.weights.T * kept, outcome, left, test)
-    distinct = (left > float(xp.finfo(dtype).eps) ** 0.75 * size) & (size > xp.finfo(dtype).tiny ** 0.5)
+    distinct = (left > eps**exponents.DISTINCT_CANDIDATE * size) & (size > xp.finfo(dtype).tiny ** 0.5)
     n_rows = matmul(base.counts[:, 0], seen) + xp.zeros_like(size)
     settled = outcome.converged & (absent | distinct & (precision > 0))
     status = xp.where(way != 0, Status.SEPARATED.value, Status.OK.value)
@@ -220,7 +220,7 @@ def _minimise(base: Base, objective: Objective, start: Array, lengths: Array, *,
         stepper = NewtonStepper(objective, rough or rows, thrifty=True)
     spread = zeros + xp.sqrt((base.share * xp.square(base.residuals)).sum())
     max_steps = xp.minimum(problem.max_steps[0], MAX_FIRTH_STEPS if problem.firth else MAX_STEPS)
-    limits = Limits(problem.tol, max_steps, float(xp.finfo((rough or rows).y.dtype).eps) ** -0.65)
+    limits = Limits(problem.tol, max_steps, float(xp.finfo((rough or rows).y.dtype).eps) ** exponents.MAX_CONDITION)
     response = NullModel.plain(zeros, zeros, spread, spread)
     return minimise(objective, stepper, start, response, limits, rough, valued=valued)
 

@@ -13,7 +13,7 @@ from jaxreg.arrays import Array
 from jaxreg.design.scaling import by_class
 from jaxreg.linalg.products import generic_vector, matmul
 from jaxreg.models.families.base import ANY
-from jaxreg.solvers import plan
+from jaxreg.solvers import exponents, plan
 from jaxreg.solvers.minimiser import minimise_tile
 from jaxreg.solvers.objective.datafit import Datafit
 from jaxreg.solvers.objective.loading import load_datafit
@@ -56,9 +56,7 @@ def solve_batched(problem: Problem, frame: Preconditioned | None) -> Solution:
     for strength in (l1, l2):
         ordinary = ordinary & (True if strength is None else strength >= 0)
     ordinary = ordinary & (True if problem.bounds is None else (problem.bounds[0] <= problem.bounds[1]).T)
-    if problem.proximal and not (
-        problem.spares and plan.takes_own_hessians(problem)
-    ):  # none would notice them being collinear
+    if problem.proximal and not (problem.spares and plan.takes_own_hessians(problem)):  # Collinearity would go unseen.
         ordinary = ordinary & (~free | inert)
     ordinary = ordinary.all(0) & xp.isfinite(xp.atleast_2d(response.intercept).sum(0) + response.magnitude)
     ordinary = ordinary & problem.family.has_valid_numbers()
@@ -90,7 +88,7 @@ def _own_columns(problem: Problem, frame: Preconditioned, rows: Datafit) -> _Col
         return _Columns(frame.scaling.spread, np.ones((1, 1), bool), np.zeros((1, 1), bool))
     mean, square = xp.split(matmul(frame.powers, rows.weights), 2)
     variance = square - mean * mean
-    sound = variance > xp.finfo(problem.dtype).eps ** 0.25 * square
+    sound = variance > xp.finfo(problem.dtype).eps ** exponents.MIN_SHARED_VARIANCE * square
     lost = (square == 0) & frame.sparse & (frame.aliases is None and problem.bounds is None)
     return _Columns(frame.scaling.scale * xp.sqrt(xp.maximum(variance, 0)), sound, lost)
 

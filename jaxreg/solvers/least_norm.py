@@ -16,6 +16,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxreg.arrays import Array
 from jaxreg.design.scaling import Scaling
 from jaxreg.linalg.products import matmul
+from jaxreg.solvers import exponents
 from jaxreg.solvers.geometry.whitening import factorise
 from jaxreg.solvers.problem import Problem
 
@@ -61,7 +62,7 @@ def _move(at: Point, moved: Point, free: Array, scaling: Scaling, *, standardize
 
     # The norm is that of `unit * standard`, as in `NullSpace.shortest`. Its gradient is written linear in `moved`.
     if standardize:
-        squares, least = jnp.square(centred), float(jnp.finfo(share.dtype).eps) ** 0.5
+        squares, least = jnp.square(centred), float(jnp.finfo(share.dtype).eps) ** (2 * exponents.MIN_SPREAD)
         variance = matmul(squares, share)
         unit = jnp.sqrt(jnp.maximum(variance, least))
         growth = matmul(squares, moved.share[:, None]) + 2 * matmul(centred * moved.columns, share)

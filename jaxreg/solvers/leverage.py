@@ -3,6 +3,10 @@
 import numpy as np
 
 from jaxreg.arrays import Array, namespace
+from jaxreg.design.scaling import standardise
+from jaxreg.linalg.roots import root
+from jaxreg.solvers import exponents
+from jaxreg.solvers.objective.penalised import standard_penalties
 from jaxreg.solvers.problem import Problem
 
 
@@ -13,18 +17,12 @@ def leverages(problem: Problem) -> Array:
     """
     xp, k = namespace(problem.start), problem.n_columns
     share = (problem.weights / problem.weights.sum()).astype(problem.dtype).T
-    rows = problem.replace(X=xp.where(share[None] > 0, problem.X, 0).astype(problem.dtype)).design()[0].T
-    centred = rows - rows[xp.argmax(share)][None]
-    centred = centred - (share * centred).sum(0, keepdims=True)
-    if problem.intercept:
-        rows = xp.concatenate([rows[:, :1], centred[:, 1:]], axis=1)
-    variance, square = ((share * xp.square(each)).sum(0, keepdims=True) for each in (centred, rows))
-
+    features = problem.replace(X=xp.where(share[None] > 0, problem.X, 0).astype(problem.dtype)).expanded()
+    columns, scaling = standardise(features, share.T, problem.intercept)
+    _, l2 = standard_penalties(problem, scaling, scaling.spread)
     # A trace of a ridge term on every column leaves no direction undetermined.
-    ridge = float(np.finfo(problem.dtype).eps) ** 1.25 * xp.where(square > 0, square, 1)
-    if problem.l2 is not None:
-        ridge = ridge + problem.l2[:, :k] * (variance if problem.standardize else 1)
-    rows = rows * xp.sqrt(xp.where(share > 0, share, 1) / ridge) * (share > 0).astype(share.dtype)
+    ridge = float(np.finfo(problem.dtype).eps) ** exponents.LEVERAGE_RIDGE + (0 if l2 is None else l2[:k].T)
+    rows = columns[0].T * (root(share) / ridge**0.5)
     if problem.l1 is not None:
         rows = xp.where((problem.l1[:, :k] > 0) & (problem.start[:, :k] == 0), 0, rows)
     tall = len(rows) >= k

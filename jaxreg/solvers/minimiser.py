@@ -8,7 +8,7 @@ from jaxreg.design import StandardisedDesign
 from jaxreg.linalg.inverse import diagonal, identity_like, invert
 from jaxreg.linalg.products import apply, matmul
 from jaxreg.models.families.classical import Gaussian
-from jaxreg.solvers import plan
+from jaxreg.solvers import exponents, plan
 from jaxreg.solvers.methods.interior_point import solve_by_interior_point
 from jaxreg.solvers.methods.least_squares import solve_least_squares
 from jaxreg.solvers.methods.newton import Limits, Outcome, Stepper, minimise
@@ -37,8 +37,8 @@ def minimise_tile(
     plain = problem.family.steady and not (problem.proximal or problem.firth)
     max_steps = xp.minimum(problem.max_steps.min(), MAX_STEADY_STEPS if plain else MAX_OTHER_STEPS)
     dtype = (rows if rough is None or problem.interior else rough).y.dtype
-    # A loss that is not convex can have slopes far larger than its curvature, and their rounding is amplified too.
-    limits = Limits(problem.tol, max_steps, float(xp.finfo(dtype).eps) ** (-0.45 if rows.family.indefinite else -0.65))
+    power = exponents.MAX_INDEFINITE_CONDITION if rows.family.indefinite else exponents.MAX_CONDITION
+    limits = Limits(problem.tol, max_steps, float(xp.finfo(dtype).eps) ** power)
     if rows.family.quadratic and not problem.proximal:
         return solve_least_squares(objective, response, limits)
 

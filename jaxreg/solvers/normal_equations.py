@@ -1,4 +1,4 @@
-"""Orthonormal columns for a `WeightedDesign`, and the least-squares fit that needs nothing more. In NumPy, nothing compiles."""
+"""Orthonormal columns for a `WeightedDesign`, and the least-squares fit that needs nothing more."""
 
 import numpy as np
 
@@ -7,6 +7,7 @@ from jaxreg.arrays import Array, namespace
 from jaxreg.linalg.inverse import inverse_factor
 from jaxreg.linalg.products import generic_vector
 from jaxreg.linalg.roots import held, kept_orthonormal, root
+from jaxreg.solvers import exponents
 from jaxreg.solvers.geometry.whitening import factorise
 from jaxreg.solvers.problem import Solution, Status
 from jaxreg.solvers.weighted_design import WeightedDesign
@@ -44,11 +45,8 @@ def by_gram(columns: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.nd
     np.copyto(diagonal, diagonal.max(-1, keepdims=True), where=~kept)  # a constant column is all zeros
     basis = _inverse_root(gram)
     condition = diagonal.sum(-1) * np.square(basis).sum(-1).max(-1)  # to within a factor of k
-    return (
-        basis if kept.all() else basis * kept[..., None, :],
-        kept,
-        np.asarray(condition < np.finfo(gram.dtype).eps ** -0.32 * k**0.5),
-    )
+    limit = np.finfo(gram.dtype).eps ** exponents.MAX_GRAM_CONDITION * k**0.5
+    return basis if kept.all() else basis * kept[..., None, :], kept, np.asarray(condition < limit)
 
 
 def _inverse_root(gram: np.ndarray) -> np.ndarray:
@@ -70,8 +68,7 @@ def least_squares(sample: WeightedDesign) -> tuple[Solution, np.ndarray, np.ndar
     shape, coef = coef.shape, sample.to_user(coef).reshape(len(objective), -1)
     sound = sound & np.isfinite(objective + coef.sum(1)) & (sample.weights.min(-1) >= 0)
     status = np.where(sound, Status.OK.value, Status.NOT_CONVERGED.value).astype(np.int32)
-    zeros = np.zeros_like(coef)
-    null_vector = zeros
+    null_vector = zeros = np.zeros_like(coef)
     if not kept.all():
         generic = np.where(np.broadcast_to(kept[..., None], shape), 0, generic_vector(coef.shape[1], float))
         null_vector = sample.to_user(generic).reshape(coef.shape)

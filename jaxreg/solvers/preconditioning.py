@@ -5,12 +5,7 @@ from typing import NamedTuple
 from jaxreg.array_api import xp
 from jaxreg.arrays import Array
 from jaxreg.design import Design, OwnDesigns, SharedDesign, StandardisedDesign
-from jaxreg.design.scaling import (
-    Scaling,
-    column_stats,
-    for_each_class,
-    standardise,
-)
+from jaxreg.design.scaling import Scaling, column_stats, for_each_class, standardise
 from jaxreg.linalg.products import matmul
 from jaxreg.models.families.evaluation import evaluate
 from jaxreg.solvers import plan
@@ -110,19 +105,17 @@ def _rotate(
         from_standard = matmul(from_standard, aliases.without_dropped())
     # Where a column's spread is small beside its mean, its rounding is large beside its spread.
     amplification = xp.abs((1 + 1e-4 * xp.abs(scaling.centre) / scaling.scale) * to_standard).max()
-    to_standard, from_standard = (
-        for_each_class(each, problem.family.n_predictors) for each in (to_standard, from_standard)
-    )
-    to_standard = SharedDesign.for_many(to_standard, pairs=ridge is not None)
+    n_classes = problem.family.n_predictors
+    from_standard = for_each_class(from_standard, n_classes)
+    to_standard = SharedDesign.for_many(for_each_class(to_standard, n_classes), pairs=ridge is not None)
     return rows, Rotation(to_standard, from_standard, amplification, curvature)
 
 
 def _working_weights(problem: Problem, rows: Array, scaling: Scaling, share: Array) -> tuple[Array, Array]:
     """The rows' shares in the Hessian at the first member's start, and its level; for a cold start, `share` and 0."""
     eta = (rows * scaling.from_user(problem.start[:1].T).T).sum(1, keepdims=True) + problem.offset[:1].T
-    working = xp.where(
-        share == 0, 0, share * evaluate(problem.select(slice(1)).family.along(0), "null_curvature", eta)[0]
-    )
+    curvature, _ = evaluate(problem.select(slice(1)).family.along(0), "null_curvature", eta)
+    working = xp.where(share == 0, 0, share * curvature)
     level = working.sum(0)
     warm = (level > 0) & (level < xp.inf)
     return xp.where(warm[None], working / level[None], share), xp.where(warm, level, 0)

@@ -15,7 +15,7 @@ from jaxreg.design import SharedDesign
 from jaxreg.design.scaling import Scaling, column_stats, for_each_class
 from jaxreg.linalg.products import matmul
 from jaxreg.models.families.base import ANY
-from jaxreg.solvers import plan
+from jaxreg.solvers import exponents, plan
 from jaxreg.solvers.geometry.whitening import Whitening, whiten, whiten_wide
 from jaxreg.solvers.methods.gradient_descent import descend
 from jaxreg.solvers.methods.interior_point import solve_by_interior_point
@@ -24,7 +24,6 @@ from jaxreg.solvers.methods.newton import Limits, Outcome, minimise
 from jaxreg.solvers.methods.newton_step import NewtonStepper
 from jaxreg.solvers.methods.proximal_newton import ProximalStepper
 from jaxreg.solvers.objective.datafit import Datafit
-from jaxreg.solvers.objective.multinomial import MultinomialDatafit
 from jaxreg.solvers.objective.null_model import NullModel
 from jaxreg.solvers.objective.penalised import (
     Objective,
@@ -98,9 +97,7 @@ class Rounds(NamedTuple):
         if not problem.proximal:
             ridge = None if problem.l2 is None else problem.l2.T[: problem.n_columns]
             basis = xp.placeholder(lambda: self._whiten(self.design, self.rows.weights, self.scaling, ridge))
-        no = xp.asarray(False)
-        nowhere = xp.zeros((k, 1), dtype)
-        nuisance = self.rows.family.nuisance
+        no, nowhere, nuisance = xp.asarray(False), xp.zeros((k, 1), dtype), self.rows.family.nuisance
         return Round(start, xp.zeros((), dtype), no, no, no, xp.int32(0), nowhere, nuisance, basis)
 
     def _into_range(self, coef: Array) -> Array:
@@ -139,9 +136,8 @@ class Rounds(NamedTuple):
 
         unsound = ~(condition <= limits.max_condition)
         at_once = ~first & ~converged & (outcome.n_steps[0] == 1) & (limits.max_steps > 1)
-        stuck = (
-            lost | (unsound if self._one_round else at_once) | (last.converged & ~self._agree(coef, last.coef, limits))
-        )
+        disagrees = last.converged & ~self._agree(coef, last.coef, limits)
+        stuck = lost | (unsound if self._one_round else at_once) | disagrees
         resolved = ~stuck & is_resolved(*self._sensitivity(objective, outcome.coef, xp.where(converged, condition, 1)))
 
         direction = last.direction
@@ -159,16 +155,14 @@ class Rounds(NamedTuple):
 
     @property
     def _fair_condition(self) -> float:
-        return float(xp.finfo(self.design.dtype).eps) ** -0.25
+        return float(xp.finfo(self.design.dtype).eps) ** exponents.TRUSTED_CONDITION
 
     @property
     def _greatest_condition(self) -> float:
         """Of the Hessian at a converged fit. Beyond this, a fresh basis must confirm it."""
         if self._one_round or self.problem.proximal:
             return math.inf
-        if isinstance(
-            self.rows, MultinomialDatafit
-        ):  # No basis may be fair, but rounding must not be what holds the fit.
+        if self.problem.family.n_predictors > 1:  # No basis may be good, but rounding must not be what holds the fit.
             return 1 / (16 * self.problem.n_coef * float(xp.finfo(self.design.dtype).eps))
         return self._fair_condition
 
@@ -195,7 +189,7 @@ class Rounds(NamedTuple):
             return self.scaling, rows.weights, level
         working = rows.per_row(rows.curvatures(last.coef))
         level = xp.where(xp.isfinite(working.sum()) & (working.sum() > 0), working.sum(), 1)
-        share = working / level + xp.finfo(level.dtype).eps ** 3 * rows.weights
+        share = working / level + xp.finfo(level.dtype).eps ** exponents.MIN_WORKING_WEIGHT * rows.weights
         share = xp.where(last.n_steps == 0, rows.weights, share)
         return column_stats(self.design, share, self.problem.intercept), share, level
 
@@ -244,12 +238,11 @@ class Rounds(NamedTuple):
             # The columns may absorb an offset, or stand in for the intercept: try the nearest to a constant eta.
             guess = rows.family.first_guess(rows.y)
             other = rows.design.rmatvec(share * ((self.response.eta[None] if guess is None else guess) - rows.offset))
-            preferred = (
-                objective.better(start, other)
-                if guess is None
-                else xp.where(xp.isfinite(rows.value(other))[None], other, start)
-            )
-            start = xp.where(first, preferred, start)
+            if guess is None:
+                other = objective.better(start, other)
+            else:
+                other = xp.where(xp.isfinite(rows.value(other))[None], other, start)
+            start = xp.where(first, other, start)
         # Under a log link, a long step can lower the loss and yet land where it has no curvature left to steer by.
         reach = MAX_LOG_STEP if problem.family.link == "log" and problem.family.indefinite else None
         stepper = NewtonStepper(objective, rows, reach=reach, joint=problem.family.estimates)
@@ -266,9 +259,8 @@ class Rounds(NamedTuple):
         limits = Limits(problem.tol, problem.max_steps[0], math.inf)
 
         def better() -> Array:
-            return objective.better(
-                start, solve_by_interior_point(kinked, start, self.response, limits, exact=True).coef
-            )
+            sharp_fit = solve_by_interior_point(kinked, start, self.response, limits, exact=True)
+            return objective.better(start, sharp_fit.coef)
 
         return xp.cond(first, better, lambda: start)
 
@@ -290,7 +282,7 @@ class Rounds(NamedTuple):
 
     def _limits(self, last: Round) -> Limits:
         problem, left = self.problem, self._steps_left(last)
-        max_condition = float(xp.finfo(self.design.dtype).eps) ** -0.5
+        max_condition = float(xp.finfo(self.design.dtype).eps) ** exponents.RESTART_CONDITION
         if problem.family.n_predictors > 1 or problem.family.box:
             # No weighting of the rows can whiten every pair of classes at once, or an interior point's every step.
             max_condition = math.inf

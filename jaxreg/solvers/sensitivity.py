@@ -12,7 +12,7 @@ from jaxreg.design import OwnDesigns, SharedDesign
 from jaxreg.linalg.inverse import diagonal, identity_like, invert
 from jaxreg.linalg.products import apply
 from jaxreg.models.families.base import ANY, Family
-from jaxreg.solvers import plan
+from jaxreg.solvers import exponents, plan
 from jaxreg.solvers.least_norm import Point, null_move
 from jaxreg.solvers.objective.datafit import Datafit
 from jaxreg.solvers.objective.penalised import intercepts, unpenalised
@@ -94,11 +94,13 @@ class Optimum:
             level, identity = diagonal(hessian).max(0), identity_like(hessian)
             hessian += identity * (ridge + (16 * eps * level)[None])[None]
             inverse = invert(jnp.where(moving[:, None] & moving[None], hessian, identity))
-            flat = self.deficient | ~(level * jnp.where(moving, diagonal(inverse), 0).max(0) < eps**-0.85)
+            condition = level * jnp.where(moving, diagonal(inverse), 0).max(0)
+            flat = self.deficient | ~(condition < eps**exponents.SINGULAR_JACOBIAN)
             inverse = jnp.where(jnp.isfinite(inverse).all((0, 1), keepdims=True), inverse, identity)
         # An exact wide fit is pushed along its null space only by rounding, which `null_move` then takes out.
         exact = self.shortest and problem.n_columns > problem.n_rows and problem.l1 is None and self.springs is None
-        damping = jnp.where(self.deficient & exact, eps / 4 * level, jnp.where(flat, eps**0.6 * level, 0))
+        damping = jnp.where(flat, eps**exponents.JACOBIAN_DAMPING * level, 0)
+        damping = jnp.where(self.deficient & exact, eps / 4 * level, damping)
         extra = jnp.ones_like(unknowns[k:])
         if len(extra):
             way = jnp.vstack([0 * ones, extra])
@@ -169,19 +171,19 @@ def _springs(rows: Datafit, standard: Array, ridge: Array | None) -> tuple[Array
     assert rows.family.box is not None
     # A geometric mean of the residuals above rounding: an outlier hardly sways it.
     size, counted = jnp.abs(eta - rows.y), rows.usable & (rows.weights > 0)
-    rounding = (
-        64 * eps * jnp.where(counted, jnp.abs(eta), 0).max(axis, keepdims=True) + jnp.finfo(eta.dtype).tiny ** 0.25
-    )
+    largest = jnp.where(counted, jnp.abs(eta), 0).max(axis, keepdims=True)
+    rounding = 64 * eps * largest + jnp.finfo(eta.dtype).tiny ** 0.25
     weights = jnp.where(counted & (size > rounding), rows.weights, 0)
     logs = jnp.where(weights > 0, weights * jnp.log(size), 0).sum(axis) / weights.sum(axis)
-    typical = jnp.fmax(jnp.exp(logs), rounding.squeeze(axis) / eps**0.5)
-    give = eps ** (1 if ridge is None else 0.57) * typical
-    reach = jnp.maximum(eps**0.42 * typical / 4, rounding.squeeze(axis))
+    typical = jnp.fmax(jnp.exp(logs), rounding.squeeze(axis) / eps**exponents.RESIDUAL_ROUNDING)
+    give = eps ** (1 if ridge is None else exponents.RIDGE_SPRING_GIVE) * typical
+    reach = jnp.maximum(eps**exponents.ON_THE_FIT * typical / 4, rounding.squeeze(axis))
     held = jnp.where(counted & (size <= jnp.expand_dims(reach, axis)), rows.weights, 0).sum(axis)
     stiffness = jnp.maximum(held, 1 / size.shape[axis]) / give
     if (softness := rows.family.box.softness) is not None:
         reach = jnp.where(softness > 0, -1, reach)
         stiffness = jnp.where(softness > 0, 1 / softness, stiffness)
     if ridge is not None:
-        stiffness = jnp.minimum(stiffness, jnp.where(ridge > 0, ridge, jnp.inf).min(0) * eps**-0.1)
-    return reach, give, eps**0.55 * stiffness
+        weakest = jnp.where(ridge > 0, ridge, jnp.inf).min(0)
+        stiffness = jnp.minimum(stiffness, weakest * eps**exponents.MAX_SPRING_OVER_RIDGE)
+    return reach, give, eps**exponents.WEAK_SPRING * stiffness

@@ -14,6 +14,7 @@ from jaxreg.design.scaling import column_stats, repeat_for_classes
 from jaxreg.linalg.products import einsum, matmul
 from jaxreg.models.families.evaluation import evaluate
 from jaxreg.models.families.multinomial import indicators
+from jaxreg.solvers import exponents
 from jaxreg.solvers.geometry.rank import NullSpace
 from jaxreg.solvers.objective.datafit import Datafit
 from jaxreg.solvers.objective.multinomial import MultinomialDatafit
@@ -92,7 +93,7 @@ class _ClassMargins(NamedTuple):
         raw = scaling.to_user(space.direction(space.scaling.from_user(scaling.from_user(witness))))
         centred = self.rows.normalised(raw)
         sizes = xp.abs(centred) * repeat_for_classes(scaling.scale, len(witness))
-        noise = xp.finfo(raw.dtype).eps ** 0.5 * xp.abs(scaling.from_user(centred)).max()
+        noise = xp.finfo(raw.dtype).eps ** exponents.ZERO_IN_DIRECTION * xp.abs(scaling.from_user(centred)).max()
         return xp.hstack([xp.where(sizes > noise, centred, 0), centred])
 
     def _times(self, design: Array, coef: Array) -> Array:

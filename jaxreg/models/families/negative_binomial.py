@@ -16,6 +16,9 @@ from jaxreg.models.links import Function
 from jaxreg.models.numbers import Rule
 
 MAX_ESTIMATION_STEPS = 60
+SECANT_EXPONENT = 0.5  # A secant must span this power of epsilon, or it would measure rounding and not curvature.
+SECANT_STOP_EXPONENT = 0.45  # The secant method is superlinear, so a step this small leaves a far smaller error.
+BISECTION_STOP_EXPONENT = 0.8  # Any other step may leave an error as large as itself.
 _DIGAMMA_SERIES = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)
 
 
@@ -102,9 +105,7 @@ class NegativeBinomial(GLM):
     def estimate(self, average: Average) -> Array:
         """By the secant method, kept inside a bracket."""
         unit = 1 / average(lambda eta, y: y)  # the dispersion that doubles a typical variance
-        finest = 1 / (
-            unit * average(lambda eta, y: y * y)
-        )  # and that of the rows that hold the counts, which may be few or light
+        finest = 1 / (unit * average(lambda eta, y: y * y))  # and that of the rows that hold the counts, however few
         eps = float(xp.finfo(unit.dtype).eps)
 
         def advance(last: _Search) -> _Search:
@@ -116,14 +117,16 @@ class NegativeBinomial(GLM):
             low = xp.where(slope < 0, last.point, last.low)
             high = xp.where(slope < 0, last.high, last.point)
             # A guess or a long secant says little of the curvature here, so the step is long enough to measure it.
-            local = ~first & (xp.abs(last.point - last.before) <= last.point / 8 + 2 * eps**0.5 * finest)
-            least = xp.where(local, 0, eps**0.5 * (last.point + finest))
+            local = ~first & (xp.abs(last.point - last.before) <= last.point / 8 + 2 * eps**SECANT_EXPONENT * finest)
+            least = xp.where(local, 0, eps**SECANT_EXPONENT * (last.point + finest))
             aimed = xp.maximum(last.point - xp.sign(slope) * xp.maximum(xp.abs(slope / curvature), least), 0)
             between = xp.where(low > 0, xp.sqrt(low * high), high / 8)
             trusted = (curvature > 0) & ((aimed > low) | (aimed == last.point)) & (aimed <= high)
             new = xp.where(trusted, aimed, xp.where(high < xp.inf, between, 8 * last.point + unit))
             new = xp.where(last.moving, new, last.point)
-            precision = xp.where(trusted & local, eps**0.45, xp.full_like(new, eps**0.8))
+            precision = xp.where(
+                trusted & local, eps**SECANT_STOP_EXPONENT, xp.full_like(new, eps**BISECTION_STOP_EXPONENT)
+            )
             moving = xp.abs(new - last.point) > precision * (new + finest)
             return _Search(new, last.point, slope, low, high, moving, last.count + 1)
 

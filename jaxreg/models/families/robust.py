@@ -11,6 +11,7 @@ from jaxreg.linalg.elementary import logistic_slope
 from jaxreg.models.families.base import ANY, Average, Box, Family
 from jaxreg.models.numbers import POSITIVE_NUMBER, Rule
 
+SCALE_STOP_EXPONENT = 0.4  # A change in Huber's scale by this power of epsilon leaves an error of about its square.
 MAX_ESTIMATION_STEPS = 40
 OUTLIER_CURVATURE = 0.01  # as a share of their weights in IRLS: without any, a column of outliers would have no step
 
@@ -114,9 +115,7 @@ class Huber(Family):
 
     def estimate(self, average: Average) -> Array:
         """Solves `mean(min(r**2, (epsilon * scale)**2)) = scale**2`, which is piecewise linear in `scale**2`."""
-        precision = (
-            float(xp.finfo(self._softness.dtype).eps) ** 0.4
-        )  # what is left after such a change is about its square
+        precision = float(xp.finfo(self._softness.dtype).eps) ** SCALE_STOP_EXPONENT
 
         def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             old, _, count = state

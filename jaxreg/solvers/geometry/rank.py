@@ -7,6 +7,7 @@ from jax import Array
 from jaxreg.array_api import xp
 from jaxreg.design.scaling import Scaling, column_stats, is_intercept
 from jaxreg.linalg.products import generic_vector, matmul
+from jaxreg.solvers import exponents
 from jaxreg.solvers.geometry.whitening import Whitening, whiten
 
 
@@ -30,12 +31,13 @@ class NullSpace(NamedTuple):
     def direction(self, standard: Array) -> Array:
         """`project`, in the user's units, with exact zeros where rounding alone is left."""
         eps = xp.finfo(standard.dtype).eps
-        noise = xp.maximum(eps**0.5, 16 * eps * self.whitening.amplification) * xp.abs(standard).max()
+        zero = eps**exponents.ZERO_IN_DIRECTION
+        noise = xp.maximum(zero, 16 * eps * self.whitening.amplification) * xp.abs(standard).max()
         part = self.project(standard)
         part = xp.where(xp.abs(part) > noise, part, 0)
         coef = self.scaling.to_user(part)
         terms = xp.abs(part).sum() + xp.abs(coef * self.scaling.centre).sum()
-        cancelled = is_intercept(len(coef), self.scaling.intercept) & (xp.abs(coef) <= eps**0.5 * terms)
+        cancelled = is_intercept(len(coef), self.scaling.intercept) & (xp.abs(coef) <= zero * terms)
         return xp.where(cancelled, 0, coef)
 
     def generic_direction(self) -> Array:
@@ -47,7 +49,7 @@ class NullSpace(NamedTuple):
         standard = self.scaling.from_user(coef)
         excess, scale, free = standard, self.scaling.scale, self.free
         if standardize and not self.scaling.intercept:  # columns were scaled about 0, but a penalty sees their spread
-            scale = scale / xp.maximum(self.scaling.spread, xp.finfo(scale.dtype).eps ** 0.25 * scale)
+            scale = scale / xp.maximum(self.scaling.spread, xp.finfo(scale.dtype).eps ** exponents.MIN_SPREAD * scale)
         if not (standardize and self.scaling.intercept):
             # The shortest coefficients in those units lie in the row space in those units. Kept columns go first.
             order = xp.argsort(~self.whitening.kept, stable=True)

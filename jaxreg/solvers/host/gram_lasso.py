@@ -13,11 +13,12 @@ from jaxreg.solvers.host.block_pivoting import SubgradientBounds, pivot
 from jaxreg.solvers.host.gram import Gram, Moments
 from jaxreg.solvers.host.path_problem import EPS, PathProblem, penalty
 from jaxreg.solvers.methods.proximal_newton import fista
+from jaxreg.solvers.objective.penalised import penalty_value
 from jaxreg.solvers.objective.separable import Separable
 from jaxreg.solvers.plan import MAX_FISTA_CONDITION, MIN_FISTA_FITS
+from jaxreg.solvers.precision import GRAM_SAFETY
 from jaxreg.solvers.problem import Solution
 
-MARGIN = 100  # of the tolerance over the rounding error that the Gram matrix's condition allows
 LEAST_OBJECTIVE = 1e-5  # of the response's mean square. Below it, the sums have lost too many of its digits.
 MAX_ROUNDS = 8
 MAX_TILE = 256
@@ -59,18 +60,15 @@ def exactly(gram: Gram) -> Solution | None:
     weakest.flat[:: k + 1] += lines.alphas.min() * l2.min(1)
     norm = lapack.dlange("1", weakest.T)
     factor, failed = lapack.dpotrf(weakest.T, 1, overwrite_a=True, clean=False)
-    if failed or not MARGIN * EPS * gram.cancellation < lines.tol[0] * lapack.dpocon(factor, norm, "L")[0]:
+    if failed or not GRAM_SAFETY * EPS * gram.cancellation < lines.tol[0] * lapack.dpocon(factor, norm, "L")[0]:
         return None
     if lines.problem.l1 is None and lines.problem.bounds is None and lines.alphas.size == 1:
         slopes = lapack.dpotrs(factor, gram.moments, 1)[0]
         return gram.solution(slopes, np.maximum(gram.squares - gram.moments.T @ slopes[:, 0], 0) / 2, np.ones(()))
-    walls = [np.where(bound[0, gram.places] == 0, np.inf, 0) for bound in lines.problem.bounds or ()] or np.zeros(
-        (2, k)
-    )
+    walls = [np.where(bound[0, gram.places] == 0, np.inf, 0) for bound in lines.problem.bounds or ()]
+    down, up = walls or np.zeros((2, k))
     walks = [
-        _walk(
-            gram, response, l1[:, mix], l2[:, mix], SubgradientBounds(walls[1], walls[0]), lines.alphas[response, mix]
-        )
+        _walk(gram, response, l1[:, mix], l2[:, mix], SubgradientBounds(up, down), lines.alphas[response, mix])
         for response, mix in np.ndindex(lines.alphas.shape[:2])
     ]
     slopes, objective = map(np.concatenate, zip(*walks, strict=True))
@@ -160,5 +158,5 @@ def _descend(
     state = assess(jnp.zeros_like(moments), jnp.int32(0))
     coef, gradient, _, excess, count = lax.while_loop(lambda s: (s[3] > 1).any() & (s[4] < MAX_ROUNDS), advance, state)
     loss = squares + (coef * (gradient - moments)).sum(0)
-    objective = jnp.maximum(loss, 0) / 2 + (term.l1 * jnp.abs(coef) + term.l2 * coef * coef / 2).sum(0)
+    objective = jnp.maximum(loss, 0) / 2 + penalty_value(coef, term.l1, term.l2)
     return coef, jnp.where(excess <= 1, objective, jnp.nan), jnp.full(len(objective), count)

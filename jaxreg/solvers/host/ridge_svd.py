@@ -50,9 +50,8 @@ class Spectrum(NamedTuple):
         objective = (outside + (np.square(along) * alphas.mT * shrink).sum(2)) / 2
         coef = np.zeros((self.lines.problem.n_coef, alphas.size))
         coef[0] = self.level.repeat(alphas.shape[2])
-        coef[self.places] = (
-            (along * self.singular * shrink).reshape(alphas.size, len(self.singular)) @ self.right / self.unit
-        ).T
+        rotated = (along * self.singular * shrink).reshape(alphas.size, len(self.singular))
+        coef[self.places] = (rotated @ self.right / self.unit).T
         objective = np.where(self.resolves(alphas[:, 0]), objective, np.nan)
         return self.lines.solution(self.rows.scaling, coef, objective.ravel(), np.ones(()))
 

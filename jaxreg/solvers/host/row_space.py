@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxreg.solvers.host.gram_lasso import MARGIN
 from jaxreg.solvers.host.path_problem import EPS, PathProblem
+from jaxreg.solvers.precision import GRAM_SAFETY
 from jaxreg.solvers.problem import Problem, Solution
 
 
@@ -13,11 +13,8 @@ def solve(lines: PathProblem, smaller: Callable[[Problem], Solution]) -> Solutio
     """A ridge fit lies in the span of the rows. So it is the fit to n columns whose rows have the same products."""
     from scipy.linalg import lapack  # slow to import
 
-    problem = lines.problem
-    rows = lines.standardised()
-    first = int(lines.problem.intercept)
-    n = problem.n_rows
-    n_classes = problem.family.n_predictors
+    problem, rows = lines.problem, lines.standardised()
+    first, n, n_classes = int(problem.intercept), problem.n_rows, problem.family.n_predictors
     kept = np.flatnonzero(problem.weights[0])
     ridge = lines.strengths(rows.scaling)[1][first : problem.n_columns]
     unit = np.where(constant := rows.scaling.constant[first:], 0, ridge**-0.5)
@@ -26,7 +23,7 @@ def solve(lines: PathProblem, smaller: Callable[[Problem], Solution]) -> Solutio
     factor, order, rank, _ = lapack.dpstrf((columns.T @ columns).T, lower=1, overwrite_a=True)
     # Rounding must be far below the least pivot; and if more were cut off than centring explains, below the ridge, 1.
     least = min(factor[rank - 1, rank - 1] ** 2, np.inf if rank >= len(kept) - first else 1)
-    if not (rank and MARGIN * EPS * factor[0, 0] ** 2 < lines.tol[0] * least):
+    if not (rank and GRAM_SAFETY * EPS * factor[0, 0] ** 2 < lines.tol[0] * least):
         return None
     factor, order, X = np.tril(factor)[:, :rank], order - 1, np.zeros((1, n, n))
     X[0, kept[order], :rank] = factor

@@ -23,6 +23,9 @@ LEAST_GROWTH = 32  # so many columns may join the set at once, or half as many a
 RUNGS = 0.02 * 0.6 ** np.arange(30)  # of the strength that leaves nothing
 TIGHT = 1e-7  # a tolerance for which the Hessian's condition is estimated, which would slow a whole path
 MAX_CANCELLATION = 10  # of the coefficients in eta, among copies of a column
+MIN_FREE_PIVOT = 1e-7  # An unpenalised column with less of the first curvature is collinear, or separates the data.
+ALLOWED_RISE = 1e-9  # The line search forgives this relative rise in the objective, which rounding could explain.
+FLOAT32_ERROR = 1e-4  # A float32 gradient this near to entering is taken again in float64.
 MAX_STEPS = 60
 MAX_STALLS = 3  # steps that only rounding is left to steer
 
@@ -46,11 +49,7 @@ class _Walk:
     """One response's path. `coef`, and the loss and its derivatives there, are those of the last point reached."""
 
     def __init__(self, lines: PathProblem, rows: Standard, gram: KeptGram, y: Array, l1: Array, l2: Array) -> None:
-        self.problem = lines.problem
-        self.rows = rows
-        self.gram = gram
-        self.l1 = l1
-        self.l2 = l2
+        self.problem, self.rows, self.gram, self.l1, self.l2 = lines.problem, rows, gram, l1, l2
         self.family = jax.tree.map(lambda leaf: leaf[0], lines.problem.family)
         self.present = ~rows.scaling.constant[:, 0]
         self.level = 0.0
@@ -104,9 +103,8 @@ class _Walk:
         last, *newer = trail[-1]
         reach = min((last - alpha) / (before - last), 2) if before > last else 0
         coef, gradient = (new + reach * (new - old) for new, old in zip(newer, older, strict=True))
-        signs = np.where(
-            self.coef != 0, np.sign(self.coef) * (coef * self.coef > 0), -np.sign(gradient) * (abs(gradient) > l1)
-        )
+        entering = -np.sign(gradient) * (abs(gradient) > l1)
+        signs = np.where(self.coef != 0, np.sign(self.coef) * (coef * self.coef > 0), entering)
         candidates = (signs != 0) | (np.abs(self.gradient) > (2 * alpha - max(last, alpha)) * self.l1)
 
         face, held, stride, stalls = None, np.empty(0, int), np.inf, 0
@@ -117,9 +115,8 @@ class _Walk:
             level = self.rows.share @ self.curvature
             rounding = 64 * EPS * level * (self.spread + np.abs(self.coef).sum())
             if face is not None and self._is_near(face, residual.max(), rounding, stride, ridged=l2.any()):
-                # A free column without curvature of its own is collinear, or separates the data.
                 pivots = np.square(face.factor.diagonal()[: free.sum()])
-                return n_steps if (pivots > 1e-7 * self.first_curvature).all() else None
+                return n_steps if (pivots > MIN_FREE_PIVOT * self.first_curvature).all() else None
             if (stalls := stalls + (residual.max() <= rounding)) > MAX_STALLS:
                 return None
             candidates |= (self.coef != 0) | (residual > 0)
@@ -170,7 +167,7 @@ class _Walk:
         coef[chosen] = goal
         for _ in range(30):
             self._move(coef, chosen, alpha)
-            if self._objective(alpha) <= before + 1e-9 * abs(before):
+            if self._objective(alpha) <= before + ALLOWED_RISE * abs(before):
                 return True
             coef = (start + coef) / 2
         return False
@@ -195,7 +192,7 @@ class _Walk:
             return
         size = np.sqrt(loads @ self.slope) or 1
         self.gradient = size * (self.gram.rough @ (loads / size).astype(np.float32)).astype(float)
-        near = np.abs(self.gradient) + 1e-4 * size > alpha * self.l1
+        near = np.abs(self.gradient) + FLOAT32_ERROR * size > alpha * self.l1
         near[chosen] = False
         self.gradient[chosen] = own @ loads
         self.gradient[near] = columns[near] @ loads

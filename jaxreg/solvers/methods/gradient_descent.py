@@ -10,6 +10,7 @@ from jaxreg.arrays import Array
 from jaxreg.design import SharedDesign
 from jaxreg.linalg.conjugate import solve_symmetric
 from jaxreg.models.families.base import Family
+from jaxreg.solvers import exponents
 from jaxreg.solvers.methods.newton import TRUST, Limits, Outcome
 from jaxreg.solvers.objective.datafit import Datafit
 from jaxreg.solvers.objective.null_model import NullModel
@@ -80,16 +81,12 @@ def descend(objective: Objective, descent: Descent, start: Array, response: Null
             coef, memory = lax.fori_loop(state.n_steps, end, on_minibatch, (state.coef, state.memory))
         finished = (error <= limits.tol[0]) | (state.n_steps >= budget) | ~jnp.isfinite(coef).all()
         # A negative threshold ends the loop.
-        coef = jnp.where(finished, state.coef, coef)
-        threshold = jnp.where(finished, -1, threshold)
-        return _State(
-            coef, rows.family.nuisance, memory, step, error, threshold, jnp.where(finished, state.n_steps, end)
-        )
+        coef, threshold = jnp.where(finished, state.coef, coef), jnp.where(finished, -1, threshold)
+        n_steps = jnp.where(finished, state.n_steps, end)
+        return _State(coef, rows.family.nuisance, memory, step, error, threshold, n_steps)
 
-    endless = jnp.full((), jnp.inf, start.dtype)
-    state = _State(
-        start, objective.rows.family.nuisance, optimizer.init(start), 0 * start, endless, endless, jnp.int32(0)
-    )
+    endless, nuisance = jnp.full((), jnp.inf, start.dtype), objective.rows.family.nuisance
+    state = _State(start, nuisance, optimizer.init(start), 0 * start, endless, endless, jnp.int32(0))
     state = lax.while_loop(lambda state: state.threshold >= 0, epoch, state)
     value = objective.rows.given(state.nuisance).value(state.coef) + objective.penalty(state.coef)
     converged = state.error <= limits.tol
@@ -121,7 +118,7 @@ def _newton_step(rows: Datafit, term: Separable, coef: Array, gradient: Array) -
     """On the coefficients that are free to move."""
     slope, curvatures = term.steepest(coef, gradient), rows.curvatures(coef)
     moving = ~term.stopped(coef) | (slope != 0)
-    damping = jnp.finfo(coef.dtype).eps ** 0.7 * rows.per_row(curvatures).sum()
+    damping = jnp.finfo(coef.dtype).eps ** exponents.CG_DAMPING * rows.per_row(curvatures).sum()
 
     def times(vector: Array) -> Array:
         product = rows.gram_times(curvatures, jnp.where(moving, vector, 0)) + (term.l2 + damping) * vector

@@ -6,17 +6,13 @@ It never forms the Gram matrix, so it also holds up for polynomials of high degr
 from jaxreg.array_api import xp
 from jaxreg.arrays import Array
 from jaxreg.linalg.products import einsum
+from jaxreg.solvers.precision import GRAM_SCHMIDT_SAFETY
 from jaxreg.solvers.problem import Problem
-
-MARGIN = 16
 
 
 def solve_nested(problem: Problem, tol: Array) -> tuple[Array, Array, Array]:
     """The coefficients (k, B, k) and the objective (k, B) of the fits to 1 to k columns, and whether each is sound."""
-    size = problem.size
-    n = problem.n_rows
-    k = problem.n_coef
-    dtype = problem.dtype
+    size, n, k, dtype = problem.size, problem.n_rows, problem.n_coef, problem.dtype
     share = problem.weights / problem.weights.sum(1, keepdims=True)
     response = xp.broadcast_to((problem.y - problem.offset)[:, None], (size, 1, n))
     columns = xp.concatenate([xp.broadcast_to(problem.design(), (size, k, n)), response], axis=1)
@@ -35,5 +31,5 @@ def solve_nested(problem: Problem, tol: Array) -> tuple[Array, Array, Array]:
         return (columns, recipes), (-recipes[:, k], xp.square(columns[:, k]).sum(1) / 2, amplification)
 
     _, (coef, objective, amplification) = xp.scan(project, (columns, recipes), xp.arange(k, dtype=xp.int32))
-    sound = (MARGIN * xp.finfo(dtype).eps * amplification <= tol[None]) & xp.isfinite(objective)
+    sound = (GRAM_SCHMIDT_SAFETY * xp.finfo(dtype).eps * amplification <= tol[None]) & xp.isfinite(objective)
     return coef, objective, xp.cumsum(~sound, 0) == 0

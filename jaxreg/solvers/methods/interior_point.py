@@ -6,6 +6,7 @@ import jax
 
 from jaxreg.array_api import xp
 from jaxreg.arrays import Array
+from jaxreg.solvers import exponents
 from jaxreg.solvers.methods.kkt import Iterate, Program, System, evenness, program_of
 from jaxreg.solvers.methods.newton import Limits, Outcome
 from jaxreg.solvers.objective.null_model import NullModel
@@ -51,11 +52,10 @@ def solve_by_interior_point(
     force = (program.high - program.low).min(axis, keepdims=True) / 2  # a typical dual
     force = force if program.soft is None or family.estimates else xp.minimum(force, spread)
     unit = spread * force
-    # Ties under a ridge term are resolved only as the gap's square root, and rounding then unbalances the duals.
     tied = exact and objective.l2 is not None and program.soft is None
-    balance = limits_of.eps ** (0.45 if tied else 0.55) * force.squeeze(axis)
+    balance = limits_of.eps ** (exponents.TIED_DUAL_RESIDUAL if tied else exponents.DUAL_RESIDUAL) * force.squeeze(axis)
     # In standard columns, a light row's force is as the root of its weight.
-    balance = balance * xp.maximum(xp.sqrt(evenness(objective)), limits_of.eps**0.3)
+    balance = balance * xp.maximum(xp.sqrt(evenness(objective)), limits_of.eps**exponents.MIN_ROOT_WEIGHT)
 
     def gap(point: Iterate) -> Array:
         products = program.total(point.over * point.headroom + point.under * point.legroom)
@@ -64,9 +64,9 @@ def solve_by_interior_point(
     def advance(state: _State) -> _State:
         point, first = state.point, state.n_steps.max() == 0
         before = gap(point)
-        if pull is None:  # while outliers make the iterates huge, so are their rounding errors
-            fresh = _residual(program, point.coef)
-            point = point._replace(residual=xp.where(before > limits_of.eps**0.25 * unit, fresh, point.residual))
+        if pull is None:
+            early = before > limits_of.eps**exponents.RECOMPUTE_GAP * unit
+            point = point._replace(residual=xp.where(early, _residual(program, point.coef), point.residual))
         system = System(objective, program, point, before.squeeze(axis), pull, exact)
 
         def turn(_: Array, last: tuple[Iterate, Any, Array]) -> tuple[Iterate, Any, Array]:
@@ -81,10 +81,8 @@ def solve_by_interior_point(
             lengths = _lengths(program, point, step, linear)
             return step, lengths, gap(_moved(point, step, lengths, axis))
 
-        nothing = xp.zeros_like(before)
-        step, lengths, after = xp.fori_loop(
-            0, 2, turn, (jax.tree.map(xp.zeros_like, point), (nothing, nothing), nothing)
-        )
+        nothing, no_step = xp.zeros_like(before), jax.tree.map(xp.zeros_like, point)
+        step, lengths, after = xp.fori_loop(0, 2, turn, (no_step, (nothing, nothing), nothing))
         new = _moved(point, step, lengths, axis)
 
         after = after.squeeze(axis)
@@ -154,7 +152,7 @@ def _lengths(program: Program, point: Iterate, step: Iterate, linear: bool) -> t
     if not linear:
         primal = dual = xp.maximum(xp.maximum(primal, dual), steepest("softness", "slack"))
     # After a short step, to go nearly all the way to the boundary would make the next one shorter still.
-    least = max(1 - REACH, float(xp.finfo(primal.dtype).eps) ** 0.35)
+    least = max(1 - REACH, float(xp.finfo(primal.dtype).eps) ** exponents.BOUNDARY_CLEARANCE)
     rooms = (1 / xp.maximum(each, 0.5) for each in (primal, dual))
     primal, dual = (xp.minimum(room * (1 - xp.maximum(least, (1 - room) / (30 if linear else 5))), 1) for room in rooms)
     return primal, dual

@@ -55,9 +55,7 @@ class System:
     def __init__(
         self, objective: Objective, program: Program, point: Iterate, gap: Array, pull: Array | None, exact: bool
     ) -> None:
-        self.program = program
-        self.point = point
-        self.estimates = objective.rows.family.estimates
+        self.program, self.point, self.estimates = program, point, objective.rows.family.estimates
         design, weights = program.design, program.weights
         give = point.over / point.headroom + point.under / point.legroom
         self.stiffness = xp.where(weights > 0, 1 / (give + point.softness * _or_zero(program.soft)), 0)
@@ -66,20 +64,16 @@ class System:
         eps = float(xp.finfo(weights.dtype).eps)
         level, matrix = diagonal(matrix).max(0), objective.completed(matrix)
         # A penalty holds the fit itself, and may need every digit that QR can give.
-        damping = (
-            (DAMPING if objective.l2 is None and objective.l1 is None else DAMPING**1.5)
-            if exact
-            else max(DAMPING, 8 * eps)
-        )
+        penalised = objective.l2 is not None or objective.l1 is not None
+        damping = (DAMPING**1.5 if penalised else DAMPING) if exact else max(DAMPING, 8 * eps)
         # Where no row is yet on the fit, the stiffness that one would have at this gap sets the scale.
         scale = level if program.soft is not None else xp.maximum(level, 1e-2 / gap / weights.shape[design.row_axis])
         held = damping * scale[None]
         if exact:
             # A row on the fit is as stiff as the square of its weight, and the lightest must not be swamped.
             held = held * xp.maximum(xp.square(evenness(objective)), DAMPING)[None]
-            self.factor = _factor_by_qr(
-                objective, design, weights * self.stiffness, xp.broadcast_to(held, (len(matrix), 1))
-            )
+            held = xp.broadcast_to(held, (len(matrix), 1))
+            self.factor = _factor_by_qr(objective, design, weights * self.stiffness, held)
         else:
             self.factor = inverse_factor(matrix + held[None] * identity_like(matrix))
         inverse = xp.square(self.factor).sum(0)

@@ -10,9 +10,9 @@ from jaxreg.linalg.products import apply
 from jaxreg.solvers.methods.newton import Limits, Outcome
 from jaxreg.solvers.objective.null_model import NullModel
 from jaxreg.solvers.objective.penalised import Objective
+from jaxreg.solvers.precision import REFINEMENT_SAFETY
 
 MAX_REFINEMENTS = 4
-MARGIN = 1e4  # refining is cheap, so it goes on until the error is well inside the tolerance
 
 
 def solve_least_squares(objective: Objective, response: NullModel, limits: Limits) -> Outcome:
@@ -34,13 +34,12 @@ def solve_least_squares(objective: Objective, response: NullModel, limits: Limit
         coef, _, _, count = state
         standard = objective.standard(coef)
         value, gradient = rows.value_and_gradient(coef)
-        return *improve(
-            coef, gradient + objective.ridge_gradient(standard), value + objective.penalty(standard)
-        ), count + 1
+        gradient = gradient + objective.ridge_gradient(standard)
+        return *improve(coef, gradient, value + objective.penalty(standard)), count + 1
 
     def unfinished(state: tuple[Array, Array, Array, Array]) -> Array:
         _, _, error, count = state
-        return (sound & (error > 1 / MARGIN)).any() & (count <= MAX_REFINEMENTS)
+        return (sound & (error > 1 / REFINEMENT_SAFETY)).any() & (count <= MAX_REFINEMENTS)
 
     gradient = xp.broadcast_to(gradient, (len(gradient), max(gradient.shape[1], len(condition))))
     first = improve(xp.zeros_like(gradient), gradient, xp.square(response.magnitude) / 2)

@@ -41,20 +41,11 @@ def search(slope: Callable[[Array], Array], first_slope: Array, longest: Array) 
         length = xp.where(low == 0, high * xp.minimum(high, 0.5), between)
         length = xp.where(high == xp.inf, xp.minimum(2 * low, longest), length)
         undefined = xp.where(found < 0, last.undefined, xp.isnan(found))
-        spent = (
-            (last.n_trials >= MAX_TRIALS) | (length <= low) | (length >= high) | (undefined & (low > TO_EDGE * high))
-        )
-        return _Bracket(
-            xp.where(flat, last.length, xp.where(spent, low, length)),
-            low,
-            high,
-            undefined,
-            flat | spent,
-            last.n_trials + 1,
-        )
+        at_edge = undefined & (low > TO_EDGE * high)
+        spent = (last.n_trials >= MAX_TRIALS) | (length <= low) | (length >= high) | at_edge
+        length = xp.where(flat, last.length, xp.where(spent, low, length))
+        return _Bracket(length, low, high, undefined, flat | spent, last.n_trials + 1)
 
-    one = xp.ones_like(first_slope)
-    start = _Bracket(
-        xp.minimum(one, longest), 0 * one, xp.inf * one, xp.asarray(False), ~(first_slope < 0), xp.int32(0)
-    )
+    one, no = xp.ones_like(first_slope), xp.asarray(False)
+    start = _Bracket(xp.minimum(one, longest), 0 * one, xp.inf * one, no, ~(first_slope < 0), xp.int32(0))
     return xp.while_loop(lambda last: ~last.done, advance, start).length

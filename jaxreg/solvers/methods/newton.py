@@ -30,14 +30,14 @@ import jax
 from jaxreg.array_api import xp
 from jaxreg.arrays import Array
 from jaxreg.models.families.base import ANY
+from jaxreg.solvers import exponents
 from jaxreg.solvers.methods.line_search import search
 from jaxreg.solvers.objective.datafit import Datafit
 from jaxreg.solvers.objective.null_model import NullModel
 from jaxreg.solvers.objective.penalised import Objective
-from jaxreg.solvers.precision import ROW_SLACK
+from jaxreg.solvers.precision import FLOAT32_SAFETY, ROW_SLACK
 
 RUNNING, CONVERGED, STOPPED = 0.0, 1.0, 2.0
-MARGIN = 4  # a float32 pass too many costs far less than a second one at full precision
 SMALL_STEP = 1e-3  # relative to the coefficients; such a step hardly changes the Hessian
 MAX_STRETCH = 4.0  # of a searched step. On separated data there is no minimum along it.
 TRUST = 0.01  # Far down a tail, Newton steps shift a row by 1 for a logit, and by no less than this for a cloglog link.
@@ -189,7 +189,7 @@ def minimise(
         if by_value:
             # Losses can be compared only under one nuisance.
             rise = value - last.value + (0 if nuisance is None else rows.given(state.nuisance).value(coef) - loss)
-            better = better & ((rise <= eps**0.5 * xp.abs(last.value)) | (last.size < SMALL_STEP))
+            better = better & ((rise <= eps**exponents.ALLOWED_RISE * xp.abs(last.value)) | (last.size < SMALL_STEP))
         accepted = running & xp.isfinite(bend + value) & (better | first)
 
         point = Point(coef, standard, gradient, state.step, change, accepted, first, nuisance)
@@ -213,7 +213,7 @@ def minimise(
             if searching:  # A light row may still be on its way, while the others hold only rounding.
                 at_floor = at_floor & ((shift <= limits.tol) | ((rate > 0.5) & ~first))
             # The objective is extrapolated over the last step, which must therefore gain only a small share of it.
-            slight = (decrease <= 1e-4 * xp.abs(value)) | (size < eps**0.75) | (not valued)
+            slight = (decrease <= 1e-4 * xp.abs(value)) | (size < eps**exponents.NEGLIGIBLE_STEP) | (not valued)
             converged = converged & (((verdict.error <= limits.tol / 2) & slight) | at_floor)
             value = xp.where(converged, xp.maximum(value - decrease + predicted_bend / 2, xp.minimum(value, 0)), value)
         sound = xp.isfinite(size) & (verdict.condition <= limits.max_condition)
@@ -221,7 +221,7 @@ def minimise(
             ready = size <= 10 * limits.tol
         else:
             stalled = (stride * rate <= 4 * rough_eps * rounding) | ((rate > 0.7) & (size < SMALL_STEP / 10))
-            ready = (last.ready > 0) | (verdict.outlook <= limits.tol / MARGIN) | stalled
+            ready = (last.ready > 0) | (verdict.outlook <= limits.tol / FLOAT32_SAFETY) | stalled
         moved = _Progress(
             phase=xp.where(sound, converged.astype(dtype) * CONVERGED, STOPPED),
             n_steps=last.n_steps + 1,

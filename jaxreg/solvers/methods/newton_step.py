@@ -14,10 +14,10 @@ from jaxreg.linalg.products import apply, total
 from jaxreg.solvers.methods.newton import SMALL_STEP, Point, Proposal, Verdict
 from jaxreg.solvers.objective.datafit import Datafit
 from jaxreg.solvers.objective.penalised import Objective
+from jaxreg.solvers.precision import RATE_SAFETY
 
 MAX_DRIFT = 5.0  # in eta. Without it, a long step into the flat tail of separated data would pass for convergence
 RATE_PER_COLUMN = 0.005  # a new Hessian pays if the kept one converges more slowly than this, times k
-SAFETY = 3.0
 MAX_OPTIMISM = 50  # The rate of convergence that was seen is never believed to beat the proven one by more than this.
 
 
@@ -94,16 +94,14 @@ class NewtonStepper(NamedTuple):
 
         bound = self.reuse.row_length
         rounding = 16 * float(xp.finfo(self.rows.y.dtype).eps) * model.condition
-        likely = xp.fmin(model.sensitivity, bound / SAFETY**2)
-        safe = xp.fmin(xp.maximum(SAFETY * model.sensitivity, bound / MAX_OPTIMISM), bound)
+        likely = xp.fmin(model.sensitivity, bound / RATE_SAFETY**2)
+        safe = xp.fmin(xp.maximum(RATE_SAFETY * model.sensitivity, bound / MAX_OPTIMISM), bound)
         holds = bound * model.drift <= MAX_DRIFT
         contraction = xp.minimum(safe * model.lag + rounding, 0.9)
         error = xp.where(holds, size * contraction / (1 - contraction), xp.inf)
         kept_rate = likely * model.drift + rounding
         outlook = xp.where(holds, size * (likely * model.lag + rounding) * (safe * model.drift + rounding), xp.inf)
-        slow = (
-            xp.maximum(kept_rate, xp.where(model.lag > model.drift / 1.5, rate, 0))
-            > min(RATE_PER_COLUMN * len(model.matrix), 0.4)
-        ) & (outlook * kept_rate > tol)
+        worst_rate = xp.maximum(kept_rate, xp.where(model.lag > model.drift / 1.5, rate, 0))
+        slow = (worst_rate > min(RATE_PER_COLUMN * len(model.matrix), 0.4)) & (outlook * kept_rate > tol)
         # The kept Hessian may overstate a row's curvature, and so understate its shift, by the drift's exponential.
         return Verdict(error, outlook, ~holds | slow, model.condition, xp.exp(-bound * model.drift) / 2)

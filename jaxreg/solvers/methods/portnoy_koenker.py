@@ -50,9 +50,8 @@ def solve_by_shortlist(
     dual = xp.where(residual > 0, box.high, box.low)
     pull = rows.design.rmatvec(rows.weights * dual) - design.rmatvec(weights * shortlisted(dual))
     few = Datafit(rows.family, design, shortlisted(rows.y), weights, rows.offset)
-    outcome = solve_by_interior_point(
-        dataclasses.replace(objective, rows=few), smoothed.coef, response, limits, pull=pull
-    )
+    reduced = dataclasses.replace(objective, rows=few)
+    outcome = solve_by_interior_point(reduced, smoothed.coef, response, limits, pull=pull)
 
     eta = rows.eta(outcome.coef)
     loss = rows.each("loss", eta)
@@ -101,9 +100,8 @@ class _Smoothed(Family):
 
         def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             width, _, count = state
-            factor = xp.clip(
-                self.share / average(lambda eta, y: (xp.abs(eta - y) < width).astype(eta.dtype)), 1 / 16, 4
-            )
+            covered = average(lambda eta, y: (xp.abs(eta - y) < width).astype(eta.dtype))
+            factor = xp.clip(self.share / covered, 1 / 16, 4)
             error = xp.maximum(factor, 1 / factor)
             return xp.where(error > 1.4, width * factor, width), (error > 3).any(), count + 1
 

@@ -8,15 +8,16 @@ from jax import Array
 from jaxreg.array_api import xp
 from jaxreg.linalg.inverse import diagonal
 from jaxreg.linalg.products import apply, generic_vector
+from jaxreg.solvers import exponents
 from jaxreg.solvers.methods.newton import Point, Proposal, Verdict
 from jaxreg.solvers.objective.datafit import Datafit
 from jaxreg.solvers.objective.penalised import Objective, intercepts
 from jaxreg.solvers.objective.separable import Prox
+from jaxreg.solvers.precision import PROXIMAL_SAFETY
 
 POWER_STEPS = 20
 STEPS_PER_CHECK = 4
 MAX_CHECKS = 250
-SAFETY = 3.0
 TWIN_ROUNDING = 16  # Among copies of a column, a residual of so many rounding errors counts as none.
 
 
@@ -91,7 +92,7 @@ class ProximalStepper(NamedTuple):
         lipschitz = model.stiffness * model.norm.astype(before.dtype)
         rounding = 4 * eps * (lipschitz[None] * xp.abs(point.coef) + xp.abs(point.gradient)).max(0)
         # Among collinear columns the optimum is not unique, and to chase rounding errors would be to drift.
-        noisy = model.condition > (eps**-0.6 if self.objective.problem.groups else 1 / eps)
+        noisy = model.condition > (eps**exponents.COLLINEAR_GROUPS if self.objective.problem.groups else 1 / eps)
         # Between near copies the objective is so flat that a long way to go leaves only a trace in the residual.
         flat = (model.twins & (point.coef != 0)).any(0)
         floor = xp.where(flat, TWIN_ROUNDING * rounding, xp.where(noisy, rounding, 0))
@@ -105,14 +106,10 @@ class ProximalStepper(NamedTuple):
         change, length = self._change(model, step), xp.abs(step).max(0)
         bend, gain = (change * step).sum(0), xp.fmax(model.gain, length / before)
         gain = xp.where(flat, xp.fmax(gain, 1 / (self._least_ridge + eps * lipschitz)), gain)
-        solved = self._residual(point.coef + step, point.gradient + change) <= xp.maximum(
-            before / 2, rounding if self.exact else 0
-        )
-        doubt = xp.where(
-            wanted,
-            xp.where(solved, SAFETY * (xp.ones_like(gain) if self.exact else gain * before / length), xp.inf),
-            1,
-        )
+        after = self._residual(point.coef + step, point.gradient + change)
+        solved = after <= xp.maximum(before / 2, rounding if self.exact else 0)
+        remaining = xp.ones_like(gain) if self.exact else gain * before / length
+        doubt = xp.where(wanted, xp.where(solved, PROXIMAL_SAFETY * remaining, xp.inf), 1)
         model = model._replace(bend=bend, gain=gain, doubt=doubt, condition=condition)
         return Proposal(step, bend + self.objective.ridge_bend(step), model)
 

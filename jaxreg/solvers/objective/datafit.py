@@ -14,6 +14,7 @@ from jaxreg.linalg.blocks import Block, count_blocks, sum_blocks
 from jaxreg.linalg.products import inner, matmul
 from jaxreg.models.families.base import LINEAR_CURVATURE, Family
 from jaxreg.models.families.evaluation import evaluate
+from jaxreg.solvers import exponents
 
 LEAST_CURVATURE = 0.02  # of its mean over y, where a row's curvature is clipped
 TAIL_LEEWAY = 0.01  # A row far down a tail may move by this share of its distance, and stay as far down.
@@ -135,10 +136,8 @@ class Datafit:
 
     def shift(self, coef: Array, step: Array, unit: Array) -> Array:
         """The most (B,) that a `step` from `coef` moves a row that counts, over a `unit` or the room that it has."""
-        axis, (eta, move) = (
-            self.design.row_axis,
-            self._contrasts(self.eta(coef), self._times(step.astype(self.y.dtype))),
-        )
+        axis = self.design.row_axis
+        eta, move = self._contrasts(self.eta(coef), self._times(step.astype(self.y.dtype)))
         if edges := self.family.edges:
             room = functools.reduce(xp.minimum, (xp.abs(eta - edge) for edge in edges))
         else:
@@ -156,7 +155,8 @@ class Datafit:
         low, high = self.family.eta_range
         axis = self.design.row_axis
         eta = xp.where(self.weights == 0, xp.nan, self.eta(coef))
-        margin = max(8 * float(xp.finfo(eta.dtype).eps) ** 0.65, 1e-7) * xp.nanmax(xp.abs(eta), axis, keepdims=True)
+        distance = max(8 * float(xp.finfo(eta.dtype).eps) ** exponents.EDGE_DISTANCE, 1e-7)
+        margin = distance * xp.nanmax(xp.abs(eta), axis, keepdims=True)
         below, above = eta <= low + margin, eta >= high - margin
         unbarred = xp.isfinite(self.each("loss", xp.where(below, xp.full_like(eta, low), high)))
         return ((below | above) & unbarred).any(axis)
@@ -193,9 +193,8 @@ class Datafit:
         if self.floored and not self.family.indefinite:
             curvatures = xp.fmax(curvatures, LINEAR_CURVATURE * self.each("secant_curvature", eta))
         if clipped is not None:
-            least = LEAST_CURVATURE * self.replace(
-                y=evaluate(self.family.along(self.design.row_axis), "mean", eta)
-            ).each("curvature", eta)
+            mean = evaluate(self.family.along(self.design.row_axis), "mean", eta)
+            least = LEAST_CURVATURE * self.replace(y=mean).each("curvature", eta)
             curvatures = xp.maximum(curvatures, xp.where(xp.expand_dims(clipped, self.design.row_axis), least, -xp.inf))
         return self._weighted(curvatures)
 

@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 
 from jaxreg.array_api import xp
 from jaxreg.linalg.products import matmul
+from jaxreg.solvers import exponents
 from jaxreg.solvers.objective.separable import Map, Prox
 
 MAX_FINISHED_COLUMNS = 1024
@@ -75,7 +76,7 @@ class GroupPenalty(NamedTuple):
         together = self.groups[:, None] == self.groups[None]
         reach = xp.abs(coef).max() + xp.abs(gradient).max() / top
         scale = xp.where(self._norm(l1) > 0, self._norm(l1), 1) * reach
-        least, lengths = eps**1.25, 0.5 ** xp.arange(24, dtype=coef.dtype)[None]
+        least, lengths = eps**exponents.GROUP_SMOOTHING, 0.5 ** xp.arange(24, dtype=coef.dtype)[None]
 
         def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
             new, dual, smoothing, _, _, count = state
@@ -83,7 +84,7 @@ class GroupPenalty(NamedTuple):
             outward = l1 * new / radius
             bend = xp.where(together, dual * outward.T + outward * dual.T, 0) / 2
             matrix = hessian + (xp.eye(len(coef), dtype=coef.dtype) - bend) * (l1 * l1.T / radius)
-            factor = xp.cholesky(matrix + xp.diag(xp.full(len(coef), eps ** (2 / 3) * top)))
+            factor = xp.cholesky(matrix + xp.diag(xp.full(len(coef), eps**exponents.GROUP_DAMPING * top)))
             pull = gradient + matmul(hessian, new - coef)
             step = -xp.cho_solve(factor, pull + l1 * outward)
             dual = self._into_ball(outward + (l1 * step - dual * self._sum(outward * l1 * step)) / radius)
@@ -92,7 +93,7 @@ class GroupPenalty(NamedTuple):
             rises = moves * (2 * l1 * new + moves) / (xp.hypot(self._norm(tried), smoothing * scale) + radius)
             rises = rises + step * lengths * (pull + matmul(hessian, step) * lengths / 2)
             step = step * lengths[0, xp.argmax(rises.sum(0) <= 0)]
-            moving = (smoothing > least) | (xp.abs(step).max() > eps**0.75 * reach)
+            moving = (smoothing > least) | (xp.abs(step).max() > eps**exponents.GROUP_STEP * reach)
             # The smoothing shrinks only while the dual keeps up with it.
             landed = l1 * (new + step) / xp.hypot(self._norm(l1 * (new + step)), smoothing * scale)
             smoothing = xp.where(xp.abs(landed - dual).max() < 0.3, xp.maximum(smoothing / 8, least), smoothing)
@@ -102,7 +103,7 @@ class GroupPenalty(NamedTuple):
         dual = self._into_ball(self._over_l1(-gradient))
         state: tuple[Array, ...] = (coef, dual, xp.asarray(1e-2, coef.dtype), top, xp.asarray(True), xp.int32(0))
         new, _, _, pivot, *_ = xp.while_loop(lambda state: state[4] & (state[5] < MAX_FINISHING_STEPS), advance, state)
-        new = xp.where((l1 > 0) & (self._norm(l1 * new) <= eps**0.75 * scale), 0, new)
+        new = xp.where((l1 > 0) & (self._norm(l1 * new) <= eps**exponents.ZERO_GROUP * scale), 0, new)
         return xp.where(xp.isfinite(new).all(), new, coef), (top / pivot)[None]
 
     @property

@@ -10,6 +10,7 @@ from jaxreg.models.families.base import ANY
 from jaxreg.models.families.custom import Custom
 from jaxreg.models.families.evaluation import evaluate
 from jaxreg.models.families.multinomial import indicators
+from jaxreg.solvers import exponents
 from jaxreg.solvers.objective.datafit import Datafit
 
 SAMPLE_SIZE = 31
@@ -75,8 +76,8 @@ def _linked(rows: Datafit) -> NullModel:
         top = xp.where(counted, rows.offset, -xp.inf).max(axis, keepdims=True)
         shifts = xp.exp(xp.minimum(rows.offset - top, 0))
     mean, square, shift = rows.averages(rows.y, xp.square(rows.y), shifts)
-    if family.functions.asymptotes[1] == 1:  # a mean of ones must not round to a fit that looks finite
-        mean = xp.where(1 - mean < float(xp.finfo(mean.dtype).eps) ** 0.6, 1, mean)
+    if family.functions.asymptotes[1] == 1:
+        mean = xp.where(1 - mean < float(xp.finfo(mean.dtype).eps) ** exponents.MEAN_OF_ONES, 1, mean)
     if family.eta_range != ANY:  # start inside the range on every row
         inward = 1 if family.eta_range[0] == 0 else -1
         shift = inward * xp.where(rows.weights > 0, inward * rows.offset, xp.inf).min(axis)
@@ -92,9 +93,8 @@ def _linked(rows: Datafit) -> NullModel:
 
 def _classes(rows: Datafit) -> NullModel:
     axis = rows.design.row_axis
-    shares = xp.vmap(lambda own: inner(rows.weights, own, axis))(
-        indicators(rows.y, rows.family.n_predictors).astype(rows.y.dtype)
-    )
+    observed = indicators(rows.y, rows.family.n_predictors).astype(rows.y.dtype)
+    shares = xp.vmap(lambda own: inner(rows.weights, own, axis))(observed)
     start = xp.log(shares) - xp.vmap(lambda own: rows.averages(own)[0])(rows.offset)
     ones = xp.ones_like(start[0])
     return NullModel.plain(0 * ones, 0 * ones, ones, ones)._replace(intercept=start - start.mean(0, keepdims=True))

@@ -11,6 +11,7 @@ from jaxreg.arrays import Array
 from jaxreg.design import SharedDesign
 from jaxreg.design.scaling import Scaling, is_intercept, shift_intercept
 from jaxreg.linalg.inverse import diagonal, identity_like, invert
+from jaxreg.solvers import exponents
 from jaxreg.solvers.objective.datafit import Datafit
 from jaxreg.solvers.objective.group_lasso import GroupPenalty
 from jaxreg.solvers.objective.null_model import NullModel
@@ -54,7 +55,7 @@ class Objective:
         return sum(changes[1:], changes[0]).sum(0) if changes else xp.zeros(move.shape[1], move.dtype)
 
     def penalty(self, standard: Array) -> Array:
-        return self.penalty_change(xp.zeros(standard.shape, standard.dtype), standard)
+        return penalty_value(standard, self.l1, self.l2, self.problem.groups)
 
     def penalty_slope(self, coef: Array, step: Array) -> Array:
         """The penalty's slope along `step` at `coef`."""
@@ -85,9 +86,8 @@ class Objective:
             ridge = identity_like(self.l2) * self.l2[None] if self.rotation is None else self.rotation.gram(self.l2)
             hessian = hessian + ridge.astype(hessian.dtype)
         if self.pinned is not None:
-            hessian = (
-                hessian + identity_like(hessian) * xp.where(self.pinned, xp.where(level > 0, level, 1)[None], 0)[None]
-            )
+            pins = xp.where(self.pinned, xp.where(level > 0, level, 1)[None], 0)
+            hessian = hessian + identity_like(hessian) * pins[None]
         return hessian
 
     def condition(self, hessian: Array, inverse: Array) -> Array:
@@ -109,7 +109,9 @@ class Objective:
 
         # The true Hessian converges faster where it is soundly positive. As a loop, the two tries compile once.
         def unsound(condition: Array) -> Array:
-            return ~((condition > 0) & (condition < float(xp.finfo(rows.y.dtype).eps) ** -0.4))
+            return ~(
+                (condition > 0) & (condition < float(xp.finfo(rows.y.dtype).eps) ** exponents.MAX_UNCLIPPED_CONDITION)
+            )
 
         def unfinished(state: tuple[Array, Array, Array]) -> Array:
             _, condition, tries = state
@@ -146,6 +148,16 @@ class Objective:
         if self.row_length is None or family.edges:
             return self.rows.shift(coef, step, unit)
         return self.row_length * xp.sqrt(xp.square(step).sum(0)) / unit
+
+
+def penalty_value(standard: Array, l1: Array | None, l2: Array | None, groups: tuple[int, ...] | None = None) -> Array:
+    """Return each member's penalty, in a form whose derivative at a kink is 0."""
+    terms = [] if l2 is None else [l2 * standard * standard / 2]
+    if l1 is not None and groups is not None:
+        terms.append(GroupPenalty(l1, np.array(groups, np.int32)).shares(standard))
+    elif l1 is not None:
+        terms.append(l1 * xp.sign(standard) * standard)
+    return sum(terms[1:], terms[0]).sum(0) if terms else xp.zeros(standard.shape[1], standard.dtype)
 
 
 def intercepts(problem: Problem) -> Array:

@@ -89,9 +89,8 @@ class Separable(NamedTuple):
         def chosen(part: Array) -> Array:
             return xp.broadcast_to(part, coef.shape)[columns, 0]
 
-        own = Separable(
-            chosen(self.l1), chosen(self.l2), self.bounds and (chosen(self.bounds[0]), chosen(self.bounds[1]))
-        )
+        bounds = self.bounds and (chosen(self.bounds[0]), chosen(self.bounds[1]))
+        own = Separable(chosen(self.l1), chosen(self.l2), bounds)
         hessian = block(columns)
         top = xp.diagonal(hessian).max(keepdims=True)
         damping = (64 + 4 * len(columns)) * xp.finfo(coef.dtype).eps * top
@@ -139,12 +138,6 @@ class Separable(NamedTuple):
             optimal = (length == 1) & xp.all(~self.stopped(moved) | (steepest >= 0)) | (arrived & ~entering.any())
             return xp.where(sound, moved, coef), pivot, length == 1, sound & (length > 0) & ~optimal, count + 1
 
-        state: tuple[Array, ...] = (
-            start,
-            xp.ones((), start.dtype),
-            xp.asarray(False),
-            xp.asarray(True),
-            xp.int32(0),
-        )
+        state = (start, xp.ones((), start.dtype), xp.asarray(False), xp.asarray(True), xp.int32(0))
         coef, pivot, *_ = xp.while_loop(lambda state: state[3] & (state[4] < 4 * len(start) + 20), advance, state)
         return coef, pivot

@@ -3,17 +3,15 @@
 import dataclasses
 
 import jax
-import numpy as np
 
 from jaxreg.array_api import xp
 from jaxreg.arrays import Array, masked
 from jaxreg.design import OwnDesigns, SharedDesign
 from jaxreg.design.scaling import Scaling, column_stats, standardise
 from jaxreg.solvers.objective.datafit import Datafit
-from jaxreg.solvers.objective.group_lasso import GroupPenalty
 from jaxreg.solvers.objective.loading import harmless_datafit
 from jaxreg.solvers.objective.null_model import summarise
-from jaxreg.solvers.objective.penalised import standard_penalties
+from jaxreg.solvers.objective.penalised import penalty_value, standard_penalties
 from jaxreg.solvers.problem import Problem
 
 
@@ -80,8 +78,7 @@ class Traceable:
         design = OwnDesigns(columns) if len(columns) > 1 else SharedDesign(columns[0].T, columns[0])
         counted = None if self.usable is None else self.usable | xp.expand_dims(~self.ok, design.row_axis)
         rows, sound = harmless_datafit(problem, design, counted)
-        rows = rows.given(nuisance).replace(usable=self.usable)
-        return rows, sound
+        return rows.given(nuisance).replace(usable=self.usable), sound
 
     def _spread(self, rows: Datafit) -> Array:
         """Each member's own standard deviations (k, B)."""
@@ -105,13 +102,7 @@ class Strengths:
     groups: tuple[int, ...] | None
 
     def penalty(self, standard: Array) -> Array:
-        """(B,), with a slope of 0 at a kink."""
-        terms = xp.zeros_like(standard) if self.l2 is None else self.l2 * standard * standard / 2
-        if self.l1 is not None and self.groups is not None:
-            terms = terms + GroupPenalty(self.l1, np.array(self.groups, np.int32)).shares(standard)
-        elif self.l1 is not None:
-            terms = terms + self.l1 * xp.sign(standard) * standard
-        return terms.sum(0)
+        return penalty_value(standard, self.l1, self.l2, self.groups)
 
     def gradient(self, standard: Array) -> Array:
         return jax.grad(lambda each: self.penalty(each).sum())(standard)
