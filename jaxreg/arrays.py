@@ -3,7 +3,7 @@
 import dataclasses
 import importlib
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
 import jax
@@ -26,7 +26,7 @@ _ON_THE_HOST = (np.ndarray, np.generic, type(None), str, int, float)
 
 
 def namespace(*values: object) -> Any:
-    """`jax.numpy` if any value is a JAX array, otherwise `numpy`."""
+    """Return `jax.numpy` if any value is a JAX array, and otherwise `numpy`."""
     for value in values:
         if is_jax(value):
             return jnp
@@ -34,7 +34,7 @@ def namespace(*values: object) -> Any:
 
 
 def is_jax(value: object) -> bool:
-    """Whether this is a JAX array or a tracer. To ask JAX is slow, so the commonest other types are tried first."""
+    """Tell whether this is a JAX array or a tracer. To ask JAX is slow, so the commonest other types go first."""
     return not isinstance(value, _ON_THE_HOST) and isinstance(value, jax.Array)
 
 
@@ -43,32 +43,31 @@ def is_traced(tree: object) -> bool:
 
 
 def masked(ok: Array, values: Array, fill: Any = np.nan) -> Array:
-    """`values` where `ok`, which has their leading axes."""
+    """Replace `values` with `fill` wherever `ok`, which has their leading axes, is false."""
     return namespace(ok, values).where(ok.reshape(ok.shape + (1,) * (values.ndim - ok.ndim)), values, fill)
 
 
 def with_rank(array: Array, rank: int) -> Array:
-    """With leading axes of length 1."""
     return array.reshape((1,) * (rank - array.ndim) + array.shape)
 
 
 def joined(parts: Iterable[T], size: int | None = None) -> T:
-    """Pytrees of members as one, cut to `size`."""
+    """Concatenate pytrees of members, and cut the result to `size`."""
     return jax.tree.map(lambda *each: namespace(*each).concatenate(each)[:size], *parts)
 
 
 def special(xp: Any) -> Any:
-    """The special functions that go with a `namespace`. SciPy's are slow to import, and seldom needed."""
+    """Return the special functions that go with a `namespace`. SciPy's are slow to import, and seldom needed."""
     return importlib.import_module("scipy.special" if xp is np else "jax.scipy.special")
 
 
 def fresh(tree: T) -> T:
-    """With new array objects. JAX remembers how it converted each one, and under which x64 setting."""
+    """Make new array objects, since JAX remembers how it converted each one, and under which x64 setting."""
     return jax.tree.map(lambda leaf: leaf[...] if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
 def as_floats(tree: T) -> T:
-    """`fresh`, with NumPy's arrays in the widest float that JAX has in this thread."""
+    """Make NumPy's arrays `fresh`, in the widest float that JAX has in this thread."""
     dtype = jax.dtypes.canonicalize_dtype(float)
     return jax.tree.map(
         lambda leaf: leaf.astype(dtype, copy=False).view() if isinstance(leaf, np.ndarray) else leaf, tree
@@ -76,7 +75,7 @@ def as_floats(tree: T) -> T:
 
 
 def aligned_like(array: np.ndarray, dtype: Any) -> np.ndarray:
-    """Empty, and starting on a cache line. JAX on a CPU adopts such memory, and is slow to copy any other."""
+    """Allocate an array on a cache line. JAX on a CPU adopts such memory, and is slow to copy any other."""
     spare = np.empty(array.size * np.dtype(dtype).itemsize + 64, np.uint8)
     return spare[-spare.ctypes.data % 64 :][: len(spare) - 64].view(dtype).reshape(array.shape)
 
@@ -87,7 +86,7 @@ def aligned(array: np.ndarray, dtype: Any) -> np.ndarray:
 
 
 def beside(data: object, results: T) -> T:
-    """On one device: that to which the caller committed some of the `data`, or else none in particular."""
+    """Move the results to the device to which the caller committed some of the `data`, or else uncommit them."""
     homes = [leaf.devices() for leaf in jax.tree.leaves(data) if isinstance(leaf, jax.Array) and leaf.committed]
     if homes:
         return jax.device_put(results, min(homes[0], key=lambda device: device.id))
@@ -95,37 +94,27 @@ def beside(data: object, results: T) -> T:
 
 
 def x64_enabled() -> bool:
-    """In this thread."""
     return jax.dtypes.canonicalize_dtype(np.float64) == np.float64
 
 
-def iterate(unfinished: Callable[[T], Array], advance: Callable[[T], T], state: T) -> T:
-    """`lax.while_loop`, or a plain loop if the state is all NumPy."""
-    if namespace(*jax.tree.leaves(state)) is jnp:
-        return jax.lax.while_loop(unfinished, advance, state)
-    while unfinished(state):
-        state = advance(state)
-    return state
-
-
 def static(**options: Any) -> Any:
-    """A field of a `pytree` that is a choice, not a number: changing it recompiles."""
+    """Declare a field of a `pytree` to be a choice and not a number, so that changing it recompiles."""
     return dataclasses.field(metadata={"static": True}, **options)
 
 
 def with_leaves(tree: T, changes: dict[int, Any]) -> T:
-    """With new leaves at these places in `jax.tree.leaves(tree)`."""
+    """Put new leaves at these places in `jax.tree.leaves(tree)`."""
     leaves, structure = jax.tree.flatten(tree)
     return jax.tree.unflatten(structure, [changes.get(place, leaf) for place, leaf in enumerate(leaves)])
 
 
 def members_from(begin: int, width: int, size: int) -> np.ndarray:
-    """A tile's indices. One that runs past the end repeats the last member."""
+    """Return a tile's indices. One that runs past the end repeats the last member."""
     return np.minimum(np.arange(begin, begin + width, dtype=np.int32), size - 1)
 
 
 def rows_at(values: Array, rows: Any) -> Array:
-    """At indices or a slice. NumPy's `take` is the faster, but first copies all of an array that is not contiguous."""
+    """Select rows by indices or a slice. NumPy's `take` is faster, but copies an array that is not contiguous."""
     if not (isinstance(values, np.ndarray) and isinstance(rows, np.ndarray)):
         return values[rows]
     if not values.strides[0] and len(values):  # as default weights are
@@ -140,7 +129,7 @@ def put(tree: T, members: np.ndarray, new: T) -> None:
 
 
 def replaced(tree: T, **changes: Any) -> T:
-    """`dataclasses.replace` without the checks, which a small fit would feel."""
+    """Do as `dataclasses.replace` does without its checks, which would slow a small fit."""
     new = object.__new__(type(tree))
     new.__dict__.update(tree.__dict__, **changes)
     return new

@@ -29,19 +29,19 @@ class Backend(NamedTuple):
 
 
 def current() -> Backend:
-    """For JAX's default device."""
+    """Describe JAX's default device."""
     device = jax.config.jax_default_device  # type: ignore[attr-defined]
     return _of(jax.local_devices(backend=device)[0] if isinstance(device, str | None) else device)
 
 
 def on_the_host() -> contextlib.AbstractContextManager[Any]:
-    """For small steps on NumPy data, which an accelerator would only slow; unless JAX was told to leave the CPU out."""
+    """Run small steps on the CPU, since an accelerator would slow them, unless JAX was told to leave it out."""
     allowed = current().accelerated and "cpu" in (jax.config.jax_platforms or "cpu")  # type: ignore[attr-defined]
     return jax.default_device(jax.local_devices(backend="cpu")[0]) if allowed else contextlib.nullcontext()
 
 
 def fetched(tree: T) -> T:
-    """In NumPy. A CPU's arrays are read where they lie, which is quicker than to ask for a transfer."""
+    """Convert to NumPy. A CPU's arrays are read where they lie, which is quicker than to ask for a transfer."""
     return jax.device_get(tree) if current().accelerated else jax.tree.map(np.asarray, tree)
 
 
@@ -97,5 +97,5 @@ def _of(device: Any) -> Backend:
 
 
 def _memory(device: Any) -> int:
-    """What JAX's allocator may take. One that only asks the driver does not say."""
+    """Return the bytes that JAX's allocator may take. One that only asks the driver does not say."""
     return (device.memory_stats() or {}).get("bytes_limit") or 2**33

@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxreg import arrays
 from jaxreg.guards import refuse_if_forked
 from jaxreg.linalg import deviances
 
@@ -36,17 +37,17 @@ __all__ = [
 
 
 def squared(prediction: ArrayLike, target: ArrayLike) -> Array:
-    """Half the squared error, `(prediction - target)**2 / 2`."""
+    """Return half the squared error, `(prediction - target)**2 / 2`."""
     return _elementwise(_optax().l2_loss, prediction, target)
 
 
 def cross_entropy(prediction: ArrayLike, target: ArrayLike) -> Array:
-    """Binary cross-entropy of logits, `log(1 + exp(prediction)) - target * prediction`, for targets in [0, 1]."""
+    """Return the cross-entropy of logits, `log(1 + exp(prediction)) - target * prediction`, for targets in [0, 1]."""
     return _elementwise(deviances.cross_entropy, prediction, target)
 
 
 def softmax_cross_entropy(prediction: ArrayLike, target: ArrayLike) -> Array:
-    """Cross-entropy of logits `(..., classes)`, one value for each row. A logit of `-inf` rules its class out.
+    """Return each row's cross-entropy, for a `prediction` of logits `(..., classes)`. `-inf` rules a class out.
 
     The target is either class probabilities `(..., classes)` or integer labels `(...)`. A label that names
     no class gives NaN.
@@ -63,47 +64,47 @@ def softmax_cross_entropy(prediction: ArrayLike, target: ArrayLike) -> Array:
 
 
 def poisson_deviance(prediction: ArrayLike, target: ArrayLike) -> Array:
-    """Unit deviance `2 * (y * log(y / mean) - y + mean)` of counts `y >= 0`, with `mean = exp(prediction)`."""
+    """Return `2 * (y * log(y / mean) - y + mean)`, for a `target` of `y >= 0` and `mean = exp(prediction)`."""
 
-    def loss(log_mean: Array, y: Array) -> Array:
+    def loss(log_mean: Array, y: Array) -> arrays.Array:
         return 2 * deviances.poisson(log_mean, jnp.exp(log_mean), y)
 
     return _elementwise(loss, prediction, target, allows=lambda y: y >= 0)
 
 
 def gamma_deviance(prediction: ArrayLike, target: ArrayLike) -> Array:
-    """Unit deviance `2 * (y / mean - 1 - log(y / mean))` of `y > 0`, with `mean = exp(prediction)`."""
+    """Return `2 * (y / mean - 1 - log(y / mean))`, for a `target` of `y > 0` and `mean = exp(prediction)`."""
     return _elementwise(lambda log_mean, y: 2 * deviances.gamma(log_mean, y), prediction, target, lambda y: y > 0)
 
 
 def tweedie_deviance(prediction: ArrayLike, target: ArrayLike, power: ArrayLike) -> Array:
-    """Unit deviance for the variance `mean**power`, with `mean = exp(prediction)` and `power >= 1`.
+    """Return the unit deviance of `target` for the variance `mean**power`, with `mean = exp(prediction)`.
 
-    It is continuous in `power`: 1 is Poisson, 2 gamma and 3 inverse Gaussian. Targets are positive, or zero
+    It is continuous in `power >= 1`: 1 is Poisson, 2 gamma and 3 inverse Gaussian. Targets are positive, or zero
     when `power < 2`.
     """
     power_like = functools.partial(_parameter, "power", power, low=-math.inf)
 
-    def loss(log_mean: Array, y: Array) -> Array:
+    def loss(log_mean: Array, y: Array) -> arrays.Array:
         return 2 * deviances.tweedie(log_mean, y, power_like(y))
 
     return _elementwise(loss, prediction, target, allows=lambda y: (y > 0) | ((y == 0) & (power_like(y) < 2)))
 
 
 def pinball(prediction: ArrayLike, target: ArrayLike, tau: ArrayLike = 0.5) -> Array:
-    """The loss that the `tau` quantile minimises: `tau * r` if `r = target - prediction > 0`, else `(tau - 1) * r`.
+    """Return the `tau` quantile's loss: `tau * r` if `r = target - prediction > 0`, and otherwise `(tau - 1) * r`.
 
     Its slope at the kink is 0, the least of the subgradients there.
     """
 
-    def loss(quantile: Array, y: Array) -> Array:
+    def loss(quantile: Array, y: Array) -> arrays.Array:
         return deviances.pinball(y - quantile, _parameter("tau", tau, y, 0, 1))
 
     return _elementwise(loss, prediction, target)
 
 
 def huber(prediction: ArrayLike, target: ArrayLike, delta: ArrayLike = 1.0) -> Array:
-    """`r**2 / 2` for residuals up to `delta`, and `delta * (|r| - delta / 2)` beyond."""
+    """Return `r**2 / 2` for `r = target - prediction` up to `delta`, and `delta * (|r| - delta / 2)` beyond."""
 
     def loss(centre: Array, y: Array) -> Array:
         return _optax().huber_loss(centre, y, delta=_parameter("delta", delta, y, 0))
@@ -112,18 +113,18 @@ def huber(prediction: ArrayLike, target: ArrayLike, delta: ArrayLike = 1.0) -> A
 
 
 def l1(coef: ArrayLike) -> Array:
-    """`|coef|`, with slope 0 at 0 (where `jnp.abs` has slope 1)."""
+    """Return `|coef|`, with slope 0 at 0 (where `jnp.abs` has slope 1)."""
     coef = _floating(coef)
     return jnp.sign(coef) * coef
 
 
 def l2(coef: ArrayLike) -> Array:
-    """`coef**2 / 2`."""
+    """Return `coef**2 / 2`."""
     return _optax().l2_loss(_floating(coef))
 
 
 def _elementwise(
-    loss: Callable[[Array, Array], Array],
+    loss: Callable[[Array, Array], arrays.Array],
     prediction: ArrayLike,
     target: ArrayLike,
     allows: Callable[[Array], Array] | None = None,
@@ -146,7 +147,7 @@ def _floating(values: ArrayLike) -> Array:
 
 
 def _pair(prediction: ArrayLike, target: ArrayLike) -> tuple[Array, Array, np.dtype]:
-    """Both in at least float32, since every loss subtracts; and the dtype that they promote to, for the result."""
+    """Cast both to at least float32, since every loss subtracts. Also return the dtype that they promote to."""
     prediction, target = _array(prediction), _array(target)
     if prediction.shape != target.shape:  # broadcasting (n,) against (n, 1) would be a silent mistake
         raise ValueError(f"prediction has shape {prediction.shape} but target has shape {target.shape}")
@@ -166,5 +167,5 @@ def _parameter(name: str, value: ArrayLike, prediction: Array, low: float, high:
 
 
 def _optax() -> Any:
-    """Its losses, which are slow to import."""
+    """Import optax's losses on use, since that is slow."""
     return importlib.import_module("optax.losses")

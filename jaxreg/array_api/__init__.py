@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.array_api import dual, jax_api, numpy_api
-from jaxreg.arrays import is_jax
+from jaxreg.arrays import T, is_jax
 
-__all__ = ["custom_derivative", "following", "on_jax", "on_numpy", "xp"]
+__all__ = ["custom_derivative", "following", "iterate", "on_jax", "on_numpy", "xp"]
 
 _COMMON = [name for name in vars(jnp).keys() & vars(np).keys() if not name.startswith("_")]
 _JAX = {name: vars(jnp)[name] for name in _COMMON} | {name: getattr(jax_api, name) for name in numpy_api.__all__}
@@ -66,6 +66,13 @@ def following(*arrays: object) -> contextlib.AbstractContextManager[None]:
     if any(map(is_jax, arrays)):
         return on_jax()
     return _UNCHANGED if xp.eager else on_numpy()
+
+
+def iterate(unfinished: Callable[[T], Any], advance: Callable[[T], T], state: T) -> T:
+    """Run the `while_loop` of the state's namespace, for code outside the solvers. Its body sees `xp` unchanged."""
+    with following(*jax.tree.leaves(state)):
+        while_loop = xp.while_loop
+    return while_loop(unfinished, advance, state)
 
 
 def custom_derivative(*rules: Callable[..., Any] | None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 Rules = Sequence[Callable[..., Any] | None]
-"""For each argument, `rule(tangent, value, *arguments)` gives its share in the value's tangent."""
+"""For each argument, `rule(tangent, value, *arguments)` gives its term in the value's tangent."""
 
 _RULES: dict[Any, Rules] = {
     np.add: (lambda t, *_: t, lambda t, *_: t),

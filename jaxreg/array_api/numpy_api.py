@@ -117,7 +117,7 @@ def segment_min(values: np.ndarray, codes: np.ndarray, count: int) -> np.ndarray
 
 
 def top_k(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Unlike JAX's, these are in no particular order."""
+    """Unlike JAX's, the results are in no particular order."""
     places = np.argpartition(-values, count - 1, axis=-1)[..., :count]
     return np.take_along_axis(values, places, -1), places
 
@@ -143,7 +143,7 @@ def cho_solve(factor: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def invert_lower(factor: np.ndarray) -> np.ndarray:
-    """By halves, since NumPy has no triangular solve, and SciPy's takes longer to import than most fits take."""
+    """Invert by halves, since NumPy has no triangular solve, and SciPy's takes longer to import than most fits."""
     if len(factor) <= MAX_DIRECT_SIDE:
         try:
             return np.linalg.inv(factor.T).T  # An upper triangle is never pivoted.

@@ -6,7 +6,7 @@ There are `n` rows, `k` columns and `B` members; an axis of length 1 in place of
 
 from typing import Protocol
 
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, Float
 from jaxreg.design.dense import MAX_PAIRED, SharedDesign
 from jaxreg.design.per_member import OwnDesigns
 from jaxreg.design.stacked import ExtendedDesign
@@ -21,7 +21,7 @@ class Design(Protocol):
 
     @property
     def row_axis(self) -> int:
-        """The axis of the rows, in an array of values for them."""
+        """This is the axis of the rows, in an array of values for them."""
 
     @property
     def n_columns(self) -> int: ...
@@ -29,20 +29,20 @@ class Design(Protocol):
     def block(self, block: Block) -> "Design":
         """Return the design of some consecutive rows."""
 
-    def matvec(self, coef: Array) -> Array:
+    def matvec(self, coef: Float[Array, "k B"]) -> Array:
         """Return `X @ coef`."""
 
-    def rmatvec(self, values: Array) -> Array:
-        """Return `X.T @ values`, as (k, B)."""
+    def rmatvec(self, values: Array) -> Float[Array, "k B"]:
+        """Return `X.T @ values`."""
 
-    def moments(self, weights: Array, values: Array) -> Array:
+    def moments(self, weights: Array, values: Array) -> Float[Array, "k B"]:
         """Return `X.T @ (weights * values)`."""
 
-    def gram(self, weights: Array) -> Array:
-        """Return `X.T @ diag(weights) @ X`, as (k, k, B)."""
+    def gram(self, weights: Array) -> Float[Array, "k k B"]:
+        """Return `X.T @ diag(weights) @ X`."""
 
-    def quad_diag(self, matrix: Array) -> Array:
-        """Return `diag(X @ matrix @ X.T)` for each member's symmetric `matrix` (k, k, B)."""
+    def quad_diag(self, matrix: Float[Array, "k k B"]) -> Array:
+        """Return `diag(X @ matrix @ X.T)` for each member's symmetric `matrix`."""
 
 
 HeldDesign = SharedDesign | OwnDesigns

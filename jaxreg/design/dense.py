@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jaxreg import backend
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, Float, Int
 from jaxreg.design.pairs import column_pairs, triangle, unpack
 from jaxreg.design.per_member import OwnDesigns
 from jaxreg.linalg.blocks import Block
@@ -16,9 +16,9 @@ MAX_PAIRED = 128  # Beyond so many columns, their pairwise products no longer gi
 class SharedDesign(NamedTuple):
     """One design for all members. Values for the rows are (n, B)."""
 
-    rows: Array  # (n, k)
-    columns: Array | None = None  # (k, n): the transpose, made once
-    pairs: Array | None = None  # (k (k + 1) / 2, n): the products of every two columns
+    rows: Float[Array, "n k"]
+    columns: Float[Array, "k n"] | None = None  # the transpose, made once
+    pairs: Float[Array, "pairs n"] | None = None  # the products of every two columns
 
     @classmethod
     def for_many(cls, rows: Array, *, pairs: bool) -> "SharedDesign":
@@ -27,17 +27,15 @@ class SharedDesign(NamedTuple):
         return cls(rows, rows.T, column_pairs(rows.T) if pairs else None)
 
     def block(self, block: Block) -> "SharedDesign":
-        """Return some of the rows. XLA would copy their pairs, and makes them again as quickly."""
+        """XLA would copy these rows' pairs, and makes them again as quickly."""
         parts = (self.columns, self.pairs if xp.eager else None)
         return SharedDesign(block.of(self.rows, 0), *(None if part is None else block.of(part, 1) for part in parts))
 
-    def take_rows(self, chosen: Array) -> "OwnDesigns":
-        """Each member's own choice (B, m) of the rows."""
+    def take_rows(self, chosen: Int[Array, "B m"]) -> "OwnDesigns":
         rows = self.rows[chosen] if xp.eager else xp.asarray(self.rows).at[chosen].get(mode="promise_in_bounds")
         return OwnDesigns(rows.mT)
 
     def with_identity(self) -> "SharedDesign":
-        """With one more row for each column."""
         rows = xp.concatenate([self.rows, xp.eye(self.n_columns, dtype=self.rows.dtype)])
         return SharedDesign(rows, None if self.columns is None else rows.T)
 
@@ -55,38 +53,38 @@ class SharedDesign(NamedTuple):
     def n_columns(self) -> int:
         return self.rows.shape[1]
 
-    def matvec(self, coef: Array) -> Array:
+    def matvec(self, coef: Float[Array, "k B"]) -> Float[Array, "n B"]:
         return matmul(self.rows, coef)
 
-    def rmatvec(self, values: Array) -> Array:
+    def rmatvec(self, values: Float[Array, "n B"]) -> Float[Array, "k B"]:
         return einsum("nk,nb->kb", self.rows, values) if self.columns is None else matmul(self.columns, values)
 
     def moments(self, weights: Array, values: Array) -> Array:
-        """`rmatvec(weights * values)`. A factor that is shared goes on the design, the smaller of the two."""
+        """A factor that all members share goes on the design, which is the smaller of the two."""
         own, other = (weights, values) if values.shape[1] == 1 else (values, weights)
         if self.columns is None or other.shape[1] > 1:
             return self.rmatvec(weights * values)
         return matmul(self.columns * other.T, own)
 
-    def quad_diag(self, matrix: Array) -> Array:
-        """`x @ matrix @ x` for each row, and each member's symmetric `matrix` (k, k, B)."""
-        if self.pairs is not None or self.makes_pairs(matrix.shape[-1]):
+    def quad_diag(self, matrix: Float[Array, "k k B"]) -> Float[Array, "n B"]:
+        if (pairs := self._pairs_for(matrix.shape[-1])) is not None:
             first, second, _ = triangle(self.n_columns)
             entries = matrix[first, second] * (1 + (first != second)).astype(matrix.dtype)[:, None]
-            return matmul((column_pairs(self.columns) if self.pairs is None else self.pairs).T, entries)
+            return matmul(pairs.T, entries)
         return xp.map(lambda own: inner(matmul(self.rows, own), self.rows, 1), xp.moveaxis(matrix, -1, 0)).T
 
     def makes_pairs(self, members: int) -> bool:
-        """Whether `gram` will make the pairs for itself."""
+        """Tell whether `gram` will make the pairs for itself."""
         return self.pairs is None and self.columns is not None and members >= 8 and self.n_columns <= MAX_PAIRED
 
-    def gram(self, weights: Array) -> Array:
-        """`X.T @ diag(weights) @ X`, as (k, k, B)."""
-        if self.pairs is not None or self.makes_pairs(weights.shape[1]):
-            pairs = column_pairs(self.columns) if self.pairs is None else self.pairs
+    def gram(self, weights: Float[Array, "n B"]) -> Float[Array, "k k B"]:
+        if (pairs := self._pairs_for(weights.shape[1])) is not None:
             return unpack(matmul(pairs, weights), self.n_columns)
         if weights.shape[1] > 1:  # one at a time, since a weighted copy of the design for each would not fit
             return xp.moveaxis(xp.map(lambda own: self.gram(own[:, None])[..., 0], weights.T), 0, -1)
         if xp.surely(weights >= 0):  # BLAS then sees that the product is symmetric, and does half the work.
             return ((scaled := self.rows * xp.sqrt(weights)).T @ scaled)[..., None]
         return self.rmatvec(self.rows * weights)[..., None]
+
+    def _pairs_for(self, members: int) -> Array | None:
+        return column_pairs(self.columns) if self.columns is not None and self.makes_pairs(members) else self.pairs

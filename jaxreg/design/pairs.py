@@ -4,11 +4,11 @@ import functools
 
 import numpy as np
 
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, Float
 
 
-def column_pairs(columns: Array) -> Array:
-    """From (..., k, n) to (..., k (k + 1) / 2, n). Gathering whole rows of a matrix is the one fast way."""
+def column_pairs(columns: Float[Array, "... k n"]) -> Float[Array, "... pairs n"]:
+    """Multiply every two columns. Gathering whole rows of a matrix is the one fast way."""
     *batch, k, n = columns.shape
     starts = np.arange(0, columns.size // n, k, dtype=np.int32)[:, None]
     flat = columns.reshape(-1, n)
@@ -16,8 +16,7 @@ def column_pairs(columns: Array) -> Array:
     return (first * second).reshape(*batch, -1, n)
 
 
-def unpack(packed: Array, k: int) -> Array:
-    """From (k (k + 1) / 2, B), in the order of `column_pairs`, to (k, k, B)."""
+def unpack(packed: Float[Array, "pairs B"], k: int) -> Float[Array, "k k B"]:
     return packed[triangle(k)[2]]
 
 

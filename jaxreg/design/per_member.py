@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, Float
 from jaxreg.design.pairs import column_pairs, unpack
 from jaxreg.linalg.blocks import Block
 from jaxreg.linalg.products import einsum
@@ -17,8 +17,8 @@ MAX_OWN_PAIRED = 16
 class OwnDesigns(NamedTuple):
     """A design for each member. Values for the rows are (B, n)."""
 
-    columns: Array  # (B, k, n)
-    pairs: Array | None = None  # (B, k (k + 1) / 2, n)
+    columns: Float[Array, "B k n"]
+    pairs: Float[Array, "B pairs n"] | None = None
 
     def with_pairs(self) -> "OwnDesigns":
         """XLA takes a narrow design's Gram matrix faster as one product with its pairs of columns."""

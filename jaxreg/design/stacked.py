@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, Float
 from jaxreg.design.dense import SharedDesign
 from jaxreg.linalg.blocks import Block
 from jaxreg.linalg.products import total
@@ -13,7 +13,7 @@ class ExtendedDesign(NamedTuple):
     """A shared design, and a last column that is each member's own. Values for the rows are (n, B)."""
 
     shared: SharedDesign
-    own: Array  # (n, B)
+    own: Float[Array, "n B"]
 
     def block(self, block: Block) -> "ExtendedDesign":
         return ExtendedDesign(self.shared.block(block), block.of(self.own, 0))

@@ -1,11 +1,11 @@
 """One long design, standardised without being copied."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, Bool, Float
 from jaxreg.design.dense import SharedDesign
 from jaxreg.design.scaling import Scaling, scaling_of
 from jaxreg.linalg.blocks import Block, count_blocks, sum_blocks
@@ -22,18 +22,18 @@ class StandardisedDesign(NamedTuple):
     transforms the small side instead.
     """
 
-    X: Array  # (n, p)
-    centre: Array  # (1, k); one longer than X's rows if there is a column of ones
-    factor: Array
-    implicit: Array  # whether X is finite throughout, and no column lies far from 0
+    X: Float[Array, "n p"]
+    centre: Float[Array, "1 k"]  # one longer than X's rows if there is a column of ones
+    factor: Float[Array, "1 k"]
+    implicit: Bool[Array, ""]  # whether X is finite throughout, and no column lies far from 0
 
     @classmethod
-    def of(cls, X: Array, share: Array, intercept: bool) -> tuple["StandardisedDesign", Scaling, Array]:
-        """Standardise by `share` (n, 1) in one pass. Also return the scaling, and a bound on the rows' lengths."""
-        limits, anchor = xp.finfo(X.dtype), X[xp.argmax(share)][None]
+    def of(cls, X: Array, norm_weights: Array, intercept: bool) -> tuple[Self, Scaling, Array]:
+        """Standardise by weights (n, 1) in one pass. Also return the scaling, and a bound on the rows' lengths."""
+        limits, anchor = xp.finfo(X.dtype), X[xp.argmax(norm_weights)][None]
 
         def term(block: Block) -> tuple[Array, ...]:
-            weights, moved = block.once(block.of(share, 0)), _less(block.of(X, 0), anchor)
+            weights, moved = block.once(block.of(norm_weights, 0)), _less(block.of(X, 0), anchor)
             reach = everywhere = xp.abs(moved).max(0, keepdims=True)
             if not xp.surely(weights != 0):
                 counted = weights != 0
@@ -50,8 +50,8 @@ class StandardisedDesign(NamedTuple):
         mean, square, reach = (xp.pad(each.T, ((int(intercept), 0), (0, 0))) for each in totals)
         variance = square - mean * mean
         least = xp.maximum(limits.eps**MIN_VARIANCE_EXPONENT * square, limits.tiny / limits.eps**2)
-        sound = (reach == 0) | (variance > least)
-        scaling = scaling_of(anchor + mean, xp.where(sound, xp.sqrt(variance), xp.nan), intercept)
+        reliable = (reach == 0) | (variance > least)
+        scaling = scaling_of(anchor + mean, xp.where(reliable, xp.sqrt(variance), xp.nan), intercept)
         factor = xp.where(scaling.constant, 0, 1 / scaling.scale)
         implicit = (xp.abs(scaling.centre * factor) < MAX_IMPLICIT_CENTRE).all() & (everywhere.max() < 1e100)
         longest = xp.linalg.norm((reach + xp.abs(anchor - scaling.centre)) / scaling.scale, axis=0)

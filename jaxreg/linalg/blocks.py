@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxreg import backend, cancellation, machine
 from jaxreg.array_api import on_numpy, xp
-from jaxreg.arrays import Array, T
+from jaxreg.arrays import Array, Bool, T
 
 MIN_BLOCK = 256
 MIN_BLAS_BLOCK = 1024  # rows, with fewer of which BLAS is slow
@@ -23,7 +23,7 @@ MIN_BLAS_BLOCK = 1024  # rows, with fewer of which BLAS is slow
 class Block(NamedTuple):
     start: Any
     size: int
-    unseen: Array | None = None  # (size,): XLA's last block overlaps the one before, whose rows must not count again
+    unseen: Bool[Array, " size"] | None = None  # XLA's last block overlaps the one before, and must not recount it.
 
     def of(self, array: Array, axis: int) -> Array:
         """Return these rows, unless the array is the same for all."""
@@ -65,7 +65,7 @@ def over_rows(work: Callable[[slice], T], n: int, width: int) -> list[T]:
     """Return the results of NumPy's `work` on each block of n rows of this width, in order."""
     step = _blas_block(width)
     blocks = [slice(begin, begin + step) for begin in range(0, max(n, 1), step)]
-    return [result for share in _on_all_cores(lambda own: list(map(work, own)), blocks) for result in share]
+    return [result for run in _on_all_cores(lambda own: list(map(work, own)), blocks) for result in run]
 
 
 def sum_over_rows(term: Callable[[slice], T], n: int, width: int) -> T:
@@ -86,5 +86,5 @@ def _on_all_cores(work: Callable[[list[Any]], T], blocks: list[Any]) -> list[T]:
     ends = np.linspace(0, len(blocks), count + 1).astype(int)
     first, *others = (blocks[begin:end] for begin, end in itertools.pairwise(ends))
     with ThreadPoolExecutor(count - 1) as pool:
-        shares = [pool.submit(copy_context().run, on_numpy()(work), own) for own in others]
-        return [work(first), *(share.result() for share in shares)]
+        futures = [pool.submit(copy_context().run, on_numpy()(work), own) for own in others]
+        return [work(first), *(future.result() for future in futures)]

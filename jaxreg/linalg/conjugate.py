@@ -2,19 +2,20 @@
 
 from collections.abc import Callable
 
-from jax import Array, lax
+from jax import lax
 
 from jaxreg.array_api import xp
+from jaxreg.arrays import Array, Float
 
 GOAL_EXPONENT = 1.4  # The squared error must fall by this power of epsilon. Rounding would stall a higher one.
 Map = Callable[[Array], Array]
 
 
-def solve_symmetric(times: Map, right: Array, precondition: Map, max_steps: int) -> Array:
-    """Solve `times(x) = right` (k, B) by conjugate gradients. `precondition` is a rough inverse, and is held fixed."""
+def solve_symmetric(matvec: Map, right: Float[Array, "k B"], precondition: Map, max_steps: int) -> Float[Array, "k B"]:
+    """Solve `matvec(x) = right` by conjugate gradients. `precondition` is an approximate inverse, and is held fixed."""
     goal = float(xp.finfo(right.dtype).eps) ** GOAL_EXPONENT
 
-    def solve(times: Map, right: Array) -> Array:
+    def solve(matvec: Map, right: Array) -> Array:
         unit = xp.abs(right).max(0, keepdims=True)
         residual = right / xp.where(unit > 0, unit, 1)
         direction = precondition(residual)
@@ -22,10 +23,10 @@ def solve_symmetric(times: Map, right: Array, precondition: Map, max_steps: int)
 
         def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
             solution, residual, direction, size, count = state
-            image = times(direction)
-            bend = (direction * image).sum(0, keepdims=True)
-            moving = (size > goal * first) & (bend > 0)
-            length = xp.where(moving, size / bend, 0)
+            image = matvec(direction)
+            curvature = (direction * image).sum(0, keepdims=True)
+            moving = (size > goal * first) & (curvature > 0)
+            length = xp.where(moving, size / curvature, 0)
             residual = residual - length * image
             turned = precondition(residual)
             new_size = xp.where(moving, (residual * turned).sum(0, keepdims=True), 0)
@@ -35,4 +36,4 @@ def solve_symmetric(times: Map, right: Array, precondition: Map, max_steps: int)
         state: tuple[Array, ...] = (xp.zeros_like(right), residual, direction, first, xp.int32(0))
         return unit * xp.while_loop(lambda s: (s[3] > goal * first).any() & (s[4] < max_steps), advance, state)[0]
 
-    return solve(times, right) if xp.eager else lax.custom_linear_solve(times, right, solve, symmetric=True)
+    return solve(matvec, right) if xp.eager else lax.custom_linear_solve(matvec, right, solve, symmetric=True)

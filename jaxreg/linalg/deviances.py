@@ -6,16 +6,15 @@ response, these use a power series instead.
 
 import math
 
-from jax import Array
-
 from jaxreg.array_api import custom_derivative, xp
+from jaxreg.arrays import Array
 from jaxreg.linalg.elementary import log, logistic_slope, polynomial, softplus_tail
 
 N_TERMS = 6  # of each series
 
 
 def divergence(y: Array, gap: Array, log_ratio: Array) -> Array:
-    """`y * log(y / mean) + mean - y`, given `gap = mean - y` and `log_ratio = log(y / mean)`."""
+    """Return `y * log(y / mean) + mean - y`, given `gap = mean - y` and `log_ratio = log(y / mean)`."""
 
     def series(y: Array, gap: Array) -> Array:
         excess = xp.where(xp.abs(gap) < y, gap, 0) * (1 / _nonzero(y))
@@ -25,7 +24,7 @@ def divergence(y: Array, gap: Array, log_ratio: Array) -> Array:
 
 
 def log_or_zero(y: Array) -> Array:
-    """The logarithm, for use beside a factor of y. It is 0 where y is."""
+    """Return the logarithm for use beside a factor of y, which is 0 where y is."""
     return log(_nonzero(y))
 
 
@@ -36,7 +35,7 @@ def poisson(log_mean: Array, mean: Array, y: Array) -> Array:
 
 
 def binomial(log_mean: Array, log_complement: Array, gap: Array, y: Array, entropy: Array) -> Array:
-    """Given `gap = mean - y`, and the cross-entropy. It is the sum of the successes' and the failures' divergences."""
+    """Add the successes' and the failures' divergences, given `gap = mean - y` and the cross-entropy."""
     log_y, log_rest = log_or_zero(y), log_or_zero(1 - y)
     successes = divergence(*xp.stop_gradient((y, gap, log_y - log_mean)))
     failures = divergence(*xp.stop_gradient((1 - y, -gap, log_rest - log_complement)))
@@ -81,19 +80,19 @@ def cross_entropy(logit: Array, y: Array) -> Array:
     return _times((logit > 0).astype(y.dtype) - y, logit) + softplus_tail(logit)
 
 
-def pinball(residual: Array, tau: Array) -> Array:
+def pinball(residual: Array, tau: Array | float) -> Array:
     """Its slope at the kink is 0, the least of the subgradients there."""
     return xp.where(residual > 0, tau, 1 - tau) * (xp.sign(residual) * residual)
 
 
 @custom_derivative(lambda tangent, *_: tangent, None)
 def _with_value(formula: Array, value: Array) -> Array:
-    """A more accurate `value` of `formula`, with the derivatives of the formula."""
+    """Return a more accurate `value` of `formula`, with the derivatives of the formula."""
     return value
 
 
 def _reach(like: Array) -> float:
-    """The relative gap below which a series is used. There its truncation matches the textbook formula's rounding."""
+    """Return the relative gap below which a series is used. There its truncation matches the formula's rounding."""
     return float(xp.finfo(like.dtype).eps) ** (1 / (N_TERMS + 2))
 
 
@@ -102,12 +101,12 @@ def _nonzero(y: Array) -> Array:
 
 
 def _times(factor: Array, value: Array) -> Array:
-    """`factor * value`, with 0 times infinity equal to 0."""
+    """Multiply, such that 0 times infinity is 0."""
     return factor * (value if xp.surely(xp.isfinite(value)) else xp.where((factor == 0) & xp.isinf(value), 0, value))
 
 
 def _box_cox_excess(log_x: Array, power: Array) -> Array:
-    """`(x**power - 1) / power`, smooth through `power = 0`. Its first term, `log_x`, is left out where that is small.
+    """Return `(x**power - 1) / power`, smooth through `power = 0`, less its first term `log_x` where that is small.
 
     A deviance is the difference of two of these, in which that term would only cancel.
     """

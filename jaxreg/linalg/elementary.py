@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from jaxreg.array_api import custom_derivative, following, xp
+from jaxreg.arrays import Array
 
 _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
 _STIRLING_SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188)
@@ -16,7 +17,7 @@ _STIRLING_SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188)
 
 @custom_derivative(lambda tangent, _, x: tangent / x)
 def log(x: Array) -> Array:
-    """`xp.log`, to within two units in the last place.
+    """Return `xp.log(x)`, to within two units in the last place.
 
     JAX 0.10 takes float64 logarithms one at a time on a CPU, which also keeps the rest of the loop around them
     from being vectorised. Reporting a fit's objective would then cost a third as much as finding the fit.
@@ -61,7 +62,7 @@ def polynomial(coefficients: Sequence[Any], x: Array) -> Array:
 
 
 def softplus_tail(x: Array) -> Array:
-    """`log(1 + exp(-|x|))`, which is what softplus adds to `max(x, 0)`."""
+    """Return `log(1 + exp(-|x|))`, which is what softplus adds to `max(x, 0)`."""
     if xp.eager:
         return xp.log1p(xp.exp(-xp.abs(x)))
     tail = _tail(x)
@@ -89,5 +90,5 @@ def _tail(logit: Array) -> Array:
 
 
 def _log_ratio(s: Array, terms: int) -> Array:
-    """`log((1 + s) / (1 - s))` by its power series."""
+    """Return `log((1 + s) / (1 - s))` by its power series."""
     return s * polynomial([2 / (2 * term + 1) for term in range(terms)], s * s)

@@ -7,20 +7,20 @@ import numpy as np
 
 from jaxreg import backend
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, Float
 from jaxreg.linalg.products import matmul
 
 MAX_SWEEP_SIZE = 40
 
 
-def invert(matrix: Array) -> Array:
-    """Invert each `matrix` (k, k, B). One that is not positive definite comes back as NaN."""
+def invert(matrix: Float[Array, "k k B"]) -> Float[Array, "k k B"]:
+    """A matrix that is not positive definite comes back as NaN."""
     if _across_members(matrix):
         return _sweep(matrix)
     return _each(lambda factor: matmul(factor.T, factor), matrix)
 
 
-def inverse_factor(matrix: Array) -> Array:
+def inverse_factor(matrix: Float[Array, "k k B"]) -> Float[Array, "k k B"]:
     """Return a triangular `F` such that `F' F` inverts `matrix`. To apply it twice loses half as many digits."""
     if not _across_members(matrix):
         return _each(lambda factor: factor, matrix)
@@ -41,13 +41,11 @@ def inverse_factor(matrix: Array) -> Array:
     return lower * xp.rsqrt(diagonal(work))[:, None]
 
 
-def log_determinant(matrix: Array) -> Array:
-    """Return the logarithm (B,) of each positive definite matrix's determinant."""
+def log_determinant(matrix: Float[Array, "k k B"]) -> Float[Array, " B"]:
     return -2 * xp.log(diagonal(inverse_factor(matrix))).sum(0)
 
 
-def diagonal(matrix: Array) -> Array:
-    """Return the diagonals (k, B) of a `matrix` (k, k, B)."""
+def diagonal(matrix: Float[Array, "k k B"]) -> Float[Array, "k B"]:
     k = len(matrix)
     return matrix.diagonal().T if xp.eager else matrix.reshape(k * k, -1)[:: k + 1]
 

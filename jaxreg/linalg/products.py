@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from jaxreg import backend
 from jaxreg.array_api import numpy_api
-from jaxreg.arrays import Array, namespace
+from jaxreg.arrays import Array, Float, Int, namespace
 
 MAX_UNROLLED = 32
 
@@ -59,8 +59,8 @@ def fold(name: Literal["add", "maximum"], values: Array) -> Array:
     return functools.reduce(getattr(jnp, name), lax.split(values, [1] * len(values)))
 
 
-def total(values: Array, axis: int) -> Array:
-    """Sum a matrix over its rows, to (B,). As a product, this keeps costly work out of XLA's slower reductions."""
+def total(values: Array, axis: int) -> Float[Array, " B"]:
+    """Sum a matrix over its rows. As a product, this keeps costly work out of XLA's slower reductions."""
     if namespace(values) is np:
         return np.add.reduce(values, axis)
     ones = jnp.ones(values.shape[axis], values.dtype)
@@ -68,8 +68,8 @@ def total(values: Array, axis: int) -> Array:
 
 
 @functools.lru_cache(maxsize=16)
-def generic_vector(k: int, dtype: DTypeLike) -> Array:
-    """Return a fixed (k, 1) that lies in no subspace that data are likely to single out."""
+def generic_vector(k: int, dtype: DTypeLike) -> Float[Array, "k 1"]:
+    """Return a fixed vector that lies in no subspace that data are likely to single out."""
     vector = np.random.default_rng(0).standard_normal((k, 1)).astype(dtype)
     vector.flags.writeable = False
     return vector
@@ -84,8 +84,8 @@ def inner(first: Array, second: Array, axis: int) -> Array:
     return (first * second).sum(axis)
 
 
-def apply(matrix: Array, vector: Array) -> Array:
-    """Multiply each member's `vector` (k, B) by the transpose of its `matrix` (k, k, B)."""
+def apply(matrix: Float[Array, "k k #B"], vector: Float[Array, "k B"]) -> Float[Array, "k B"]:
+    """Multiply each member's `vector` by the transpose of its `matrix`."""
     if matrix.shape[-1] == 1:
         return matmul(matrix[..., 0].T.astype(vector.dtype), vector)
     if namespace(matrix, vector) is np:
@@ -106,6 +106,6 @@ def dot(first: Array, second: Array) -> Array:
     return jnp.matmul(first, second, precision=_precision())
 
 
-def sum_by(codes: Array, values: Array, count: int) -> Array:
-    """Sum the rows of `values` that have each code, to (count, ...)."""
+def sum_by(codes: Int[Array, " n"], values: Float[Array, "n ..."], count: int) -> Float[Array, "count ..."]:
+    """Sum the rows of `values` that have each code."""
     return (jax.ops if namespace(codes, values) is jnp else numpy_api).segment_sum(values, codes, count)

@@ -9,17 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.arrays import Array, T, is_traced, namespace
+from jaxreg.arrays import Array, Float, T, is_traced, namespace
 from jaxreg.linalg.products import dot
 
 
 def held(values: T) -> T:
-    """`lax.stop_gradient`, which leaves NumPy arrays as they are."""
+    """Stop gradients, but leave NumPy arrays as they are."""
     return lax.stop_gradient(values) if is_traced(values) else values
 
 
-def kept_orthonormal(basis: Array, matrix: Array, weights: Array | None = None) -> Array:
-    """A `basis` (..., k, r) that makes the columns of `matrix` (..., n, k) orthonormal, and goes on doing so.
+def kept_orthonormal(
+    basis: Float[Array, "... k r"], matrix: Float[Array, "... n k"], weights: Array | None = None
+) -> Array:
+    """Give a `basis` the derivatives that keep the columns of `matrix @ basis` orthonormal.
 
     The basis comes from a factorisation that was `held`. Its columns of zeros stay so.
     """
@@ -29,8 +31,8 @@ def kept_orthonormal(basis: Array, matrix: Array, weights: Array | None = None) 
     return dot(basis, _correction(dot(columns.mT if weights is None else columns.mT * weights[..., None, :], columns)))
 
 
-def square_root(matrix: Array, floor: Array) -> Array:
-    """A matrix (..., r, r) whose product with its transpose is `matrix`, with no eigenvalue below `floor` (...)."""
+def square_root(matrix: Float[Array, "... r r"], floor: Float[Array, "..."]) -> Float[Array, "... r r"]:
+    """Return a matrix whose product with its transpose is `matrix`, with no eigenvalue below `floor`."""
     xp = namespace(matrix)
     fixed, floor = held((matrix, floor[..., None]))
     values, vectors = xp.linalg.eigh(fixed)
@@ -44,15 +46,15 @@ def square_root(matrix: Array, floor: Array) -> Array:
 
 
 def row_lengths(root: Array) -> Array:
-    """The lengths of a matrix's rows, found in units in which no square overflows."""
+    """Return the lengths of a matrix's rows, found in units in which no square overflows."""
     xp = namespace(root)
-    reach = abs(held(root)).max(-1)
+    reach = xp.abs(held(root)).max(-1)
     squares = xp.square(root / xp.where(reach > 0, reach, 1)[..., None]).sum(-1)
     return reach * xp.sqrt(xp.where(reach > 0, squares, 1))
 
 
-def positive_part(matrix: Array) -> Array:
-    """A symmetric `matrix` (..., r, r) with its negative eigenvalues put to 0. It has first derivatives only."""
+def positive_part(matrix: Float[Array, "... r r"]) -> Float[Array, "... r r"]:
+    """Put a symmetric matrix's negative eigenvalues to 0. The result has first derivatives only."""
     xp, fixed = namespace(matrix), held(matrix)
     finite = xp.isfinite(fixed).all((-2, -1), keepdims=True)
     values, vectors = xp.linalg.eigh(xp.where(finite, fixed, 0))
@@ -63,7 +65,7 @@ def positive_part(matrix: Array) -> Array:
 
 @jax.custom_jvp
 def _correction(gram: Array) -> Array:
-    """An inverse square root of `gram` (..., r, r), which is the identity here. Only its derivatives cost anything."""
+    """Return an inverse square root of `gram`, which is the identity here. Only its derivatives cost anything."""
     return jnp.broadcast_to(jnp.eye(gram.shape[-1], dtype=gram.dtype), gram.shape)
 
 
@@ -71,7 +73,7 @@ _correction.defjvps(lambda tangent, root, gram: -dot(root, dot(root.mT, dot(tang
 
 
 def root(values: Array) -> Array:
-    """With a finite gradient at 0."""
+    """Take a square root whose gradient is finite at 0."""
     xp = namespace(values)
     if xp is np:
         return np.sqrt(np.maximum(values, 0))

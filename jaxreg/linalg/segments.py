@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg import backend
-from jaxreg.arrays import Array, is_traced, namespace, rows_at
+from jaxreg.arrays import Array, Bool, Float, Int, is_traced, namespace, rows_at
 from jaxreg.linalg.products import dot, einsum, sum_by
 
 BLOCK_CELLS = 2**18
@@ -25,19 +25,19 @@ SIZES_PER_OCTAVE = 3
 class Padded(NamedTuple):
     """Some segments. Their rows are held as (segments, length, columns), with zeros after each one's last."""
 
-    slots: np.ndarray
-    rows: np.ndarray
-    present: np.ndarray
+    slots: Int[np.ndarray, " segments"]
+    rows: Int[np.ndarray, "segments length"]
+    present: Bool[np.ndarray, "segments length"]
     run: slice | None = None  # the rows, if they are consecutive and need no padding, and so no copy
 
-    def take(self, values: np.ndarray) -> np.ndarray:
+    def take(self, values: Array) -> Array:
         if self.run is not None:
             return values[self.run].reshape(*self.rows.shape, -1)
         taken = rows_at(values, self.rows)
         taken[~self.present] = 0
         return taken
 
-    def put(self, values: np.ndarray, taken: np.ndarray) -> None:
+    def put(self, values: np.ndarray, taken: Array) -> None:
         if self.run is None:
             values[self.rows[self.present]] = taken[self.present]
         else:
@@ -50,7 +50,7 @@ class Padded(NamedTuple):
         return rows @ matrices
 
     def total(self, values: Array) -> Array:
-        """Over a segment's rows and columns, in a shape that broadcasts against them. So is `largest`."""
+        """Sum over each segment's rows and columns, in a shape that broadcasts against them."""
         return values.sum((1, 2), keepdims=True)
 
     def largest(self, values: Array) -> Array:
@@ -60,7 +60,7 @@ class Padded(NamedTuple):
 class Scattered(NamedTuple):
     """All the segments, with their rows held as (rows, columns). The methods are those of `Padded`."""
 
-    slots: Array  # of each row
+    slots: Int[Array, " rows"]  # of each row
     size: int
 
     def gram(self, left: Array, right: Array) -> Array:
@@ -81,14 +81,14 @@ Part = Padded | Scattered
 
 @dataclasses.dataclass(frozen=True)
 class Segments:
-    """`codes` (..., n) are below `count`. Each member of the leading axes has its own segments, some perhaps empty."""
+    """A code below `count` for each row. Each member of the leading axes has its own segments, some perhaps empty."""
 
-    codes: Array
+    codes: Int[Array, "... n"]
     count: int
 
     @classmethod
     def of(cls, *labels: Array) -> "Segments":
-        """A segment for each distinct combination of the integer `labels` (..., n)."""
+        """Make a segment for each distinct combination of the labels."""
         xp = namespace(*labels)
         order = xp.lexsort(labels, axis=-1)
         ordered = xp.stack([xp.take_along_axis(each, order, -1) for each in labels])
@@ -97,23 +97,22 @@ class Segments:
         return cls(codes.astype(np.int32), codes.shape[-1] if is_traced(codes) else int(codes.max()) + 1)
 
     def broadcast_to(self, shape: tuple[int, ...]) -> "Segments":
-        """For each member of this shape, if they share these segments."""
+        """Repeat these segments for each member of this shape."""
         shape = np.broadcast_shapes(shape, self.codes.shape)
         if shape == self.codes.shape:
             return self
         return Segments(namespace(self.codes).broadcast_to(self.codes, shape), self.count)
 
-    def sums(self, values: Array) -> Array:
-        """From (..., n, p) to (..., count, p)."""
+    def sums(self, values: Float[Array, "... n p"]) -> Float[Array, "... count p"]:
         flat = self._flat(values)
-        if namespace(self.codes, values) is np:
-            sums = np.stack([np.bincount(self._slots, own, self._size) for own in flat.T], -1).astype(flat.dtype)
-        else:
+        if namespace(self.codes, values) is jnp:
             sums = sum_by(self._slots, flat, self._size)
+        else:
+            sums = np.stack([np.bincount(self._slots, own, self._size) for own in flat.T], -1).astype(flat.dtype)
         return sums.reshape(*self.codes.shape[:-1], self.count, -1)
 
-    def grams(self, left: Array, right: Array) -> Array:
-        """Each segment's `left.T @ right`: from (..., n, p) and (..., n, q) to (..., count, p, q)."""
+    def grams(self, left: Float[Array, "... n p"], right: Float[Array, "... n q"]) -> Float[Array, "... count p q"]:
+        """Return each segment's `left.T @ right`."""
         left, right = self._flat(left), self._flat(right)
         if namespace(self.codes, left, right) is jnp:
             grams = Scattered(self._slots, self._size).gram(left, right)
@@ -124,7 +123,7 @@ class Segments:
         return grams.reshape(*self.codes.shape[:-1], self.count, *grams.shape[1:])
 
     def transform(self, function: Callable[..., Array], *arrays: Array) -> Array:
-        """New rows in the shape of the first of the `arrays` (..., n, p), by `function(part, *their rows)`."""
+        """Make new rows in the shape of the first of the `arrays` (..., n, p), by `function(part, *their rows)`."""
         flat = [self._flat(each) for each in arrays]
         if namespace(self.codes, *arrays) is jnp:
             result = function(Scattered(self._slots, self._size), *flat)
@@ -145,7 +144,7 @@ class Segments:
 
     @functools.cached_property
     def order(self) -> np.ndarray:
-        """That sorts the rows by member and segment. NumPy sorts 16-bit keys by radix, which is far faster."""
+        """This sorts the rows by member and segment. NumPy sorts 16-bit keys by radix, which is far faster."""
         low = np.argsort(self._slots.astype(np.uint16), kind="stable")
         return (
             low if self._size <= 2**16 else low[np.argsort((self._slots[low] >> 16).astype(np.uint16), kind="stable")]
@@ -176,7 +175,7 @@ class Segments:
 
 
 def each_matrix(function: Callable[..., Array], *stacks: Array) -> Array:
-    """A factorisation of stacked matrices. A CPU's LAPACK is handed no batch by JAX, on which 0.10 can deadlock."""
+    """Factorise stacked matrices. JAX hands a CPU's LAPACK no batch, on which 0.10 can deadlock."""
     if namespace(*stacks) is np or backend.current().accelerated:
         return function(*stacks)
     lead = stacks[0].shape[:-2]
@@ -185,7 +184,7 @@ def each_matrix(function: Callable[..., Array], *stacks: Array) -> Array:
 
 
 def in_pieces(function: Callable[[Array], Array], items: Array, cells: int) -> Array:
-    """`function`, which keeps the leading axis and works on so many `cells` for each item, a few items at a time."""
+    """Apply a `function` that keeps the leading axis, and needs so many `cells` an item, a few items at a time."""
     step = max(16 * BLOCK_CELLS // cells, 1)
     if step >= len(items):
         return function(items)
@@ -195,5 +194,4 @@ def in_pieces(function: Callable[[Array], Array], items: Array, cells: int) -> A
 
 
 def squares(rows: Array) -> Array:
-    """The sum of the rows' outer products."""
     return dot(rows.mT, rows)

@@ -14,26 +14,25 @@ LARGE_MEAN = 64.0
 
 
 def uniform(key: Array, like: Array) -> Array:
-    """Strictly between 0 and 1, in the shape and dtype of `like`."""
+    """Draw numbers strictly between 0 and 1, in the shape and dtype of `like`."""
     return open_uniform(jax.random.bits(key, like.shape, jnp.uint32)).astype(like.dtype)
 
 
 def open_uniform(bits: Array) -> Array:
-    """Strictly between 0 and 1."""
     return ((bits >> 9).astype(np.float32) + 0.5) / 2**23
 
 
 def normal(key: Array, like: Array) -> Array:
-    """Standard, in the shape and dtype of `like`."""
+    """Draw standard normal numbers, in the shape and dtype of `like`."""
     return jax.random.normal(key, like.shape, jnp.float32).astype(like.dtype)
 
 
 def gamma(key: Array, shape: Array) -> Array:
-    """Of scale 1, by Marsaglia and Tsang's method (2000)."""
+    """Draw gamma numbers of scale 1, by Marsaglia and Tsang's method (2000)."""
     level = jnp.where(shape < 1, shape + 1, shape) - 1 / 3
     fixed = lax.stop_gradient(level)
 
-    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
         key, kept, pending = state
         key, first, second = jax.random.split(key, 3)
         z = normal(first, fixed)
@@ -42,18 +41,19 @@ def gamma(key: Array, shape: Array) -> Array:
         return key, jnp.where(pending, z, kept), pending & ~(jnp.log(uniform(second, fixed)) < log_ratio)
 
     key, other = jax.random.split(key)
-    _, z, _ = lax.while_loop(lambda state: state[2].any(), attempt, (key, 0 * fixed, (fixed > 0) & (fixed < jnp.inf)))
+    state: tuple[Array, ...] = (key, 0 * fixed, (fixed > 0) & (fixed < jnp.inf))
+    _, z, _ = lax.while_loop(lambda state: state[2].any(), attempt, state)
     shrink = jnp.where(shape < 1, uniform(other, fixed) ** (1 / shape), 1)
     return jnp.maximum(level * (1 + z * lax.rsqrt(9 * level)) ** 3 * shrink, jnp.finfo(level.dtype).tiny ** 0.5)
 
 
 def poisson(key: Array, mean: Array) -> Array:
-    """Counts, as floats."""
+    """Draw counts with this `mean`, as floats."""
     return poisson_quantile(uniform(key, mean), lax.stop_gradient(mean))
 
 
 def poisson_quantile(level: Array, mean: Array) -> Array:
-    """By summing the probabilities or, for a large mean, by Giles' expansion (2016), which is within 1e-6 of them."""
+    """Sum the probabilities or, for a large mean, use Giles' expansion (2016), which is within 1e-6 of them."""
     small = jnp.where(mean < LARGE_MEAN, mean, 0)
 
     def add_terms(state: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.arrays import Array, namespace
+from jaxreg.arrays import Array, Bool, Float, namespace
 from jaxreg.models.fingerprints import fingerprint
 from jaxreg.models.quoting import split_sides
 
@@ -32,15 +32,14 @@ class Polynomial:
         return math.comb(n_columns + self.degree, self.degree) - 1
 
     def names(self, columns: Sequence[str]) -> tuple[str, ...]:
-        """Such as `age^2 income`."""
+        """Name the features after the `columns`, as in `age^2 income`."""
         terms = (collections.Counter(term) for term in self._terms(len(columns)))
         return tuple(
             " ".join(columns[column] + (f"^{power}" if power > 1 else "") for column, power in term.items())
             for term in terms
         )
 
-    def expand(self, X: Array) -> Array:
-        """From (..., n, columns) to (..., n, features)."""
+    def expand(self, X: Float[Array, "... n p"]) -> Float[Array, "... n features"]:
         xp, n_columns = namespace(X), X.shape[-1]
         # Short terms are filled up with a column of ones, so that every term has `degree` factors.
         filled = [term + (n_columns,) * (self.degree - len(term)) for term in self._terms(n_columns)]
@@ -50,8 +49,8 @@ class Polynomial:
             features = features * with_ones[..., factors]
         return features
 
-    def origin(self, X: Array, counted: Array) -> Array:
-        """Where to measure each column of X (..., n, columns) from, given a mask (..., n) of the rows that count.
+    def origin(self, X: Float[Array, "... n p"], counted: Bool[Array, "... n"]) -> Float[Array, "... p"]:
+        """Choose where to measure each column of `X` from, given the rows that are `counted`.
 
         That is the middle of a column so far from 0, like a year, that its powers would be collinear; otherwise 0.
         It goes by the inner deciles, which a stray value does not move.
@@ -66,8 +65,8 @@ class Polynomial:
         far = (xp.maximum(-low, high) > limit * (high - low) / 2) & (high > low) & ((low > 0) | (high < 0))
         return xp.where(far, (low + high) / 2, 0)
 
-    def shift(self, params: Array, origin: Array) -> Array:
-        """From the coefficients (..., 1 + features) of a polynomial in `x - origin` to those of the same one in x."""
+    def shift(self, params: Float[Array, "... k"], origin: Float[Array, "... p"]) -> Float[Array, "... k"]:
+        """Convert the `params` of a polynomial in `x - origin` to those of the same one in x."""
         xp, n_columns = namespace(params, origin), origin.shape[-1]
         terms = [(), *self._terms(n_columns)]
         place = {term: index for index, term in enumerate(terms)}

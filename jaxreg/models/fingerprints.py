@@ -9,7 +9,7 @@ import numpy as np
 
 
 def fingerprint(value: Any) -> Any:
-    """Nested tuples that are equal if two values have the same content. Functions are compared by identity."""
+    """Return nested tuples that are equal for values of the same content. Functions are compared by identity."""
     if isinstance(value, str | int | None):
         return value
     if isinstance(value, float):

@@ -14,10 +14,9 @@ Function = Callable[[Array], Array]
 class Link(NamedTuple):
     eta: Function
     mean: Function
-    """Takes NumPy arrays too, so that predicting compiles nothing."""
+    """This takes NumPy arrays too, so that predicting compiles nothing."""
     log_mean: Function
-    log_complement: Function
-    """`log(1 - mean)`."""
+    log_complement: Function  # log(1 - mean)
     asymptotes: tuple[float, float] = (-math.inf, math.inf)
     """The means that `eta` nears as it runs down and up without end. Responses out there can separate."""
 

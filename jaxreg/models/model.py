@@ -69,7 +69,7 @@ class Model:
 
     @property
     def polynomial(self) -> Polynomial | None:
-        """The features that are computed inside a fit. A formula's are computed before it."""
+        """These features are computed inside a fit. A formula's are computed before it."""
         return self.features if isinstance(self.features, Polynomial) else None
 
     def _conflict(self) -> str | None:

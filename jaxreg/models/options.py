@@ -5,8 +5,8 @@ import math
 from numbers import Integral
 from typing import TYPE_CHECKING
 
-from jaxreg.arrays import Array, pytree, static
-from jaxreg.models.numbers import Rule, check_number
+from jaxreg.arrays import pytree, static
+from jaxreg.models.numbers import Number, Rule, check_number
 
 if TYPE_CHECKING:
     import optax
@@ -26,8 +26,8 @@ class Solver:
     """
 
     _: dataclasses.KW_ONLY
-    tol: Array | None = None
-    max_steps: Array = 200
+    tol: Number | None = None
+    max_steps: Number = 200
 
     def __post_init__(self) -> None:
         if self.tol is not None:
@@ -63,7 +63,7 @@ class Optax(Solver):
     optimizer: "optax.GradientTransformation" = static()
     _: dataclasses.KW_ONLY
     batch_size: int | None = static(default=None)
-    max_steps: Array = 10_000
+    max_steps: Number = 10_000
 
     def __post_init__(self) -> None:
         import optax  # slow to import

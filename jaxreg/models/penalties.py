@@ -8,13 +8,13 @@ import numpy as np
 
 from jaxreg.arrays import Array, pytree, static
 from jaxreg.models.named import Named, as_named
-from jaxreg.models.numbers import NON_NEGATIVE_NUMBER, Rule, check_number
+from jaxreg.models.numbers import NON_NEGATIVE_NUMBER, Number, Rule, check_number
 
 
 class Penalty(abc.ABC):
     """`sum(factor * (l1 * |b| + l2 * b**2 / 2))`. A number such as `alpha` may be (B,) in `fit_many`."""
 
-    alpha: Array
+    alpha: Number
     factor: Array | None
     """One multiplier for each column, in order or by name in a dict or a pandas series. 0 leaves it unpenalised."""
 
@@ -25,18 +25,18 @@ class Penalty(abc.ABC):
             check_number(self, "factor", NON_NEGATIVE_NUMBER)
 
     @abc.abstractmethod
-    def strengths(self) -> tuple[Array | None, Array | None]:
-        """`l1` and `l2`, with None for a term that is absent."""
+    def strengths(self) -> tuple[Number | None, Number | None]:
+        """Return `l1` and `l2`, with None for a term that is absent."""
 
 
 @pytree
 class L1(Penalty):
     """The lasso, `alpha * |b|_1`, which sets coefficients to exactly zero."""
 
-    alpha: Array
+    alpha: Number
     factor: Array | None = dataclasses.field(default=None, kw_only=True)
 
-    def strengths(self) -> tuple[Array, None]:
+    def strengths(self) -> tuple[Number, None]:
         return self.alpha, None
 
 
@@ -44,10 +44,10 @@ class L1(Penalty):
 class L2(Penalty):
     """Ridge, `alpha / 2 * |b|_2**2`."""
 
-    alpha: Array
+    alpha: Number
     factor: Array | None = dataclasses.field(default=None, kw_only=True)
 
-    def strengths(self) -> tuple[None, Array]:
+    def strengths(self) -> tuple[None, Number]:
         return None, self.alpha
 
 
@@ -55,15 +55,15 @@ class L2(Penalty):
 class ElasticNet(Penalty):
     """`alpha * (l1_ratio * |b|_1 + (1 - l1_ratio) / 2 * |b|_2**2)`."""
 
-    alpha: Array
-    l1_ratio: Array = 0.5
+    alpha: Number
+    l1_ratio: Number = 0.5
     factor: Array | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         Penalty.__post_init__(self)
         check_number(self, "l1_ratio", Rule("between 0 and 1", lambda ratio: (ratio >= 0) & (ratio <= 1)))
 
-    def strengths(self) -> tuple[Array, Array]:
+    def strengths(self) -> tuple[Number, Number]:
         return self.alpha * self.l1_ratio, self.alpha * (1 - self.l1_ratio)
 
 
@@ -75,7 +75,7 @@ class GroupLasso(Penalty):
         groups: A label for each column, such as `[0, 0, 1, 1, 1]`; or by name, in a dict or a pandas series.
     """
 
-    alpha: Array
+    alpha: Number
     groups: Any = static()
     factor: Array | None = dataclasses.field(default=None, kw_only=True)
 
@@ -88,7 +88,7 @@ class GroupLasso(Penalty):
         groups = tuple(labels.tolist())
         object.__setattr__(self, "groups", Named(groups, given.names) if isinstance(given, Named) else groups)
 
-    def strengths(self) -> tuple[Array, None]:
+    def strengths(self) -> tuple[Number, None]:
         return self.alpha, None
 
 

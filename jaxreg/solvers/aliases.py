@@ -1,6 +1,6 @@
 """Exactly collinear columns in a shared design, such as a full set of dummies beside the intercept.
 
-Left in, they would send every member down the careful path. Instead the quick path fits without the redundant
+Left in, they would send every member to the fallback. Instead the batched route fits without the redundant
 columns, and then moves each member to its own solution of least norm.
 """
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, Bool, Float
 from jaxreg.design import SharedDesign
 from jaxreg.linalg.inverse import invert
 from jaxreg.linalg.products import apply
@@ -17,29 +17,29 @@ from jaxreg.solvers.problem import Problem
 
 
 class Aliases(NamedTuple):
-    basis: Array  # (k, d): null directions in standard coefficients, each 1 in one dropped column and 0 in the others
-    dropped: Array  # (k, 1), a mask
-    null_vector: Array  # (k, 1), in the user's units
+    basis: Float[Array, "k d"]  # standard null directions, each 1 in one dropped column and 0 in the others
+    dropped: Bool[Array, "k 1"]
+    null_vector: Float[Array, "k 1"]  # in the user's units
 
-    def without_dropped(self) -> Array:
-        """The map (k, k) from standard coefficients to those that fit alike and are 0 in the dropped columns."""
+    def without_dropped(self) -> Float[Array, "k k"]:
+        """Map standard coefficients to those that fit alike and are 0 in the dropped columns."""
         identity = np.eye(len(self.basis))
         return identity - self.basis @ identity[self.dropped[:, 0]]
 
-    def shortest(self, standard: Array, unit: Array) -> Array:
-        """The equivalent of `standard` (k, B) that makes `unit * standard` shortest."""
+    def shortest(self, standard: Float[Array, "k B"], unit: Array) -> Float[Array, "k B"]:
+        """Return the equivalent of `standard` that makes `unit * standard` shortest."""
         directions = SharedDesign.for_many(self.basis, pairs=True)
         weights = unit * unit
         inverse = invert(directions.gram(weights))
         return standard - directions.matvec(apply(inverse, directions.rmatvec(weights * standard)))
 
 
-def find_aliases(problem: Problem, share: np.ndarray) -> Aliases | None:
-    """The aliases among the rows of positive `share` (n, 1). For NumPy data only, as their number sets a shape."""
+def find_aliases(problem: Problem, norm_weights: Float[np.ndarray, "n 1"]) -> Aliases | None:
+    """Find the aliases among the rows of positive weight. The data must be NumPy's, as their number sets a shape."""
     from scipy import linalg  # slow to import, and seldom needed
 
-    design = np.where(share > 0, problem.design()[0].T, 0)
-    space = NullSpace.of(design, share, np.full((design.shape[1], 1), True), problem.intercept)
+    design = np.where(norm_weights > 0, problem.design()[0].T, 0)
+    space = NullSpace.of(design, norm_weights, np.full((design.shape[1], 1), True), problem.intercept)
     row_space, constant, null_vector = space.whitening.row_space, space.scaling.constant, space.generic_direction()
     # Constant columns are dropped in any case.
     basis = linalg.null_space(np.vstack([row_space.T, np.diag(constant[:, 0])]), rcond=1e-3)

@@ -13,7 +13,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import solve_triangular
 
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, Float
 from jaxreg.design.scaling import Scaling
 from jaxreg.linalg.products import matmul
 from jaxreg.solvers import exponents
@@ -22,20 +22,20 @@ from jaxreg.solvers.problem import Problem
 
 
 class Point(NamedTuple):
-    """A tile's fits. Each array leads with its members, or with 1 if they share it."""
+    """A tile's fits, in standard columns and coefficients."""
 
-    columns: Array  # (B, k, n), standard
-    share: Array  # (B, n)
-    standard: Array  # (B, classes * k)
+    columns: Float[Array, "#B k n"]  # standard
+    norm_weights: Float[Array, "#B n"]
+    standard: Float[Array, "B classes*k"]
 
 
 def may_move(problem: Problem) -> bool:
-    """Whether to compile `null_move`. A penalty on every column makes a fit unique, unless a ridge term is 0."""
-    return problem.spares or (problem.l1 is None and problem.n_columns > problem.n_rows)
+    """Tell whether to compile `null_move`. A penalty on every column makes a fit unique, unless a ridge term is 0."""
+    return problem.has_unpenalised or (problem.l1 is None and problem.n_columns > problem.n_rows)
 
 
 def null_move(at: Point, moved: Point, free: Array, scaling: Scaling, *, standardize: bool) -> Array:
-    """A function of `moved` whose derivative at `at` is that move, in standard coefficients (B, classes * k).
+    """Return a function of `moved` whose derivative at `at` is that move, in standard coefficients (B, classes * k).
 
     `free` (B, k) marks the columns that may take part, and has none for a fit that is unique. The rank is held fixed,
     so the derivative is the one along changes that preserve it.
@@ -54,29 +54,29 @@ def null_move(at: Point, moved: Point, free: Array, scaling: Scaling, *, standar
 
 
 def _move(at: Point, moved: Point, free: Array, scaling: Scaling, *, standardize: bool) -> Array:
-    k, free, scale, share = len(free), free[:, None], scaling.scale[:, None], at.share[:, None]
+    k, free, scale, norm_weights = len(free), free[:, None], scaling.scale[:, None], at.norm_weights[:, None]
     standard, moved_standard = (point.standard.reshape(-1, k).T for point in (at, moved))
-    mean = matmul(at.columns, share)
+    mean = matmul(at.columns, norm_weights)
     centred = at.columns - mean
     columns = jnp.where(free, centred if scaling.intercept else at.columns, 0)
 
     # The norm is that of `unit * standard`, as in `NullSpace.shortest`. Its gradient is written linear in `moved`.
     if standardize:
-        squares, least = jnp.square(centred), float(jnp.finfo(share.dtype).eps) ** (2 * exponents.MIN_SPREAD)
-        variance = matmul(squares, share)
-        unit = jnp.sqrt(jnp.maximum(variance, least))
-        growth = matmul(squares, moved.share[:, None]) + 2 * matmul(centred * moved.columns, share)
+        squares, least = jnp.square(centred), float(jnp.finfo(norm_weights.dtype).eps) ** (2 * exponents.MIN_SPREAD)
+        variance = matmul(squares, norm_weights)
+        unit: Array = jnp.sqrt(jnp.maximum(variance, least))
+        growth = matmul(squares, moved.norm_weights[:, None]) + 2 * matmul(centred * moved.columns, norm_weights)
         gradient = unit * unit * moved_standard + jnp.where(variance > least, growth, 0) * standard
     else:
         unit = 1 / scale
         gradient = unit * unit * moved_standard
 
     # Fixed combinations of the rows span the row space for all nearby data, so no SVD is differentiated.
-    root = jnp.sqrt(lax.stop_gradient(share))
+    root = jnp.sqrt(lax.stop_gradient(norm_weights))
     matrix = lax.stop_gradient(columns).T * root
     singular, directions, kept = factorise(matrix, jnp.abs(scaling.centre[:, None]) / scale)
     combinations = root * matmul(matrix, (directions / singular).T)
-    spanning = jnp.vstack([matmul(columns, combinations) / unit, jnp.diag(~kept).astype(share.dtype)])
+    spanning = jnp.vstack([matmul(columns, combinations) / unit, jnp.diag(~kept).astype(norm_weights.dtype)])
     basis, triangle = jnp.linalg.qr(spanning)
     basis = basis[:k]
     multipliers = matmul(combinations, solve_triangular(triangle, matmul(basis.T, unit * standard)))
@@ -88,8 +88,8 @@ def _move(at: Point, moved: Point, free: Array, scaling: Scaling, *, standardize
 
 @custom_vmap
 def _anywhere(mask: Array) -> Array:
-    """Whether any is true, over a caller's `vmap` too, under which a conditional would otherwise run both branches."""
-    return mask.any()
+    """Reduce over a caller's `vmap` too, under which a conditional would otherwise run both branches."""
+    return jnp.any(mask)
 
 
 _anywhere.def_vmap(lambda size, mapped, mask: (_anywhere(mask), False))

@@ -2,27 +2,30 @@
 
 import numpy as np
 
-from jaxreg.arrays import Array, namespace
-from jaxreg.design.scaling import standardise
-from jaxreg.linalg.roots import root
+from jaxreg.arrays import Array, Float, namespace
 from jaxreg.solvers import exponents
-from jaxreg.solvers.objective.penalised import standard_penalties
 from jaxreg.solvers.problem import Problem
 
 
-def leverages(problem: Problem) -> Array:
-    """The diagonal (n,) of the hat matrix of one problem, whose `start` is its solution.
+def leverages(problem: Problem) -> Float[Array, " n"]:
+    """Return the diagonal of the hat matrix of one problem, whose `start` is its solution.
 
     A ridge term counts, and a column that a lasso has removed does not.
     """
     xp, k = namespace(problem.start), problem.n_columns
-    share = (problem.weights / problem.weights.sum()).astype(problem.dtype).T
-    features = problem.replace(X=xp.where(share[None] > 0, problem.X, 0).astype(problem.dtype)).expanded()
-    columns, scaling = standardise(features, share.T, problem.intercept)
-    _, l2 = standard_penalties(problem, scaling, scaling.spread)
+    weights = (problem.weights / problem.weights.sum()).astype(problem.dtype).T
+    rows = problem.replace(X=xp.where(weights[None] > 0, problem.X, 0).astype(problem.dtype)).design()[0].T
+    centred = rows - rows[xp.argmax(weights)][None]
+    centred = centred - (weights * centred).sum(0, keepdims=True)
+    if problem.intercept:
+        rows = xp.concatenate([rows[:, :1], centred[:, 1:]], axis=1)
+    variance, square = ((weights * xp.square(each)).sum(0, keepdims=True) for each in (centred, rows))
+
     # A trace of a ridge term on every column leaves no direction undetermined.
-    ridge = float(np.finfo(problem.dtype).eps) ** exponents.LEVERAGE_RIDGE + (0 if l2 is None else l2[:k].T)
-    rows = columns[0].T * (root(share) / ridge**0.5)
+    ridge = float(np.finfo(problem.dtype).eps) ** exponents.LEVERAGE_RIDGE * xp.where(square > 0, square, 1)
+    if problem.l2 is not None:
+        ridge = ridge + problem.l2[:, :k] * (variance if problem.standardize else 1)
+    rows = rows * xp.sqrt(xp.where(weights > 0, weights, 1) / ridge) * (weights > 0).astype(weights.dtype)
     if problem.l1 is not None:
         rows = xp.where((problem.l1[:, :k] > 0) & (problem.start[:, :k] == 0), 0, rows)
     tall = len(rows) >= k

@@ -16,7 +16,7 @@ MAX_PAIR_CELLS = 2**20
 
 
 def orthonormal(columns: Array, weights: Array, magnitude: Array, max_rank: int | None = None) -> tuple[Array, Array]:
-    """The matrix (k, r) that makes standard `columns` orthonormal under these weights, and its columns that are not 0.
+    """Return the matrix (k, r) that makes weighted standard `columns` orthonormal, and which of its own are not 0.
 
     It is square, unless the rows are fewer than the columns. Tiles of unlike lengths agree on r by giving `max_rank`.
     """
@@ -24,15 +24,16 @@ def orthonormal(columns: Array, weights: Array, magnitude: Array, max_rank: int 
     width = min(k, max_rank or n)
     if namespace(columns) is not np or min(n, width) < k:
         return _by_svd(columns, weights, magnitude, width)
-    basis, kept, sound = by_gram(columns, weights)
-    if not sound.all():
-        parts = [np.broadcast_to(own, sound.shape + own.shape[sound.ndim :]) for own in (columns, weights, magnitude)]
-        basis[~sound], kept[~sound] = _by_svd(parts[0][~sound], parts[1][~sound], parts[2][~sound], width)
+    basis, kept, reliable = by_gram(columns, weights)
+    if not reliable.all():
+        shape, left = reliable.shape, ~reliable
+        own = [np.broadcast_to(part, shape + part.shape[len(shape) :])[left] for part in (columns, weights, magnitude)]
+        basis[left], kept[left] = _by_svd(own[0], own[1], own[2], width)
     return basis, kept
 
 
-def by_gram(columns: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A far quicker basis, its columns that are not 0, and whether it has every digit that matters."""
+def by_gram(columns: Array, weights: Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Find that basis far sooner, by Cholesky. Also tell whether it has every digit that matters."""
     *_, n, k = columns.shape
     if columns.ndim == 3 and len(columns) == 1 and len(weights) > k and n * k * k <= MAX_PAIR_CELLS:
         gram = (weights @ (columns[0, :, :, None] * columns[0, :, None]).reshape(n, -1)).reshape(-1, k, k)
@@ -56,19 +57,20 @@ def _inverse_root(gram: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(inverse_factor(members_last).T).reshape(gram.shape)
 
 
-def least_squares(sample: WeightedDesign) -> tuple[Solution, np.ndarray, np.ndarray]:
-    """With its linear predictor and its basis. Whatever is out of the ordinary is `NOT_CONVERGED`."""
-    basis, kept, sound = by_gram(sample.columns, sample.weights)
+def least_squares(sample: WeightedDesign) -> tuple[Solution, Array, np.ndarray]:
+    """Return the fit, its linear predictor and its basis. Whatever is out of the ordinary is `NOT_CONVERGED`."""
+    basis, kept, reliable = by_gram(sample.columns, sample.weights)
     y, total = sample.y - sample.offset, sample.weights.sum(-1)
     level = np.vecdot(sample.weights, y) / total * sample.scaling.intercept
-    coef = basis @ (_times(sample.weights * (y - level[..., None]), sample.columns)[..., None, :] @ basis).mT
+    coef = basis @ (_matvec(sample.weights * (y - level[..., None]), sample.columns)[..., None, :] @ basis).mT
     coef[..., 0, 0] += level
-    fitted = _times(coef[..., 0], sample.columns.mT)
+    fitted = _matvec(coef[..., 0], sample.columns.mT)
     objective = np.atleast_1d(np.vecdot(np.square(y - fitted), sample.weights) / (2 * total))
     shape, coef = coef.shape, sample.to_user(coef).reshape(len(objective), -1)
-    sound = sound & np.isfinite(objective + coef.sum(1)) & (sample.weights.min(-1) >= 0)
-    status = np.where(sound, Status.OK.value, Status.NOT_CONVERGED.value).astype(np.int32)
-    null_vector = zeros = np.zeros_like(coef)
+    reliable = reliable & np.isfinite(objective + coef.sum(1)) & (sample.weights.min(-1) >= 0)
+    status = np.where(reliable, Status.OK.value, Status.NOT_CONVERGED.value).astype(np.int32)
+    zeros = np.zeros_like(coef)
+    null_vector: Array = zeros
     if not kept.all():
         generic = np.where(np.broadcast_to(kept[..., None], shape), 0, generic_vector(coef.shape[1], float))
         null_vector = sample.to_user(generic).reshape(coef.shape)
@@ -76,8 +78,8 @@ def least_squares(sample: WeightedDesign) -> tuple[Solution, np.ndarray, np.ndar
     return solution, fitted + sample.offset, basis
 
 
-def _times(vectors: np.ndarray, matrices: np.ndarray) -> np.ndarray:
-    """Each member's vector times its matrix; in one product, if they share that."""
+def _matvec(vectors: Array, matrices: Array) -> Array:
+    """Multiply each member's vector by its matrix, in one product if they share that."""
     shared = matrices.ndim == 3 and len(matrices) == 1
     return vectors @ matrices[0] if shared else (vectors[..., None, :] @ matrices)[..., 0, :]
 

@@ -22,5 +22,5 @@ def default_tol(dtype: DTypeLike, *, batch: bool) -> float:
 
 
 def is_resolved(amplification: Array | float, condition: Array) -> Array:
-    """Whether rounding leaves the coefficients meaningful, given the conditioning of the basis and of the Hessian."""
+    """Tell whether rounding leaves the coefficients meaningful, given the basis's and the Hessian's conditioning."""
     return 2 * xp.finfo(condition.dtype).eps * amplification * condition**0.5 <= WORST_ERROR

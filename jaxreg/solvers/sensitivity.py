@@ -1,4 +1,4 @@
-"""The condition that holds at a tile's optimum, as a function that JAX can differentiate in every number."""
+"""The KKT conditions at a tile's optimum, as a function that JAX can differentiate in every number."""
 
 from collections.abc import Callable
 from typing import ClassVar
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreg.arrays import Array, pytree
+from jaxreg.arrays import Array, Float, pytree
 from jaxreg.design import OwnDesigns, SharedDesign
 from jaxreg.linalg.inverse import diagonal, identity_like, invert
 from jaxreg.linalg.products import apply
@@ -35,10 +35,10 @@ class Optimum:
         self.objective = Traceable(problem, coef, nuisance, ok)
         self.scaling, self.springs = self.objective.scaling, None
         problem, fixed_coef, fixed_nuisance = lax.stop_gradient((problem, coef, nuisance))
-        rows = self.objective.rows(problem, fixed_nuisance)
-        if rows.family.box:
-            ridge = self.objective.strengths(problem, rows).l2
-            self.springs = _springs(rows, self.scaling.from_user(fixed_coef), ridge)
+        datafit = self.objective.datafit(problem, fixed_nuisance)
+        if datafit.family.box:
+            ridge = self.objective.strengths(problem, datafit).l2
+            self.springs = _springs(datafit, self.scaling.from_user(fixed_coef), ridge)
 
         self.at_bounds = [fixed_coef == bound.T for bound in problem.bounds or ()]
         ridged = problem.l2 is not None and not problem.standardize and problem.l2.T > 0
@@ -54,43 +54,44 @@ class Optimum:
         self.deficient = (solution.null_vector != 0).any(1)
         free = unpenalised(problem, *(None if part is None else part.T for part in (problem.l1, problem.l2)))
         free &= self.deficient[None] & self.moving[: self.k] & ~intercepts(problem)
-        self.free = free.reshape(-1, problem.n_columns, len(ok)).all(0).T
+        self.free = jnp.all(free.reshape(-1, problem.n_columns, len(ok)), 0).T
 
     def condition(self, problem: Problem, unknowns: Array) -> Array:
-        """Zero at the optimum. Its Jacobian in the moving unknowns is symmetric."""
-        rows, standard, strengths = self._at(problem, unknowns)
-        gradient = rows.gradient(standard) + strengths.gradient(standard)
+        """Return the KKT residual, which is zero at the optimum. Its Jacobian in the moving unknowns is symmetric."""
+        datafit, standard, strengths = self._at(problem, unknowns)
+        gradient = datafit.gradient(standard) + strengths.gradient(standard)
         if len(unknowns) > self.k:
-            gradient = jnp.vstack([gradient, rows.nuisance_gradient(standard)[None]])
+            gradient = jnp.vstack([gradient, datafit.nuisance_gradient(standard)[None]])
         return jnp.where(self.moving, gradient, 0)
 
     def results(self, problem: Problem, unknowns: Array) -> tuple[Array, Array, Array | None]:
-        """The user's coefficients, the objective and the nuisance, as in a `Solution`, for their derivatives here.
+        """Return the user's coefficients, the objective and the nuisance of a `Solution`, for their derivatives.
 
         Those are zero for a failed member.
         """
-        rows, standard, strengths = self._at(problem, unknowns)
-        value = jnp.where(self.ok, rows.value(standard) + strengths.penalty(standard), 0)
+        datafit, standard, strengths = self._at(problem, unknowns)
+        value = jnp.where(self.ok, datafit.value(standard) + strengths.penalty(standard), 0)
         if self.shortest:
-            points = _point(self.objective.rows(self.problem, None), self.unknowns[: self.k]), _point(rows, standard)
-            standard += null_move(*points, self.free, self.scaling, standardize=problem.standardize).T
-        coef = jnp.where(self.ok[None], rows.normalised(self.scaling.to_user(standard)), 0)
+            at = _point(self.objective.datafit(self.problem, None), self.unknowns[: self.k])
+            moved = _point(datafit, standard)
+            standard += null_move(at, moved, self.free, self.scaling, standardize=problem.standardize).T
+        coef = jnp.where(self.ok[None], datafit.normalised(self.scaling.to_user(standard)), 0)
         return coef.T, value, unknowns[self.k] if len(unknowns) > self.k else None
 
     def preconditioner(self, problem: Problem) -> tuple[Callable[[Array], Array], Callable[[Array], Array]]:
-        """A rough inverse of the Jacobian; and what to add to it, as it is singular where nothing pushes."""
+        """Return an approximate inverse of the Jacobian, and a term to add to it where it is singular."""
         problem, unknowns = lax.stop_gradient((problem, self.unknowns))
-        rows, standard, strengths = self._at(problem, unknowns)
-        eps = jnp.finfo(standard.dtype).eps
-        k = self.k
-        clipped = jnp.full(1, True) if rows.family.indefinite else None
+        datafit, standard, strengths = self._at(problem, unknowns)
+        eps, k = jnp.finfo(standard.dtype).eps, self.k
+        clipped = jnp.full(1, True) if datafit.family.indefinite else None
         moving, ones = self.moving[:k], jnp.ones_like(standard)
         ridge = jnp.abs(jax.jvp(strengths.gradient, (standard,), (ones,))[1])
         if plan.is_wide(problem) or problem.matrix_free:
-            level = rows.per_row(rows.curvatures(standard)).sum(rows.design.row_axis)
-            inverse, flat = 1 / jnp.where(moving, level[None] + ridge, 1), self.deficient
+            level = datafit.per_row(datafit.curvatures(standard)).sum(datafit.design.row_axis)
+            inverse: Array = 1 / jnp.where(moving, level[None] + ridge, 1)
+            flat = self.deficient
         else:
-            hessian = rows.hessian(standard, clipped)
+            hessian = datafit.hessian(standard, clipped)
             level, identity = diagonal(hessian).max(0), identity_like(hessian)
             hessian += identity * (ridge + (16 * eps * level)[None])[None]
             inverse = invert(jnp.where(moving[:, None] & moving[None], hessian, identity))
@@ -104,8 +105,8 @@ class Optimum:
         extra = jnp.ones_like(unknowns[k:])
         if len(extra):
             way = jnp.vstack([0 * ones, extra])
-            bend = jax.jvp(lambda each: self.condition(problem, each), (unknowns,), (way,))[1][k:]
-            extra = 1 / jnp.where(bend > 0, bend, 1)
+            curvature = jax.jvp(lambda each: self.condition(problem, each), (unknowns,), (way,))[1][k:]
+            extra = 1 / jnp.where(curvature > 0, curvature, 1)
 
         def precondition(vector: Array) -> Array:
             solved = inverse * vector[:k] if inverse.ndim == 2 else apply(inverse, vector[:k])
@@ -113,7 +114,7 @@ class Optimum:
 
         def regularise(vector: Array) -> Array:
             own = jnp.where(moving, vector[:k], 0)
-            added = damping[None] * own + level[None] * (own - rows.normalised(own))
+            added = damping[None] * own + level[None] * (own - datafit.normalised(own))
             return jnp.where(self.moving, jnp.vstack([added, 0 * vector[k:]]), vector)
 
         return precondition, regularise
@@ -123,10 +124,10 @@ class Optimum:
         standard = unknowns[: self.k]
         for mask, bound in zip(self.at_bounds, problem.bounds or (), strict=True):
             standard = jnp.where(mask, jnp.where(mask, bound.T, 0) * problem.per_class(self.scaling.scale), standard)
-        rows = self.objective.rows(problem, unknowns[self.k] if len(unknowns) > self.k else None)
+        datafit = self.objective.datafit(problem, unknowns[self.k] if len(unknowns) > self.k else None)
         if self.springs is not None:
-            rows = rows.replace(family=_Sprung(rows.family, *self.springs))
-        return rows, standard, self.objective.strengths(problem, rows)
+            datafit = datafit.replace(family=_Sprung(datafit.family, *self.springs))
+        return datafit, standard, self.objective.strengths(problem, datafit)
 
 
 @pytree
@@ -137,9 +138,9 @@ class _Sprung(Family):
     """
 
     family: Family
-    reach: Array  # of a residual that counts as zero; negative for a member whose loss has no kink
-    give: Array  # the residual at which a spring's force is 1
-    weak: Array  # the others' stiffness
+    reach: Float[Array, " B"]  # of a residual that counts as zero; negative for a member whose loss has no kink
+    give: Float[Array, " B"]  # the residual at which a spring's force is 1
+    weak: Float[Array, " B"]  # the others' stiffness
     link = "identity"
     links: ClassVar = {"identity": ANY}
 
@@ -156,31 +157,31 @@ class _Sprung(Family):
         return self.family.nuisance_slope(eta, y)
 
 
-def _point(rows: Datafit, standard: Array) -> Point:
-    if isinstance(rows.design, OwnDesigns):
-        return Point(rows.design.columns, rows.weights, standard.T)
-    assert isinstance(rows.design, SharedDesign)
-    return Point(rows.design.rows.T[None], rows.weights.T, standard.T)
+def _point(datafit: Datafit, standard: Array) -> Point:
+    if isinstance(datafit.design, OwnDesigns):
+        return Point(datafit.design.columns, datafit.weights, standard.T)
+    assert isinstance(datafit.design, SharedDesign)
+    return Point(datafit.design.rows.T[None], datafit.weights.T, standard.T)
 
 
-def _springs(rows: Datafit, standard: Array, ridge: Array | None) -> tuple[Array, Array, Array]:
-    """The numbers of `_Sprung`. Only under a ridge term do the stiff springs' forces matter, and so need resolving."""
-    axis = rows.design.row_axis
-    eps = float(jnp.finfo(standard.dtype).eps)
-    eta = rows.eta(standard)
-    assert rows.family.box is not None
-    # A geometric mean of the residuals above rounding: an outlier hardly sways it.
-    size, counted = jnp.abs(eta - rows.y), rows.usable & (rows.weights > 0)
+def _springs(datafit: Datafit, standard: Array, ridge: Array | None) -> tuple[Array, Array, Array]:
+    """Return the numbers of `_Sprung`."""
+    axis, eps = datafit.design.row_axis, float(jnp.finfo(standard.dtype).eps)
+    eta = datafit.eta(standard)
+    assert datafit.family.box is not None
+    assert datafit.usable is not None
+    # The typical residual is a geometric mean of those above rounding, which an outlier hardly sways.
+    size, counted = jnp.abs(eta - datafit.y), datafit.usable & (datafit.weights > 0)
     largest = jnp.where(counted, jnp.abs(eta), 0).max(axis, keepdims=True)
     rounding = 64 * eps * largest + jnp.finfo(eta.dtype).tiny ** 0.25
-    weights = jnp.where(counted & (size > rounding), rows.weights, 0)
+    weights = jnp.where(counted & (size > rounding), datafit.weights, 0)
     logs = jnp.where(weights > 0, weights * jnp.log(size), 0).sum(axis) / weights.sum(axis)
     typical = jnp.fmax(jnp.exp(logs), rounding.squeeze(axis) / eps**exponents.RESIDUAL_ROUNDING)
     give = eps ** (1 if ridge is None else exponents.RIDGE_SPRING_GIVE) * typical
     reach = jnp.maximum(eps**exponents.ON_THE_FIT * typical / 4, rounding.squeeze(axis))
-    held = jnp.where(counted & (size <= jnp.expand_dims(reach, axis)), rows.weights, 0).sum(axis)
+    held = jnp.where(counted & (size <= jnp.expand_dims(reach, axis)), datafit.weights, 0).sum(axis)
     stiffness = jnp.maximum(held, 1 / size.shape[axis]) / give
-    if (softness := rows.family.box.softness) is not None:
+    if (softness := datafit.family.box.softness) is not None:
         reach = jnp.where(softness > 0, -1, reach)
         stiffness = jnp.where(softness > 0, 1 / softness, stiffness)
     if ridge is not None:

@@ -7,9 +7,8 @@ and is checked row by row against that row's own rounding, so no weight and no f
 
 from typing import NamedTuple
 
-from jax import Array
-
 from jaxreg.array_api import xp
+from jaxreg.arrays import Array, Bool, Float, Int
 from jaxreg.design.scaling import column_stats, repeat_for_classes
 from jaxreg.linalg.products import einsum, matmul
 from jaxreg.models.families.evaluation import evaluate
@@ -25,16 +24,16 @@ MAX_PROJECTIONS = 12
 
 
 class Separation(NamedTuple):
-    direction: Array  # (k, 1), in the user's units; zero if there is no proof
-    settled: Array  # whether the other margins have converged, so that the finite coefficients are at their limits
+    direction: Float[Array, "k 1"]  # in the user's units; zero if there is no proof
+    settled: Bool[Array, ""]  # whether the other margins have converged, and so the finite coefficients too
 
 
 class _RowMargins(NamedTuple):
-    """One for each row. A row whose loss has a finite minimum has an `outward` of 0, and must not move."""
+    """A margin for each row. One whose loss has a finite minimum has an `outward` of 0, and must not move."""
 
-    design: Array
-    counted: Array
-    outward: Array
+    design: Float[Array, "n k"]
+    counted: Bool[Array, "n 1"]
+    outward: Float[Array, "n 1"]
     intercept: bool
 
     @property
@@ -48,55 +47,55 @@ class _RowMargins(NamedTuple):
         return matmul(xp.abs(self.design), xp.abs(coef))
 
     def project(self, witness: Array, rest: Array, free: Array) -> Array:
-        space = NullSpace.of(self.design, _equal_shares(rest, witness), free, self.intercept)
+        space = NullSpace.of(self.design, _equal_weights(rest, witness), free, self.intercept)
         standard = space.scaling.from_user(witness)
         return xp.hstack([space.direction(standard), space.scaling.to_user(space.project(standard))])
 
 
 class _ClassMargins(NamedTuple):
-    """One for each class that a row does not have, with the classes on a leading axis."""
+    """A margin for each class that a row does not have."""
 
-    design: Array
-    rows: MultinomialDatafit
-    observed: Array
+    design: Float[Array, "n k"]
+    datafit: MultinomialDatafit
+    observed: Bool[Array, "classes n 1"]
     intercept: bool
 
     @property
     def counted(self) -> Array:
-        return (self.rows.weights[None] > 0) & ~self.observed
+        return (self.datafit.weights[None] > 0) & ~self.observed
 
     @property
     def open(self) -> Array:
         return self.counted
 
     def of(self, coef: Array) -> Array:
-        eta = self._times(self.design, coef)
+        eta = self._matvec(self.design, coef)
         return xp.where(self.observed, eta, 0).sum(0, keepdims=True) - eta
 
     def terms(self, coef: Array) -> Array:
-        sizes = self._times(xp.abs(self.design), xp.abs(coef))
+        sizes = self._matvec(xp.abs(self.design), xp.abs(coef))
         return xp.where(self.observed, sizes, 0).sum(0, keepdims=True) + sizes
 
     def project(self, witness: Array, rest: Array, free: Array) -> Array:
-        share = _equal_shares(rest.any(0), witness)
-        scaling = column_stats(self.design, share, self.intercept)
-        columns = xp.where(share > 0, scaling.rows(self.design), 0)
+        norm_weights = _equal_weights(xp.any(rest, 0), witness)
+        scaling = column_stats(self.design, norm_weights, self.intercept)
+        columns = xp.where(norm_weights > 0, scaling.rows(self.design), 0)
 
         def factor(pair: Array) -> Array:
-            """Stands for the rows that hold two classes together."""
+            """Return a triangle that stands for the rows that hold two classes together."""
             holding = (self.observed[pair] & rest[pair[::-1]]).any(0)
             return xp.linalg.qr(xp.where(holding, columns, 0), mode="r")
 
-        pairs, incidence = self.rows.pairs
+        pairs, incidence = self.datafit.pairs
         matrix = einsum("pc,pij->picj", incidence, xp.map(factor, pairs)).reshape(-1, len(witness))
         space = NullSpace.of(matrix, xp.full_like(matrix[:, :1], 1 / len(matrix)), free, False)
         raw = scaling.to_user(space.direction(space.scaling.from_user(scaling.from_user(witness))))
-        centred = self.rows.normalised(raw)
+        centred = self.datafit.normalised(raw)
         sizes = xp.abs(centred) * repeat_for_classes(scaling.scale, len(witness))
         noise = xp.finfo(raw.dtype).eps ** exponents.ZERO_IN_DIRECTION * xp.abs(scaling.from_user(centred)).max()
         return xp.hstack([xp.where(sizes > noise, centred, 0), centred])
 
-    def _times(self, design: Array, coef: Array) -> Array:
+    def _matvec(self, design: Array, coef: Array) -> Array:
         return einsum("nj,cjb->cnb", design, coef.reshape(len(self.observed), design.shape[1], -1))
 
 
@@ -104,20 +103,20 @@ Margins = _RowMargins | _ClassMargins
 
 
 class _Search(NamedTuple):
-    witness: Array
+    witness: Float[Array, "k 1"]
     pushed: Array  # the margins that may widen
-    direction: Array
-    spare: Array  # whether the second witness is yet to be tried
-    going: Array
-    n_projections: Array
+    direction: Float[Array, "k 1"]
+    spare: Bool[Array, ""]  # whether the second witness is yet to be tried
+    going: Bool[Array, ""]
+    n_projections: Int[Array, ""]
 
 
-def margins_of(design: Array, rows: Datafit, intercept: bool) -> Margins | None:
-    """None for a family that always has a finite optimum."""
-    if isinstance(rows, MultinomialDatafit):
-        return _ClassMargins(design, rows, indicators(rows.y, rows.family.n_predictors), intercept)
-    outward = evaluate(rows.family.along(0), "outward", rows.y)
-    return None if outward is None else _RowMargins(design, rows.weights > 0, outward, intercept)
+def margins_of(design: Array, datafit: Datafit, intercept: bool) -> Margins | None:
+    """Return the rows' margins, or None for a family that always has a finite optimum."""
+    if isinstance(datafit, MultinomialDatafit):
+        return _ClassMargins(design, datafit, indicators(datafit.y, datafit.family.n_predictors), intercept)
+    outward = evaluate(datafit.family.along(0), "outward", datafit.y)
+    return None if outward is None else _RowMargins(design, datafit.weights > 0, outward, intercept)
 
 
 def find_separation(margins: Margins, coef: Array, step: Array, may_rise: Array, may_fall: Array) -> Separation:
@@ -164,5 +163,5 @@ def find_separation(margins: Margins, coef: Array, step: Array, may_rise: Array,
     return Separation(end.direction, ((xp.abs(moves) <= SETTLED) | end.pushed | ~margins.counted).all())
 
 
-def _equal_shares(chosen: Array, like: Array) -> Array:
+def _equal_weights(chosen: Array, like: Array) -> Array:
     return chosen.astype(like.dtype) / xp.maximum(chosen.sum(dtype=like.dtype), 1)

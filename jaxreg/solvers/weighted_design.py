@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, masked, namespace
+from jaxreg.arrays import Array, Float, Int, is_traced, masked, namespace
 from jaxreg.design.scaling import Scaling, standardise
 from jaxreg.solvers.problem import Problem
 
@@ -14,13 +14,13 @@ from jaxreg.solvers.problem import Problem
 class WeightedDesign(NamedTuple):
     """The rows that count, in their order. In a tile or under a trace, the others follow, with harmless values."""
 
-    places: Array  # of these rows among all
-    columns: Array  # (n, k), centred and scaled
+    places: Int[Array, "... n"]  # of these rows among all
+    columns: Float[Array, "... n k"]  # centred and scaled
     scaling: Scaling
-    y: Array
-    weights: Array
-    counts: Array  # how many observations each row stands for
-    size: Array  # their total
+    y: Float[Array, "... n"]
+    weights: Float[Array, "... n"]
+    counts: Float[Array, "... n"]  # how many observations each row stands for
+    size: Float[Array, "..."]  # their total
     offset: Array  # (n,), or (classes, n) with the classes before any members
 
     @classmethod
@@ -47,22 +47,21 @@ class WeightedDesign(NamedTuple):
         offset = xp.moveaxis(offset, -1, 0) if offset.ndim > y.ndim else offset
         return cls(places, columns, scaling, y, weights, counts, size, offset)
 
-    def to_user(self, standard: Array) -> Array:
-        """From standard coefficients (..., k, r)."""
+    def to_user(self, standard: Float[Array, "... k r"]) -> Float[Array, "... k r"]:
         return self._convert(Scaling.to_user, standard)
 
     def from_user(self, coef: Array) -> Array:
         return self._convert(Scaling.from_user, coef)
 
     @property
-    def magnitude(self) -> Array:
-        """(..., k, 1): each column's mean over its spread, by which rounding in the data is magnified."""
-        scaling = self.scaling
-        ratio = namespace(self.y).where(scaling.constant, 0, abs(scaling.centre) / scaling.scale)
+    def magnitude(self) -> Float[Array, "... k 1"]:
+        """Each column's mean over its spread magnifies the rounding in the data."""
+        xp, scaling = namespace(self.y), self.scaling
+        ratio = xp.where(scaling.constant, 0, xp.abs(scaling.centre) / scaling.scale)
         return ratio.T[..., None] if self.y.ndim > 1 else ratio
 
     def spread_over(self, values: Array, n_rows: int, fill: float = np.nan) -> Array:
-        """From (n, ...) to all the rows of one fit, with `fill` for those that do not count."""
+        """Scatter the values of the rows that count to all the rows of one fit, with `fill` for the others."""
         xp, shape = namespace(values), (n_rows, *values.shape[1:])
         if xp is np:
             spread = np.full(shape, fill, self.y.dtype)
@@ -78,8 +77,7 @@ class WeightedDesign(NamedTuple):
         return method(scaling, values.swapaxes(0, 1).reshape(k, -1)).reshape(k, members, r).swapaxes(0, 1)
 
 
-def _rows(part: Array, places: Array) -> Array:
-    """Each member's rows at these places (B, m)."""
+def _rows(part: Array, places: Int[Array, "B m"]) -> Array:
     members, n = part.shape[:2]
     flat = places + n * namespace(places).arange(members)[:, None]
     return part.reshape(members * n, *part.shape[2:]).take(flat, axis=0)

@@ -15,10 +15,10 @@ from jaxreg.models.numbers import Rule, check_number
 
 ANY = (-math.inf, math.inf)
 POSITIVE = (0, math.inf)
-LINEAR_CURVATURE = 1e-6  # This share of the secant curvature stands in where a loss has next to none of its own.
+LINEAR_CURVATURE = 1e-6  # This fraction of the secant curvature stands in where a loss has next to none of its own.
 
 Average = Callable[[Callable[[Array, Array], Array]], Array]
-"""From a function of eta and y to its weighted mean over the rows, with their axis kept."""
+"""This maps a function of eta and y to its weighted mean over the rows, with their axis kept."""
 
 
 class Box(NamedTuple):
@@ -41,11 +41,11 @@ class Family(abc.ABC):
     links: ClassVar[dict[str, tuple[float, float]]]
     """The links on offer, the default first, each with the range of `eta` that gives a valid mean."""
     support: ClassVar[str] = "finite"
-    """`in_support`, in words."""
+    """This is `in_support` in words, for error messages."""
     typical_mean: ClassVar[float] = 1.0
     """A valid mean and response, to stand in where a row's own are not."""
     rules: ClassVar[dict[str, Rule]] = {}
-    """For each of the family's numbers, which may differ from member to member of a batch."""
+    """These check each of the family's numbers, which may differ from member to member of a batch."""
     nuisance: Array | None = None
     """The current value of a number that the family `estimates` along with the coefficients."""
 
@@ -58,30 +58,30 @@ class Family(abc.ABC):
 
     @abc.abstractmethod
     def loss(self, eta: Array, y: Array) -> Array:
-        """For a GLM, half the unit deviance."""
+        """Return the loss of `y` at `eta`. For a GLM, that is half the unit deviance."""
 
     def score(self, eta: Array, y: Array) -> Array:
-        """The loss, in a form by which fits can be compared even if they estimate a number of the family's."""
+        """Return the loss in a form by which fits can be compared even if they estimate a number of the family's."""
         return self.loss(eta, y)
 
     def in_support(self, y: Array) -> Array:
-        """Whether each response is one that the family can produce. NaN is not."""
-        return abs(y) < math.inf
+        """Tell whether each response `y` is one that the family can produce. NaN is not."""
+        return namespace(y).abs(y) < math.inf
 
     def mean(self, eta: Array) -> Array:
-        """The prediction for a linear predictor."""
+        """Return the prediction for the linear predictor `eta`."""
         return self.functions.mean(eta)
 
     def eta_of(self, mean: Array) -> Array:
-        """The inverse of `mean`."""
+        """Return the linear predictor that gives this `mean`."""
         return self.functions.eta_of(mean)
 
     def slope(self, eta: Array, y: Array) -> Array:
-        """Of the loss, in eta."""
+        """Return the slope of the loss in `eta`."""
         return xp.derivative(lambda eta: self.loss(eta, y), eta)
 
     def curvature(self, eta: Array, y: Array) -> Array:
-        """The weights of a Newton step: the second derivative, or a positive stand-in for it."""
+        """Return the IRLS weights of a Newton step: the second derivative, or a positive stand-in for it."""
         curvature = self.second_derivative(eta, y)
         if self.eta_range == ANY or self.indefinite:
             return curvature
@@ -92,7 +92,7 @@ class Family(abc.ABC):
         return xp.derivative(lambda eta: self.slope(eta, y), eta)
 
     def secant_curvature(self, eta: Array, y: Array) -> Array:
-        """Where the loss is linear, about the curvature with which one step would take it to zero."""
+        """Return about the curvature with which one step would take a linear stretch of the loss to zero."""
         return xp.square(self.slope(eta, y)) / (1 + xp.abs(self.loss(eta, y)))
 
     def null_curvature(self, eta: Array) -> tuple[Array, Array]:
@@ -104,12 +104,12 @@ class Family(abc.ABC):
         return curvature(eta), xp.derivative(curvature, eta)
 
     def outward(self, y: Array) -> Array | None:
-        """For each row, the way (-1 or 1) in which eta can go on for ever while the loss falls, or 0. None if never."""
+        """Return each row's way (-1, 1 or 0) in which eta can grow for ever as the loss falls, or None if none can."""
         low, high = self.functions.asymptotes
         return (y >= high).astype(y.dtype) - (y <= low).astype(y.dtype) if math.isfinite(low) else None
 
     def first_guess(self, y: Array) -> Array | None:
-        """Values of eta to start from, by least squares, where the mean may lead to a poor local minimum."""
+        """Return values of eta to start from by least squares, where the mean may lead to a poor local minimum."""
         return None
 
     def typical_eta(self, dtype: DTypeLike) -> Array:
@@ -117,58 +117,57 @@ class Family(abc.ABC):
 
     @property
     def portable(self) -> bool:
-        """Whether its methods are written against `xp`, as jaxreg's own are, and so run on NumPy too."""
+        """Tell whether its methods are written against `xp`, as jaxreg's own are, and so run on NumPy too."""
         return type(self).__module__.startswith("jaxreg.")
 
-    # What a solver may rely on. The defaults are safe for any smooth convex loss.
+    # A solver may rely on what follows. The defaults are safe for any smooth convex loss.
 
     @property
     def quadratic(self) -> bool:
-        """Whether this is least squares."""
+        """Tell whether this is least squares."""
         return False
 
     @property
     def steady(self) -> bool:
-        """Whether moving eta by `d` changes the curvature by a factor of at most `exp(d)`."""
+        """Tell whether moving eta by `d` changes the curvature by a factor of at most `exp(d)`."""
         return False
 
     @property
     def indefinite(self) -> bool:
-        """Whether the curvature can be negative. It is positive where y is the mean."""
+        """Tell whether the curvature can be negative. It is positive where y is the mean."""
         return False
 
     @property
     def tame(self) -> bool:
-        """Whether the slope alone, in float32, can lead a fit nearly to its end."""
+        """Tell whether the slope alone, in float32, can lead a fit nearly to its end."""
         return self.eta_range == ANY
 
     @property
     def robust(self) -> bool:
-        """Whether the loss depends on the residual alone, and grows only linearly in it."""
+        """Tell whether the loss depends on the residual alone, and grows only linearly in it."""
         return self.box is not None
 
     @property
     def box(self) -> Box | None:
-        """For a loss that is piecewise linear or quadratic in the residual."""
+        """This describes a loss that is piecewise linear or quadratic in the residual, and is None for any other."""
         return None
 
     def sharpened(self) -> "Family | None":
-        """The family with a `box` of which this one is a smoothing."""
+        """Return the family with a `box` of which this one is a smoothing."""
         return None
 
     @property
     def n_predictors(self) -> int:
-        """How many values of eta a row has. If more than one, they lie along a leading axis."""
+        """Count the values of eta that a row has. If more than one, they lie along a leading axis."""
         return 1
 
     @property
     def class_shape(self) -> tuple[int, ...]:
-        """That axis, if there is one."""
         return (self.n_predictors,) if self.n_predictors > 1 else ()
 
     @property
     def regular(self) -> bool:
-        """Whether this is a GLM of one mean and known numbers, whose loss is convex for every eta."""
+        """Tell whether this is a GLM of one mean and known numbers, whose loss is convex for every eta."""
         convex = self.eta_range == ANY and not self.indefinite
         return isinstance(self, GLM) and convex and not self.estimates and self.n_predictors == 1
 
@@ -183,7 +182,7 @@ class Family(abc.ABC):
         raise NotImplementedError
 
     def nuisance_slope(self, eta: Array, y: Array) -> Array:
-        """What averages to zero at a positive estimate."""
+        """Return each row's term in the estimating equation, which averages to zero at a positive estimate."""
         raise NotImplementedError
 
     def coupling(self, eta: Array, y: Array) -> Array:
@@ -197,13 +196,14 @@ class Family(abc.ABC):
         return replaced(self, nuisance=nuisance) if self.estimates else self
 
     def along(self, axis: int) -> Self:
-        """With a new axis in every number, so that they broadcast along rows there."""
+        """Add an axis to every number, so that they broadcast along rows there."""
+        kind: Any  # JAX declares no type for it.
         numbers, kind = jax.tree_util.tree_flatten(self)
         return kind.unflatten([namespace(leaf).expand_dims(leaf, axis) for leaf in numbers]) if numbers else self
 
-    def has_valid_numbers(self) -> Any:
-        """For each member. Traced numbers could not be checked when the family was made."""
-        valid = True
+    def has_valid_numbers(self) -> Array | bool:
+        """Check each member's numbers. Traced ones could not be checked when the family was made."""
+        valid: Array | bool = True
         for name, rule in self.rules.items():
             valid = valid & (getattr(self, name) is None or rule.holds(getattr(self, name)))
         return valid
@@ -218,7 +218,7 @@ class Family(abc.ABC):
 
     @property
     def edges(self) -> tuple[float, ...]:
-        """The values of eta near which the curvature may grow without limit: the ends of its range, or a pole."""
+        """Near these values of eta, the ends of its range or a pole, the curvature may grow without limit."""
         return (0.0,) if self.link == "inverse" else tuple(filter(math.isfinite, self.eta_range))
 
     @property
@@ -234,25 +234,25 @@ class GLM(Family):
 
     @abc.abstractmethod
     def unit_variance(self, mean: Array) -> Array:
-        """At dispersion 1 and weight 1."""
+        """Return the variance at this `mean`, for dispersion 1 and weight 1."""
 
     @abc.abstractmethod
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:
-        """Responses with these means, where the weight over the dispersion is `precision`."""
+        """Draw responses with this `mean` from a JAX `key`, where the weight over the dispersion is `precision`."""
 
     @property
     def natural(self) -> tuple[Function, Function]:
-        """From a mean to the natural parameter, in any units, and back. Only the split of a deviance needs it."""
+        """These map a mean to the natural parameter, in any units, and back. Only a deviance's split needs them."""
         raise ValueError(f"{type(self).__name__} does not say what its natural parameter is; define `natural`")
 
     def information(self, eta: Array) -> Array:
-        """Fisher's, in a row of weight 1 at dispersion 1."""
+        """Return the Fisher information at `eta` of a row of weight 1, at dispersion 1."""
         stretch = xp.derivative(self.mean, eta)
         variance = self.unit_variance(self.mean(eta))
         return xp.where(variance > 0, stretch * (stretch / xp.where(variance > 0, variance, 1)), 0)
 
     def saturated(self, y: Array, precision: Array) -> Array:
-        """The log-density of y at the mean y; at another it is `precision * loss` less. NaN without a closed form."""
+        """Return the log-density of y at the mean y, or NaN if unknown. At another it is `precision * loss` less."""
         return math.nan * y
 
     def check_drawable(self, weights: Array) -> None:

@@ -4,6 +4,7 @@ import math
 from typing import ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.array_api import xp
@@ -12,14 +13,14 @@ from jaxreg.linalg import deviances, variates
 from jaxreg.linalg.elementary import logistic_curvature, logistic_slope, stirling_remainder
 from jaxreg.models.families.base import ANY, GLM, POSITIVE, Family
 from jaxreg.models.links import LINKS, Function
-from jaxreg.models.numbers import Rule
+from jaxreg.models.numbers import Number, Rule
 
 POSITIVE_LINKS = {"log": ANY, "inverse": POSITIVE, "identity": POSITIVE, "sqrt": POSITIVE}
 
 
 @pytree
 class Gaussian(GLM):
-    """Least squares, for a continuous response of constant variance."""
+    """Least squares, for a response of constant variance. `link` is "identity", "log", "inverse" or "sqrt"."""
 
     link: str = static(default="identity")
     links: ClassVar = {"identity": ANY, "log": ANY, "inverse": ANY, "sqrt": POSITIVE}
@@ -94,7 +95,8 @@ class Binomial(GLM):
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:
         def in_many_trials() -> Array:
             trials, chance = (xp.stop_gradient(each).astype(xp.float32) for each in (precision, mean))
-            return jax.random.binomial(key, trials, chance, dtype=xp.float32).astype(mean.dtype) / precision
+            successes = jax.random.binomial(jnp.asarray(key), trials, chance, dtype=xp.float32)
+            return successes.astype(mean.dtype) / precision
 
         once = (variates.uniform(key, mean) < mean).astype(mean.dtype)
         return xp.cond((precision == 1).all(), lambda: once, in_many_trials)
@@ -115,14 +117,13 @@ class Binomial(GLM):
         return self.link == "logit"
 
     def _log_chances(self, eta: Array, y: Array) -> tuple[Array, Array]:
-        """The logarithms of the chances of a success and of a failure."""
         functions = self.functions
         return _if_needed(self, y, functions.log_mean, eta), _if_needed(self, 1 - y, functions.log_complement, eta)
 
 
 @pytree
 class Poisson(GLM):
-    """For counts, or any non-negative response whose variance grows like its mean."""
+    """For counts, or any response whose variance grows like its mean. `link` is "log", "identity" or "sqrt"."""
 
     link: str = static(default="log")
     links: ClassVar = {"log": ANY, "identity": POSITIVE, "sqrt": POSITIVE}
@@ -168,7 +169,7 @@ class Poisson(GLM):
 class _PowerVariance(GLM):
     """A family whose variance is proportional to `mean**power`."""
 
-    power: Array
+    power: Number
     links: ClassVar = POSITIVE_LINKS
     support: ClassVar = "finite and positive"
     dispersed: ClassVar = True
@@ -252,7 +253,7 @@ class InverseGaussian(_PowerVariance):
         return None
 
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:
-        """By Michael, Schucany and Haas's method (1976)."""
+        """Draw by Michael, Schucany and Haas's method (1976)."""
         first, second = jax.random.split(key)
         half = xp.square(variates.normal(first, mean)) * mean / (2 * precision)
         root = 1 + half + xp.sqrt(half * (half + 2))
@@ -269,7 +270,7 @@ class InverseGaussian(_PowerVariance):
         return self.link != "inverse"
 
     def _reciprocal(self, eta: Array) -> Array:
-        """Of the mean."""
+        """Return one over the mean."""
         return eta if self.link == "inverse" else xp.exp(-self.functions.log_mean(eta))
 
 
@@ -277,7 +278,7 @@ class InverseGaussian(_PowerVariance):
 class Tweedie(_PowerVariance):
     """For a variance proportional to `mean**power`. Between 1 and 2 it suits amounts that are often exactly zero."""
 
-    power: Array = 1.5
+    power: Number = 1.5
     link: str = static(default="log")
     support: ClassVar = "finite and positive, or zero if power < 2,"
     rules: ClassVar = {"power": Rule("finite and at least 1", lambda power: (power >= 1) & (power < math.inf))}
@@ -287,10 +288,9 @@ class Tweedie(_PowerVariance):
         return self.second_derivative(eta, y if self.link == "log" else self.mean(eta))
 
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:
-        """A Poisson number of gamma amounts."""
+        """Draw the sum of a Poisson number of gamma amounts."""
         first, second = jax.random.split(key)
-        below = 2 - self.power
-        above = self.power - 1
+        below, above = 2 - self.power, self.power - 1
         count = variates.poisson(first, precision * mean**below / below)
         total = variates.gamma(second, xp.maximum(count, 1) * below / above) * above * mean**above / precision
         return xp.where((below > 0) & (above > 0), xp.where(count > 0, total, 0), xp.nan)
@@ -305,7 +305,7 @@ class Tweedie(_PowerVariance):
 
 
 def _if_needed(family: Family, factor: Array, function: Function, eta: Array) -> Array:
-    """`function(eta)`, or a finite stand-in where it is undefined and the `factor` that will multiply it is 0."""
+    """Return `function(eta)`, or a finite stand-in where it is undefined and the `factor` beside it is 0."""
     if xp.surely(xp.isfinite(value := function(eta))):
         return value
     absent = (factor == 0) & ~xp.isfinite(value)
@@ -313,7 +313,7 @@ def _if_needed(family: Family, factor: Array, function: Function, eta: Array) ->
 
 
 def _poisson(count: Array) -> Array:
-    """The log of the chance of a count, at that mean."""
+    """Return the log of the Poisson chance of a count, at that mean."""
     xp = namespace(count)
     positive = xp.where(count == 0, 1, count)
     return xp.where(count == 0, 0, -xp.log(2 * math.pi * positive) / 2 - stirling_remainder(positive))

@@ -62,7 +62,7 @@ class Custom(Family):
         return jax.tree.map(lambda leaf: leaf[(0,) * extra], self)
 
     def _apply(self, *arrays: Array) -> Array:
-        """The user's function, at each element."""
+        """Apply the user's function to each element."""
 
         def scalar(params: Any, *values: Array) -> Array:
             result = jnp.asarray(self.function(*values) if params is None else self.function(*values, params))

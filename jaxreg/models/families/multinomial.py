@@ -70,7 +70,7 @@ class Multinomial(GLM):
         return mean * (1 - mean)
 
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:
-        """One label for each row, whatever its weight."""
+        """Draw one label for each row, whatever its weight."""
         return (xp.cumsum(mean[:-1], 0) < variates.uniform(key, mean[0])[None]).sum(0).astype(mean.dtype)
 
     def saturated(self, y: Array, precision: Array) -> Array:

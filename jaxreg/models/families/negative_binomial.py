@@ -93,7 +93,7 @@ class NegativeBinomial(GLM):
         return self.theta is None
 
     def nuisance_slope(self, eta: Array, y: Array) -> Array:
-        """Of the negative log-likelihood."""
+        """Return the slope of the negative log-likelihood in the dispersion."""
         eta, beyond = self._capped(eta)
         dispersion, mean = self._dispersion, self.mean(eta)
         residual = (y - mean) / (1 + dispersion * mean)
@@ -103,14 +103,14 @@ class NegativeBinomial(GLM):
         return residual * residual * (_log_terms(dispersion, mean, y)[1] - beyond) + y * shrink / 2 + tails
 
     def estimate(self, average: Average) -> Array:
-        """By the secant method, kept inside a bracket."""
+        """Use the secant method, kept inside a bracket."""
         unit = 1 / average(lambda eta, y: y)  # the dispersion that doubles a typical variance
         finest = 1 / (unit * average(lambda eta, y: y * y))  # and that of the rows that hold the counts, however few
         eps = float(xp.finfo(unit.dtype).eps)
 
         def advance(last: _Search) -> _Search:
             slope = average(self.given(last.point).nuisance_slope)
-            first = last.count == 0
+            first = last.n_steps == 0
             slope = slope * xp.square(last.point / unit + 1)  # which makes it nearly linear
             secant = (slope - last.slope) / (last.point - last.before)
             curvature = xp.where(first, 0.5 / xp.square(unit), secant)
@@ -124,31 +124,32 @@ class NegativeBinomial(GLM):
             trusted = (curvature > 0) & ((aimed > low) | (aimed == last.point)) & (aimed <= high)
             new = xp.where(trusted, aimed, xp.where(high < xp.inf, between, 8 * last.point + unit))
             new = xp.where(last.moving, new, last.point)
-            precision = xp.where(
-                trusted & local, eps**SECANT_STOP_EXPONENT, xp.full_like(new, eps**BISECTION_STOP_EXPONENT)
-            )
+            cautious = xp.full_like(new, eps**BISECTION_STOP_EXPONENT)
+            precision = xp.where(trusted & local, eps**SECANT_STOP_EXPONENT, cautious)
             moving = xp.abs(new - last.point) > precision * (new + finest)
-            return _Search(new, last.point, slope, low, high, moving, last.count + 1)
+            return _Search(new, last.point, slope, low, high, moving, last.n_steps + 1)
 
         start = self._dispersion
         search = _Search(start, start, start, 0 * start - 1, start + xp.inf, start + unit < xp.inf, xp.int32(0))
-        end = xp.while_loop(lambda last: last.moving.any() & (last.count < MAX_ESTIMATION_STEPS), advance, search)
+        end = xp.while_loop(lambda last: last.moving.any() & (last.n_steps < MAX_ESTIMATION_STEPS), advance, search)
         return xp.where(end.moving, xp.nan, end.point)
 
     @property
     def _dispersion(self) -> Array:
-        return self.nuisance if self.theta is None else 1 / self.theta
+        dispersion = self.nuisance if self.theta is None else 1 / self.theta
+        assert dispersion is not None, "a solver gives the dispersion first"
+        return dispersion
 
     def _capped(self, eta: Array) -> tuple[Array, Array]:
-        """Eta up to where the mean's square nears overflow, and what lies beyond. There the loss is a straight line."""
+        """Split eta where the mean's square nears overflow. Beyond there, the loss is a straight line."""
         cap = 0.45 * math.log(xp.finfo(eta.dtype).max) if self.link == "log" else math.inf
         if xp.surely(eta <= cap):
             return eta, xp.zeros((), eta.dtype)
         capped = xp.minimum(eta, cap)
         return capped, xp.where(eta > capped, eta - capped, 0)
 
-    def _stretch(self, eta: Array) -> Array:
-        """The slope of the mean's logarithm."""
+    def _stretch(self, eta: Array) -> Array | int:
+        """Return the slope of the mean's logarithm."""
         return 1 if self.link == "log" else (1 if self.link == "identity" else 2) / eta
 
 
@@ -159,11 +160,11 @@ class _Search(NamedTuple):
     low: Array
     high: Array
     moving: Array
-    count: Array
+    n_steps: Array
 
 
 def _log_terms(dispersion: Array, mean: Array, y: Array) -> tuple[Array, Array]:
-    """`log(1 + z)` and `(log(1 + z) - z) / z**2`, where `1 + z` is `(y + theta) / (mean + theta)`."""
+    """Return `log(1 + z)` and `(log(1 + z) - z) / z**2`, where `1 + z` is `(y + theta) / (mean + theta)`."""
     shrink = 1 / (1 + dispersion * mean)
     z, ratio = dispersion * (y - mean) * shrink, (1 + dispersion * y) * shrink
     small = xp.abs(z) < 0.25
@@ -176,7 +177,7 @@ def _log_terms(dispersion: Array, mean: Array, y: Array) -> tuple[Array, Array]:
 
 
 def _digamma_tail(reciprocal: Array) -> Array:
-    """`x**2 * (log(x) - digamma(x)) - x / 2`, given `1 / x`. Below 8, x is first moved up by that much."""
+    """Return `x**2 * (log(x) - digamma(x)) - x / 2`, given `1 / x`. Below 8, x is first moved up by that much."""
     large = reciprocal < 1 / 8
     if xp.surely(large):
         return polynomial(_DIGAMMA_SERIES, reciprocal * reciprocal)

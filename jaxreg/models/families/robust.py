@@ -2,25 +2,25 @@
 
 import dataclasses
 import math
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from jaxreg.array_api import xp
 from jaxreg.arrays import Array, pytree, replaced
 from jaxreg.linalg import deviances
 from jaxreg.linalg.elementary import logistic_slope
 from jaxreg.models.families.base import ANY, Average, Box, Family
-from jaxreg.models.numbers import POSITIVE_NUMBER, Rule
+from jaxreg.models.numbers import POSITIVE_NUMBER, Number, Rule
 
 SCALE_STOP_EXPONENT = 0.4  # A change in Huber's scale by this power of epsilon leaves an error of about its square.
 MAX_ESTIMATION_STEPS = 40
-OUTLIER_CURVATURE = 0.01  # as a share of their weights in IRLS: without any, a column of outliers would have no step
+OUTLIER_CURVATURE = 0.01  # as a fraction of their weights in IRLS: without any, a column of outliers would have no step
 
 
 @pytree
 class Quantile(Family):
     """Exact regression for the `tau` quantile of the response. In `fit_many`, `tau` may be (B,)."""
 
-    tau: Array = 0.5
+    tau: Number = 0.5
     link = "identity"
     links: ClassVar = {"identity": ANY}
     rules: ClassVar = {"tau": Rule("strictly between 0 and 1", lambda tau: (tau > 0) & (tau < 1))}
@@ -30,7 +30,8 @@ class Quantile(Family):
 
     @property
     def box(self) -> Box:
-        return Box(self.tau - 1, self.tau, None)
+        tau = cast(Array, self.tau)  # A problem's numbers are all arrays.
+        return Box(tau - 1, tau, None)
 
 
 @pytree
@@ -41,8 +42,8 @@ class SmoothQuantile(Family):
         bandwidth: The kernel's scale, in y's units. As it shrinks, the fit nears the exact one.
     """
 
-    tau: Array
-    bandwidth: Array
+    tau: Number
+    bandwidth: Number
     link = "identity"
     links: ClassVar = {"identity": ANY}
     rules: ClassVar = {**Quantile.rules, "bandwidth": POSITIVE_NUMBER}
@@ -79,8 +80,8 @@ class Huber(Family):
         epsilon: Used if `delta` is None.
     """
 
-    delta: Array | None = None
-    epsilon: Array = 1.35
+    delta: Number | None = None
+    epsilon: Number = 1.35
     nuisance: Array | None = dataclasses.field(default=None, init=False, repr=False)
     link = "identity"
     links: ClassVar = {"identity": ANY}
@@ -104,7 +105,8 @@ class Huber(Family):
 
     @property
     def box(self) -> Box:
-        return Box(-self._limit, self._limit, self._softness)
+        limit = cast(Array, self._limit)
+        return Box(-limit, limit, self.nuisance if self.delta is None else self._softness)
 
     @property
     def estimates(self) -> bool:
@@ -114,7 +116,7 @@ class Huber(Family):
         return (1 - xp.square(self.slope(eta, y))) / 2
 
     def estimate(self, average: Average) -> Array:
-        """Solves `mean(min(r**2, (epsilon * scale)**2)) = scale**2`, which is piecewise linear in `scale**2`."""
+        """Solve `mean(min(r**2, (epsilon * scale)**2)) = scale**2`, which is piecewise linear in `scale**2`."""
         precision = float(xp.finfo(self._softness.dtype).eps) ** SCALE_STOP_EXPONENT
 
         def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -134,12 +136,14 @@ class Huber(Family):
         return xp.abs(eta - y) < self._limit * self._softness
 
     @property
-    def _limit(self) -> Array:
+    def _limit(self) -> Number:
         return self.epsilon if self.delta is None else self.delta
 
     @property
     def _softness(self) -> Array:
-        return self.nuisance if self.delta is None else xp.ones_like(self.delta)
+        softness = self.nuisance if self.delta is None else xp.ones_like(self.delta)
+        assert softness is not None, "a solver gives the scale first"
+        return softness
 
     @property
     def _stiffness(self) -> Array:

@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from jax import Array
-
 from jaxreg.array_api import xp
+from jaxreg.arrays import Array, Bool, Float
 from jaxreg.design.scaling import Scaling, column_stats, is_intercept
 from jaxreg.linalg.products import generic_vector, matmul
 from jaxreg.solvers import exponents
@@ -16,20 +15,19 @@ class NullSpace(NamedTuple):
 
     scaling: Scaling
     whitening: Whitening
-    free: Array  # (k, 1): the unpenalised coefficients
+    free: Bool[Array, "k 1"]  # the unpenalised coefficients
 
     @classmethod
-    def of(cls, design: Array, share: Array, free: Array, intercept: bool) -> "NullSpace":
-        scaling = column_stats(design, share, intercept)
-        columns = xp.where((share > 0) & free.T, scaling.rows(design), 0)
-        return cls(scaling, whiten(columns, share, scaling), free)
+    def of(cls, design: Array, norm_weights: Array, free: Array, intercept: bool) -> "NullSpace":
+        scaling = column_stats(design, norm_weights, intercept)
+        columns = xp.where((norm_weights > 0) & free.T, scaling.rows(design), 0)
+        return cls(scaling, whiten(columns, norm_weights, scaling), free)
 
-    def project(self, standard: Array) -> Array:
-        """The part of `standard` (k, 1) that lies in this space."""
+    def project(self, standard: Float[Array, "k 1"]) -> Float[Array, "k 1"]:
         return xp.where(self.free, self.whitening.null_part(xp.where(self.free, standard, 0)), 0)
 
     def direction(self, standard: Array) -> Array:
-        """`project`, in the user's units, with exact zeros where rounding alone is left."""
+        """Project, and return the result in the user's units, with exact zeros where rounding alone is left."""
         eps = xp.finfo(standard.dtype).eps
         zero = eps**exponents.ZERO_IN_DIRECTION
         noise = xp.maximum(zero, 16 * eps * self.whitening.amplification) * xp.abs(standard).max()
@@ -41,11 +39,11 @@ class NullSpace(NamedTuple):
         return xp.where(cancelled, 0, coef)
 
     def generic_direction(self) -> Array:
-        """One direction that stands for the whole space: what is orthogonal to it is orthogonal to all."""
+        """Return one direction that stands for the whole space: what is orthogonal to it is orthogonal to all."""
         return self.direction(generic_vector(len(self.free), self.scaling.scale.dtype))
 
     def shortest(self, coef: Array, standardize: bool) -> Array:
-        """The equivalent of the user's `coef` that a vanishing ridge penalty would choose."""
+        """Return the equivalent of the user's `coef` that a vanishing ridge penalty would choose."""
         standard = self.scaling.from_user(coef)
         excess, scale, free = standard, self.scaling.scale, self.free
         if standardize and not self.scaling.intercept:  # columns were scaled about 0, but a penalty sees their spread

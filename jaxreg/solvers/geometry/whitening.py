@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array, namespace
+from jaxreg.arrays import Array, Bool, Float, namespace
 from jaxreg.design.scaling import Scaling
 from jaxreg.linalg.products import matmul
 
@@ -11,24 +11,23 @@ from jaxreg.linalg.products import matmul
 class Whitening(NamedTuple):
     """A rotation under which the weighted design, with its ridge term, has orthonormal columns."""
 
-    to_standard: Array  # (k, r); a column is zero where the rank has run out
-    from_standard: Array  # (r, k)
-    row_space: Array  # (k, r), orthonormal, with the same zero columns
-    kept: Array  # (r,)
+    to_standard: Float[Array, "k r"]  # a column is zero where the rank has run out
+    from_standard: Float[Array, "r k"]
+    row_space: Float[Array, "k r"]  # orthonormal, with the same zero columns
+    kept: Bool[Array, " r"]
 
     @property
     def amplification(self) -> Array:
-        """By how much rounding errors grow on the way back to standard coefficients."""
+        """Rounding errors grow by this factor on the way back to standard coefficients."""
         return xp.sqrt(xp.square(self.to_standard).sum(0).max())
 
-    def null_part(self, standard: Array) -> Array:
-        """The part of `standard` (k, B) that changes no fitted value."""
+    def null_part(self, standard: Float[Array, "k B"]) -> Float[Array, "k B"]:
         return standard - matmul(self.row_space, matmul(self.row_space.T, standard))
 
 
-def whiten(columns: Array, share: Array, scaling: Scaling, ridge: Array | None = None) -> Whitening:
-    """Factorise standard `columns` (n, k), with weights `share` (n, 1) and a diagonal `ridge` (k, 1)."""
-    matrix, length = columns * xp.sqrt(share), xp.ones_like(scaling.scale)
+def whiten(columns: Array, norm_weights: Array, scaling: Scaling, ridge: Array | None = None) -> Whitening:
+    """Factorise standard `columns` (n, k) under `norm_weights` (n, 1), with a diagonal `ridge` (k, 1)."""
+    matrix, length = columns * xp.sqrt(norm_weights), xp.ones_like(scaling.scale)
     if ridge is not None:
         length = xp.sqrt(1 + ridge)
         matrix = xp.concatenate([matrix, xp.diag(xp.sqrt(ridge[:, 0]))]) / length.T
@@ -37,15 +36,15 @@ def whiten(columns: Array, share: Array, scaling: Scaling, ridge: Array | None =
     return Whitening((directions / singular).T / length, directions * singular * length.T, directions.T, kept)
 
 
-def whiten_wide(columns: Array, share: Array, ridge: Array) -> Whitening:
-    """`whiten` in O(n^2 k) for a ridge problem with far more columns than rows. It has no `row_space`.
+def whiten_wide(columns: Array, norm_weights: Array, ridge: Array) -> Whitening:
+    """Whiten in O(n^2 k) a ridge problem with far more columns than rows. The result has no `row_space`.
 
     The optimum lies in the row space of the free columns, plus that of the others over their ridge: 2 n dimensions.
     """
     free = ridge == 0
     unit = xp.where(free, 0, 1 / xp.sqrt(xp.where(free, 1, ridge)))
     spans = [part * xp.linalg.qr(part * columns.T)[0] for part in (free.astype(unit.dtype), unit)]
-    span, weighted = xp.hstack(spans), columns * xp.sqrt(share)
+    span, weighted = xp.hstack(spans), columns * xp.sqrt(norm_weights)
     matrix = xp.concatenate([matmul(weighted, span), xp.sqrt(ridge) * span])
     length = xp.maximum(xp.linalg.norm(matrix, axis=0, keepdims=True), 1)
     singular, directions, kept = factorise(matrix / length, xp.zeros_like(length.T))
@@ -55,7 +54,7 @@ def whiten_wide(columns: Array, share: Array, ridge: Array) -> Whitening:
 
 
 def factorise(matrix: Array, magnitude: Array) -> tuple[Array, Array, Array]:
-    """The singular values (r, 1), right singular vectors (r, k) and which are kept; 1 and 0 for those that are not.
+    """Return the singular values (r, 1), right vectors (r, k) and which are kept. The others are 1 and 0.
 
     A direction is null if rounding explains it: the factorisation's, or that of the data, whose columns had the
     relative `magnitude` (k, 1) before they were centred.

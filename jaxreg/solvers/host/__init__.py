@@ -1,4 +1,4 @@
-"""Short cuts for NumPy data on one design, which share work among the strengths of a penalty and compile little.
+"""The host's routes, for NumPy data on one design. They share work along a path of penalties, and compile little.
 
-Like the quick path, they leave whatever is out of the ordinary as `NOT_CONVERGED`.
+Like the batched route, they leave whatever is out of the ordinary as `NOT_CONVERGED`.
 """

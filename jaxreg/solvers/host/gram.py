@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.arrays import Array, rows_at
+from jaxreg.arrays import Array, Float, Int, rows_at
 from jaxreg.backend import CACHED_CELLS
 from jaxreg.design.scaling import Scaling, scaling_of
 from jaxreg.linalg.blocks import sum_over_rows
@@ -15,37 +15,37 @@ LEAST_VARIANCE = 1e-6  # of a column's mean square, below which it has lost too 
 
 
 class Gram(NamedTuple):
-    """Of the standard columns that vary, about their means if there is an intercept."""
+    """The Gram matrix of the standard columns that vary, about their means if there is an intercept."""
 
-    lines: PathProblem
-    matrix: np.ndarray
-    moments: np.ndarray  # (columns, B): their products with each response
-    squares: np.ndarray  # (B,), of the responses
-    level: np.ndarray  # (B,): the standard intercepts
+    path: PathProblem
+    matrix: Float[Array, "m m"]
+    moments: Float[Array, "m B"]  # their products with each response
+    squares: Float[Array, " B"]  # of the responses
+    level: Float[Array, " B"]  # the standard intercepts
     scaling: Scaling
-    places: np.ndarray  # of those columns among the coefficients
-    cancellation: float  # by which rounding in the sums was magnified
+    places: Int[Array, " m"]  # of those columns among the coefficients
+    cancellation: Array | float  # by which rounding in the sums was magnified
 
-    def solution(self, slopes: np.ndarray, objective: np.ndarray, n_steps: np.ndarray) -> Solution:
-        coef = np.zeros((self.lines.problem.n_coef, len(objective)))
+    def solution(self, slopes: Array, objective: Array, n_steps: Array) -> Solution:
+        coef = np.zeros((self.path.problem.n_coef, len(objective)))
         coef[0] = self.level.repeat(len(objective) // len(self.level))
         coef[self.places] = slopes
-        return self.lines.solution(self.scaling, coef, objective, n_steps)
+        return self.path.solution(self.scaling, coef, objective, n_steps)
 
 
 class _Sums(NamedTuple):
     """Weighted sums over some rows."""
 
-    total: Array
-    x: Array  # (p,)
-    y: Array  # (B,)
-    xx: Array
-    xy: Array  # (B, p)
-    yy: Array
+    total: Float[Array, ""]
+    x: Float[Array, " p"]
+    y: Float[Array, " B"]
+    xx: Float[Array, "p p"]
+    xy: Float[Array, "B p"]
+    yy: Float[Array, " B"]
 
 
 class Moments:
-    """Of a problem's rows, and so cheaply of any weights that lack only a few of them."""
+    """The weighted sums of a problem's rows, which are cheap to downdate for weights that lack a few of them."""
 
     def __init__(self, problem: Problem) -> None:
         self.X, self.given = problem.X[0], problem.weights
@@ -63,9 +63,9 @@ class Moments:
         self.varying = self.sums.xx.diagonal() > 1e-280
         self.usable = self.varying.any() and (self.varying.all() or self._rest_are_constant())
 
-    def gram(self, lines: PathProblem) -> Gram | None:
-        """For the weights of these lines; None if too many digits would be lost."""
-        problem, first = lines.problem, int(lines.problem.intercept)
+    def gram(self, path: PathProblem) -> Gram | None:
+        """Return the Gram matrix for this path's weights, or None if too many digits would be lost."""
+        problem, first = path.problem, int(path.problem.intercept)
         sums = self.sums if problem.weights is self.given else self._reweighted(problem.weights[0])
         places = np.flatnonzero(self.varying)
         _, mean, level, matrix, moments, squares = (part / sums.total for part in sums)
@@ -89,22 +89,22 @@ class Moments:
         unit = 1 / scaling.scale[places]
         matrix *= unit
         matrix *= unit.T
-        return Gram(lines, matrix, moments.T * unit, squares, first * (self.level + level), scaling, places, 1 / kept)
+        return Gram(path, matrix, moments.T * unit, squares, first * (self.level + level), scaling, places, 1 / kept)
 
     def _rest_are_constant(self) -> bool:
-        """If not, their squares have underflowed, or are NaN."""
+        """Tell whether the columns without a sum of squares are constant, and have not underflowed or held NaN."""
         return bool((self.X[:, ~self.varying][self.weights != 0] == self.anchor[~self.varying]).all())
 
-    def _reweighted(self, weights: np.ndarray) -> _Sums:
+    def _reweighted(self, weights: Array) -> _Sums:
         weights = np.divide(weights, self.heaviest, dtype=float)
-        if not (lost := self.weights - weights).any():
+        if not (removed := self.weights - weights).any():
             return self.sums
-        if (lost < 0).any() or 2 * lost.sum() > self.sums.total:
+        if (removed < 0).any() or 2 * removed.sum() > self.sums.total:
             return self._over(weights)
-        return _Sums(*map(np.subtract, self.sums, self._over(lost)))
+        return _Sums(*map(np.subtract, self.sums, self._over(removed)))
 
-    def _over(self, weights: np.ndarray) -> _Sums:
-        """In blocks that stay in cache, so that X is never copied whole."""
+    def _over(self, weights: Array) -> _Sums:
+        """Sum in blocks that stay in cache, so that X is never copied whole."""
         rows = None if weights.all() else np.flatnonzero(weights != 0)
 
         def block(places: slice) -> _Sums:

@@ -29,115 +29,116 @@ def begin(gram: Gram, run: Callable[..., Any] | None) -> Callable[[], Solution |
 
     FISTA pays only when it is compiled, so it is used only if there is something to `run` it.
     """
-    n_responses, n_mixes, length = gram.lines.alphas.shape
+    n_responses, n_mixes, length = gram.path.alphas.shape
     many = n_responses * n_mixes * min(length, len(gram.matrix)) > MIN_FISTA_FITS
-    if run and many and gram.lines.problem.bounds is None:
+    if run and many and gram.path.problem.bounds is None:
         least, greatest = np.linalg.eigvalsh(gram.matrix)[[0, -1]]
         if greatest < MAX_FISTA_CONDITION * least:
             return _together(gram, least, greatest, run)
     return lambda: exactly(gram)
 
 
-def solve_one(lines: PathProblem) -> Solution | None:
-    if (gram := Moments(lines.problem).gram(lines)) is None or (solution := exactly(gram)) is None:
+def solve_one(path: PathProblem) -> Solution | None:
+    if (gram := Moments(path.problem).gram(path)) is None or (solution := exactly(gram)) is None:
         return None
     if solution.objective[0] > LEAST_OBJECTIVE * gram.squares[0] or solution.status[0]:
         return solution
     # The fit is nearly exact, so its residuals give the objective.
-    rows, standard = lines.standardised(), gram.scaling.from_user(solution.coef.T)
-    l1, l2 = lines.strengths(gram.scaling)
-    residuals = rows.y - rows.offset - standard.T @ rows.columns
-    loss = np.square(residuals) @ rows.share / 2
+    data, standard = path.standardised(), gram.scaling.from_user(solution.coef.T)
+    l1, l2 = path.strengths(gram.scaling)
+    residuals = data.y - data.offset - standard.T @ data.columns
+    loss = np.square(residuals) @ data.norm_weights / 2
     return solution._replace(objective=loss + penalty(standard.T, l1[:, 0], l2[:, 0]))
 
 
 def exactly(gram: Gram) -> Solution | None:
     from scipy.linalg import lapack  # slow to import
 
-    lines, k = gram.lines, len(gram.matrix)
-    l1, l2 = (term[gram.places] for term in lines.strengths(gram.scaling))
-    weakest = gram.matrix.copy()
-    weakest.flat[:: k + 1] += lines.alphas.min() * l2.min(1)
+    path, k = gram.path, len(gram.matrix)
+    l1, l2 = (term[gram.places] for term in path.strengths(gram.scaling))
+    weakest = np.array(gram.matrix, order="C")
+    weakest.flat[:: k + 1] += path.alphas.min() * l2.min(1)
     norm = lapack.dlange("1", weakest.T)
     factor, failed = lapack.dpotrf(weakest.T, 1, overwrite_a=True, clean=False)
-    if failed or not GRAM_SAFETY * EPS * gram.cancellation < lines.tol[0] * lapack.dpocon(factor, norm, "L")[0]:
+    if failed or not GRAM_SAFETY * EPS * gram.cancellation < path.tol[0] * lapack.dpocon(factor, norm, "L")[0]:
         return None
-    if lines.problem.l1 is None and lines.problem.bounds is None and lines.alphas.size == 1:
+    if path.problem.l1 is None and path.problem.bounds is None and path.alphas.size == 1:
         slopes = lapack.dpotrs(factor, gram.moments, 1)[0]
         return gram.solution(slopes, np.maximum(gram.squares - gram.moments.T @ slopes[:, 0], 0) / 2, np.ones(()))
-    walls = [np.where(bound[0, gram.places] == 0, np.inf, 0) for bound in lines.problem.bounds or ()]
-    down, up = walls or np.zeros((2, k))
+    sign_costs = [np.where(bound[0, gram.places] == 0, np.inf, 0) for bound in path.problem.bounds or ()]
+    down, up = sign_costs or np.zeros((2, k))
     walks = [
-        _walk(gram, response, l1[:, mix], l2[:, mix], SubgradientBounds(up, down), lines.alphas[response, mix])
-        for response, mix in np.ndindex(lines.alphas.shape[:2])
+        _walk(gram, response, l1[:, mix], l2[:, mix], SubgradientBounds(up, down), path.alphas[response, mix])
+        for response, mix in np.ndindex(path.alphas.shape[:2])
     ]
     slopes, objective = map(np.concatenate, zip(*walks, strict=True))
     return gram.solution(slopes.T, objective, np.ones(()))
 
 
 def _walk(
-    gram: Gram, response: int, l1: Array, l2: Array, walls: SubgradientBounds, alphas: Array
+    gram: Gram, response: int, l1: Array, l2: Array, sign_costs: SubgradientBounds, alphas: Array
 ) -> tuple[Array, Array]:
-    """The slopes (L, columns) and the objective. Each face's tangent tells the next one's signs.
+    """Return the slopes (L, m) and objectives of a path. Each active set's tangent predicts the next one's signs.
 
     Without a ridge term the path is that tangent, for as long as no sign changes.
     """
     from scipy.linalg import lapack
 
     linear, k, place = -gram.moments[:, response], len(l1), 0
-    path = np.full((len(alphas), k), np.nan)
-    slack = 32 * EPS * gram.squares[response] ** 0.5
+    slopes = np.full((len(alphas), k), np.nan)
+    slack = 32 * EPS * float(gram.squares[response]) ** 0.5
     curved = l2.any()
     coef = np.zeros(k)
-    signs = -np.sign(linear) * (SubgradientBounds(*(alphas[0] * l1 + wall for wall in walls)).excess(linear) > 0)
+    signs = -np.sign(linear) * (SubgradientBounds(*(alphas[0] * l1 + wall for wall in sign_costs)).excess(linear) > 0)
     while place < len(alphas):
         alpha, place = alphas[place], place + 1
-        kinks = SubgradientBounds(alpha * l1 + walls.up, alpha * l1 + walls.down)
-        face = pivot(gram.matrix + np.diag(alpha * l2) if curved else gram.matrix, linear, kinks, coef, signs, k, slack)
-        if face is None:
+        subgradients = SubgradientBounds(alpha * l1 + sign_costs.up, alpha * l1 + sign_costs.down)
+        hessian = gram.matrix + np.diag(alpha * l2) if curved else gram.matrix
+        active_set = pivot(hessian, linear, subgradients, coef, signs, k, slack)
+        if active_set is None:
             break
-        path[place - 1] = coef = face.coef
+        slopes[place - 1] = coef = active_set.coef
         if place == len(alphas):
             break
         signs, way = np.sign(coef), np.zeros(k)
-        if len(face.active):
-            way[face.active] = lapack.dpotrs(face.factor, (l1 * signs + l2 * coef)[face.active], 1)[0]
+        if len(active_set.active):
+            way[active_set.active] = lapack.dpotrs(active_set.factor, (l1 * signs + l2 * coef)[active_set.active], 1)[0]
         turn = gram.matrix @ way
         # How far alpha may fall before each coefficient reaches 0, or its gradient reaches the kink.
-        rising = (kinks.up + face.pull) / (l1 - turn)
-        falling = (kinks.down - face.pull) / (l1 + turn)
+        rising = (subgradients.up + active_set.gradient) / (l1 - turn)
+        falling = (subgradients.down - active_set.gradient) / (l1 + turn)
         reach = np.stack([-coef / way, np.where(signs, -1, rising), np.where(signs, -1, falling)])
         reach[~(reach > 0)] = np.inf
         if not curved:
             count = np.searchsorted(alpha - alphas[place:], reach.min())
-            path[place : place + count] = coef + (alpha - alphas[place : place + count, None]) * way
+            slopes[place : place + count] = coef + (alpha - alphas[place : place + count, None]) * way
             place = place + count
         passed = reach < alpha - alphas[min(place, len(alphas) - 1)]
         signs = np.where(passed[1] != passed[2], 1.0 * passed[1] - passed[2], signs * ~passed[0])
-    loss = gram.squares[response] + np.vecdot(path, path @ gram.matrix + 2 * linear)
-    return path, np.maximum(loss, 0) / 2 + alphas * penalty(path, l1, l2)
+    loss = gram.squares[response] + np.vecdot(slopes, slopes @ gram.matrix + 2 * linear)
+    return slopes, np.maximum(loss, 0) / 2 + alphas * penalty(slopes, l1, l2)
 
 
 def _together(gram: Gram, least: float, greatest: float, run: Callable[..., Any]) -> Callable[[], Solution]:
-    lines, size = gram.lines, gram.lines.alphas.size
+    path, size = gram.path, gram.path.alphas.size
     given = (gram.matrix, least, greatest), gram.moments, gram.squares
-    l1, l2 = (term[gram.places] for term in lines.strengths(gram.scaling))
+    l1, l2 = (term[gram.places] for term in path.strengths(gram.scaling))
     width, tiles = min(-(-size // 8) * 8, MAX_TILE), []
     for first in range(0, size, width):
-        own = np.unravel_index(members_from(first, width, size), lines.alphas.shape)
-        tiles.append(run(_descend, *given, l1, l2, *own[:2], lines.alphas[own], lines.tol))
+        own = np.unravel_index(members_from(first, width, size), path.alphas.shape)
+        tiles.append(run(_descend, *given, l1, l2, *own[:2], path.alphas[own], path.tol))
     return lambda: gram.solution(*(np.concatenate(parts, -1)[..., :size] for parts in zip(*tiles, strict=True)))
 
 
 def _descend(
     curve: tuple[Array, ...], moments: Array, squares: Array, l1: Array, l2: Array, *members: Array
 ) -> tuple[Array, ...]:
-    """By rounds of FISTA in float32. The error is at most the optimality residual over the least eigenvalue."""
+    """Run rounds of FISTA in float32. The error is at most the KKT residual over the least eigenvalue."""
     gram, least, greatest = curve
     response, mix, alphas, tol = members
     term = Separable(l1[:, mix] * alphas[None], l2[:, mix] * alphas[None], None)
     moments, squares = moments[:, response], squares[response]
-    rough = (gram / greatest).astype(jnp.float32)
+    gram32 = (gram / greatest).astype(jnp.float32)
     zero = jnp.zeros(moments.shape, jnp.float32)
 
     def assess(coef: Array, count: Array) -> tuple[Array, ...]:
@@ -152,7 +153,7 @@ def _descend(
         unit = jnp.where(excess > 1, residual, jnp.inf)[None]
         prox = term.prox(coef, gradient, unit, greatest[None, None], jnp.float32)
         goal = jnp.clip(0.3 / excess, 1e-4, 0.1).astype(jnp.float32)[None]
-        step = prox.to_step(fista(lambda step: matmul(rough, step), prox, zero, goal))
+        step = prox.to_step(fista(lambda step: matmul(gram32, step), prox, zero, goal))
         return assess(coef + jnp.where(unit < jnp.inf, step, 0), count + 1)
 
     state = assess(jnp.zeros_like(moments), jnp.int32(0))

@@ -1,7 +1,7 @@
 """Quantile regression on very many rows, as two fits to a few of them (Portnoy and Koenker, 1997).
 
 The first is to a random sample. The second is to the rows in a band about that fit, and to one more that stands for
-the pull of all the others. If each of those has stayed on its side, that is the optimum.
+the gradient of all the others. If each of those has stayed on its side, that is the optimum.
 """
 
 import math
@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jaxreg.arrays import Array
 from jaxreg.linalg.blocks import over_rows
 from jaxreg.models.families.robust import Quantile
 from jaxreg.solvers.host.path_problem import PathProblem
@@ -22,26 +23,26 @@ MAX_ROUNDS = 3
 FAR = 1e3  # times the band's width
 
 
-def solve(lines: PathProblem, smaller: Callable[[Problem], Solution]) -> Solution | None:
-    problem = lines.problem
+def solve(path: PathProblem, smaller: Callable[[Problem], Solution]) -> Solution | None:
+    problem = path.problem
     assert isinstance(problem.family, Quantile)
-    tau, n = problem.family.tau[0], int(np.count_nonzero(problem.weights))
+    tau, n = np.asarray(problem.family.tau)[0], int(np.count_nonzero(problem.weights))
     if not 0 < tau < 1 or LEAST_SAVING * (size := _size(n, problem.n_coef, tau)) > n:
         return None
-    rows = lines.standardised()
-    columns, y = rows.columns, rows.y[0] - rows.offset
-    weights = rows.share * len(y)
+    data = path.standardised()
+    columns, y = data.columns, data.y[0] - data.offset
+    weights = data.norm_weights * len(y)
     sample = np.sort(np.random.default_rng(0).choice(len(y), size, replace=False))
-    basis, kept, sound = by_gram(columns[:, sample].T, weights[sample] / size)
-    if not (sound and kept.all() and np.isfinite(y.sum())):
+    basis, kept, reliable = by_gram(columns[:, sample].T, weights[sample] / size)
+    if not (reliable and kept.all() and np.isfinite(y.sum())):
         return None
 
-    def fit(design: np.ndarray, response: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-        """Standard coefficients, and the steps."""
+    def fit(design: Array, response: Array, own_weights: Array) -> tuple[np.ndarray, Array] | None:
+        """Return the standard coefficients and the number of steps."""
         few = problem.replace(
             X=(design.T @ basis)[None],
             y=response[None],
-            weights=shares[None],
+            weights=own_weights[None],
             offset=np.zeros((1, size)),
             start=np.full_like(problem.start, np.nan),
             intercept=False,
@@ -66,7 +67,7 @@ def solve(lines: PathProblem, smaller: Callable[[Problem], Solution]) -> Solutio
             return None
         loads = weights * np.where(residuals > 0, tau, tau - 1)
         loads[near] = 0
-        # The last row pulls as all those left out do. It need only stay above the fit, so no outlier sets its height.
+        # The last row has the gradient of all those left out. It need only stay above the fit, so it is clipped.
         stand_in, reach = columns @ loads / tau, FAR * abs(residuals[near]).max()
         height = loads @ np.clip(residuals, -reach, reach) / tau
         design = np.column_stack([columns[:, near], stand_in])
@@ -75,14 +76,14 @@ def solve(lines: PathProblem, smaller: Callable[[Problem], Solution]) -> Solutio
         step, n_steps = found[0], n_steps + found[1]
         left = residuals - step @ columns
         if not (crossed := left * loads < 0).any() and step @ stand_in < height / 2:
-            objective = rows.share @ np.maximum(tau * left, (tau - 1) * left)
-            return lines.solution(rows.scaling, (first + step)[:, None], objective[None], n_steps)
+            objective = data.norm_weights @ np.maximum(tau * left, (tau - 1) * left)
+            return path.solution(data.scaling, (first + step)[:, None], objective[None], n_steps)
         distance[crossed] = 0
     return None
 
 
 def _size(n: int, k: int, tau: float) -> int:
-    """The rows of each fit: a power of two, so that few programs serve every n.
+    """Count the rows of each fit. It is a power of two, so that few programs serve every n.
 
     A sample of m rows leaves `n * sqrt(k * tau * (1 - tau) / m)` within one standard error on each side.
     """

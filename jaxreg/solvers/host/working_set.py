@@ -3,7 +3,7 @@
 Under a lasso those are chosen by the strong rule (Tibshirani et al., 2012), and every other is checked afterwards.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ from jaxreg.cancellation import checkpoint
 from jaxreg.models.families.evaluation import evaluate
 from jaxreg.solvers.host.block_pivoting import ActiveSet, SubgradientBounds, pivot
 from jaxreg.solvers.host.hessians import KeptGram, KeptHessian
-from jaxreg.solvers.host.path_problem import EPS, PathProblem, Standard, penalty
+from jaxreg.solvers.host.path_problem import EPS, PathProblem, StandardData, penalty
 from jaxreg.solvers.precision import ROW_SLACK
 from jaxreg.solvers.problem import Solution
 
@@ -31,51 +31,49 @@ MAX_STALLS = 3  # steps that only rounding is left to steer
 
 
 @on_numpy()
-def follow(lines: PathProblem) -> Solution:
-    rows, size = lines.standardised(), lines.alphas.size
-    l1, l2 = lines.strengths(rows.scaling)
-    gram = KeptGram(rows)
-    coef = np.zeros((size, lines.problem.n_coef))
-    objective = np.full(size, np.nan)
-    n_steps = np.zeros(size, int)
-    for line, (response, mix) in enumerate(np.ndindex(lines.alphas.shape[:2])):
-        walk = _Walk(lines, rows, gram, rows.y[response], l1[:, mix], l2[:, mix])
-        for member, found in enumerate(walk.along(lines.alphas[response, mix]), line * lines.alphas.shape[2]):
+def follow(path: PathProblem) -> Solution:
+    data, size = path.standardised(), path.alphas.size
+    l1, l2 = path.strengths(data.scaling)
+    gram = KeptGram(data)
+    coef, objective, n_steps = np.zeros((size, path.problem.n_coef)), np.full(size, np.nan), np.zeros(size, int)
+    for walk_index, (response, mix) in enumerate(np.ndindex(path.alphas.shape[:2])):
+        walk = _Walk(path, data, gram, data.y[response], l1[:, mix], l2[:, mix])
+        for member, found in enumerate(walk.along(path.alphas[response, mix]), walk_index * path.alphas.shape[2]):
             coef[member], objective[member], n_steps[member] = found
-    return lines.solution(rows.scaling, coef.T, objective, n_steps)
+    return path.solution(data.scaling, coef.T, objective, n_steps)
 
 
 class _Walk:
     """One response's path. `coef`, and the loss and its derivatives there, are those of the last point reached."""
 
-    def __init__(self, lines: PathProblem, rows: Standard, gram: KeptGram, y: Array, l1: Array, l2: Array) -> None:
-        self.problem, self.rows, self.gram, self.l1, self.l2 = lines.problem, rows, gram, l1, l2
-        self.family = jax.tree.map(lambda leaf: leaf[0], lines.problem.family)
-        self.present = ~rows.scaling.constant[:, 0]
-        self.level = 0.0
+    def __init__(self, path: PathProblem, data: StandardData, gram: KeptGram, y: Array, l1: Array, l2: Array) -> None:
+        self.problem, self.data, self.gram, self.l1, self.l2 = path.problem, data, gram, l1, l2
+        self.family = jax.tree.map(lambda leaf: leaf[0], path.problem.family)
+        self.present = ~data.scaling.constant[:, 0]
+        self.level: Array | float = 0.0
         coef = np.zeros(len(l1))
-        self.offset: Array = 0 if self.family.quadratic else rows.offset
-        self.y = y - rows.offset if self.family.quadratic else y
-        self.tol = lines.tol[0]
-        self.kept = KeptHessian(rows, steady=self.family.steady)
+        self.offset: Array | int = 0 if self.family.quadratic else data.offset
+        self.y = y - data.offset if self.family.quadratic else y
+        self.tol = path.tol[0]
+        self.kept = KeptHessian(data, steady=self.family.steady)
         if self.problem.intercept and self.family.quadratic:
-            self.level = rows.share @ self.y
+            self.level = data.norm_weights @ self.y
             self.y = self.y - self.level
         elif self.problem.intercept:
-            coef[0] = self.family.eta_of(rows.share @ y) - rows.share @ rows.offset
+            coef[0] = self.family.eta_of(data.norm_weights @ y) - data.norm_weights @ data.offset
         self._move(coef, np.arange(len(coef)), 0)
-        self.first_curvature = rows.share @ self.curvature
-        self.spread = np.sqrt(rows.share @ np.square(self.slope)) / self.first_curvature
+        self.first_curvature = data.norm_weights @ self.curvature
+        self.spread = float(np.sqrt(data.norm_weights @ np.square(self.slope)) / self.first_curvature)
 
-    def along(self, alphas: np.ndarray) -> Iterator[tuple[np.ndarray, float, int]]:
-        """The coefficients, objective and steps at each strength, up to the first that is not settled."""
-        if not (np.isfinite(self.loss + self.rows.offset.sum()) and self.family.in_support(self.y).all()):
+    def along(self, alphas: Array) -> Iterator[tuple[Array, float, int]]:
+        """Yield the coefficients, objective and steps at each strength, up to the first that is not settled."""
+        if not (np.isfinite(self.loss + self.data.offset.sum()) and self.family.in_support(self.y).all()):
             return
         if not self.family.quadratic and np.ptp(self.y) == 0:  # the intercept alone may run off
             return
-        self._try_the_start(alphas[0])
+        self._try_the_start(float(alphas[0]))
         trail = [(np.abs(self.gradient / self.l1).max(initial=0, where=self.l1 > 0), self.coef, self.gradient)]
-        # As wide data near an exact fit, a long stride would change too many signs at once.
+        # As wide data approach an exact fit, a long stride would change too many signs at once.
         rungs = RUNGS * trail[0][0] * (len(self.coef) > len(self.y))
         for target in alphas[alphas > 0]:
             for alpha in (*rungs[(rungs > 1.2 * target) & (rungs < trail[-1][0] / 1.2)], target):
@@ -87,7 +85,7 @@ class _Walk:
             yield coef, self._objective(target), n_steps or 0
 
     def _try_the_start(self, alpha: float) -> None:
-        start = self.rows.scaling.from_user(self.problem.start[:1].T)[:, 0] * self.present
+        start = self.data.scaling.from_user(self.problem.start[:1].T)[:, 0] * self.present
         start[0] -= self.level
         if np.isfinite(start).all():
             cold, before, everything = self.coef, self._objective(alpha), np.arange(len(start))
@@ -95,7 +93,7 @@ class _Walk:
             if not self._objective(alpha) < before:
                 self._move(cold, everything, alpha)
 
-    def _solve(self, alpha: float, trail: list[tuple[float, Array, Array]]) -> int | None:
+    def _solve(self, alpha: float, trail: Sequence[tuple[float, Array, Array]]) -> int | None:
         l1, l2 = alpha * self.l1, alpha * self.l2
         free = self.present & (l1 == 0)
         # Carrying the last stretch of the path on tells which columns will be active, and with which sign.
@@ -103,67 +101,67 @@ class _Walk:
         last, *newer = trail[-1]
         reach = min((last - alpha) / (before - last), 2) if before > last else 0
         coef, gradient = (new + reach * (new - old) for new, old in zip(newer, older, strict=True))
-        entering = -np.sign(gradient) * (abs(gradient) > l1)
+        entering = -np.sign(gradient) * (np.abs(gradient) > l1)
         signs = np.where(self.coef != 0, np.sign(self.coef) * (coef * self.coef > 0), entering)
         candidates = (signs != 0) | (np.abs(self.gradient) > (2 * alpha - max(last, alpha)) * self.l1)
 
-        face, held, stride, stalls = None, np.empty(0, int), np.inf, 0
+        active_set, held, stride, stalls = None, np.empty(0, int), np.inf, 0
         for n_steps in range(MAX_STEPS):
             checkpoint()
-            pull = self.gradient + l2 * self.coef
-            residual = np.where(self.coef == 0, np.abs(pull) - l1, np.abs(pull + l1 * np.sign(self.coef)))
-            level = self.rows.share @ self.curvature
+            total = self.gradient + l2 * self.coef  # the gradient of both smooth terms
+            residual = np.where(self.coef == 0, np.abs(total) - l1, np.abs(total + l1 * np.sign(self.coef)))
+            level = self.data.norm_weights @ self.curvature
             rounding = 64 * EPS * level * (self.spread + np.abs(self.coef).sum())
-            if face is not None and self._is_near(face, residual.max(), rounding, stride, ridged=l2.any()):
-                pivots = np.square(face.factor.diagonal()[: free.sum()])
+            if active_set and self._is_near(active_set, residual.max(), rounding, stride, ridged=bool(l2.any())):
+                pivots = np.square(active_set.factor.diagonal()[: free.sum()])
                 return n_steps if (pivots > MIN_FREE_PIVOT * self.first_curvature).all() else None
             if (stalls := stalls + (residual.max() <= rounding)) > MAX_STALLS:
                 return None
             candidates |= (self.coef != 0) | (residual > 0)
             (waiting,) = (candidates & self.present & ~free & (self.coef == 0)).nonzero()
             if (spare := len(waiting) - max(int(np.count_nonzero(self.coef)) // 2, LEAST_GROWTH)) > 0:
-                candidates[waiting[np.argpartition(abs(pull[waiting]) / l1[waiting], spare)[:spare]]] = False
+                candidates[waiting[np.argpartition(abs(total[waiting]) / l1[waiting], spare)[:spare]]] = False
             chosen = np.concatenate([np.flatnonzero(free), np.flatnonzero(candidates & self.present & ~free)])
             if n_steps:
-                signs = np.where(self.coef != 0, np.sign(self.coef), -np.sign(pull) * (residual > 0))
-            if not (face and np.array_equal(chosen, held) and self.kept.serves(chosen, self.eta)):
-                face, held, hessian = None, chosen, self._hessian(chosen)
+                signs = np.where(self.coef != 0, np.sign(self.coef), -np.sign(total) * (residual > 0))
+            if not (active_set and np.array_equal(chosen, held) and self.kept.serves(chosen, self.eta)):
+                active_set, held, hessian = None, chosen, self._hessian(chosen)
                 hessian.flat[:: len(chosen) + 1] += l2[chosen] + DAMPING * level
             room = len(self.y) if not l2.any() else len(chosen)
-            start, kinks = self.coef[chosen], SubgradientBounds(*[l1[chosen]] * 2)
-            face = pivot(hessian, pull[chosen] - hessian @ start, kinks, start, signs[chosen], room, rounding / 2, face)
-            if face is None or not self._advance(alpha, chosen, face.coef):
+            start, subgradients = self.coef[chosen], SubgradientBounds(*[l1[chosen]] * 2)
+            linear = total[chosen] - hessian @ start
+            active_set = pivot(hessian, linear, subgradients, start, signs[chosen], room, rounding / 2, active_set)
+            if active_set is None or not self._advance(alpha, chosen, active_set.coef):
                 return None
-            stride = np.abs(face.coef - start).max(initial=0)
+            stride = np.abs(active_set.coef - start).max(initial=0)
         return None
 
     def _hessian(self, chosen: np.ndarray) -> np.ndarray:
         return self.gram.block(chosen) if self.family.quadratic else self.kept.block(chosen, self.eta, self.curvature)
 
-    def _is_near(self, face: ActiveSet, residual: float, rounding: float, stride: float, *, ridged: bool) -> bool:
-        """Whether the optimum is within the tolerance, after a step of this `stride` on this face."""
+    def _is_near(self, active_set: ActiveSet, residual: float, rounding: float, stride: float, *, ridged: bool) -> bool:
+        """Tell whether the optimum is within the tolerance, after a step of this `stride` on this active set."""
         from scipy.linalg import lapack  # slow to import
 
         scale = np.abs(self.coef[self.problem.intercept :]).max(initial=1e-3 * self.spread)
         if not self.family.quadratic:  # A far-out row inflates the coefficients, so each row's eta is bounded too.
             scale = min(scale, ROW_SLACK / self.gram.reach)
-        if not len(face.active):
+        if not len(active_set.active):
             return residual <= rounding
-        weakest, allowed = face.factor.diagonal().min() ** 2, self.tol * scale
+        weakest, allowed = active_set.factor.diagonal().min() ** 2, self.tol * scale
         if residual > max(allowed * weakest, rounding):
             return False
         if self.tol < TIGHT:  # the least pivot may be far above the least curvature
-            return residual + rounding / 64 <= allowed * lapack.dpocon(face.factor, 1, "L")[0] / 2
-        if weakest < 100 * DAMPING * (self.rows.share @ self.curvature):
+            return residual + rounding / 64 <= allowed * lapack.dpocon(active_set.factor, 1, "L")[0] / 2
+        if weakest < 100 * DAMPING * (self.data.norm_weights @ self.curvature):
             # Exact copies of a column are harmless. Near ones with huge coefficients are not, nor a swamped ridge term.
-            huge = scale > MAX_CANCELLATION * np.sqrt(self.rows.share @ np.square(self.eta - self.offset))
+            huge = scale > MAX_CANCELLATION * np.sqrt(self.data.norm_weights @ np.square(self.eta - self.offset))
             return residual <= rounding and not (ridged or huge)
         return residual <= allowed * weakest / 100 or (residual <= rounding and stride <= allowed / 2)
 
     def _advance(self, alpha: float, chosen: np.ndarray, goal: np.ndarray) -> bool:
-        start = self.coef
-        before = self._objective(alpha)
-        coef = np.zeros_like(self.coef)
+        start, before = self.coef, self._objective(alpha)
+        coef: Array = np.zeros_like(self.coef)
         coef[chosen] = goal
         for _ in range(30):
             self._move(coef, chosen, alpha)
@@ -172,9 +170,9 @@ class _Walk:
             coef = (start + coef) / 2
         return False
 
-    def _move(self, coef: np.ndarray, chosen: np.ndarray, alpha: float) -> None:
-        """To `coef`, which is 0 outside the `chosen` columns."""
-        columns, share = self.rows.columns, self.rows.share
+    def _move(self, coef: Array, chosen: np.ndarray, alpha: float) -> None:
+        """Move to `coef`, which is 0 outside the `chosen` columns."""
+        columns, norm_weights = self.data.columns, self.data.norm_weights
         whole = 4 * len(chosen) > len(coef)  # and then to gather them would cost more than it saves
         own = columns if whole else columns[chosen]
         self.eta = eta = (coef if whole else coef[chosen]) @ own + self.offset
@@ -186,16 +184,16 @@ class _Walk:
             losses, self.slope, self.curvature = (
                 evaluate(self.family, method, eta, self.y) for method in ("loss", "slope", "curvature")
             )
-        self.coef, self.loss, loads = coef, share @ losses, share * self.slope
+        self.coef, self.loss, loads = coef, norm_weights @ losses, norm_weights * self.slope
         if whole:
             self.gradient = columns @ loads
             return
         size = np.sqrt(loads @ self.slope) or 1
-        self.gradient = size * (self.gram.rough @ (loads / size).astype(np.float32)).astype(float)
+        self.gradient = size * (self.gram.columns32 @ (loads / size).astype(np.float32)).astype(float)
         near = np.abs(self.gradient) + FLOAT32_ERROR * size > alpha * self.l1
         near[chosen] = False
         self.gradient[chosen] = own @ loads
         self.gradient[near] = columns[near] @ loads
 
     def _objective(self, alpha: float) -> float:
-        return self.loss + alpha * penalty(self.coef, self.l1, self.l2)
+        return float(self.loss + alpha * penalty(self.coef, self.l1, self.l2))

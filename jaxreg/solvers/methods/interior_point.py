@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, Bool, Float, Int
 from jaxreg.solvers import exponents
 from jaxreg.solvers.methods.kkt import Iterate, Program, System, evenness, program_of
 from jaxreg.solvers.methods.newton import Limits, Outcome
@@ -21,26 +21,26 @@ LIGHT = 0.25  # of the mean weight. A lighter row has as much of the barrier as 
 
 class _State(NamedTuple):
     point: Iterate
-    running: Array
-    converged: Array
-    condition: Array
-    n_steps: Array
+    running: Bool[Array, " B"]
+    converged: Bool[Array, " B"]
+    condition: Float[Array, " B"]
+    n_steps: Int[Array, " B"]
 
 
 def solve_by_interior_point(
     objective: Objective,
     start: Array,
-    response: NullModel,
+    null: NullModel,
     limits: Limits,
     *,
-    pull: Array | None = None,
+    outside: Array | None = None,
     exact: bool = False,
 ) -> Outcome:
-    """Minimise from `start` (k, B). `pull` is minus the gradient of rows that are left out, being far from the fit.
+    """Minimise from `start` (k, B). `outside` is minus the gradient of rows left out as being far from the fit.
 
     With `exact`, a tile of one is factorised by QR, which float32 needs on a nearly flat edge.
     """
-    program, family = program_of(objective), objective.rows.family
+    program, family = program_of(objective), objective.datafit.family
     axis, limits_of = program.design.row_axis, xp.finfo(start.dtype)
     linear = program.soft is None and objective.l2 is None
 
@@ -48,7 +48,7 @@ def solve_by_interior_point(
     light = LIGHT * program.weights.sum(axis, keepdims=True) / counted.sum(axis, keepdims=True, dtype=start.dtype)
     barrier = xp.where(counted, xp.maximum(light / program.weights, 1), 1)
 
-    spread = xp.expand_dims(response.spread, axis)
+    spread = xp.expand_dims(null.spread, axis)
     force = (program.high - program.low).min(axis, keepdims=True) / 2  # a typical dual
     force = force if program.soft is None or family.estimates else xp.minimum(force, spread)
     unit = spread * force
@@ -64,13 +64,13 @@ def solve_by_interior_point(
     def advance(state: _State) -> _State:
         point, first = state.point, state.n_steps.max() == 0
         before = gap(point)
-        if pull is None:
+        if outside is None:
             early = before > limits_of.eps**exponents.RECOMPUTE_GAP * unit
             point = point._replace(residual=xp.where(early, _residual(program, point.coef), point.residual))
-        system = System(objective, program, point, before.squeeze(axis), pull, exact)
+        system = System(objective, program, point, before.squeeze(axis), outside, exact)
 
         def turn(_: Array, last: tuple[Iterate, Any, Array]) -> tuple[Iterate, Any, Array]:
-            """The predictor, which aims at a gap of zero, and then the corrector. As a loop, they compile once."""
+            """Take the predictor, which aims at a gap of zero, and then the corrector. As a loop, they compile once."""
             step, _, reached = last
             goal = (reached / before) ** 3 * before / (2 * program.total(barrier) + int(family.estimates))
             step = system.step(
@@ -87,8 +87,8 @@ def solve_by_interior_point(
 
         after = after.squeeze(axis)
         value = program.total(new.dual * new.residual).squeeze(axis)
-        size, _ = objective.measure(new.coef, step.coef, response)
-        size = xp.maximum(size, objective.shift(point.coef, step.coef, response) / ROW_SLACK)
+        size, _ = objective.measure(new.coef, step.coef, null)
+        size = xp.maximum(size, objective.shift(point.coef, step.coef, null) / ROW_SLACK)
         stalled = after > before.squeeze(axis) / 2  # as rounding makes it, where the optimum is not unique
         exhausted = after <= limits_of.eps * unit.squeeze(axis) * xp.where(stalled, 4, xp.full_like(after, 1 / 16))
         closed = (after <= GAP * limits.tol * value) & (size <= limits.tol)
@@ -96,17 +96,17 @@ def solve_by_interior_point(
         # Outside an orthogonal basis, a nearly collinear direction shows only that much of its imbalance.
         balanced = system.imbalance <= balance * (1 if exact else xp.rsqrt(xp.maximum(condition, 1)))
         converged = state.running & balanced & (closed | exhausted) & ~system.clouded
-        sound = xp.isfinite(after + size)
-        if pull is not None:  # the rows that are left may be too few to hold the fit
-            sound = sound & (xp.abs(new.coef - start).max(0) < MAX_STRAY * response.spread)
+        reliable = xp.isfinite(after + size)
+        if outside is not None:  # the rows that are left may be too few to hold the fit
+            reliable = reliable & (xp.abs(new.coef - start).max(0) < MAX_STRAY * null.spread)
 
-        moving = state.running & sound
+        moving = state.running & reliable
         rows_moving = xp.expand_dims(moving, axis)
         point = Iterate(
             xp.where(moving[None], new.coef, point.coef),
             *(xp.where(rows_moving, *pair) for pair in zip(new[1:], point[1:], strict=True)),
         )
-        usable = sound & (condition <= limits.max_condition)
+        usable = reliable & (condition <= limits.max_condition)
         running = state.running & usable & ~converged
         n_steps = state.n_steps + state.running.astype(xp.int32)
         return _State(point, running, state.converged | (converged & usable), condition, n_steps)
@@ -114,20 +114,20 @@ def solve_by_interior_point(
     def unfinished(state: _State) -> Array:
         return state.running.any() & (state.n_steps.max().astype(start.dtype) < limits.max_steps)
 
-    point = _first_point(program, start, barrier, response, family.estimates, centred=pull is not None)
+    point = _first_point(program, start, barrier, null, family.estimates, centred=outside is not None)
     everyone = xp.full(point.coef.shape[1], True)
     state = _State(point, everyone, ~everyone, xp.ones_like(point.coef[0]), xp.zeros(len(everyone), xp.int32))
     state = xp.while_loop(unfinished, advance, state)
-    return _outcome(objective, state, response, limits)
+    return _outcome(objective, state, null, limits)
 
 
 def _first_point(
-    program: Program, start: Array, barrier: Array, response: NullModel, estimates: bool, *, centred: bool
+    program: Program, start: Array, barrier: Array, null: NullModel, estimates: bool, *, centred: bool
 ) -> Iterate:
     """A dual of zero is feasible. With rows left out, the rest lie evenly on both sides, and the centre is nearer."""
     axis, residual = program.design.row_axis, _residual(program, start)
     size = program.total(xp.abs(residual)) / program.weights.sum(axis, keepdims=True)
-    size = xp.maximum(size, 1e-3 * xp.expand_dims(response.spread, axis) * int(not centred)) + 0 * program.low
+    size = xp.maximum(size, 1e-3 * xp.expand_dims(null.spread, axis) * int(not centred)) + 0 * program.low
     dual = (program.low + program.high) / 2 * int(centred)
     over, under = (xp.maximum(sign * residual, 0) + size * barrier for sign in (1, -1))
     residual, dual, over, under = xp.broadcast_arrays(residual, dual, over, under)
@@ -142,7 +142,7 @@ def _residual(program: Program, coef: Array) -> Array:
 
 
 def _lengths(program: Program, point: Iterate, step: Iterate, linear: bool) -> tuple[Array, Array]:
-    """How far the primal and the dual variables may go. Only a linear program can let them differ."""
+    """Return the primal and the dual step lengths. Only a linear program can let them differ."""
 
     def steepest(*names: str) -> Array:
         rates = [-getattr(step, name) / getattr(point, name) for name in names]
@@ -164,15 +164,15 @@ def _moved(point: Iterate, step: Iterate, lengths: tuple[Array, Array], axis: in
     return jax.tree.map(lambda old, length, change: old + length * change, point, each, step)
 
 
-def _outcome(objective: Objective, state: _State, response: NullModel, limits: Limits) -> Outcome:
+def _outcome(objective: Objective, state: _State, null: NullModel, limits: Limits) -> Outcome:
     """An interior point only nears a zero, so what is within the tolerance of one is put there."""
-    coef, rows, softness = state.point.coef, objective.rows, None
+    coef, datafit, softness = state.point.coef, objective.datafit, None
     if objective.l1 is not None:
-        scale, _ = objective.scales(coef, response)
+        scale, _ = objective.scales(coef, null)
         slight = xp.where((objective.l1 > 0) & (xp.abs(coef) <= (limits.tol * scale / 4)[None]), coef, 0)
-        coef = coef - xp.where((objective.shift(coef, slight, response) <= ROW_SLACK * limits.tol)[None], slight, 0)
-    if rows.family.estimates:
-        softness, slack = (part.squeeze(rows.design.row_axis) for part in state.point[-2:])
-        softness = xp.where(softness < limits.tol * xp.maximum(slack, 0.1) * response.spread, 0, softness)
-    value = rows.given(softness).value(coef) + objective.penalty(objective.standard(coef))
+        coef = coef - xp.where((objective.shift(coef, slight, null) <= ROW_SLACK * limits.tol)[None], slight, 0)
+    if datafit.family.estimates:
+        softness, slack = (part.squeeze(datafit.design.row_axis) for part in state.point[-2:])
+        softness = xp.where(softness < limits.tol * xp.maximum(slack, 0.1) * null.spread, 0, softness)
+    value = datafit.given(softness).value(coef) + objective.penalty(objective.standard(coef))
     return Outcome(coef, xp.zeros_like(coef), value, state.converged, state.n_steps, state.condition, softness)

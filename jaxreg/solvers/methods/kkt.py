@@ -1,4 +1,4 @@
-"""A piecewise linear or quadratic loss as a primal-dual pair, and Newton's equations for it.
+"""A piecewise linear or quadratic loss as a primal-dual pair, and its KKT system.
 
 Each row has a dual value: the loss's slope in its residual, which lies in the family's `Box`. At the optimum
 
@@ -12,7 +12,7 @@ constraint `mean(dual**2) <= 1`.
 from typing import NamedTuple
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, Float
 from jaxreg.design import Design, HeldDesign, SharedDesign
 from jaxreg.linalg.inverse import diagonal, identity_like, inverse_factor
 from jaxreg.linalg.products import apply, total
@@ -38,7 +38,7 @@ class Program(NamedTuple):
 class Iterate(NamedTuple):
     """An iterate, or a step from one."""
 
-    coef: Array
+    coef: Float[Array, "k B"]
     residual: Array  # kept up step by step, so that ties stay consistent once the gap is below their rounding
     dual: Array
     headroom: Array
@@ -50,12 +50,12 @@ class Iterate(NamedTuple):
 
 
 class System:
-    """Newton's equations at one point, reduced to the coefficients and factorised."""
+    """The KKT system at one point, reduced to the coefficients and factorised."""
 
     def __init__(
-        self, objective: Objective, program: Program, point: Iterate, gap: Array, pull: Array | None, exact: bool
+        self, objective: Objective, program: Program, point: Iterate, gap: Array, outside: Array | None, exact: bool
     ) -> None:
-        self.program, self.point, self.estimates = program, point, objective.rows.family.estimates
+        self.program, self.point, self.estimates = program, point, objective.datafit.family.estimates
         design, weights = program.design, program.weights
         give = point.over / point.headroom + point.under / point.legroom
         self.stiffness = xp.where(weights > 0, 1 / (give + point.softness * _or_zero(program.soft)), 0)
@@ -80,10 +80,11 @@ class System:
         self.condition = level * inverse.max(0)
         self.clouded = (damping > DAMPING) & (damping * self.condition > 0.2)
 
-        self.force = design.rmatvec(weights * point.dual) + _or_zero(pull)
+        self.force = design.rmatvec(weights * point.dual) + _or_zero(outside)
         self.force = self.force - objective.ridge_gradient(objective.standard(point.coef))
         self.imbalance = xp.abs(self.force).max(0)
         if self.estimates:  # the softness is one more coefficient, whose column is the dual
+            assert program.soft is not None
             self.column = point.dual * program.soft
             coupling = design.rmatvec(weights * self.stiffness * self.column)
             self.carried = self._solve(coupling)
@@ -91,7 +92,7 @@ class System:
             self.pivot = pivot - xp.expand_dims((coupling * self.carried).sum(0), design.row_axis)
 
     def step(self, over_goal: Array, under_goal: Array, softness_goal: Array) -> Iterate:
-        """To where each variable times its complement would meet these goals."""
+        """Return Newton's step to where each variable times its complement would meet these goals."""
         program, point, design = self.program, self.point, self.program.design
         over, under = over_goal / point.headroom, under_goal / point.legroom
         target = point.residual - over + under
@@ -99,8 +100,7 @@ class System:
             target = target - point.softness * program.soft * point.dual
         force = self.force + design.rmatvec(program.weights * self.stiffness * target)
         coef = self._solve(force)
-        softness = xp.zeros_like(point.softness)
-        slack = xp.zeros_like(point.slack)
+        softness, slack = xp.zeros_like(point.softness), xp.zeros_like(point.slack)
         if self.estimates:
             need = softness_goal / point.softness - 0.5
             need = need + program.total(self.column * (self.column / 2 + self.stiffness * target))
@@ -128,42 +128,41 @@ def _factor_by_qr(objective: Objective, design: Design, weights: Array, damping:
     return xp.invert_lower(xp.linalg.qr(xp.concatenate(blocks), mode="r").T)[..., None]
 
 
-def evenness(objective: Objective) -> Array:
-    """The least weight that counts over the greatest, (B,)."""
-    weights, axis = objective.rows.weights, objective.rows.design.row_axis
+def evenness(objective: Objective) -> Float[Array, " B"]:
+    """Return the least weight that counts over the greatest."""
+    weights, axis = objective.datafit.weights, objective.datafit.design.row_axis
     return xp.where(weights > 0, weights, xp.inf).min(axis) / weights.max(axis)
 
 
 def program_of(objective: Objective) -> Program:
-    rows, axis = objective.rows, objective.rows.design.row_axis
-    box = rows.family.along(axis).box
+    datafit, axis = objective.datafit, objective.datafit.design.row_axis
+    box = datafit.family.along(axis).box
     assert box is not None
-    assert isinstance(rows.design, HeldDesign)
-    soft = None if box.softness is None else xp.ones((1, 1), rows.y.dtype)
-    program = Program(rows.design, rows.y, rows.weights, box.low, box.high, soft)
+    assert isinstance(datafit.design, HeldDesign)
+    soft = None if box.softness is None else xp.ones((1, 1), datafit.y.dtype)
+    program = Program(datafit.design, datafit.y, datafit.weights, box.low, box.high, soft)
     if objective.l1 is None:
-        return program._replace(design=rows.design.with_pairs())
+        return program._replace(design=datafit.design.with_pairs())
 
-    def extend(data: Array, extra: Array) -> Array:
-        data, extra = (xp.moveaxis(part, axis, 0) for part in (data, xp.full((1, 1), extra, data.dtype)))
-        data = xp.broadcast_to(data, (rows.y.shape[axis], data.shape[1]))
+    def extend(data: Array, number: int) -> Array:
+        data, extra = (xp.moveaxis(part, axis, 0) for part in (data, xp.full((1, 1), number, data.dtype)))
+        data = xp.broadcast_to(data, (datafit.y.shape[axis], data.shape[1]))
         return xp.moveaxis(xp.concatenate([data, xp.broadcast_to(extra, (len(l1), data.shape[1]))]), 0, axis)
 
     # No column's gradient can exceed the box, so a stronger penalty than that would only slow the start.
     width = (box.high - box.low).squeeze(axis)
     l1 = xp.minimum(objective.l1 / width[None], 1e3)
-    weights = xp.moveaxis(rows.weights, axis, 0)
+    weights = xp.moveaxis(datafit.weights, axis, 0)
     members = max(l1.shape[1], weights.shape[1])
     weights = xp.concatenate([xp.broadcast_to(part, (len(part), members)) for part in (weights, l1)])
-    is_data = extend(xp.ones((1, 1), rows.y.dtype), 0)
+    is_data = extend(xp.ones((1, 1), datafit.y.dtype), 0)
     low, high = (
         xp.where(is_data > 0, end, sign * (box.high - box.low)) for end, sign in ((box.low, -1), (box.high, 1))
     )
-    design = rows.design.with_identity().with_pairs()
-    return Program(
-        design, extend(rows.y, 0), xp.moveaxis(weights, 0, axis), low, high, None if soft is None else is_data
-    )
+    design = datafit.design.with_identity().with_pairs()
+    soft = None if soft is None else is_data
+    return Program(design, extend(datafit.y, 0), xp.moveaxis(weights, 0, axis), low, high, soft)
 
 
-def _or_zero(array: Array | None) -> Array:
+def _or_zero(array: Array | None) -> Array | int:
     return 0 if array is None else array

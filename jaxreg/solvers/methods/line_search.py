@@ -7,26 +7,25 @@ shortened steps jam in front of it; and down the tail of a loss, whole steps cre
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jax import Array
-
 from jaxreg.array_api import xp
+from jaxreg.arrays import Array, Bool, Float, Int
 
-FLAT = 0.05  # The search ends where the slope is this share of the first: Wolfe's strong condition.
+FLAT = 0.05  # The search ends where the slope is this fraction of the first: Wolfe's strong condition.
 TO_EDGE = 0.99  # It goes this far towards an edge of the domain, since right beside one rounding could cross it.
 MAX_TRIALS = 80
 
 
 class _Bracket(NamedTuple):
-    length: Array  # to be tried next
-    low: Array  # the longest known to lead downhill all the way
-    high: Array  # the shortest known to overshoot
-    undefined: Array  # whether the objective is so there
-    done: Array
-    n_trials: Array
+    length: Float[Array, ""]  # to be tried next
+    low: Float[Array, ""]  # the longest known to lead downhill all the way
+    high: Float[Array, ""]  # the shortest known to overshoot
+    undefined: Bool[Array, ""]  # whether the objective is so there
+    done: Bool[Array, ""]
+    n_trials: Int[Array, ""]
 
 
 def search(slope: Callable[[Array], Array], first_slope: Array, longest: Array) -> Array:
-    """The multiple of a step, up to `longest`, at which the objective's `slope` along it has nearly vanished.
+    """Find the multiple of a step, up to `longest`, at which the objective's `slope` along it has nearly vanished.
 
     The slope is NaN where the objective is undefined. Only slopes are compared, since values differ by less than
     their rounding when light rows are all that is left to fit.

@@ -28,7 +28,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, Bool, Float, Int
 from jaxreg.models.families.base import ANY
 from jaxreg.solvers import exponents
 from jaxreg.solvers.methods.line_search import search
@@ -46,62 +46,62 @@ TRUST = 0.01  # Far down a tail, Newton steps shift a row by 1 for a logit, and 
 class Point(NamedTuple):
     """Where a stepper is asked for a step."""
 
-    coef: Array  # (k, B)
-    standard: Array
-    gradient: Array  # of the loss alone
-    step: Array  # that led here
-    change: Array  # in the gradient, over that step
-    wanted: Array  # (B,): the members that need a step
-    first: Array  # whether this is the start
-    nuisance: Array
+    coef: Float[Array, "k B"]
+    standard: Float[Array, "k B"]
+    gradient: Float[Array, "k B"]  # of the loss alone
+    step: Float[Array, "k B"]  # that led here
+    change: Float[Array, "k B"]  # in the gradient, over that step
+    wanted: Bool[Array, " B"]  # the members that need a step
+    first: Bool[Array, ""]  # whether this is the start
+    nuisance: Float[Array, " B"] | None
 
 
 class Proposal(NamedTuple):
-    step: Array
-    bend: Array  # (B,): the predicted change in the smooth terms' gradient over the step, times the step
+    step: Float[Array, "k B"]
+    curvature: Float[Array, " B"]  # the predicted change in the smooth terms' gradient over the step, times the step
     model: Any
 
 
 class Verdict(NamedTuple):
-    error: Array  # what may be left after this step, relative to the coefficients
-    outlook: Array  # what that is likely to be after the next
-    stale: Array  # whether the next step needs a new Hessian
-    condition: Array  # an estimate of the Hessian's condition number
-    trust: Array | float = TRUST  # the greatest shift over which the model holds
-    amplification: Array | float = 1.0  # of rounding errors, beyond that by the basis
+    error: Float[Array, " B"]  # what may be left after this step, relative to the coefficients
+    outlook: Float[Array, " B"]  # what that is likely to be after the next
+    stale: Bool[Array, " B"]  # whether the next step needs a new Hessian
+    condition: Float[Array, " B"]  # an estimate of the Hessian's condition number
+    trust: Float[Array, " B"] | float = TRUST  # the greatest shift over which the model holds
+    amplification: Float[Array, " B"] | float = 1.0  # of rounding errors, beyond that by the basis
 
 
 class Stepper(Protocol):
     def first_model(self, start: Array) -> tuple[Any, bool]:
-        """A model to begin with, and whether it must be built before it is used."""
+        """Return a model to begin with, and whether it must be built before it is used."""
 
     def build(self, model: Any, point: Point) -> Any:
-        """The model with the Hessian at this point."""
+        """Return the model with the Hessian at this point."""
 
     def propose(self, model: Any, point: Point) -> Proposal: ...
 
     def judge(self, model: Any, size: Array, rate: Array, tol: Array) -> Verdict:
-        """What follows from a step of this relative `size`, which is `rate` times the last."""
+        """Judge a step of this relative `size`, which is `rate` times the last."""
 
 
 class Limits(NamedTuple):
-    tol: Array
-    max_steps: Array
+    tol: Float[Array, "#B"]
+    max_steps: Float[Array, ""]
     max_condition: float
 
 
 class Outcome(NamedTuple):
-    coef: Array  # (k, B)
-    step: Array  # the last one proposed
-    objective: Array
-    converged: Array
-    n_steps: Array
-    condition: Array
-    nuisance: Array | None
+    coef: Float[Array, "k B"]
+    step: Float[Array, "k B"]  # the last one proposed
+    objective: Float[Array, " B"]
+    converged: Bool[Array, " B"]
+    n_steps: Int[Array, " B"]
+    condition: Float[Array, " B"]
+    nuisance: Float[Array, " B"] | None
 
 
 class _Progress(NamedTuple):
-    """One number a member for each field. They travel as one array, which compiles to one kernel, not ten."""
+    """Each field is (B,). They travel as one array, which compiles to one kernel and not ten."""
 
     phase: Array  # RUNNING, CONVERGED or STOPPED
     n_steps: Array
@@ -114,52 +114,51 @@ class _Progress(NamedTuple):
 
 
 class _State(NamedTuple):
-    coef: Array  # the last point accepted
-    step: Array  # to be tried next
-    gradient: Array
-    nuisance: Array | None
-    progress: Array
+    coef: Float[Array, "k B"]  # the last point accepted
+    step: Float[Array, "k B"]  # to be tried next
+    gradient: Float[Array, "k B"]
+    nuisance: Float[Array, " B"] | None
+    progress: Float[Array, "fields B"]
     model: Any
-    turn: Array
+    turn: Float[Array, ""]
 
 
 def minimise(
     objective: Objective,
     stepper: Stepper,
-    start: Array,
-    response: NullModel,
+    start: Float[Array, "k B"],
+    null: NullModel,
     limits: Limits,
-    rough: Datafit | None = None,
+    datafit32: Datafit | None = None,
     *,
     valued: bool = True,
     searching: bool = False,
 ) -> Outcome:
-    """Minimise from `start` (k, B).
+    """Minimise the objective from `start`.
 
-    `rough` is the float32 data of a `tame` family. Passes over those find slopes alone, and if they are the
-    objective's own rows there are no others. Unless the outcome must be `valued`, the others do the same. A tile of
+    `datafit32` is a `tame` family's datafit in float32. Passes over it find slopes alone, and if it is the
+    objective's own there are no others. Unless the outcome must be `valued`, the others do the same. A tile of
     one may be `searching`: each step that is beyond the model's trust then goes to the minimum along its line.
     """
-    rows, dtype = objective.rows, start.dtype
-    eps = float(xp.finfo(dtype).eps)
-    rough_eps = float(xp.finfo(xp.float32).eps)
-    staged = rough is not None and rough is not rows
-    convex = not (rows.family.indefinite or objective.problem.firth)
-    by_value = rough is None and not (searching and convex)
+    datafit, dtype = objective.datafit, start.dtype
+    eps, eps32 = float(xp.finfo(dtype).eps), float(xp.finfo(xp.float32).eps)
+    staged = datafit32 is not None and datafit32 is not datafit
+    convex = not (datafit.family.indefinite or objective.problem.firth)
+    by_value = datafit32 is None and not (searching and convex)
 
     def searched(
         coef: Array, step: Array, gradient: Array, nuisance: Array | None, wanted: Array, turn: Array
     ) -> Array:
         def slope(length: Array) -> Array:
             moved = coef + length * step
-            data = rows.given(nuisance).profiled(moved)
-            value, gradient = data.value_and_gradient(moved) if rows.family.edges else (0, data.gradient(moved))
+            data = datafit.given(nuisance).profiled(moved)
+            value, gradient = data.value_and_gradient(moved) if datafit.family.edges else (0, data.gradient(moved))
             return ((gradient * step).sum(0) + objective.penalty_slope(moved, step) + 0 * value)[0]
 
         first = (gradient * step).sum(0) + objective.penalty_slope(coef, step)
         # A stretched step overshoots in the coefficients that have already converged, so the next is not stretched.
         longest = xp.where((turn % 2 == 0) & (convex and not objective.problem.proximal), MAX_STRETCH, 1.0)
-        return step * search(slope, xp.where(wanted, first, 0)[0], xp.fmin(longest, rows.longest(coef, step)[0]))
+        return step * search(slope, xp.where(wanted, first, 0)[0], xp.fmin(longest, datafit.longest(coef, step)[0]))
 
     def evaluate(coef: Array, nuisance: Array | None, precise: Array) -> tuple[Array, Array, Array | None]:
         def on(data: Datafit, *, valued: bool) -> tuple[Array, Array, Array | None]:
@@ -168,9 +167,9 @@ def minimise(
             found = data.family.nuisance
             return both[0].astype(dtype), both[1].astype(dtype), None if found is None else found.astype(dtype)
 
-        if rough is None or not staged:
-            return on(rows, valued=rough is None)
-        return xp.cond(precise, lambda: on(rows, valued=valued), lambda: on(rough, valued=False))
+        if datafit32 is None or not staged:
+            return on(datafit, valued=datafit32 is None)
+        return xp.cond(precise, lambda: on(datafit, valued=valued), lambda: on(datafit32, valued=False))
 
     def advance(state: _State) -> _State:
         last = _Progress(*state.progress)
@@ -182,21 +181,21 @@ def minimise(
         loss, gradient, nuisance = evaluate(coef, state.nuisance, precise)
         value = loss + objective.penalty(standard)
 
-        # The line search. Slopes judge a step even where the objective's values differ only by rounding.
+        # This is the line search. Slopes judge a step even where the objective's values differ only by rounding.
         change = gradient - state.gradient
-        bend = (change * state.step).sum(0) + objective.ridge_bend(state.step)
-        better = (bend <= 1.9 * last.decrease) | (last.ready > 0)
+        curvature = (change * state.step).sum(0) + objective.ridge_curvature(state.step)
+        better = (curvature <= 1.9 * last.decrease) | (last.ready > 0)
         if by_value:
             # Losses can be compared only under one nuisance.
-            rise = value - last.value + (0 if nuisance is None else rows.given(state.nuisance).value(coef) - loss)
+            rise = value - last.value + (0 if nuisance is None else datafit.given(state.nuisance).value(coef) - loss)
             better = better & ((rise <= eps**exponents.ALLOWED_RISE * xp.abs(last.value)) | (last.size < SMALL_STEP))
-        accepted = running & xp.isfinite(bend + value) & (better | first)
+        accepted = running & xp.isfinite(curvature + value) & (better | first)
 
         point = Point(coef, standard, gradient, state.step, change, accepted, first, nuisance)
         model = xp.cond((accepted & (last.stale > 0)).any(), stepper.build, lambda same, _: same, state.model, point)
-        step, predicted_bend, model = stepper.propose(model, point)
-        stride, rounding = objective.measure(coef + step, step, response)
-        shift = objective.shift(coef, step, response)
+        step, predicted, model = stepper.propose(model, point)
+        stride, rounding = objective.measure(coef + step, step, null)
+        shift = objective.shift(coef, step, null)
         size = xp.maximum(stride, shift / ROW_SLACK)
 
         rate = xp.where(first, 1, xp.fmin(size / last.size, 1))
@@ -204,7 +203,7 @@ def minimise(
         if searching:
             step = searched(coef, step, gradient, nuisance, accepted & (shift > verdict.trust), state.turn)
         decrease = -(gradient * step).sum(0) - objective.penalty_change(standard, objective.standard(step))
-        decrease = decrease + objective.ridge_bend(step) / 2
+        decrease = decrease + objective.ridge_curvature(step) / 2
 
         converged = precise & (shift <= verdict.trust)
         if not xp.surely(~converged):
@@ -212,18 +211,18 @@ def minimise(
             at_floor = (stride <= 4 * eps * amplification * rounding) & (verdict.error <= 20 * size)
             if searching:  # A light row may still be on its way, while the others hold only rounding.
                 at_floor = at_floor & ((shift <= limits.tol) | ((rate > 0.5) & ~first))
-            # The objective is extrapolated over the last step, which must therefore gain only a small share of it.
+            # The objective is extrapolated over the last step, which must therefore gain only a small fraction of it.
             slight = (decrease <= 1e-4 * xp.abs(value)) | (size < eps**exponents.NEGLIGIBLE_STEP) | (not valued)
             converged = converged & (((verdict.error <= limits.tol / 2) & slight) | at_floor)
-            value = xp.where(converged, xp.maximum(value - decrease + predicted_bend / 2, xp.minimum(value, 0)), value)
-        sound = xp.isfinite(size) & (verdict.condition <= limits.max_condition)
+            value = xp.where(converged, xp.maximum(value - decrease + predicted / 2, xp.minimum(value, 0)), value)
+        reliable = xp.isfinite(size) & (verdict.condition <= limits.max_condition)
         if not staged:
             ready = size <= 10 * limits.tol
         else:
-            stalled = (stride * rate <= 4 * rough_eps * rounding) | ((rate > 0.7) & (size < SMALL_STEP / 10))
+            stalled = (stride * rate <= 4 * eps32 * rounding) | ((rate > 0.7) & (size < SMALL_STEP / 10))
             ready = (last.ready > 0) | (verdict.outlook <= limits.tol / FLOAT32_SAFETY) | stalled
         moved = _Progress(
-            phase=xp.where(sound, converged.astype(dtype) * CONVERGED, STOPPED),
+            phase=xp.where(reliable, converged.astype(dtype) * CONVERGED, STOPPED),
             n_steps=last.n_steps + 1,
             value=value,
             decrease=decrease,
@@ -237,9 +236,9 @@ def minimise(
             return _State(coef, step, gradient, nuisance, _pack(moved, dtype), model, state.turn + 1)
 
         # A refused step shrinks to where the slope would vanish if it changed linearly.
-        shrink = last.decrease / (xp.maximum(bend, 2 * (rise + last.decrease)) if by_value else bend)
-        blind = 0.1 if rows.family.eta_range == ANY else 0.4  # past an edge, a step is seldom far too long
-        shrink = xp.where(xp.isfinite(bend + value), xp.fmin(xp.maximum(shrink, 0.1), 0.5), blind)
+        shrink = last.decrease / (xp.maximum(curvature, 2 * (rise + last.decrease)) if by_value else curvature)
+        blind = 0.1 if datafit.family.eta_range == ANY else 0.4  # past an edge, a step is seldom far too long
+        shrink = xp.where(xp.isfinite(curvature + value), xp.fmin(xp.maximum(shrink, 0.1), 0.5), blind)
         refused = last._replace(
             phase=xp.where(first, STOPPED, last.phase),
             n_steps=last.n_steps + 1,
@@ -264,7 +263,7 @@ def minimise(
     zero, nothing = xp.zeros(start.shape[1], dtype), xp.zeros_like(start)
     model, unbuilt = stepper.first_model(start)
     progress = _Progress(*[zero] * len(_Progress._fields))._replace(stale=zero + int(unbuilt))
-    nuisance = None if rows.family.nuisance is None else zero + rows.family.nuisance.astype(dtype)
+    nuisance = None if datafit.family.nuisance is None else zero + datafit.family.nuisance.astype(dtype)
     state = _State(start, nothing, nothing, nuisance, _pack(progress, dtype), model, xp.zeros((), dtype))
     state = xp.while_loop(unfinished, advance, state)
 

@@ -22,45 +22,45 @@ from jaxreg.solvers.objective.penalised import Objective
 from jaxreg.solvers.plan import band_size
 
 MAX_SMOOTHING_STEPS = 40
-FAR_CURVATURE = 0.3  # as a share of a row's weight in IRLS
-NEAR_ENOUGH = 0.2  # a step that moves the fit by this share of the band's half-width ends the smoothing
+FAR_CURVATURE = 0.3  # as a fraction of a row's weight in IRLS
+NEAR_ENOUGH = 0.2  # a step that moves the fit by this fraction of the band's half-width ends the smoothing
 
 
-def solve_by_shortlist(
-    objective: Objective, rough: Datafit, start: Array, response: NullModel, limits: Limits, size: int
+def solve_by_preprocessing(
+    objective: Objective, datafit32: Datafit, start: Array, null: NullModel, limits: Limits, size: int
 ) -> Outcome:
-    rows, axis = objective.rows, objective.rows.design.row_axis
-    box = rows.family.along(axis).box
+    datafit, axis = objective.datafit, objective.datafit.design.row_axis
+    box = datafit.family.along(axis).box
     assert box is not None
-    assert isinstance(rows.design, HeldDesign)
-    assert isinstance(rough.design, HeldDesign)
-    smoothed = _smooth(objective, rough, start, response, limits)
+    assert isinstance(datafit.design, HeldDesign)
+    assert isinstance(datafit32.design, HeldDesign)
+    smoothed = _smooth(objective, datafit32, start, null, limits)
 
-    residual = rows.y - rows.eta(smoothed.coef)
+    residual = datafit.y - datafit.eta(smoothed.coef)
     # In a direction that m rows hold, their lengths go as m**-0.5, and the smoothed fit's error as m**-0.75.
-    lengths = rough.design.row_lengths()
+    lengths = datafit32.design.row_lengths()
     doubt = lengths * xp.sqrt(lengths)
-    distance = xp.where(rows.weights > 0, xp.abs(residual).astype(xp.float32) / doubt, xp.inf)
+    distance = xp.where(datafit.weights > 0, xp.abs(residual).astype(xp.float32) / doubt, xp.inf)
     nearness, near = xp.top_k(-xp.moveaxis(distance, axis, 1), size)
 
-    def shortlisted(values: Array) -> Array:
+    def in_band(values: Array) -> Array:
         return xp.take_along_axis(xp.moveaxis(values, axis, 1), near, 1, mode="promise_in_bounds")
 
-    design, weights = rows.design.take_rows(near), shortlisted(rows.weights)
+    design, weights = datafit.design.take_rows(near), in_band(datafit.weights)
     dual = xp.where(residual > 0, box.high, box.low)
-    pull = rows.design.rmatvec(rows.weights * dual) - design.rmatvec(weights * shortlisted(dual))
-    few = Datafit(rows.family, design, shortlisted(rows.y), weights, rows.offset)
-    reduced = dataclasses.replace(objective, rows=few)
-    outcome = solve_by_interior_point(reduced, smoothed.coef, response, limits, pull=pull)
+    outside = datafit.design.rmatvec(datafit.weights * dual) - design.rmatvec(weights * in_band(dual))
+    few = Datafit(datafit.family, design, in_band(datafit.y), weights, datafit.offset)
+    reduced = dataclasses.replace(objective, datafit=few)
+    outcome = solve_by_interior_point(reduced, smoothed.coef, null, limits, outside=outside)
 
-    eta = rows.eta(outcome.coef)
-    loss = rows.each("loss", eta)
+    eta = datafit.eta(outcome.coef)
+    loss = datafit.each("loss", eta)
     far = distance >= xp.expand_dims(-nearness.min(1), axis)
-    value = (rows.weights * loss).sum(axis) + objective.penalty(objective.standard(outcome.coef))
-    crossed = far & (dual * (rows.y - eta) < 0)
-    unforeseen = xp.where(crossed, rows.weights * xp.abs(rows.y - eta), 0).sum(axis)
+    value = (datafit.weights * loss).sum(axis) + objective.penalty(objective.standard(outcome.coef))
+    crossed = far & (dual * (datafit.y - eta) < 0)
+    unforeseen = xp.where(crossed, datafit.weights * xp.abs(datafit.y - eta), 0).sum(axis)
     # An outlier's loss must not hide a row that has crossed.
-    typical = (rows.weights * xp.minimum(loss, xp.expand_dims(response.spread, axis))).sum(axis)
+    typical = (datafit.weights * xp.minimum(loss, xp.expand_dims(null.spread, axis))).sum(axis)
     return outcome._replace(
         objective=value,
         converged=outcome.converged & (unforeseen <= 16 * xp.finfo(value.dtype).eps * typical),
@@ -70,10 +70,10 @@ def solve_by_shortlist(
 
 @pytree
 class _Smoothed(Family):
-    """The pinball loss under Epanechnikov's kernel, whose half-width is kept covering `share` of the rows."""
+    """The pinball loss under Epanechnikov's kernel, whose half-width is kept covering a `fraction` of the rows."""
 
     tau: Array
-    share: Array
+    fraction: Array
     nuisance: Array
     link = "identity"
     links: ClassVar = {"identity": ANY}
@@ -101,7 +101,7 @@ class _Smoothed(Family):
         def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             width, _, count = state
             covered = average(lambda eta, y: (xp.abs(eta - y) < width).astype(eta.dtype))
-            factor = xp.clip(self.share / covered, 1 / 16, 4)
+            factor = xp.clip(self.fraction / covered, 1 / 16, 4)
             error = xp.maximum(factor, 1 / factor)
             return xp.where(error > 1.4, width * factor, width), (error > 3).any(), count + 1
 
@@ -110,10 +110,10 @@ class _Smoothed(Family):
 
 
 class _UntilNear(NamedTuple):
-    """A Newton stepper that measures its steps against the band, whose half-width times `share` is `width`."""
+    """A Newton stepper that measures its steps against the band, whose half-width times `fraction` is `width`."""
 
     newton: NewtonStepper
-    share: Array
+    fraction: Array
 
     def first_model(self, start: Array) -> tuple[tuple[Inverse, Array, Array], bool]:
         return (self.newton.first_model(start)[0], start[0], start[0]), True
@@ -122,23 +122,24 @@ class _UntilNear(NamedTuple):
         return self.newton.build(model[0], point), *model[1:]
 
     def propose(self, model: tuple[Inverse, Array, Array], point: Point) -> Proposal:
-        step, bend, inverse = self.newton.propose(model[0], point)
-        return Proposal(step, bend, (inverse, bend, point.nuisance * self.share))
+        assert point.nuisance is not None
+        step, curvature, inverse = self.newton.propose(model[0], point)
+        return Proposal(step, curvature, (inverse, curvature, point.nuisance * self.fraction))
 
     def judge(self, model: tuple[Inverse, Array, Array], size: Array, rate: Array, tol: Array) -> Verdict:
-        inverse, bend, width = model
-        error = xp.where(2 * bend <= NEAR_ENOUGH**2 * width, xp.zeros_like(size), xp.inf)
+        inverse, curvature, width = model
+        error = xp.where(2 * curvature <= NEAR_ENOUGH**2 * width, xp.zeros_like(size), xp.inf)
         return Verdict(error, error, xp.full(size.shape, True), inverse.condition)
 
 
-def _smooth(objective: Objective, rough: Datafit, start: Array, response: NullModel, limits: Limits) -> Outcome:
-    box, k, n = rough.family.box, len(start), rough.y.shape[rough.design.row_axis]
+def _smooth(objective: Objective, datafit32: Datafit, start: Array, null: NullModel, limits: Limits) -> Outcome:
+    box, k, n = datafit32.family.box, len(start), datafit32.y.shape[datafit32.design.row_axis]
     assert box is not None
-    share = xp.clip(1.5 * xp.minimum(box.high, -box.low), 2.5 * k / n, band_size(n, k) / n)
-    width = xp.broadcast_to(response.spread.astype(share.dtype) * share, start.shape[1:])
-    rows = rough.replace(family=_Smoothed(box.high, share, width))
-    stepper = _UntilNear(NewtonStepper(objective, rows), share.astype(start.dtype))
+    fraction = xp.clip(1.5 * xp.minimum(box.high, -box.low), 2.5 * k / n, band_size(n, k) / n)
+    width = xp.broadcast_to(null.spread.astype(fraction.dtype) * fraction, start.shape[1:])
+    datafit = datafit32.replace(family=_Smoothed(box.high, fraction, width))
+    stepper = _UntilNear(NewtonStepper(objective, datafit), fraction.astype(start.dtype))
     limits = Limits(limits.tol, xp.minimum(limits.max_steps, MAX_SMOOTHING_STEPS), math.inf)
     # This fit is only a start, so no row's shift need be small.
-    smoothed = dataclasses.replace(objective, rows=rows, row_length=0.0)
-    return minimise(smoothed, stepper, start, response, limits, rows, valued=False)
+    smoothed = dataclasses.replace(objective, datafit=datafit, row_length=0.0)
+    return minimise(smoothed, stepper, start, null, limits, datafit, valued=False)

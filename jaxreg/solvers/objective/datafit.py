@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array, T, replaced
+from jaxreg.arrays import Array, Bool, Float, T, replaced
 from jaxreg.design import Design, SharedDesign
 from jaxreg.linalg.blocks import Block, count_blocks, sum_blocks
 from jaxreg.linalg.products import inner, matmul
@@ -17,7 +17,7 @@ from jaxreg.models.families.evaluation import evaluate
 from jaxreg.solvers import exponents
 
 LEAST_CURVATURE = 0.02  # of its mean over y, where a row's curvature is clipped
-TAIL_LEEWAY = 0.01  # A row far down a tail may move by this share of its distance, and stay as far down.
+TAIL_LEEWAY = 0.01  # A row far down a tail may move by this fraction of its distance, and stay as far down.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Datafit:
         return self if nuisance is None else self.replace(family=self.family.given(nuisance.astype(self.y.dtype)))
 
     def profiled(self, coef: Array) -> Self:
-        """With the family's own number at its best for these coefficients."""
+        """Put the family's own number at its best for these coefficients."""
         if not self.family.estimates:
             return self
         axis, eta = self.design.row_axis, self.eta(coef)
@@ -63,14 +63,14 @@ class Datafit:
         return self.given(self.family.along(axis).estimate(average).squeeze(axis))
 
     def eta(self, coef: Array) -> Array:
-        eta = self._times(coef.astype(self.y.dtype))
+        eta = self._matvec(coef.astype(self.y.dtype))
         eta = eta if self.offset.size == 1 and xp.surely(self.offset == 0) else eta + self.offset
         if self.usable is None:
             return eta
         return xp.where(xp.broadcast_to_rank(self.usable, eta.ndim), eta, self.family.typical_eta(eta.dtype))
 
-    def gradient(self, coef: Array) -> Array:
-        return self._sum(coef, lambda rows, eta: rows._gradient(eta))
+    def gradient(self, coef: Float[Array, "k B"]) -> Float[Array, "k B"]:
+        return self._sum(coef, lambda datafit, eta: datafit._gradient(eta))
 
     def nuisance_gradient(self, coef: Array) -> Array:
         return self._weighted(self.each("nuisance_slope", self.eta(coef))).sum(self.design.row_axis)
@@ -81,51 +81,51 @@ class Datafit:
         coupling, curvature = (self._weighted(self.each(name, eta)) for name in ("coupling", "nuisance_curvature"))
         return self._rmatvec(coupling), curvature.sum(self.design.row_axis)
 
-    def value(self, coef: Array) -> Array:
-        return self._sum(coef, lambda rows, eta: rows._value(eta))
+    def value(self, coef: Float[Array, "k B"]) -> Float[Array, " B"]:
+        return self._sum(coef, lambda datafit, eta: datafit._value(eta))
 
     def value_and_gradient(self, coef: Array) -> tuple[Array, Array]:
-        return self._sum(coef, lambda rows, eta: (rows._value(eta), rows._gradient(eta)))
+        return self._sum(coef, lambda datafit, eta: (datafit._value(eta), datafit._gradient(eta)))
 
-    def hessian(self, coef: Array, clipped: Array | None = None) -> Array:
-        """(k, k, B). For least squares, members that have the same design and weights share one.
+    def hessian(self, coef: Float[Array, "k B"], clipped: Bool[Array, "#B"] | None = None) -> Float[Array, "k k #B"]:
+        """Return the loss's Hessian. For least squares, members that have the same design and weights share one.
 
         For the members marked `clipped`, no row's curvature is negative.
         """
 
-        def gram(rows: Datafit, eta: Array) -> Array:
-            return rows._gram(rows.weights if rows.family.quadratic else rows._curvatures(eta, clipped))
+        def gram(datafit: Datafit, eta: Array) -> Array:
+            return datafit._gram(datafit.weights if datafit.family.quadratic else datafit._curvatures(eta, clipped))
 
         (k, members), design = coef.shape, self.design
         pairs = k * k // 16 if isinstance(design, SharedDesign) and design.makes_pairs(members) else 0
         return self._sum(coef, gram, pairs)
 
     def curvatures(self, coef: Array) -> Array:
-        """The rows' weights in a Hessian that is not indefinite."""
+        """Return the rows' IRLS weights, clipped so that the Hessian is not indefinite."""
         return self._curvatures(self.eta(coef), xp.full(1, True) if self.family.indefinite else None)
 
     def per_row(self, curvatures: Array) -> Array:
-        """One weight for each row."""
+        """Reduce the curvatures to one weight for each row."""
         return curvatures
 
-    def gram(self, curvatures: Array) -> Array:
-        """The Hessian (k, k, B) that has these weights."""
+    def gram(self, curvatures: Array) -> Float[Array, "k k B"]:
+        """Return the Hessian that has these weights."""
         return self._gram(curvatures)
 
-    def gram_times(self, curvatures: Array, vector: Array) -> Array:
+    def gram_matvec(self, curvatures: Array, vector: Array) -> Array:
         return self.design.rmatvec(curvatures * self.design.matvec(vector))
 
     def gram_block(self, curvatures: Array, columns: Array) -> Array:
-        """That Hessian on some columns, for one member."""
+        """Return that Hessian on some columns, for one member."""
         assert isinstance(self.design, SharedDesign)
         return SharedDesign(self.design.rows[:, columns]).gram(curvatures)[..., 0]
 
     def normalised(self, coef: Array) -> Array:
-        """The one chosen among coefficients that the family cannot tell apart."""
+        """Choose one among the coefficients that the family cannot tell apart."""
         return coef
 
-    def averages(self, *values: Array) -> list[Array]:
-        """Weighted means (B,) of values that are finite on every row."""
+    def averages(self, *values: Array) -> list[Float[Array, " B"]]:
+        """Return the weighted means of values that are finite on every row."""
         axis = self.design.row_axis
         if axis == 0 and self.weights.shape[1] > 1 and all(each.shape == (len(self.y), 1) for each in values):
             return list(matmul(xp.hstack(values).T, self.weights))
@@ -134,10 +134,10 @@ class Datafit:
             for each in values
         ]
 
-    def shift(self, coef: Array, step: Array, unit: Array) -> Array:
-        """The most (B,) that a `step` from `coef` moves a row that counts, over a `unit` or the room that it has."""
+    def shift(self, coef: Float[Array, "k B"], step: Float[Array, "k B"], unit: Array) -> Float[Array, " B"]:
+        """Return the most that a `step` from `coef` moves a row that counts, over a `unit` or the room that it has."""
         axis = self.design.row_axis
-        eta, move = self._contrasts(self.eta(coef), self._times(step.astype(self.y.dtype)))
+        eta, move = self._contrasts(self.eta(coef), self._matvec(step.astype(self.y.dtype)))
         if edges := self.family.edges:
             room = functools.reduce(xp.minimum, (xp.abs(eta - edge) for edge in edges))
         else:
@@ -146,14 +146,13 @@ class Datafit:
         shifts = xp.where(xp.broadcast_to_rank(self.weights, eta.ndim) == 0, 0, xp.abs(move) / room)
         return shifts.reshape(-1, *shifts.shape[-2:]).max((0, 1 + axis)).astype(coef.dtype)
 
-    def longest(self, coef: Array, step: Array) -> Array:
-        """The greatest multiple (B,) of a `step` that is safe to take."""
+    def longest(self, coef: Array, step: Array) -> Float[Array, " B"]:
+        """Return the greatest multiple of a `step` that is safe to take."""
         return xp.full_like(step[0], xp.inf)
 
     def reaches_edge(self, coef: Array) -> Array:
-        """Whether any row's mean is on or beyond the edge of its range. An infinite loss there keeps a row off it."""
-        low, high = self.family.eta_range
-        axis = self.design.row_axis
+        """Tell whether any row's mean is on or beyond the edge of its range. An infinite loss keeps a row off it."""
+        (low, high), axis = self.family.eta_range, self.design.row_axis
         eta = xp.where(self.weights == 0, xp.nan, self.eta(coef))
         distance = max(8 * float(xp.finfo(eta.dtype).eps) ** exponents.EDGE_DISTANCE, 1e-7)
         margin = distance * xp.nanmax(xp.abs(eta), axis, keepdims=True)
@@ -162,7 +161,7 @@ class Datafit:
         return ((below | above) & unbarred).any(axis)
 
     def each(self, method: str, eta: Array) -> Array:
-        """An elementwise method of the family, on every row."""
+        """Apply an elementwise method of the family to every row."""
         axis, family = self.design.row_axis, self.family
         if xp.eager:
             return evaluate(family.along(axis), method, eta, self.y)
@@ -173,10 +172,10 @@ class Datafit:
         return jax.vmap(function, (1 - axis, None), 1 - axis)(eta, self.y.squeeze(1 - axis))
 
     def _contrasts(self, eta: Array, move: Array) -> tuple[Array, Array]:
-        """The parts of eta, and of a change in it, that the loss depends on."""
+        """Return the parts of eta, and of a change in it, that the loss depends on."""
         return eta, move
 
-    def _times(self, coef: Array) -> Array:
+    def _matvec(self, coef: Array) -> Array:
         return self.design.matvec(coef)
 
     def _rmatvec(self, values: Array) -> Array:
@@ -208,7 +207,7 @@ class Datafit:
         return weights * xp.where(xp.broadcast_to_rank(self.usable, values.ndim), values, 0)
 
     def _sum(self, coef: Array, function: Callable[[Self, Array], T], width: int = 0) -> T:
-        """Add up `function(rows, eta)` over the rows, on long data in blocks."""
+        """Add up `function(datafit, eta)` over the rows, on long data in blocks."""
         axis, n = self.design.row_axis, self.y.shape[self.design.row_axis]
         cells = coef.size if axis else len(coef)
         # NumPy's threads share the interpreter well only if each operation has tens of thousands of elements.
@@ -223,7 +222,7 @@ class Datafit:
             parts = {name: block.of(part, axis - 2) for name, part in whole.items() if part is not None}
             weights = parts["weights"] if self.stride is None else parts["weights"] * self.stride.astype(self.y.dtype)
             parts["weights"] = block.once(weights, axis)
-            rows = self.replace(design=self.design.block(block), **parts)
-            return function(rows, rows.eta(coef))
+            datafit = self.replace(design=self.design.block(block), **parts)
+            return function(datafit, datafit.eta(coef))
 
         return sum_blocks(term, n, n_blocks, self.stride)

@@ -1,4 +1,4 @@
-"""Rows with one linear predictor for each class. Their coefficients are stacked class by class, (K k, B).
+"""The datafit with one linear predictor for each class. Coefficients are stacked class by class, as (K k, B).
 
 The Hessian of a softmax is a sum over pairs of classes: `p_c * p_d` times the square of the change in their
 difference. Summed so, it needs one Gram matrix a pair, and never computes `1 - p`.
@@ -9,7 +9,7 @@ import dataclasses
 import numpy as np
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, Bool, Float, Int
 from jaxreg.design import SharedDesign
 from jaxreg.linalg.inverse import diagonal, identity_like
 from jaxreg.linalg.products import einsum, fold, matmul
@@ -22,8 +22,8 @@ from jaxreg.solvers.objective.datafit import Datafit
 class MultinomialDatafit(Datafit):
     """Its `curvatures` are the weighted probabilities, with the classes on a leading axis."""
 
-    centred: Array
-    """(k, B): the columns whose coefficients sum to zero over the classes, since nothing else decides that sum."""
+    centred: Bool[Array, "#k #B"]
+    """These columns' coefficients sum to zero over the classes, since nothing else decides that sum."""
 
     def each(self, method: str, eta: Array) -> Array:
         return getattr(self.family, method)(eta, self.y)
@@ -31,8 +31,8 @@ class MultinomialDatafit(Datafit):
     def per_row(self, curvatures: Array) -> Array:
         return fold("add", curvatures * (1 - curvatures * _reciprocal(fold("add", curvatures))))[0]
 
-    def gram_times(self, curvatures: Array, vector: Array) -> Array:
-        weighted = curvatures * self._times(vector)
+    def gram_matvec(self, curvatures: Array, vector: Array) -> Array:
+        weighted = curvatures * self._matvec(vector)
         product = self._rmatvec(weighted - curvatures * fold("add", weighted) * _reciprocal(fold("add", curvatures)))
         return product + self._anchor(curvatures)[None] * (vector - self.normalised(vector))
 
@@ -62,8 +62,7 @@ class MultinomialDatafit(Datafit):
 
     def _gram(self, curvatures: Array) -> Array:
         pairs, incidence = self.pairs
-        k = self.design.n_columns
-        n_classes = len(curvatures)
+        k, n_classes = self.design.n_columns, len(curvatures)
         scale = _reciprocal(fold("add", curvatures))[0]
         grams = xp.map(lambda pair: self.design.gram(curvatures[pair[0]] * scale * curvatures[pair[1]]), pairs)
         slot = np.zeros((n_classes, n_classes), np.int32)
@@ -83,8 +82,8 @@ class MultinomialDatafit(Datafit):
         return self.per_row(curvatures).sum(self.design.row_axis) / len(curvatures)
 
     @property
-    def pairs(self) -> tuple[np.ndarray, np.ndarray]:
-        """The pairs of classes (P, 2), and their differences as a matrix (P, K)."""
+    def pairs(self) -> tuple[Int[np.ndarray, "P 2"], Float[np.ndarray, "P K"]]:
+        """These are the pairs of classes, and their differences as a matrix."""
         identity = np.eye(self.family.n_predictors, dtype=self.y.dtype)
         pairs = np.column_stack(np.triu_indices(len(identity), 1)).astype(np.int32)
         return pairs, identity[pairs[:, 0]] - identity[pairs[:, 1]]
@@ -92,7 +91,7 @@ class MultinomialDatafit(Datafit):
     def _by_class(self, coef: Array) -> Array:
         return coef.reshape(self.family.n_predictors, -1, coef.shape[1])
 
-    def _times(self, coef: Array) -> Array:
+    def _matvec(self, coef: Array) -> Array:
         return xp.map(self.design.matvec, self._by_class(coef))
 
     def _rmatvec(self, values: Array) -> Array:

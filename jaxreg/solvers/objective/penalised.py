@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, Bool, Float
 from jaxreg.design import SharedDesign
 from jaxreg.design.scaling import Scaling, is_intercept, shift_intercept
 from jaxreg.linalg.inverse import diagonal, identity_like, invert
@@ -22,21 +22,20 @@ from jaxreg.solvers.problem import Problem
 @dataclasses.dataclass(frozen=True)
 class Objective:
     problem: Problem
-    rows: Datafit
-    l1: Array | None  # (k, B), on standard coefficients
-    l2: Array | None
-    bounds: tuple[Array, Array] | None = None
+    datafit: Datafit
+    l1: Float[Array, " k #B"] | None  # on standard coefficients
+    l2: Float[Array, " k #B"] | None
+    bounds: tuple[Float[Array, " k #B"], Float[Array, " k #B"]] | None = None
     rotation: SharedDesign | None = None  # from the solver's coefficients to standard ones
     amplification: Array | float = 1.0  # of rounding errors, by that rotation
-    pinned: Array | None = None  # (k, B): coordinates that are absent from the design, and stay at 0
-    row_length: Array | float | None = None  # (B,): a bound on the norms of the design's rows, if one is known
+    pinned: Bool[Array, " k #B"] | None = None  # coordinates that are absent from the design, and stay at 0
+    row_length: Float[Array, "#B"] | float | None = None  # a bound on the norms of the design's rows, if one is known
 
     @property
     def term(self) -> Separable | GroupPenalty:
-        """The penalty, as a proximal method needs it."""
-        none = xp.zeros((1, 1), self.problem.dtype)
+        """This is the penalty as a proximal method needs it."""
+        none, groups = xp.zeros((1, 1), self.problem.dtype), self.problem.groups
         l1, l2 = (none if strength is None else strength for strength in (self.l1, self.l2))
-        groups = self.problem.groups
         return Separable(l1, l2, self.bounds) if groups is None else GroupPenalty(l1, np.array(groups, np.int32))
 
     @functools.cached_property
@@ -47,7 +46,7 @@ class Objective:
         return coef if self.rotation is None else self.rotation.matvec(coef)
 
     def penalty_change(self, standard: Array, move: Array) -> Array:
-        """How much the penalty grows from `standard` to `standard + move`."""
+        """Return how much the penalty grows from `standard` to `standard + move`."""
         changes = [] if self.l1 is None else [self.l1 * (xp.abs(standard + move) - xp.abs(standard))]
         if self.problem.groups is not None and isinstance(term := self.term, GroupPenalty):
             changes = [term.change(standard, move)]
@@ -58,20 +57,19 @@ class Objective:
         return penalty_value(standard, self.l1, self.l2, self.problem.groups)
 
     def penalty_slope(self, coef: Array, step: Array) -> Array:
-        """The penalty's slope along `step` at `coef`."""
         standard, move = self.standard(coef), self.standard(step)
         if self.l1 is None:
             return (self.ridge_gradient(standard) * step).sum(0)
         return self.term.slope(standard, move).sum(0)
 
     def better(self, coef: Array, other: Array) -> Array:
-        """Whichever has the lower objective, for a tile of one."""
+        """Return whichever has the lower objective, for a tile of one."""
         both = xp.hstack([coef, other])
-        values = self.rows.value(both) + self.penalty(self.standard(both))
+        values = self.datafit.value(both) + self.penalty(self.standard(both))
         return xp.where((values[1] < values[0]) | xp.isnan(values[0]), other, coef)
 
-    def ridge_bend(self, step: Array) -> Array | float:
-        """The change in the ridge term's gradient over `step`, times the step."""
+    def ridge_curvature(self, step: Array) -> Array | float:
+        """Return the ridge term's second derivative along `step`."""
         return 0.0 if self.l2 is None else (self.l2 * xp.square(self.standard(step))).sum(0)
 
     def ridge_gradient(self, standard: Array) -> Array:
@@ -79,8 +77,8 @@ class Objective:
             return xp.zeros((1, 1), standard.dtype)
         return self.l2 * standard if self.rotation is None else self.rotation.rmatvec(self.l2 * standard)
 
-    def completed(self, hessian: Array) -> Array:
-        """The loss's `hessian` (k, k, B) with the ridge term, and with a diagonal for the pinned coordinates."""
+    def completed(self, hessian: Float[Array, "k k B"]) -> Float[Array, "k k B"]:
+        """Add the ridge term to the loss's `hessian`, and a diagonal for the pinned coordinates."""
         level = diagonal(hessian).max(0)
         if self.l2 is not None:
             ridge = identity_like(self.l2) * self.l2[None] if self.rotation is None else self.rotation.gram(self.l2)
@@ -91,62 +89,61 @@ class Objective:
         return hessian
 
     def condition(self, hessian: Array, inverse: Array) -> Array:
-        """An estimate (B,). It is infinite where rows are so far down a tail that their slopes may have underflowed."""
+        """Estimate the condition number, as infinite where rows are so far down a tail that slopes may underflow."""
         limits, weakest = xp.finfo(inverse.dtype), xp.abs(diagonal(inverse)).max(0)
-        tailed = math.isfinite(self.rows.family.functions.asymptotes[0])
+        tailed = math.isfinite(self.datafit.family.functions.asymptotes[0])
         return xp.where((weakest > limits.eps / limits.tiny) & tailed, xp.inf, diagonal(hessian).max(0) * weakest)
 
-    def invert_hessian(self, rows: Datafit, coef: Array) -> tuple[Array, Array]:
-        """The inverse (k, k, B), in the dtype of `rows`, and an estimate (B,) of the condition number."""
+    def invert_hessian(self, datafit: Datafit, coef: Array) -> tuple[Float[Array, "k k B"], Float[Array, " B"]]:
+        """Return the inverse Hessian in the dtype of `datafit`, and an estimate of its condition number."""
 
         def attempt(clipped: Array | None) -> tuple[Array, Array]:
-            hessian = rows.hessian(coef, clipped)
+            hessian = datafit.hessian(coef, clipped)
             inverse = invert(self.completed(hessian))
             return inverse, self.condition(hessian, inverse).astype(coef.dtype)
 
-        if not rows.family.indefinite:
+        if not datafit.family.indefinite:
             return attempt(None)
 
         # The true Hessian converges faster where it is soundly positive. As a loop, the two tries compile once.
-        def unsound(condition: Array) -> Array:
-            return ~(
-                (condition > 0) & (condition < float(xp.finfo(rows.y.dtype).eps) ** exponents.MAX_UNCLIPPED_CONDITION)
-            )
+        def unreliable(condition: Array) -> Array:
+            eps = float(xp.finfo(datafit.y.dtype).eps)
+            return ~((condition > 0) & (condition < eps**exponents.MAX_UNCLIPPED_CONDITION))
 
         def unfinished(state: tuple[Array, Array, Array]) -> Array:
             _, condition, tries = state
-            return (tries == 0) | ((tries == 1) & (unsound(condition) & xp.isfinite(coef[0])).any())
+            return (tries == 0) | ((tries == 1) & (unreliable(condition) & xp.isfinite(coef[0])).any())
 
-        state = (xp.zeros((len(coef), *coef.shape), rows.y.dtype), xp.ones_like(coef[0]), xp.int32(0))
-        return xp.while_loop(unfinished, lambda state: (*attempt(unsound(state[1])), state[2] + 1), state)[:2]
+        state = (xp.zeros((len(coef), *coef.shape), datafit.y.dtype), xp.ones_like(coef[0]), xp.int32(0))
+        return xp.while_loop(unfinished, lambda state: (*attempt(unreliable(state[1])), state[2] + 1), state)[:2]
 
-    def scales(self, coef: Array, response: NullModel) -> tuple[Array, Array]:
-        """What accuracy is relative to, mostly the largest standard coefficient; and what rounding is relative to."""
+    def scales(self, coef: Array, null: NullModel) -> tuple[Array, Array]:
+        """Return the scale of accuracy, which is mostly the largest standard coefficient, and that of rounding."""
         limits = xp.finfo(coef.dtype)
         slopes = xp.where(self._intercepts, 0, self.standard(coef))
-        reach = _largest(coef) + response.magnitude + limits.tiny / limits.eps**2
-        return xp.maximum(_largest(slopes), xp.maximum(1e-3 * response.spread, limits.eps * reach)), reach
+        reach = _largest(coef) + null.magnitude + limits.tiny / limits.eps**2
+        return xp.maximum(_largest(slopes), xp.maximum(1e-3 * null.spread, limits.eps * reach)), reach
 
-    def measure(self, coef: Array, step: Array, response: NullModel) -> tuple[Array, Array]:
-        """The size of a `step` to `coef`, relative to the largest standard coefficient; and that of `coef` itself."""
-        scale, reach = self.scales(coef, response)
+    def measure(self, coef: Array, step: Array, null: NullModel) -> tuple[Array, Array]:
+        """Return the sizes of a `step` to `coef` and of `coef` itself, over the largest standard coefficient."""
+        scale, reach = self.scales(coef, null)
         size = _largest(self.standard(step)) / scale
         if self.rotation is not None:  # the huge coefficients of near-collinear columns must not hide a step
             size = xp.maximum(size, _largest(step) / reach)
         return size, reach / scale
 
-    def shift(self, coef: Array, step: Array, response: NullModel) -> Array:
-        """The most that a `step` from `coef` moves any row's eta, in units over which a curvature can change much.
+    def shift(self, coef: Array, step: Array, null: NullModel) -> Array:
+        """Return the most that a `step` moves any row's eta, in units over which a curvature can change much.
 
         Where the rows' lengths are bounded, so is the shift, and that saves a pass over them.
         """
-        family = self.rows.family
+        family = self.datafit.family
         if family.quadratic:
             return xp.zeros_like(step[0])
-        unit = response.magnitude if family.robust else xp.minimum(response.magnitude, 1)
+        unit = null.magnitude if family.robust else xp.minimum(null.magnitude, 1)
         unit = xp.where(unit > 0, unit, 1)
         if self.row_length is None or family.edges:
-            return self.rows.shift(coef, step, unit)
+            return self.datafit.shift(coef, step, unit)
         return self.row_length * xp.sqrt(xp.square(step).sum(0)) / unit
 
 
@@ -154,19 +151,18 @@ def penalty_value(standard: Array, l1: Array | None, l2: Array | None, groups: t
     """Return each member's penalty, in a form whose derivative at a kink is 0."""
     terms = [] if l2 is None else [l2 * standard * standard / 2]
     if l1 is not None and groups is not None:
-        terms.append(GroupPenalty(l1, np.array(groups, np.int32)).shares(standard))
+        terms.append(GroupPenalty(l1, np.array(groups, np.int32)).terms(standard))
     elif l1 is not None:
         terms.append(l1 * xp.sign(standard) * standard)
     return sum(terms[1:], terms[0]).sum(0) if terms else xp.zeros(standard.shape[1], standard.dtype)
 
 
-def intercepts(problem: Problem) -> Array:
-    """A mask (k, 1)."""
+def intercepts(problem: Problem) -> Bool[Array, "k 1"]:
     return problem.per_class(is_intercept(problem.n_columns, problem.intercept))
 
 
 def standard_penalties(problem: Problem, scaling: Scaling, spread: Array) -> tuple[Array | None, Array | None]:
-    """The strengths (k, B) on standard coefficients, for columns whose standard deviations are `spread`."""
+    """Return the strengths (k, B) on standard coefficients, for columns whose standard deviations are `spread`."""
     unit = problem.per_class((spread if problem.standardize else 1) / scaling.scale)
     l1 = None if problem.l1 is None else problem.l1.T * unit
     l2 = None if problem.l2 is None else problem.l2.T * unit * unit
@@ -184,7 +180,7 @@ def standard_bounds(problem: Problem, scaling: Scaling) -> tuple[Array, Array] |
 
 
 def onto_bounds(problem: Problem, scaling: Scaling, coef: Array) -> Array:
-    """The user's `coef`, exactly on any bound that they are within rounding of."""
+    """Put the user's `coef` exactly on any bound that they are within rounding of."""
     if problem.bounds is None:
         return coef
     low, high = (bound.T for bound in problem.bounds)
@@ -197,26 +193,25 @@ def onto_bounds(problem: Problem, scaling: Scaling, coef: Array) -> Array:
     return xp.where(coef <= low + rounding, low, xp.where(coef >= high - rounding, high, coef))
 
 
-def unpenalised(problem: Problem, l1: Array | None, l2: Array | None) -> Array:
-    """A mask (k, B)."""
+def unpenalised(problem: Problem, l1: Array | None, l2: Array | None) -> Bool[Array, " k #B"]:
     return sum((part for part in (l1, l2) if part is not None), xp.zeros((problem.n_coef, 1), problem.dtype)) == 0
 
 
-def cold_start(problem: Problem, scaling: Scaling, response: NullModel) -> Array:
-    """Standard coefficients (k, B), of which only the intercepts are not zero, unless bounds say so."""
-    intercept = xp.repeat(xp.atleast_2d(response.intercept), problem.n_columns, 0)
+def cold_start(problem: Problem, scaling: Scaling, null: NullModel) -> Float[Array, "k B"]:
+    """Return standard coefficients of which only the intercepts are not zero, unless bounds say so."""
+    intercept = xp.repeat(xp.atleast_2d(null.intercept), problem.n_columns, 0)
     return _feasible(problem, scaling, xp.where(intercepts(problem), intercept, 0))
 
 
-def warm_start(problem: Problem, scaling: Scaling, response: NullModel) -> Array:
-    """The start that was asked for, in standard coefficients, and the cold one where that is NaN."""
-    start = with_level(problem, scaling.from_user(problem.start.T), -response.level)
+def warm_start(problem: Problem, scaling: Scaling, null: NullModel) -> Float[Array, "k B"]:
+    """Return the start that was asked for in standard coefficients, and the cold one where that is NaN."""
+    start = with_level(problem, scaling.from_user(problem.start.T), -null.level)
     given = xp.isfinite(start) & ~problem.per_class(scaling.constant)
-    return xp.where(given, _feasible(problem, scaling, start), cold_start(problem, scaling, response))
+    return xp.where(given, _feasible(problem, scaling, start), cold_start(problem, scaling, null))
 
 
 def with_level(problem: Problem, coef: Array, level: Array) -> Array:
-    """With the level that was taken out of y put back in the intercept."""
+    """Put the level that was taken out of y back in the intercept."""
     return shift_intercept(coef, level) if problem.intercept else coef
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jax import Array
 from jax.typing import DTypeLike
 
 from jaxreg.array_api import xp
+from jaxreg.arrays import Array, Float
 from jaxreg.linalg.products import matmul
 
 Map = Callable[[Array], Array]
@@ -16,38 +16,37 @@ class Prox(NamedTuple):
     """A penalty's proximal map, for steps measured in a unit that float32 can hold."""
 
     apply: Callable[[Array, Array], Array]  # to the end of a gradient step, and where that began
-    stiffness: Array  # from a change in such a step to one in the optimality residual
+    stiffness: Array  # from a change in such a step to one in the KKT residual
     to_step: Map  # back in the coefficients' own units, and exactly onto a kink
 
 
 class Separable(NamedTuple):
-    """All are (k, B), on standard coefficients."""
+    """A penalty on standard coefficients."""
 
-    l1: Array
-    l2: Array
-    bounds: tuple[Array, Array] | None
+    l1: Float[Array, "#k #B"]
+    l2: Float[Array, "#k #B"]
+    bounds: tuple[Float[Array, "#k #B"], Float[Array, "#k #B"]] | None
 
     def residual(self, coef: Array, gradient: Array) -> Array:
-        """How steeply the objective falls along each coefficient: zero exactly at the minimum."""
+        """Return the KKT residual: how steeply the objective falls along each coefficient."""
         return xp.abs(self.steepest(coef, gradient))
 
     def steepest(self, coef: Array, gradient: Array) -> Array:
-        """The least subgradient: the `residual`, with its sign."""
+        """Return the least subgradient, which is the `residual` with its sign."""
         up, down = self._slopes(coef, gradient + self.l2 * coef)
         return xp.minimum(up, 0) - xp.minimum(down, 0)
 
     def slope(self, coef: Array, move: Array) -> Array:
-        """The penalty's slope along a `move`, in shares (k, B)."""
         return (self.l1 * xp.sign(xp.where(coef == 0, move, coef)) + self.l2 * coef) * move
 
     def confined(self, coef: Array, slope: Array, goal: Array) -> Array:
-        """As near to `goal` as `coef` gets without passing a kink or a bound, or leaving one against its `slope`."""
+        """Move `coef` towards `goal` without passing 0 or a bound, or leaving one against its `slope`."""
         goal = xp.where(self.stopped(coef) & ((goal - coef) * slope >= 0), coef, goal)
         goal = xp.where((self.l1 > 0) & (goal * coef < 0), 0, goal)
         return goal if self.bounds is None else xp.clip(goal, *self.bounds)
 
     def prox(self, origin: Array, gradient: Array, unit: Array, lipschitz: Array, dtype: DTypeLike) -> Prox:
-        """For steps from `origin`, where the loss has `gradient`, in units of `unit / lipschitz`."""
+        """Return the map for steps from `origin`, where the loss has `gradient`, in units of `unit / lipschitz`."""
         sign = xp.sign(origin)
         length = xp.where(unit < xp.inf, unit / lipschitz, 0)
         slope = gradient + self.l2 * origin + self.l1 * sign
@@ -76,10 +75,10 @@ class Separable(NamedTuple):
         return Prox(apply, stiffness, to_step)
 
     def finish(self, block: Map, coef: Array, gradient: Array, n_rows: int) -> tuple[Array, Array]:
-        """The exact minimum of a quadratic with `gradient` at `coef` (k, 1), whose Hessian is `block(columns)`.
+        """Minimise exactly a quadratic with `gradient` at `coef` (k, 1), whose Hessian is `block(columns)`.
 
         It has no more active columns than rows. So on wide data only that many, and a margin, take part.
-        Also returns an estimate of the active columns' condition number, which is infinite if they are collinear.
+        Also return an estimate of the active columns' condition number, which is infinite if they are collinear.
         """
         gradient = gradient + self.l2 * coef
         excess = -xp.minimum(*self._slopes(coef, gradient))
@@ -98,7 +97,7 @@ class Separable(NamedTuple):
         return xp.set_at(coef, (columns, 0), best), xp.where(pivot < 8 * damping, xp.inf, top / pivot)
 
     def _slopes(self, coef: Array, gradient: Array) -> tuple[Array, Array]:
-        """Of the objective, as each coefficient moves up and as it moves down."""
+        """Return the objective's slopes as each coefficient moves up and as it moves down."""
         up = gradient + xp.where(coef >= 0, self.l1, -self.l1)
         down = xp.where(coef > 0, -self.l1, self.l1) - gradient
         if self.bounds is None:
@@ -110,7 +109,7 @@ class Separable(NamedTuple):
         return at_kink if self.bounds is None else at_kink | (coef <= self.bounds[0]) | (coef >= self.bounds[1])
 
     def _walk(self, hessian: Array, start: Array, start_gradient: Array) -> tuple[Array, Array]:
-        """Osborne's method: go to this face's minimum, dropping any column that stops; once there, add the best."""
+        """Use Osborne's method: go to the active set's minimum, dropping any column that stops, and add the best."""
         low, high = self.bounds or (xp.full_like(start, -xp.inf), xp.full_like(start, xp.inf))
         noise = 8 * xp.finfo(start.dtype).eps * self.l1
 
@@ -123,8 +122,8 @@ class Separable(NamedTuple):
             entering = arrived & (excess > 0) & (xp.arange(len(coef)) == xp.argmax(excess))
             active = active | entering
 
-            face = xp.where(active[:, None] & active[None], hessian, xp.eye(len(coef), dtype=coef.dtype))
-            factor = xp.cholesky(face)
+            active_block = xp.where(active[:, None] & active[None], hessian, xp.eye(len(coef), dtype=coef.dtype))
+            factor = xp.cholesky(active_block)
             step = -xp.cho_solve(factor, xp.where(active, xp.where(up < down, up, -down), 0))
             pivot = xp.where(active, xp.square(xp.diagonal(factor)), xp.inf).min()
             positive = xp.where(coef == 0, up < down, coef > 0)
@@ -133,10 +132,10 @@ class Separable(NamedTuple):
             room = xp.where(step == 0, xp.inf, (stop - coef) / step)
             length = xp.minimum(room.min(), 1)
             moved = xp.where(room <= length, stop, coef + length * step)
-            sound = xp.isfinite(moved).all()
+            reliable = xp.isfinite(moved).all()
             steepest = xp.minimum(*self._slopes(moved, gradient + matmul(hessian, moved - coef)))
             optimal = (length == 1) & xp.all(~self.stopped(moved) | (steepest >= 0)) | (arrived & ~entering.any())
-            return xp.where(sound, moved, coef), pivot, length == 1, sound & (length > 0) & ~optimal, count + 1
+            return xp.where(reliable, moved, coef), pivot, length == 1, reliable & (length > 0) & ~optimal, count + 1
 
         state = (start, xp.ones((), start.dtype), xp.asarray(False), xp.asarray(True), xp.int32(0))
         coef, pivot, *_ = xp.while_loop(lambda state: state[3] & (state[4] < 4 * len(start) + 20), advance, state)

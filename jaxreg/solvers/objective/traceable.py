@@ -5,7 +5,7 @@ import dataclasses
 import jax
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array, masked
+from jaxreg.arrays import Array, Float, masked
 from jaxreg.design import OwnDesigns, SharedDesign
 from jaxreg.design.scaling import Scaling, column_stats, standardise
 from jaxreg.solvers.objective.datafit import Datafit
@@ -23,38 +23,39 @@ class Traceable:
     """
 
     def __init__(self, problem: Problem, coef: Array, nuisance: Array | None, ok: Array) -> None:
-        self.ok, self.usable = ok, None
+        self.ok = ok
+        self.usable: Array | None = None
         problem, coef, nuisance = xp.stop_gradient((self._tamed(problem), coef, nuisance))
         self.finite = xp.isfinite(xp.square(problem.design()).sum(1))
         scaling = self._scaling(problem)
         self.constant = scaling.constant
         self.scaling = dataclasses.replace(scaling, constant=xp.zeros_like(scaling.constant))
 
-        rows, sound = self._rows(problem, nuisance)
-        axis, eta = rows.design.row_axis, rows.eta(self.scaling.from_user(coef))
-        # Finite only where the loss and every slope are.
-        probe = rows.each("loss", eta) + (0 * rows.each("slope", eta)).reshape(-1, *eta.shape[-2:]).sum(0)
-        sound = sound & xp.moveaxis(self.finite, 1, axis)
+        datafit, valid = self._datafit(problem, nuisance)
+        axis, eta = datafit.design.row_axis, datafit.eta(self.scaling.from_user(coef))
+        # The probe is finite only where the loss and every slope are.
+        probe = datafit.each("loss", eta) + (0 * datafit.each("slope", eta)).reshape(-1, *eta.shape[-2:]).sum(0)
+        valid = valid & xp.moveaxis(self.finite, 1, axis)
         # Outside a conditional, XLA would work the mask out again inside every kernel that reads it.
         self.usable = xp.cond(
             ok.any(),
-            lambda: xp.isfinite(probe) & sound & xp.expand_dims(ok, axis),
+            lambda: xp.isfinite(probe) & valid & xp.expand_dims(ok, axis),
             lambda: xp.zeros(probe.shape, bool),
         )
 
-    def rows(self, problem: Problem, nuisance: Array | None) -> Datafit:
-        return self._rows(self._tamed(problem), nuisance)[0]
+    def datafit(self, problem: Problem, nuisance: Array | None) -> Datafit:
+        return self._datafit(self._tamed(problem), nuisance)[0]
 
-    def strengths(self, problem: Problem, rows: Datafit) -> "Strengths":
+    def strengths(self, problem: Problem, datafit: Datafit) -> "Strengths":
         penalised = problem.l1 is not None or problem.l2 is not None
-        spread = self._spread(rows) if problem.standardize and penalised else self.scaling.spread
+        spread = self._spread(datafit) if problem.standardize and penalised else self.scaling.spread
         return Strengths(*standard_penalties(self._tamed(problem), self.scaling, spread), problem.groups)
 
     def _tamed(self, problem: Problem) -> Problem:
-        """With ones for a failed member's numbers, which may be what made it fail."""
+        """Put ones in place of a failed member's numbers, which may be what made it fail."""
 
         def tame(leaf: Array) -> Array:
-            ok = self.ok if len(leaf) > 1 else self.ok.any(keepdims=True)
+            ok = self.ok if len(leaf) > 1 else xp.any(self.ok, keepdims=True)
             return masked(ok, leaf, 1)
 
         names = ("weights", "l1", "l2", "family")
@@ -66,23 +67,23 @@ class Traceable:
 
     def _scaling(self, problem: Problem) -> Scaling:
         columns = self._columns(problem)
-        share = problem.weights / problem.weights.sum(1, keepdims=True)
+        norm_weights = problem.weights / problem.weights.sum(1, keepdims=True)
         if len(columns) == 1:
-            share = xp.where(self.ok[:, None] | ~self.ok.any(), share, 0).sum(0)
-            return column_stats(columns[0].T, (share / share.sum())[:, None], problem.intercept)
-        _, scaling = standardise(columns[:, int(problem.intercept) :].mT, share, problem.intercept)
+            norm_weights = xp.where(self.ok[:, None] | ~self.ok.any(), norm_weights, 0).sum(0)
+            return column_stats(columns[0].T, (norm_weights / norm_weights.sum())[:, None], problem.intercept)
+        _, scaling = standardise(columns[:, int(problem.intercept) :].mT, norm_weights, problem.intercept)
         return jax.tree.map(lambda leaf: xp.where(self.ok[None], leaf, xp.ones_like(leaf)), scaling)
 
-    def _rows(self, problem: Problem, nuisance: Array | None) -> tuple[Datafit, Array]:
+    def _datafit(self, problem: Problem, nuisance: Array | None) -> tuple[Datafit, Array]:
         columns = self.scaling.columns(self._columns(problem))
         design = OwnDesigns(columns) if len(columns) > 1 else SharedDesign(columns[0].T, columns[0])
         counted = None if self.usable is None else self.usable | xp.expand_dims(~self.ok, design.row_axis)
-        rows, sound = harmless_datafit(problem, design, counted)
-        return rows.given(nuisance).replace(usable=self.usable), sound
+        datafit, valid = harmless_datafit(problem, design, counted)
+        return datafit.given(nuisance).replace(usable=self.usable), valid
 
-    def _spread(self, rows: Datafit) -> Array:
-        """Each member's own standard deviations (k, B)."""
-        design, weights = rows.design, rows.weights
+    def _spread(self, datafit: Datafit) -> Float[Array, "k B"]:
+        """Return each member's own standard deviations."""
+        design, weights = datafit.design, datafit.weights
         assert isinstance(design, SharedDesign | OwnDesigns)
         mean = design.rmatvec(weights)
         if isinstance(design, SharedDesign):
@@ -97,8 +98,8 @@ class Traceable:
 
 @dataclasses.dataclass(frozen=True)
 class Strengths:
-    l1: Array | None
-    l2: Array | None
+    l1: Float[Array, " k #B"] | None
+    l2: Float[Array, " k #B"] | None
     groups: tuple[int, ...] | None
 
     def penalty(self, standard: Array) -> Array:
@@ -109,15 +110,15 @@ class Strengths:
 
 
 @jax.jit
-def value_at_start(problem: Problem) -> Array:
-    """The objective (1,) of a batch of one at its `start`."""
+def value_at_start(problem: Problem) -> Float[Array, "1"]:
+    """Return the objective of a batch of one at its `start`."""
     nuisance = xp.ones(1, problem.dtype) if problem.family.estimates else None
     traceable = Traceable(problem, problem.start.T, nuisance, xp.full(1, True))
     standard = traceable.scaling.from_user(problem.start.T)
     if nuisance is not None:
-        rows = traceable.rows(xp.stop_gradient(problem), nuisance)
-        first = summarise(rows, rows.weights, problem.intercept, 1)[0].family.nuisance
-        nuisance = rows.given(first).profiled(xp.stop_gradient(standard)).family.nuisance
-    rows = traceable.rows(problem, nuisance)
-    valid = ((problem.weights.T == 0) | (traceable.usable & (problem.weights.T > 0))).all()
-    return xp.where(valid, rows.value(standard) + traceable.strengths(problem, rows).penalty(standard), xp.nan)
+        datafit = traceable.datafit(xp.stop_gradient(problem), nuisance)
+        first = summarise(datafit, datafit.weights, problem.intercept, 1)[0].family.nuisance
+        nuisance = datafit.given(first).profiled(xp.stop_gradient(standard)).family.nuisance
+    datafit = traceable.datafit(problem, nuisance)
+    valid = ((problem.weights.T == 0) | xp.logical_and(traceable.usable, (problem.weights.T > 0))).all()
+    return xp.where(valid, datafit.value(standard) + traceable.strengths(problem, datafit).penalty(standard), xp.nan)
