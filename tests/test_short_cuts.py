@@ -220,7 +220,7 @@ def test_a_band_that_is_too_narrow_is_never_believed(bands, monkeypatch):
 
 
 def test_an_outlier_hides_no_row_that_has_crossed_a_shortlists_fit(monkeypatch):
-    monkeypatch.setattr(plan, "shortlist_size", lambda _: 12)  # too few, as chance sometimes makes it
+    monkeypatch.setattr(plan, "preprocessed_size", lambda _: 12)  # too few, as chance sometimes makes it
     rng = np.random.default_rng(0)
     X, model = rng.normal(size=(17_001, 2)), Model(jaxreg.Quantile(0.5))
     for _ in range(12):

@@ -166,7 +166,7 @@ class Batch:
     def _pilot(self) -> Array | None:
         if not (self.frame and plan.wants_pilot(self.first, self.size)):
             return None
-        pilot = self._fetch(self.attempt(self._uniform(self.frame.share.T, None).first))
+        pilot = self._fetch(self.attempt(self._uniform(self.frame.norm_weights.T, None).first))
         return None if np.asarray(pilot.status)[0] else self.executor.fetch(pilot.coef, self.problem)[:1]
 
     def _uniform(self, weights: Array, tol: Array | None) -> "Batch":
@@ -192,7 +192,7 @@ class Batch:
         with on_numpy(), lone_blas(typical.X.size * typical.n_coef):
             frame = tiles.prepare(typical)
             if _may_be_aliased(typical, frame):
-                frame = tiles.prepare(typical, find_aliases(typical, frame.share))
+                frame = tiles.prepare(typical, find_aliases(typical, frame.norm_weights))
         return self.executor.place(frame, whole=True)
 
     def _fetch(self, solution: Solution) -> Solution:

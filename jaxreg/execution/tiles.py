@@ -12,7 +12,7 @@ from jaxreg.solvers.aliases import Aliases
 from jaxreg.solvers.batched import solve_batched
 from jaxreg.solvers.fallback import solve_by_fallback
 from jaxreg.solvers.precision import default_tol
-from jaxreg.solvers.preconditioning import Preconditioned, shared_frame
+from jaxreg.solvers.preconditioning import Preconditioned, precondition_shared
 from jaxreg.solvers.problem import Problem, Solution, Status
 
 MIN_SHARED_TILE = 32  # Narrower matrix products are inefficient.
@@ -56,7 +56,7 @@ def member_bytes(problem: Problem, *, own_design: bool) -> int:
         has_hessian = not problem.matrix_free and (own_design or plan.takes_own_hessians(problem))
     else:
         has_hessian = not plan.is_wide(problem)
-    arrays = 16 if problem.interior and not plan.shortlist_size(problem) else 6 * problem.family.n_predictors
+    arrays = 16 if problem.interior and not plan.preprocessed_size(problem) else 6 * problem.family.n_predictors
     designs = 8 * problem.n_columns * own_design + problem.n_columns * problem.firth
     return problem.dtype.itemsize * (n * (arrays + designs) + 20 * k + 4 * k * k * (has_hessian or problem.interior))
 
@@ -78,7 +78,7 @@ def shares_design(tile: Problem) -> bool:
 def prepare(tile: Problem, aliases: Aliases | None = None) -> Preconditioned:
     """Precondition a shared X, for the mean weights of the tile's sound members."""
     shares = tile.weights / tile.weights.sum(1, keepdims=True)
-    return shared_frame(tile, xp.where((shares >= 0).all(1, keepdims=True), shares, 0).mean(0)[:, None], aliases)
+    return precondition_shared(tile, xp.where((shares >= 0).all(1, keepdims=True), shares, 0).mean(0)[:, None], aliases)
 
 
 def attempt(tile: Problem, frame: Preconditioned | None) -> Solution:

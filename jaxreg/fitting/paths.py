@@ -133,8 +133,8 @@ class Paths:
 
 def leave_one_out(spectrum: Spectrum, advance: Callable[[int], object], *, rescale: bool = True) -> np.ndarray:
     """Run `Spectrum.leave_one_out` on the executor that its work calls for."""
-    alphas = spectrum.lines.alphas
-    work = plan.elementwise_work(alphas.size * spectrum.left.size, 60 if spectrum.lines.problem.standardize else 8)
+    alphas = spectrum.path.alphas
+    work = plan.elementwise_work(alphas.size * spectrum.left.size, 60 if spectrum.path.problem.standardize else 8)
     executor = choose(spectrum.right, work, program=(Route.SVD, alphas.shape, spectrum.left.shape))
     plan.log(Route.SVD, executor.name, alphas.size * len(spectrum.left))
     return spectrum.leave_one_out(executor.call, advance, rescale=rescale)

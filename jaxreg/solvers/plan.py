@@ -213,7 +213,7 @@ def is_matrix_free(n_rows: int, n_columns: int, n_classes: int, *, proximal: boo
 def for_a_path(problem: Problem) -> Problem:
     """Give a wide ridge path proximal steps, which share one Hessian where Newton's would take one for each member."""
     family = problem.family
-    roomy = problem.n_coef > MAX_OWN_HESSIAN and family.tame and not (family.box or problem.spares)
+    roomy = problem.n_coef > MAX_OWN_HESSIAN and family.tame and not (family.box or problem.has_unpenalised)
     if not (problem.automatic and roomy and problem.l1 is None and problem.l2 is not None):
         return problem
     return problem.replace(
@@ -225,7 +225,7 @@ def takes_own_hessians(problem: Problem) -> bool:
     """Tell whether the members of a shared design each take a Hessian, and do not make do with their mean."""
     if not problem.proximal or problem.interior:
         return True
-    return not problem.matrix_free and (problem.n_coef <= MAX_OWN_HESSIAN or problem.spares)
+    return not problem.matrix_free and (problem.n_coef <= MAX_OWN_HESSIAN or problem.has_unpenalised)
 
 
 def pools_hessians(problem: Problem) -> bool:
@@ -256,7 +256,7 @@ def is_read_in_blocks(problem: Problem) -> bool:
 
 def starts_in_float32(problem: Problem, *, alone: bool = False) -> bool:
     if problem.interior:
-        return shortlist_size(problem) is not None
+        return preprocessed_size(problem) is not None
     worthwhile = problem.n_rows * problem.n_columns >= MIN_FLOAT32_CELLS or not alone
     return worthwhile and problem.family.tame and (problem.proximal or not problem.family.quadratic)
 
@@ -266,7 +266,7 @@ def band_size(n: int, k: int) -> float:
     return max(6 * k, math.sqrt(n * k) / 2)
 
 
-def shortlist_size(problem: Problem) -> int | None:
+def preprocessed_size(problem: Problem) -> int | None:
     """Count the rows that Portnoy and Koenker's preprocessing keeps, or return None if to keep them all is as fast.
 
     A row's rank moves by about `sqrt(k * band / 3)` from the smoothed fit to the exact one.

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.array_api import xp
-from jaxreg.arrays import Array, fresh, iterate, masked, namespace
+from jaxreg.array_api import iterate, xp
+from jaxreg.arrays import Array, fresh, masked, namespace
 from jaxreg.design import OwnDesigns, SharedDesign
 from jaxreg.execution.executors import Executor
 from jaxreg.linalg.inverse import diagonal, identity_like, inverse_factor

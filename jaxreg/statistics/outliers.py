@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.arrays import Array, iterate, namespace
+from jaxreg.array_api import iterate
+from jaxreg.arrays import Array, namespace
 from jaxreg.fitting.layouts import Layout
 from jaxreg.linalg.products import dot
 from jaxreg.models.families.negative_binomial import NegativeBinomial

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.arrays import Array, iterate, masked, namespace
+from jaxreg.array_api import iterate
+from jaxreg.arrays import Array, masked, namespace
 from jaxreg.linalg.products import dot, einsum
 from jaxreg.linalg.roots import held, root
 from jaxreg.linalg.segments import each_matrix, in_pieces, squares

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, iterate, namespace, special
+from jaxreg.array_api import iterate
+from jaxreg.arrays import Array, namespace, special
 from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import held
 

@@ -211,11 +211,11 @@ class _Scan:
         return added_variable.Base(
             problem=problem,
             design=SharedDesign.for_many(rows, pairs=refitted),
-            rough=SharedDesign.for_many(rows.astype(np.float32), pairs=True) if refitted and family.tame else None,
+            design32=SharedDesign.for_many(rows.astype(np.float32), pairs=True) if refitted and family.tame else None,
             weighted=xp.vstack([rows.T, residuals[None]]) * share[None],
             longest=xp.square(rows).sum(1).max(),
             dropped=~rows.any(0)[:, None],
-            share=share[:, None],
+            norm_weights=share[:, None],
             residuals=residuals[:, None],
             counts=counts[:, None],
             information=information,

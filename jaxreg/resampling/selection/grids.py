@@ -158,7 +158,9 @@ def _fit_null(problem: Problem, columns: Array, free: Array, mode: Mode) -> tupl
     def chosen(values: Array) -> Array:
         return values.reshape(1, n_classes, -1)[..., places].reshape(1, -1)
 
-    null = problem.replace(X=columns[None], l1=None, l2=None, groups=None, descent=None, spares=True, matrix_free=False)
+    null = problem.replace(
+        X=columns[None], l1=None, l2=None, groups=None, descent=None, has_unpenalised=True, matrix_free=False
+    )
     null = null.replace(**jax.tree.map(chosen, {"start": problem.start, "bounds": problem.bounds}))
     null = tiles.with_tolerance(null, batch=False)
     solution = implicit.solve(null) if mode.traced else batches.Batch(null, null.size).solve()
