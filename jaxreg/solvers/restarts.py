@@ -242,8 +242,9 @@ class Restarts(NamedTuple):
                 other = xp.where(xp.isfinite(datafit.value(other))[None], other, start)
             start = xp.where(first, other, start)
         # Under a log link, a long step can lower the loss and yet land where it has no curvature left to steer by.
-        reach = MAX_LOG_STEP if problem.family.link == "log" and problem.family.indefinite else None
-        stepper = NewtonStepper(objective, datafit, reach=reach, joint=problem.family.estimates)
+        family = datafit.family
+        reach = MAX_LOG_STEP if family.link == "log" and (family.indefinite or family.estimates) else None
+        stepper = NewtonStepper(objective, datafit, reach=reach, joint=family.estimates)
         start = self._sharpened(objective, start, first)
         outcome = minimise(objective, stepper, start, self.null, limits, searching=True)
         return scaling, objective, outcome, basis

@@ -106,7 +106,7 @@ class Huber(Family):
     @property
     def box(self) -> Box:
         limit = cast(Array, self._limit)
-        return Box(-limit, limit, self.nuisance if self.delta is None else self._softness)
+        return Box(-limit, limit, self._softness)
 
     @property
     def estimates(self) -> bool:
@@ -141,9 +141,7 @@ class Huber(Family):
 
     @property
     def _softness(self) -> Array:
-        softness = self.nuisance if self.delta is None else xp.ones_like(self.delta)
-        assert softness is not None, "a solver gives the scale first"
-        return softness
+        return cast(Array, self.nuisance if self.delta is None else 1 + 0 * self.delta)
 
     @property
     def _stiffness(self) -> Array:
