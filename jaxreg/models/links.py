@@ -14,10 +14,9 @@ Function = Callable[[Array], Array]
 class Link(NamedTuple):
     eta: Function
     mean: Function
-    """Takes NumPy arrays too, so that predicting compiles nothing."""
+    """This takes NumPy arrays too, so that predicting compiles nothing."""
     log_mean: Function
-    log_complement: Function
-    """`log(1 - mean)`."""
+    log_complement: Function  # log(1 - mean)
     asymptotes: tuple[float, float] = (-math.inf, math.inf)
     """The means that `eta` nears as it runs down and up without end. Responses out there can separate."""
 
@@ -90,10 +89,6 @@ LINKS = {
         lambda mean: xp.ndtri(mean), _normal_cdf, _log_normal_cdf, lambda eta: _log_normal_cdf(-eta), (0, 1)
     ),
     "cloglog": Link(
-        lambda mean: xp.log(-xp.log1p(-mean)),
-        _cloglog_mean,
-        _cloglog_log_mean,
-        lambda eta: -xp.exp(eta),
-        (0, 1),
+        lambda mean: xp.log(-xp.log1p(-mean)), _cloglog_mean, _cloglog_log_mean, lambda eta: -xp.exp(eta), (0, 1)
     ),
 }

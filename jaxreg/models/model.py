@@ -69,14 +69,11 @@ class Model:
 
     @property
     def polynomial(self) -> Polynomial | None:
-        """The features that are computed inside a fit. A formula's are computed before it."""
+        """These features are computed inside a fit. A formula's are computed before it."""
         return self.features if isinstance(self.features, Polynomial) else None
 
     def _conflict(self) -> str | None:
-        family = self.family
-        penalty = self.penalty
-        solver = self.solver
-        bounded = self.bounds is not None
+        family, penalty, solver, bounded = self.family, self.penalty, self.solver, self.bounds is not None
         name, robust = type(family).__name__, isinstance(family, Quantile | Huber)
         if isinstance(penalty, Firth) and not (isinstance(family, Binomial) and family.link == "logit"):
             return f"Firth needs the Binomial family with the logit link, not {family.label}"
