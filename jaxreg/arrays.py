@@ -4,14 +4,18 @@ import dataclasses
 import importlib
 import operator
 from collections.abc import Iterable
-from typing import Any, TypeAlias, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool as Bool
-from jaxtyping import Float as Float
-from jaxtyping import Int as Int
+
+if TYPE_CHECKING:
+    from jaxtyping import Bool as Bool
+    from jaxtyping import Float as Float
+    from jaxtyping import Int as Int
+else:  # To import jaxtyping and build its types would add a third to jaxreg's own import.
+    Bool = Float = Int = Annotated
 
 Array: TypeAlias = jax.Array | np.ndarray
 """A NumPy or JAX array. Which one a caller gets back follows from the data passed in.

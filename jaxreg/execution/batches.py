@@ -13,6 +13,7 @@ from jaxreg.arrays import Array, aligned, as_floats, joined, members_from, names
 from jaxreg.execution import fallback, programs, single, threads, tiles
 from jaxreg.execution.blas import lone_blas
 from jaxreg.execution.executors import XLA, NumPy, choose
+from jaxreg.linalg.cholesky import MAX_SMALL_SIDE
 from jaxreg.solvers import plan
 from jaxreg.solvers.aliases import find_aliases
 from jaxreg.solvers.plan import Route, Spec
@@ -94,13 +95,17 @@ class Batch:
         """Solve every member; from `start` (1, k) if that is given."""
         kinked = self.problem.interior and self.problem.family.estimates
         plan.log(Route.INTERIOR_POINT if kinked else Route.BATCHED, self.executor.name, self.size)
-        with lone_blas(scipy=True) if self.singly else single.limited_blas(self.problem, self.executor, Route.BATCHED):
+        with (
+            lone_blas(scipy=self.problem.n_columns > MAX_SMALL_SIDE)
+            if self.singly
+            else single.limited_blas(self.problem, self.executor, Route.BATCHED)
+        ):
             if start is None:
                 self.frame = self.frame or self._prepare()
                 start = self._pilot()
             changes = {} if start is None else {"start": self._place(start)}
             rotation = self.frame and self.frame.rotation
-            if changes and (self.frame is None or (rotation and rotation.curvature is not None)):
+            if start is not None and (self.frame is None or (rotation and rotation.curvature is not None)):
                 self.frame = self._prepare(start=start)
 
             def work(begin: int) -> Solution:
@@ -170,7 +175,7 @@ class Batch:
         with on_numpy(), lone_blas(typical.X.size * typical.n_coef):
             frame = tiles.prepare(typical)
             if _may_be_aliased(typical, frame):
-                frame = tiles.prepare(typical, find_aliases(typical, frame.norm_weights))
+                frame = tiles.prepare(typical, find_aliases(typical, np.asarray(frame.norm_weights)))
         return self.executor.place(frame, whole=True)
 
     def _fetch(self, solution: Solution) -> Solution:
@@ -190,8 +195,9 @@ class Batch:
     def _ready(self, leaf: Array) -> Array:
         if isinstance(self.executor, NumPy):
             return np.asarray(leaf, self.problem.dtype)
-        adoptable = isinstance(leaf, np.ndarray) and not backend.current().accelerated
-        return aligned(leaf, self.problem.dtype) if adoptable else as_floats(leaf)
+        if isinstance(leaf, np.ndarray) and not backend.current().accelerated:
+            return aligned(leaf, self.problem.dtype)
+        return as_floats(leaf)
 
     def _place(self, leaf: Array) -> Array:
         return self.executor.place(as_floats(leaf), whole=True)

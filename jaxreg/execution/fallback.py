@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxreg import backend
-from jaxreg.arrays import joined, members_from, put
+from jaxreg.arrays import Array, joined, members_from, put
 from jaxreg.execution import single, threads, tiles
 from jaxreg.execution.executors import Executor, NumPy
 from jaxreg.solvers import plan
@@ -29,7 +29,7 @@ def settle(solution: Solution, tile_of: Callable[[np.ndarray], Problem], width: 
             put(solution, members[: len(each)], joined(_solve(each, executor)))
 
 
-def _resumed(tile: Problem, coef: np.ndarray) -> Problem:
+def _resumed(tile: Problem, coef: Array) -> Problem:
     """Start where the batched route stopped, which spares separated data most of their steps.
 
     Only a convex loss is sure to end in the same place.

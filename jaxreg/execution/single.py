@@ -17,6 +17,7 @@ from jaxreg.execution import tiles
 from jaxreg.execution.blas import MIN_LIMITED_CELLS, MIN_THREADED_SIDE, lone_blas
 from jaxreg.execution.executors import Executor, NumPy, choose
 from jaxreg.linalg.blocks import over_rows
+from jaxreg.linalg.cholesky import MAX_SMALL_SIDE
 from jaxreg.linalg.inverse import MAX_SWEEP_SIZE
 from jaxreg.solvers import plan
 from jaxreg.solvers.fallback import solve_by_fallback
@@ -32,8 +33,8 @@ def solve_one(problem: Problem, check: Callable[[], None] = lambda: None) -> Sol
     """Solve a batch of one. `check` may refuse the data; it runs only if they are out of the ordinary."""
     problem = tiles.with_tolerance(problem, batch=False)
     routes = plan.plan(Spec.of(problem))
-    if solution := by_host_routes(problem, routes):
-        return solution
+    if found := by_host_routes(problem, routes):
+        return found
     if Route.BATCHED in routes and not np.asarray((solution := _by_newton(Route.BATCHED, problem)).status)[0]:
         return solution
     check()
@@ -52,7 +53,7 @@ def _on_the_host(route: Route, problem: Problem) -> Solution | None:
     if not (problem.weights.min() >= 0 and problem.weights.any()):
         return None
     plan.log(route, NumPy.name, 1)
-    with on_numpy(), lone_blas(min(problem.X.size, plan.LARGE_CELLS), scipy=route is not Route.BAND):
+    with on_numpy(), lone_blas(min(problem.X.size, plan.LARGE_CELLS), scipy=problem.n_columns > MAX_SMALL_SIDE):
         if problem.features is not None:
             X = problem.replace(X=np.asarray(problem.X, float), intercept=False).design().mT
             problem = problem.replace(X=X, features=None, origin=None)
@@ -79,7 +80,7 @@ def run(route: Route, problem: Problem, executor: Executor) -> Solution:
         if not isinstance(problem.start, np.ndarray):
             return jax.block_until_ready(executor.call(_solve, problem, route=route))
         if plan.is_large(problem):
-            found = executor.call(_solve, as_floats(problem.replace(X=_placed(problem.X))), route=route)
+            found = executor.call(_solve, as_floats(problem.replace(X=_placed(np.asarray(problem.X)))), route=route)
             return jax.tree.map(np.array, backend.fetched(found))
         leaves, structure = jax.tree.flatten(_padded(problem))
         numbers, shapes = np.concatenate(leaves, None, dtype=problem.dtype), tuple(leaf.shape for leaf in leaves)

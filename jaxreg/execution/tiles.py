@@ -92,8 +92,8 @@ def settle(tile: Problem, solution: Solution, counted: Array) -> Solution:
         solution, pending = state
         member = jnp.argmax(pending)
         own = solve_by_fallback(cast(tile.select(member[None])))
-        solution = jax.tree.map(lambda batch, new: batch.at[member].set(new[0]), solution, own)
-        return solution, pending.at[member].set(False)
+        solution = jax.tree.map(lambda batch, new: xp.set_at(batch, member, new[0]), solution, own)
+        return solution, xp.set_at(pending, member, False)
 
     pending = (solution.status != Status.OK.value) & counted
     # For a tile of one, XLA would hoist the whole solve out of a bare loop, and run it even if nothing were pending.

@@ -145,7 +145,7 @@ class Partition:
     def centred(self, problem: Problem) -> Problem:
         """With a polynomial's origin moved to suit each group."""
 
-        def origin(tile: Problem, _: np.ndarray) -> Array:
+        def origin(tile: Problem, _: Array) -> Array:
             own = about_the_middle(tile, tile.X, tile.weights, self.mode).origin
             return self.mode.xp.zeros(tile.X.shape[::2], problem.dtype) if own is None else own
 
@@ -159,7 +159,7 @@ class Partition:
             return Stack(len(members), self.mode).solve(self.take(problem, members, length))
         own = (*ROW_FIELDS, "origin", "family")
 
-        def draw(places: np.ndarray) -> dict[str, Array]:
+        def draw(places: Array) -> dict[str, Array]:
             tile = self.take(problem, members[places], length)
             return {name: getattr(tile, name) for name in own}
 

@@ -16,6 +16,7 @@ from jaxreg.execution.executors import XLA, NumPy, choose
 from jaxreg.fitting.layouts import in_order
 from jaxreg.fitting.on_demand import complete, solve_drawn
 from jaxreg.inputs.mode import Mode
+from jaxreg.linalg.cholesky import MAX_SMALL_SIDE
 from jaxreg.progress import progress
 from jaxreg.solvers import plan
 from jaxreg.solvers.host import gram_lasso
@@ -63,7 +64,11 @@ class Paths:
 
     def _on_the_host(self, route: Route, problem: Problem, each: list[PathProblem]) -> Sequence[Solution | None]:
         size = each[0].alphas.size
-        with lone_blas(problem.X.size, scipy=route is not Route.SVD), on_numpy(), progress(0) as advance:
+        with (
+            lone_blas(problem.X.size, scipy=route is not Route.SVD and problem.n_columns > MAX_SMALL_SIDE),
+            on_numpy(),
+            progress(0) as advance,
+        ):
             if route is not Route.GRAM:
                 plan.log(route, NumPy.name, len(each) * size)
                 solve = on_numpy()(follow if route is Route.WORKING_SET else lambda own: Spectrum.of(own).solve())

@@ -5,15 +5,17 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from jaxreg.arrays import Array
+
 MAX_SMALL_SIDE = 96  # NumPy's own routines serve up to this. SciPy's are faster, but slower to import than most fits.
 
 
 class Cholesky(NamedTuple):
-    matrix: np.ndarray
-    lower: np.ndarray  # What lies above its diagonal is arbitrary.
+    matrix: Array
+    lower: Array  # What lies above its diagonal is arbitrary.
 
     @classmethod
-    def of(cls, matrix: np.ndarray) -> Self | None:
+    def of(cls, matrix: Array) -> Self | None:
         """Factorise a symmetric matrix, or return None if it is not positive definite."""
         if len(matrix) > MAX_SMALL_SIDE:
             lower, failed = _lapack().dpotrf(matrix.T, 1, clean=False)
@@ -23,7 +25,7 @@ class Cholesky(NamedTuple):
         except np.linalg.LinAlgError:
             return None
 
-    def solve(self, right: np.ndarray) -> np.ndarray:
+    def solve(self, right: Array) -> Array:
         if len(self.matrix) > MAX_SMALL_SIDE:
             return _lapack().dpotrs(self.lower, right, 1)[0]
         try:

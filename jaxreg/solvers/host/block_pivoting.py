@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.arrays import Array, Float, Int
+from jaxreg.linalg.cholesky import Cholesky
 
 MAX_PIVOTS = 60
 PATIENCE = 2
@@ -29,7 +30,7 @@ class ActiveSet(NamedTuple):
     coef: Float[np.ndarray, " k"]
     gradient: Float[Array, " k"]  # the quadratic's gradient there
     active: Int[np.ndarray, " m"]  # the places of the coefficients that are not held at 0
-    factor: Float[np.ndarray, "m m"]  # Cholesky's lower one, of their Hessian
+    factor: Cholesky  # of their Hessian
 
 
 def pivot(
@@ -48,8 +49,6 @@ def pivot(
     at once. If that stops helping, it begins again from `start` and changes one at a time, never going uphill.
     The `last` active set on this Hessian lends its factor.
     """
-    from scipy.linalg import lapack  # slow to import
-
     free, point, gradient = subgradients.up + subgradients.down == 0, start, None
     fewest, patience = math.inf, 0
     for _ in range(MAX_PIVOTS + 2 * len(start)):
@@ -58,15 +57,11 @@ def pivot(
             excess = subgradients.excess(linear + hessian @ start if gradient is None else gradient)
             signs[active[np.argsort(-np.where(free | (start != 0), np.inf, excess)[active])[room:]]] = 0
             (active,) = np.logical_or(signs, free).nonzero()
-        coef, factor = np.zeros(len(start)), np.ones((0, 0))
-        forces = -(linear + subgradients.slopes(signs))[active]
-        if len(active) and last and np.array_equal(active, last.active):
-            factor, coef[active] = last.factor, lapack.dpotrs(last.factor, forces, 1)[0]
-        elif len(active):
-            block = hessian[active].take(active, 1).T
-            factor, coef[active], failed = lapack.dposv(block, forces, 1, overwrite_a=True)
-            if failed:
-                return None
+        same = last and np.array_equal(active, last.active)
+        if (factor := last.factor if last and same else Cholesky.of(hessian[active].take(active, 1))) is None:
+            return None
+        coef = np.zeros(len(start))
+        coef[active] = factor.solve(-(linear + subgradients.slopes(signs))[active])
         gradient = linear + hessian @ coef
         excess = subgradients.excess(gradient)
         wrong = np.where(signs, coef * signs < 0, excess > slack) > free

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxreg.arrays import Array, members_from
+from jaxreg.linalg.cholesky import Cholesky
 from jaxreg.linalg.products import matmul
 from jaxreg.solvers.host.block_pivoting import SubgradientBounds, pivot
 from jaxreg.solvers.host.gram import Gram, Moments
@@ -52,18 +53,15 @@ def solve_one(path: PathProblem) -> Solution | None:
 
 
 def exactly(gram: Gram) -> Solution | None:
-    from scipy.linalg import lapack  # slow to import
-
     path, k = gram.path, len(gram.matrix)
     l1, l2 = (term[gram.places] for term in path.strengths(gram.scaling))
     weakest = np.array(gram.matrix, order="C")
     weakest.flat[:: k + 1] += path.alphas.min() * l2.min(1)
-    norm = lapack.dlange("1", weakest.T)
-    factor, failed = lapack.dpotrf(weakest.T, 1, overwrite_a=True, clean=False)
-    if failed or not GRAM_SAFETY * EPS * gram.cancellation < path.tol[0] * lapack.dpocon(factor, norm, "L")[0]:
+    factor, rounding = Cholesky.of(weakest), GRAM_SAFETY * EPS * gram.cancellation * np.abs(weakest).sum(0).max()
+    if factor is None or not rounding < path.tol[0] * factor.least_curvature():
         return None
     if path.problem.l1 is None and path.problem.bounds is None and path.alphas.size == 1:
-        slopes = lapack.dpotrs(factor, gram.moments, 1)[0]
+        slopes = factor.solve(gram.moments)
         return gram.solution(slopes, np.maximum(gram.squares - gram.moments.T @ slopes[:, 0], 0) / 2, np.ones(()))
     sign_costs = [np.where(bound[0, gram.places] == 0, np.inf, 0) for bound in path.problem.bounds or ()]
     down, up = sign_costs or np.zeros((2, k))
@@ -82,8 +80,6 @@ def _walk(
 
     Without a ridge term the path is that tangent, for as long as no sign changes.
     """
-    from scipy.linalg import lapack
-
     linear, k, place = -gram.moments[:, response], len(l1), 0
     slopes = np.full((len(alphas), k), np.nan)
     slack = 32 * EPS * float(gram.squares[response]) ** 0.5
@@ -101,8 +97,7 @@ def _walk(
         if place == len(alphas):
             break
         signs, way = np.sign(coef), np.zeros(k)
-        if len(active_set.active):
-            way[active_set.active] = lapack.dpotrs(active_set.factor, (l1 * signs + l2 * coef)[active_set.active], 1)[0]
+        way[active_set.active] = active_set.factor.solve((l1 * signs + l2 * coef)[active_set.active])
         turn = gram.matrix @ way
         # How far alpha may fall before each coefficient reaches 0, or its gradient reaches the kink.
         rising = (subgradients.up + active_set.gradient) / (l1 - turn)

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxreg.arrays import Array
 from jaxreg.linalg.blocks import sum_over_rows
+from jaxreg.linalg.cholesky import Cholesky
 from jaxreg.solvers.host.path_problem import StandardData
 
 MIN_FLOAT32_COLUMNS = 100  # columns
@@ -67,12 +68,10 @@ class KeptHessian:
 
     def _gram(self, chosen: np.ndarray, roots: np.ndarray) -> np.ndarray:
         """A large one is taken in float32, and again only if its least curvature is near that rounding."""
-        from scipy.linalg import lapack  # slow to import
-
         if len(chosen) > MIN_FLOAT32_COLUMNS:
             gram32 = self._summed(chosen, roots, np.float32)
-            factor, failed = lapack.dpotrf(gram32, 1, clean=False)
-            if not failed and lapack.dpocon(factor, gram32.diagonal().max(), "L")[0] > LEAST_FLOAT32_CURVATURE:
+            factor = Cholesky.of(gram32)
+            if factor and factor.least_curvature() > LEAST_FLOAT32_CURVATURE * gram32.diagonal().max():
                 return gram32
         return self._summed(chosen, roots, np.float64)
 

@@ -113,7 +113,7 @@ class _Walk:
             level = self.data.norm_weights @ self.curvature
             rounding = 64 * EPS * level * (self.spread + np.abs(self.coef).sum())
             if active_set and self._is_near(active_set, residual.max(), rounding, stride, ridged=bool(l2.any())):
-                pivots = np.square(active_set.factor.diagonal()[: free.sum()])
+                pivots = np.square(active_set.factor.lower.diagonal()[: free.sum()])
                 return n_steps if (pivots > MIN_FREE_PIVOT * self.first_curvature).all() else None
             if (stalls := stalls + (residual.max() <= rounding)) > MAX_STALLS:
                 return None
@@ -141,18 +141,16 @@ class _Walk:
 
     def _is_near(self, active_set: ActiveSet, residual: float, rounding: float, stride: float, *, ridged: bool) -> bool:
         """Tell whether the optimum is within the tolerance, after a step of this `stride` on this active set."""
-        from scipy.linalg import lapack  # slow to import
-
         scale = np.abs(self.coef[self.problem.intercept :]).max(initial=1e-3 * self.spread)
         if not self.family.quadratic:  # A far-out row inflates the coefficients, so each row's eta is bounded too.
             scale = min(scale, ROW_SLACK / self.gram.reach)
         if not len(active_set.active):
             return residual <= rounding
-        weakest, allowed = active_set.factor.diagonal().min() ** 2, self.tol * scale
+        weakest, allowed = active_set.factor.lower.diagonal().min() ** 2, self.tol * scale
         if residual > max(allowed * weakest, rounding):
             return False
         if self.tol < TIGHT:  # the least pivot may be far above the least curvature
-            return residual + rounding / 64 <= allowed * lapack.dpocon(active_set.factor, 1, "L")[0] / 2
+            return residual + rounding / 64 <= allowed * active_set.factor.least_curvature() / 2
         if weakest < 100 * DAMPING * (self.data.norm_weights @ self.curvature):
             # Exact copies of a column are harmless. Near ones with huge coefficients are not, nor a swamped ridge term.
             huge = scale > MAX_CANCELLATION * np.sqrt(self.data.norm_weights @ np.square(self.eta - self.offset))
