@@ -21,8 +21,8 @@ from formulaic.transforms import stateful_transform
 import jaxreg
 from jaxreg import Formula, Model
 from jaxreg.inputs.convert import to_array
-from jaxreg.inputs.data import read_data
 from jaxreg.inputs.frames import is_missing, response_of
+from jaxreg.inputs.prepare import prepare
 
 N, RNG = 60, np.random.default_rng(0)
 DATA = pd.DataFrame(
@@ -53,7 +53,7 @@ def fit(text, frame=DATA, family=None, **options):
 
 def read(text, frame=DATA, *, family=None, weights=None, missing="raise", batch=False, **context):
     """The data and the schema that any verb would be given."""
-    return read_data(model(text, family, **context), frame, None, weights, None, None, batch=batch, missing=missing)
+    return prepare(model(text, family, **context), frame, weights=weights, missing=missing, batch=batch)[1:3]
 
 
 def design(text, frame=DATA, **options):
@@ -478,7 +478,7 @@ def test_a_context_gives_functions_and_constants():
     edges = [0.0, 1.0]
     own = model("y ~ ihs(x) + I(z * k) + cut(x, edges) + low(z)", ihs=np.arcsinh, k=3, edges=edges, low=from_minimum)
     edges.append(2.0)
-    _, schema = read_data(own, DATA, None, None, None, None, batch=False)
+    schema = prepare(own, DATA).schema
     expected = [np.arcsinh(DATA.x), 3 * DATA.z, DATA.x.between(0, 1), DATA.x > 1, DATA.z - DATA.z.min()]
     np.testing.assert_allclose(pickle.loads(pickle.dumps(schema)).read(DATA[:4]), np.column_stack(expected)[:4])
     tables = jaxreg.infer_many(model("y ~ ihs(x) + z", ihs=np.arcsinh), DATA, reduced="~ ihs(x)")
@@ -494,7 +494,7 @@ def test_equal_formulas_and_frames_compile_once():
 
     def schema(own, library):
         frame = library.DataFrame({name: DATA[name].tolist() for name in "xzg"})
-        return read_data(own, frame, None, None, None, None, batch=False)[1]
+        return prepare(own, frame).schema
 
     traces = []
     traced = jax.jit(lambda own: traces.append(own))

@@ -13,7 +13,7 @@ import polars as pl
 import pytest
 
 from jaxreg import Formula, Model, fit
-from jaxreg.inputs.data import read_data
+from jaxreg.inputs.prepare import prepare
 
 N = 40
 N_BATCHES, BATCH = (60, 50) if os.environ.get("JAXREG_EXHAUSTIVE") else (2, 20)
@@ -138,7 +138,7 @@ def check(seed):
     plain = plain.apply(lambda own: own.cat.remove_unused_categories() if own.dtype == "category" else own)
     expected = formulaic.model_matrix(text.format(*plain.columns), plain.reset_index(drop=True), context={})
     expected = expected.drop(columns="Intercept", errors="ignore").to_numpy(float)
-    data, schema = read_data(model, frame, None, weights, None, None, batch=False, missing="drop")
+    data, schema = prepare(model, frame, weights=weights, missing="drop")[1:3]
     scale = np.maximum(abs(expected).max(0), 1e-3)
     np.testing.assert_array_equal(data.weights[0] > 0, counted)
     np.testing.assert_allclose(data.X[0, counted] / scale, expected / scale, atol=1e-10)

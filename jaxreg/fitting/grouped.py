@@ -9,24 +9,22 @@ from jaxreg.fitting import evaluation
 from jaxreg.fitting.layouts import Partition
 from jaxreg.fitting.result import Fit
 from jaxreg.guards import unguarded_methods
-from jaxreg.inputs.assembly import build_problem
 from jaxreg.inputs.convert import check_same_index, column_names
 from jaxreg.inputs.data import Data, Missing, effective_rows
 from jaxreg.inputs.frames import column
 from jaxreg.inputs.keys import check_labelled, read_groups
 from jaxreg.inputs.mode import Mode
+from jaxreg.inputs.prepare import Inputs
 from jaxreg.inputs.schema import Schema
 from jaxreg.linalg.products import sum_by
-from jaxreg.models.model import Model
 from jaxreg.solvers.problem import Problem, Status
 
 
-def by_group(
-    model: Model, data: Data, schema: Schema, groups: Any, mode: Mode, missing: Missing
-) -> tuple[Problem, Schema, Partition]:
+def by_group(inputs: Inputs, mode: Mode, missing: Missing) -> tuple[Problem, Schema, Partition]:
     """The problem of all the rows, the schema with the groups' labels, and which rows each group has."""
-    codes, labels = read_groups(groups, data.X.shape[1])
-    problem = build_problem(model, data, schema, None, mode, batch=False)
+    data, schema = inputs.data, inputs.schema
+    codes, labels = read_groups(inputs.labels["groups"], data.X.shape[1])
+    problem = inputs.problem(mode)
     if missing == "raise":
         check_labelled("groups", codes, problem.weights[0] != 0)
     if not len(labels.columns[0]):

@@ -4,21 +4,18 @@ import dataclasses
 from typing import Any, Literal, NamedTuple, Self
 
 import jax
-import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, masked, namespace, pytree, replaced, static
 from jaxreg.fitting import evaluation
 from jaxreg.fitting.members import by_member, check_member, labels_of, place_of, tally
 from jaxreg.guards import unguarded_methods
-from jaxreg.inputs.convert import is_frame, to_array
 from jaxreg.inputs.data import Missing
 from jaxreg.inputs.labels import as_array, describe
 from jaxreg.inputs.schema import Schema
 from jaxreg.models.families.base import Family
 from jaxreg.models.families.negative_binomial import NegativeBinomial
 from jaxreg.models.families.robust import Huber
-from jaxreg.models.named import Named, as_named
 from jaxreg.solvers.problem import Problem, Solution, Status
 from jaxreg.text import frame, table
 
@@ -281,18 +278,3 @@ class Fit:
         listed = ", ".join(f"{name} {value:.6g}" for name, value in numbers.items() if value is not None)
         heading = f"Fit of {self.label}: {Status(int(self.status)).name}, {listed}"
         return f"{heading}\n{table(self.names, columns)}"
-
-
-def read_start(start: Any, schema: Schema, option: str = "start") -> Array | None:
-    """Return coefficients as an array. A dict, a pandas series and a dataframe's columns are matched by name."""
-    if isinstance(start, Fit):
-        reordered = start.names != schema.names and sorted(start.names) == sorted(set(schema.names))
-        return Named(start.params, start.names).arranged(option, schema.names) if reordered else start.params
-    if is_frame(start):
-        named = Named(to_array(option, start), tuple(nw.from_native(start).columns))
-    elif isinstance(named := as_named(start), Named):
-        values = to_array(option, named.values)
-        named = Named(namespace(values).moveaxis(values, 0, -1), named.names)
-    else:
-        return to_array(option, start)
-    return named.arranged(option, schema.names if "intercept" in named.names else schema.feature_names)

@@ -14,11 +14,10 @@ from jaxreg.fitting.errors import raise_if_failed
 from jaxreg.fitting.grouped import GroupFits, by_group
 from jaxreg.fitting.layouts import Stack
 from jaxreg.fitting.mesh import takes_a_mesh
-from jaxreg.fitting.result import Fit, read_start
-from jaxreg.inputs.assembly import build_problem
-from jaxreg.inputs.data import Data, Missing, read_data, with_responses
-from jaxreg.inputs.frames import column
+from jaxreg.fitting.result import Fit
+from jaxreg.inputs.data import Data, Missing, with_responses
 from jaxreg.inputs.mode import Mode, entry_point
+from jaxreg.inputs.prepare import prepare, read_coefficients
 from jaxreg.inputs.schema import Schema
 from jaxreg.inputs.values import check_values
 from jaxreg.models.model import Model
@@ -60,14 +59,14 @@ def fit(
         ValueError: If shapes, options or values are wrong.
         FitError: If no estimate exists, or none was reached.
     """
-    data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing)
-    start = read_start(start, schema)
-    mode = Mode.of(data, (model, start))
+    inputs = prepare(model, X, y, weights, offset, exposure, missing, start=start)
+    data, mode = inputs.data, inputs.mode()
     # Each small step around the solver would cost JAX more than the solver does, and NumPy can read a CPU's arrays.
     borrowed = not (mode.on_host or mode.traced or current().accelerated) and data.X.size < LARGE_CELLS
-    own, mode = (fetched(data), mode._replace(on_host=True)) if borrowed else (data, mode)
+    if borrowed:
+        inputs, mode = inputs._replace(data=fetched(data)), mode._replace(on_host=True)
     with mode.entered():
-        result = fit_one(build_problem(model, own, schema, start, mode, batch=False), own, schema, mode)
+        result = fit_one(inputs.problem(mode), inputs.data, inputs.schema, mode)
         return beside(data, jax.device_put(result)) if borrowed else result
 
 
@@ -102,13 +101,11 @@ def fit_many(
 
     Like every verb that makes a batch, this uses all the devices of this process, or those of a `mesh`.
     """
-    data, schema = read_data(model, X, y, weights, offset, exposure, batch=True, missing=missing)
-    start = read_start(start, schema)
-    mode = Mode.of(data, (model, start))
-    with mode.entered():
-        problem = build_problem(model, data, schema, start, mode, batch=True)
+    inputs = prepare(model, X, y, weights, offset, exposure, missing, batch=True, start=start)
+    with inputs.entered() as mode:
+        problem = inputs.problem(mode)
         solution = Stack(problem.size, mode).solve(problem)
-        return Fit.from_solution(solution, problem, with_responses(schema, X, y, problem.size))
+        return Fit.from_solution(solution, problem, with_responses(inputs.schema, X, y, problem.size))
 
 
 @takes_a_mesh
@@ -130,10 +127,9 @@ def fit_groups(
         groups: (n,) labels of any type, or the name of a column; or several columns, whose labels combine. The fits
             come in the sorted order of the labels.
     """
-    data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing, groups=groups)
-    mode = Mode.of(data, model)
-    with mode.entered():
-        problem, schema, partition = by_group(model, data, schema, column(X, groups), mode, missing)
+    inputs = prepare(model, X, y, weights, offset, exposure, missing, groups=groups)
+    with inputs.entered() as mode:
+        problem, schema, partition = by_group(inputs, mode, missing)
         return GroupFits.from_solution(partition.solve(problem), problem, schema)
 
 
@@ -146,11 +142,10 @@ def objective(
     `params` are the coefficients in the data's units, intercept first, as in `Fit.params`. The model's bounds are
     not applied. A theta or a scale that the model estimates is at its best for these `params`. Bad data give NaN.
     """
-    data, schema = read_data(model, X, y, weights, offset, exposure, batch=False)
-    params = read_start(params, schema, "params")
-    mode = Mode.of([*data, params], model)
-    with mode.entered():
-        problem = build_problem(model, data, schema, None, mode, batch=False)
+    inputs = prepare(model, X, y, weights, offset, exposure)
+    params = read_coefficients(params, inputs.schema, "params")
+    with inputs.entered(arrays=(params,)) as mode:
+        problem = inputs.problem(mode)
         wanted = (*problem.family.class_shape, problem.n_columns)
         if params is None or params.shape != wanted:
             raise ValueError(f"params must have shape {wanted}, intercept first, but has shape {np.shape(params)}")

@@ -187,11 +187,12 @@ def _read_numbers(part: T, mode: Mode, *, batch: bool) -> T:
             raise ValueError(f"{name} must be {hint}, but has shape {value.shape}")
         return value if name == "factor" else value.reshape(-1)
 
-    return jax.tree.map_with_path(read, part)
+    return jax.tree.map_with_path(read, part) if jax.tree.leaves(part) else part
 
 
 def _named_numbers(part: Family | Penalty | None) -> dict[str, Array]:
-    return {path[0].name: leaf for path, leaf in jax.tree.leaves_with_path(part) if path[0].name != "factor"}
+    leaves = [] if part is None else jax.tree.leaves_with_path(part)
+    return {path[0].name: leaf for path, leaf in leaves if path[0].name != "factor"}
 
 
 def _check_size(model: Model, layout: _Layout, n: int, p: int) -> None:

@@ -20,7 +20,7 @@ _PLAIN = (type(None), np.ndarray, float, jax.Array)
 def is_frame(value: object) -> bool:
     if isinstance(value, _PLAIN) or nw.dependencies.is_pandas_series(value):
         return False  # which narwhals takes far longer to tell
-    return nw.dependencies.is_into_dataframe(value)
+    return nw.dependencies.is_pandas_dataframe(value) or nw.dependencies.is_into_dataframe(value)
 
 
 def column_names(value: Any) -> tuple[str, ...] | None:
@@ -37,12 +37,27 @@ def column_names(value: Any) -> tuple[str, ...] | None:
 
 def select_columns(X: Any, names: Sequence[str]) -> Any:
     """These columns of a dataframe, in this order. Anything else has no names, and is returned as it is."""
-    given = column_names(X)
-    if given is None:
+    if not is_frame(X):
         return X
-    if missing := [name for name in names if name not in given]:
+    places = _places(X, names)
+    if nw.dependencies.is_pandas_dataframe(X):  # narwhals would first import its whole pandas backend.
+        return X.iloc[:, places]
+    return nw.from_native(X, eager_only=True)[:, places].to_native()
+
+
+def select_series(X: Any, name: str) -> Any:
+    """Return one column of a dataframe, as a series of its own library."""
+    (place,) = _places(X, [name])
+    if nw.dependencies.is_pandas_dataframe(X):
+        return X.iloc[:, place]
+    return nw.from_native(X, eager_only=True)[:, place].to_native()
+
+
+def _places(X: Any, names: Sequence[str]) -> list[int]:
+    places = {name: place for place, name in enumerate(column_names(X) or ())}
+    if missing := [name for name in names if name not in places]:
         raise ValueError(f"X lacks the columns {missing}")
-    return nw.from_native(X, eager_only=True)[:, [given.index(name) for name in names]].to_native()
+    return [places[name] for name in names]
 
 
 def in_order(value: Any, labels: Iterable[Any] | None) -> Any:

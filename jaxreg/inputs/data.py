@@ -6,16 +6,14 @@ import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace, replaced, with_rank
 from jaxreg.inputs.convert import check_same_index, column_names, in_order, is_frame, to_array
-from jaxreg.inputs.frames import column, counted_rows, is_missing, named, read_features, ways_of
+from jaxreg.inputs.frames import column, counted_rows, is_missing, named
 from jaxreg.inputs.keys import Labels
 from jaxreg.inputs.labels import Classes, encode, find_classes, is_classifier, to_labels
 from jaxreg.inputs.mode import Mode
 from jaxreg.inputs.schema import Schema, log_exposure
 from jaxreg.inputs.trials import Trials
 from jaxreg.models.families.base import Family
-from jaxreg.models.families.classical import Binomial
 from jaxreg.models.families.multinomial import Multinomial
-from jaxreg.models.model import Model
 
 Missing = Literal["raise", "drop"]
 WeightKind = Literal["prior", "frequency"]
@@ -31,57 +29,6 @@ class Data(NamedTuple):
     exposure: Array | None
 
 
-def read_data(
-    model: Model,
-    X: Any,
-    y: Any,
-    weights: Any,
-    offset: Any,
-    exposure: Any,
-    *,
-    batch: bool,
-    missing: Missing = "raise",
-    **labels: Any,
-) -> tuple[Data, Schema]:
-    """Convert the data and check their shapes. Only with `batch` may they have a batch axis.
-
-    The verb's `labels` for the rows, such as clusters, are only kept out of the features and checked for gaps.
-    """
-    if not isinstance(model, Model):
-        raise ValueError(f"the first argument must be a jaxreg.Model, got {type(model).__name__}")
-    drop = drops(missing)
-    arguments = {"y": y, "weights": weights, "offset": offset, "exposure": exposure, **labels}
-    frame = X
-    given = {name: column(frame, value) for name, value in arguments.items()}
-    ways = ways_of(given.get("clusters"))
-    check_same_index({"X": frame, **given, **{f"clusters[{place}]": way for place, way in enumerate(ways)}})
-    options = {"intercept": model.intercept, "binomial": isinstance(model.family, Binomial), "batch": batch}
-    X, columns, terms, response = read_features(frame, model.features, arguments, drop=drop, **options)
-    y, weights, offset, exposure, *others = given.values()
-    y = y if response is None else response[1]
-    if X is None or y is None:
-        raise ValueError("X and y are both required, unless a Formula names the response")
-    if not 1 <= X.ndim <= 2 + batch:
-        raise ValueError(f"X must have shape {'(n, p) or (B, n, p)' if batch else '(n, p)'}, but has shape {X.shape}")
-    X = X[None, :, None] if X.ndim == 1 else X[None] if X.ndim == 2 else X
-    if X.shape[1] == 0:
-        raise ValueError("X has no rows")
-    y, weights = _weighted_by_trials(y, weights, batch=batch)
-    if drop:
-        weights = _without(in_order(weights, column_names(y)), [X], [*others, *ways], X.shape[1], batch=batch)
-    data, classes = read_beside(X, model.family, None, y, weights, offset, exposure, batch=batch)
-    if drop:
-        data = data._replace(weights=_without(data.weights, [data.y, *data[3:]], [], X.shape[1], batch=True))
-    sources: dict[str, Any] = {name: value for name, value in arguments.items() if isinstance(value, str)}
-    sources |= {"groups": names} if len(names := named(frame, labels.get("groups"))) > 1 else {}
-    sources |= {} if response is None else {"y": response[0]}
-    intercept = bool(model.intercept) if terms is None else terms.intercept
-    has_offset = offset is not None or exposure is not None
-    return data, Schema(
-        X.shape[2], columns, model.polynomial, intercept, has_offset, classes, terms, tuple(sources.items())
-    )
-
-
 def drops(missing: Missing) -> bool:
     if missing not in ("raise", "drop"):
         raise ValueError(f"missing must be 'raise' or 'drop', got {missing!r}")
@@ -91,7 +38,7 @@ def drops(missing: Missing) -> bool:
 def without_gaps(data: Data) -> Data:
     """New rows, with weight 0 on those that lack a value."""
     parts = [with_rank(data.X, 3), data.y, data.offset, data.exposure]
-    return data._replace(weights=_without(data.weights, parts, [], data.X.shape[-2], batch=True))
+    return data._replace(weights=drop_missing(data.weights, parts, [], data.X.shape[-2], batch=True))
 
 
 def with_responses(schema: Schema, X: Any, y: Any, size: int) -> Schema:
@@ -107,7 +54,7 @@ def with_responses(schema: Schema, X: Any, y: Any, size: int) -> Schema:
     return replaced(schema, members=names, members_are_columns=bool(named(X, y)))
 
 
-def _weighted_by_trials(y: Any, weights: Any, *, batch: bool) -> tuple[Any, Any]:
+def weighted_by_trials(y: Any, weights: Any, *, batch: bool) -> tuple[Any, Any]:
     """Successes and failures become proportions, whose weights count their trials."""
     if not isinstance(y, Trials):
         return y, weights
@@ -117,7 +64,7 @@ def _weighted_by_trials(y: Any, weights: Any, *, batch: bool) -> tuple[Any, Any]
     return y.proportions, weights if batch else weights[0]
 
 
-def _without(weights: Any, parts: list[Array | None], labels: list[Any], n: int, *, batch: bool) -> Array:
+def drop_missing(weights: Any, parts: list[Array | None], labels: list[Any], n: int, *, batch: bool) -> Array:
     """The weights (B, n), with 0 wherever they, one of the `parts` (B, n, ...) or a label is missing."""
     weights = read_rows("weights", np.ones(n, bool) if weights is None else weights, n, batch=batch)
     gaps = [(part != part).reshape(len(part), n, -1).any(2) for part in (weights, *parts) if part is not None]
@@ -154,7 +101,7 @@ def read_new(
             "pass exposure=1.0 or offset=0.0 for rates"
         )
     check_same_index({"X": X, "y": y, "weights": weights, "offset": offset, "exposure": exposure})
-    y, weights = _weighted_by_trials(y, weights, batch=bool(batch))
+    y, weights = weighted_by_trials(y, weights, batch=bool(batch))
     rows = {"y": y, "weights": weights, "offset": offset, "exposure": exposure}
     scored = schema.terms is not None and y is not None and hasattr(X, "__len__")
     X = schema.read(X, counted_rows(X, len(X), rows, drop=drop) if scored else None)

@@ -7,7 +7,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced
-from jaxreg.inputs.convert import column_names, is_frame, select_columns, to_array, unmasked
+from jaxreg.inputs.convert import column_names, is_frame, select_columns, select_series, to_array, unmasked
 from jaxreg.models.features import Formula
 from jaxreg.models.quoting import split_sides
 
@@ -28,8 +28,7 @@ def column(X: Any, value: Any) -> Any:
         return value
     if column_names(X) is None:
         raise ValueError(f"{value!r} names a column, so X must be a dataframe")
-    chosen = select_columns(X, names)
-    return next(nw.from_native(chosen).iter_columns()).to_native() if isinstance(value, str) else chosen
+    return select_series(X, value) if isinstance(value, str) else select_columns(X, names)
 
 
 def ways_of(labels: Any) -> tuple[Any, ...]:
@@ -57,7 +56,7 @@ def read_features(
 
     The options `binomial` and `batch` decide what a formula's `a + b ~` means.
     """
-    taken = {name for value in arguments.values() for name in named(X, value)}
+    taken = {name for value in arguments.values() if value is not None for name in named(X, value)}
     if not isinstance(features, Formula):
         columns = column_names(X)
         if taken and columns is not None:

@@ -16,6 +16,7 @@ from jaxreg.guards import P, refuse_if_forked, unguarded
 
 _DATA = ("X", "y", "weights", "offset", "exposure", "candidates")
 _ROWS = ("y", "y_true", "weights", "exposure")  # whose values say which classes there are, and which rows count
+_UNCHANGED = contextlib.nullcontext()
 
 
 class Mode(NamedTuple):
@@ -56,13 +57,15 @@ class Mode(NamedTuple):
         """
         if not (numpy_only and self.on_host):
             refuse_if_forked()
-        with contextlib.ExitStack() as stack:
-            if not self.traced:
-                stack.enter_context(jax.core.eval_context())
-                if not jax.sharding.get_abstract_mesh().empty:  # the caller's would clash with a batch's
-                    stack.enter_context(jax.set_mesh(None))
-            if self.on_host:
-                stack.enter_context(jax.enable_x64(self.dtype == np.float64))
+        if self.traced:
+            yield
+            return
+        # The caller's mesh would clash with a batch's.
+        with (
+            jax.core.eval_context(),
+            _UNCHANGED if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None),
+            jax.enable_x64(self.dtype == np.float64) if self.on_host else _UNCHANGED,
+        ):
             yield
 
 

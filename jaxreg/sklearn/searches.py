@@ -9,8 +9,7 @@ from sklearn.metrics import check_scoring
 from sklearn.model_selection import GridSearchCV, check_cv
 
 from jaxreg.fitting.paths import leave_one_out
-from jaxreg.inputs.data import read_data
-from jaxreg.inputs.mode import Mode
+from jaxreg.inputs.prepare import prepare
 from jaxreg.models import penalties
 from jaxreg.models.families.classical import Gaussian
 from jaxreg.models.numbers import POSITIVE_NUMBER, checked
@@ -60,9 +59,9 @@ class RidgeCV(Regressor):
         model = self._model(Gaussian(), penalties.L2(1.0))
         targets = y.reshape(len(y), -1)
         kept = weights > 0
-        data, schema = read_data(model, X, targets.T, weights, None, None, batch=True)
-        with (mode := Mode.of(data)).entered():
-            (search,) = plan(model, data, schema, mode, Grid(alphas, 1, None), None, None, 1)
+        inputs = prepare(model, X, targets.T, weights, batch=True)
+        with inputs.entered() as mode:
+            (search,) = plan(inputs, mode, Grid(alphas, 1, None))
             lines = PathProblem(search.paths.problem, np.broadcast_to(alphas / weights.sum(), search.alphas.shape))
             residuals = np.zeros((*targets.shape, len(alphas)))
             residuals[kept] = leave_one_out(Spectrum.of(lines), lambda count: None, rescale=False)

@@ -3,17 +3,16 @@
 import dataclasses
 from typing import Any
 
-import numpy as np
 from jax.sharding import Mesh
 
-from jaxreg.execution.blas import lone_blas
+from jaxreg.execution.blas import MIN_LIMITED_CELLS
 from jaxreg.fitting.grouped import GroupFits, by_group
 from jaxreg.fitting.layouts import Stack
 from jaxreg.fitting.mesh import takes_a_mesh
 from jaxreg.inputs.assembly import build_problem
-from jaxreg.inputs.data import Missing, WeightKind, read_data, with_responses
-from jaxreg.inputs.frames import column
-from jaxreg.inputs.mode import Mode, in_numpy_on_a_cpu
+from jaxreg.inputs.data import Missing, WeightKind, with_responses
+from jaxreg.inputs.mode import in_numpy_on_a_cpu
+from jaxreg.inputs.prepare import prepare
 from jaxreg.models.families.negative_binomial import NegativeBinomial
 from jaxreg.models.model import Model
 from jaxreg.statistics import moderation
@@ -57,15 +56,14 @@ def infer_many(
             on few rows has less power.
     """
     arguments = {"y": y, "weights": weights, "offset": offset, "exposure": exposure, "clusters": clusters}
-    data, schema = read_data(model, X, **arguments, batch=True, missing=missing)
+    inputs = prepare(model, X, **arguments, missing=missing, batch=True)
     refuse_penalties("infer_many", model, firth=True)
-    method = Method.of(model, data, dispersion, weight_kind, cov, column(X, clusters), lags)
-    smaller = Reduced.read(reduced, model, data, schema, method, X, arguments, missing)
-    mode = Mode.of(data, (model, method.covariance.arrays, smaller and smaller.data.X))
-    with mode.entered(), lone_blas(), np.errstate(all="ignore"):
-        problem = build_problem(model, data, schema, None, mode, batch=True)
+    method = Method.of(model, inputs.data, dispersion, weight_kind, cov, inputs.labels["clusters"], lags)
+    smaller = Reduced.read(reduced, model, inputs.data, inputs.schema, method, X, arguments, missing)
+    with inputs.entered(method.covariance.arrays, smaller and smaller.data.X, blas_cells=MIN_LIMITED_CELLS) as mode:
+        problem = inputs.problem(mode)
         layout = Stack(problem.size, mode)
-        schema = with_responses(schema, X, y, problem.size)
+        schema = with_responses(inputs.schema, X, y, problem.size)
         if smaller:
             check_nested(own := build_problem(*smaller, None, mode, batch=True), problem)
         pooled = None
@@ -112,14 +110,13 @@ def infer_groups(
 ) -> Tables:
     """`infer` for each group of the rows. The data are as in `fit_groups`, and `reduced` as in `infer_many`."""
     arguments = {"y": y, "weights": weights, "offset": offset, "exposure": exposure, "clusters": clusters}
-    data, schema = read_data(model, X, **arguments, batch=False, missing=missing, groups=groups)
+    inputs = prepare(model, X, **arguments, missing=missing, groups=groups)
     refuse_penalties("infer_groups", model, firth=True)
-    method = Method.of(model, data, dispersion, weight_kind, cov, column(X, clusters), lags)
+    method = Method.of(model, inputs.data, dispersion, weight_kind, cov, inputs.labels["clusters"], lags)
     arguments |= {"groups": groups}
-    smaller = Reduced.read(reduced, model, data, schema, method, X, arguments, missing)
-    mode = Mode.of(data, (model, method.covariance.arrays, smaller and smaller.data.X))
-    with mode.entered(), lone_blas(), np.errstate(all="ignore"):
-        problem, schema, layout = by_group(model, data, schema, column(X, groups), mode, missing)
+    smaller = Reduced.read(reduced, model, inputs.data, inputs.schema, method, X, arguments, missing)
+    with inputs.entered(method.covariance.arrays, smaller and smaller.data.X, blas_cells=MIN_LIMITED_CELLS) as mode:
+        problem, schema, layout = by_group(inputs, mode, missing)
         if smaller:
             check_nested(own := build_problem(*smaller, None, mode, batch=False), problem)
         full = tabulate(problem, schema, layout, method, GroupFits, retest="batch")

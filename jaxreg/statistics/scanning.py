@@ -12,17 +12,17 @@ from jaxreg.arrays import Array, fresh, masked, namespace
 from jaxreg.backend import check_room
 from jaxreg.design import SharedDesign
 from jaxreg.execution import tiles
-from jaxreg.execution.blas import lone_blas
+from jaxreg.execution.blas import MIN_LIMITED_CELLS
 from jaxreg.execution.executors import NumPy, choose
 from jaxreg.execution.single import solve_one
 from jaxreg.fitting.layouts import Stack, in_order
 from jaxreg.fitting.mesh import takes_a_mesh
 from jaxreg.fitting.result import Fit
-from jaxreg.inputs.assembly import build_problem
 from jaxreg.inputs.candidates import Candidates
-from jaxreg.inputs.data import Missing, WeightKind, read_data
+from jaxreg.inputs.data import Missing, WeightKind
 from jaxreg.inputs.frames import column
 from jaxreg.inputs.mode import Mode, in_numpy_on_a_cpu
+from jaxreg.inputs.prepare import prepare
 from jaxreg.models.families.base import GLM
 from jaxreg.models.families.multinomial import Multinomial
 from jaxreg.models.model import Model
@@ -75,18 +75,17 @@ def scan(
     if candidates is None:
         raise ValueError("scan needs candidates, with a column for each fit")
     X = np.empty((np.shape(candidates)[0], 0)) if X is None else X
-    data, schema = read_data(
-        model, X, y, weights, offset, exposure, batch=False, missing=missing, candidates=candidates
-    )
-    candidates = column(X, [candidates] if isinstance(candidates, str) else candidates)
+    inputs = prepare(model, X, y, weights, offset, exposure, missing, candidates=candidates)
+    data, schema = inputs.data, inputs.schema
+    candidates = column(X, [candidates]) if isinstance(candidates, str) else inputs.labels["candidates"]
     source = Candidates.of(candidates, data.X.shape[1], missing_code)
     test = _choose_test(model, test)
     first_stage: Kind = ("lr" if isinstance(model.penalty, Firth) else "wald") if test == "saddlepoint" else test
     first_stage = "wald" if model.family.quadratic else first_stage  # for least squares, all are one
     method = Method.of(model, data, dispersion, weight_kind)
-    mode = Mode.of([*data, source.source if isinstance(source.source, jax.Array) else None], model)
-    with mode.entered(), lone_blas(), np.errstate(all="ignore"):
-        problem = build_problem(model, data, schema, None, mode, batch=False)
+    arrays = (source.source,) if isinstance(source.source, jax.Array) else ()
+    with inputs.entered(arrays=arrays, blas_cells=MIN_LIMITED_CELLS) as mode:
+        problem = inputs.problem(mode)
         check_room(source.size, 16, on_host=mode.on_host)
         near = Linearised.of(problem, data, schema, mode, repeats=method.repeats)
         if method.estimated and not mode.traced and near.rounding((near.pearson() ** 2).sum()):

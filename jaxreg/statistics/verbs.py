@@ -2,16 +2,12 @@
 
 from typing import Any
 
-import numpy as np
-
 from jaxreg.execution import single
-from jaxreg.execution.blas import lone_blas
 from jaxreg.fitting import implicit
-from jaxreg.inputs.assembly import build_problem
-from jaxreg.inputs.data import Missing, WeightKind, read_data
-from jaxreg.inputs.frames import column
+from jaxreg.inputs.data import Missing, WeightKind
 from jaxreg.inputs.keys import Labels
-from jaxreg.inputs.mode import Mode, in_numpy_on_a_cpu
+from jaxreg.inputs.mode import in_numpy_on_a_cpu
+from jaxreg.inputs.prepare import prepare
 from jaxreg.inputs.values import is_weighted
 from jaxreg.models.families.base import GLM
 from jaxreg.models.families.multinomial import Multinomial
@@ -55,13 +51,12 @@ def infer(
         dispersion: "pearson" estimates it, which makes a Poisson or binomial model a quasi one. A number fixes it.
         weight_kind: "frequency" if a weight is a number of repeats.
     """
-    data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing, clusters=clusters)
+    inputs = prepare(model, X, y, weights, offset, exposure, missing, clusters=clusters)
     refuse_penalties("infer", model, firth=True)
-    method = Method.of(model, data, dispersion, weight_kind, cov, column(X, clusters), lags)
-    mode = Mode.of(data, (model, method.covariance.arrays))
-    with mode.entered(), lone_blas(data.X.size), np.errstate(all="ignore"):
-        problem = build_problem(model, data, schema, None, mode, batch=False)
-        near = Linearised.of(problem, data, schema, mode, repeats=method.repeats)
+    method = Method.of(model, inputs.data, dispersion, weight_kind, cov, inputs.labels["clusters"], lags)
+    with inputs.entered(method.covariance.arrays, blas_cells=inputs.data.X.size) as mode:
+        problem = inputs.problem(mode)
+        near = Linearised.of(problem, inputs.data, inputs.schema, mode, repeats=method.repeats)
         solve = implicit.solve if mode.traced else single.solve_one
         intercepts = null_intercepts(problem, near.fit, solve)
         figures = method.measure(near, intercepts, method.covariance.codes(problem.weights))
@@ -81,12 +76,11 @@ def diagnose(
     missing: Missing = "raise",
 ) -> Diagnostics:
     """Fit a GLM, and check its rows, its columns and its assumptions. The arguments and errors are those of `fit`."""
-    data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing)
+    inputs = prepare(model, X, y, weights, offset, exposure, missing)
     refuse_penalties("diagnose", model)
     if not isinstance(model.family, GLM) or isinstance(model.family, Multinomial):
         raise ValueError(f"diagnose checks a distribution with one mean, which {model.family.label} is not")
-    mode = Mode.of(data, model)
-    with mode.entered(), lone_blas(data.X.size):
-        problem = build_problem(model, data, schema, None, mode, batch=False)
-        with np.errstate(all="ignore"):
-            return Diagnostics.of(Linearised.of(problem, data, schema, mode), problem.n_rows, Labels.of_rows(X))
+    with inputs.entered(blas_cells=inputs.data.X.size) as mode:
+        problem = inputs.problem(mode)
+        near = Linearised.of(problem, inputs.data, inputs.schema, mode)
+        return Diagnostics.of(near, problem.n_rows, Labels.of_rows(X))

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from formulaic.parser.types import Factor as FormulaicFactor
 from formulaic.transforms import encode_contrasts
+from formulaic.transforms.contrasts import TreatmentContrasts
 
 from jaxreg.inputs.formulas.expressions import Expression, describe
 from jaxreg.inputs.formulas.learning import times_refusal
@@ -64,11 +65,14 @@ class Factor:
                 return Coding("{name}", (None,), None)
             kept = [place for place, field in enumerate(self.fields) if not (reduced and field == metadata.drop_field)]
             return Coding(metadata.format, tuple(self.fields[place] for place in kept), np.array(kept, int))
+        if (contrasts := getattr(metadata, "contrasts", None)) is None:  # Plain dummies need no trip through pandas.
+            pattern = TreatmentContrasts().get_factor_format(self.levels, reduced_rank=reduced)
+            return Coding(
+                pattern, self.levels[reduced:], np.eye(len(self.levels), self.width(reduced=reduced), -reduced)
+            )
         each_level = pd.Series(categorical(np.arange(len(self.levels)), self.levels))
         try:
-            coded = encode_contrasts(
-                each_level, getattr(metadata, "contrasts", None), reduced_rank=reduced, output="numpy"
-            )
+            coded = encode_contrasts(each_level, contrasts, reduced_rank=reduced, output="numpy")
         except (TypeError, ValueError) as error:
             raise ValueError(f"the contrasts of {self.label} do not suit its levels: {error}") from error
         own = coded.__formulaic_metadata__

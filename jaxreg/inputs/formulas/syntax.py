@@ -107,8 +107,11 @@ def parse_terms(
 
 @functools.lru_cache(64)
 def full_rank_terms(formula: str, dot: tuple[str, ...], spanning: frozenset[int]) -> tuple[tuple[Product, ...], ...]:
-    """Ask formulaic which factors lose a level in each term, given those that span the intercept. One row suffices."""
+    """Find which factors lose a level in each term, given those that span the intercept."""
     terms = _formula(formula, dot)
+    if (hierarchical := _with_all_margins(terms, spanning)) is not None:
+        return hierarchical
+    # formulaic decides the other cases, and needs only one row to do so.
     names = {factor.expr for term in terms for factor in term.factors if factor.expr.startswith("f")}
     rows = {
         name: FactorValues(np.ones(1), kind="numerical", spans_intercept=int(name[1:]) in spanning) for name in names
@@ -121,6 +124,21 @@ def full_rank_terms(formula: str, dot: tuple[str, ...], spanning: frozenset[int]
         )
         for term in spec.structure
     )
+
+
+def _with_all_margins(terms: Iterable[Any], spanning: frozenset[int]) -> tuple[tuple[Product, ...], ...] | None:
+    """Take a level from every category, if each term comes after its margins and none is scaled by a number."""
+    seen: dict[frozenset[int], tuple[Product, ...]] = {}
+    for term in terms:
+        names = [factor.expr for factor in term.factors if factor.expr != "1"]
+        if not all(name.startswith("f") for name in names):
+            return None
+        places = [int(name[1:]) for name in names]
+        own = frozenset(places)
+        if own in seen or any(own - {place} not in seen for place in own & spanning):
+            return None
+        seen[own] = (Product(1.0, tuple((place, place in spanning) for place in places)),)
+    return tuple(seen.values())
 
 
 def factor_labels(text: str) -> list[str]:

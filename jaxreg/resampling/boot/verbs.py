@@ -8,14 +8,9 @@ from jax.sharding import Mesh
 from jaxreg.arrays import is_traced
 from jaxreg.execution import tiles
 from jaxreg.fitting.mesh import takes_a_mesh
-from jaxreg.fitting.result import read_start
-from jaxreg.inputs.assembly import build_problem
-from jaxreg.inputs.data import Data, Missing, WeightKind, read_data
-from jaxreg.inputs.frames import column
+from jaxreg.inputs.data import Missing, WeightKind
 from jaxreg.inputs.labels import is_classifier
-from jaxreg.inputs.mode import Mode
-from jaxreg.inputs.schema import Schema
-from jaxreg.inputs.values import check_values
+from jaxreg.inputs.prepare import prepare
 from jaxreg.models.families.robust import Quantile
 from jaxreg.models.model import Model
 from jaxreg.resampling.boot.experiment import Experiment
@@ -23,7 +18,6 @@ from jaxreg.resampling.boot.jackknife import Jackknife
 from jaxreg.resampling.boot.result import Bootstrap
 from jaxreg.resampling.boot.schemes import Scheme, choose_scheme, make_resampler
 from jaxreg.resampling.streams import check_count, key_words
-from jaxreg.solvers.problem import Problem
 
 
 @takes_a_mesh
@@ -58,24 +52,20 @@ def bootstrap(
         block_length: Of the runs of consecutive rows that are drawn; by default twice the cube root of n.
         weight_kind: "frequency" if a weight is a number of repeats, each of which is then drawn on its own.
     """
-    data, schema = read_data(
-        model, X, y, weights, offset, exposure, batch=False, missing=missing, clusters=clusters, strata=strata
-    )
-    clusters, strata = column(X, clusters), column(X, strata)
+    inputs = prepare(model, X, y, weights, offset, exposure, missing, start=start, clusters=clusters, strata=strata)
+    clusters, strata = inputs.labels.values()
     if scheme == "stratified" and strata is None and is_classifier(model.family):
-        strata = data.y[0]
+        strata = inputs.data.y[0]
         if not is_traced(strata) and (np.asarray(strata) % 1 > 0).any():
             raise ValueError("y holds proportions, not classes, so the stratified scheme needs strata=")
     options = {"clusters": clusters, "strata": strata, "block_length": block_length}
     chosen = choose_scheme(scheme, **options)
     size = check_count("n_resamples", n_resamples)
     words = key_words(key)
-    start = read_start(start, schema)
-    mode = Mode.of(data, (model, key, start, [each for each in (clusters, strata) if hasattr(each, "shape")]))
-    with mode.entered():
-        problem = _checked_problem(model, data, schema, start, mode)
+    with inputs.entered(key) as mode:
+        problem = inputs.problem(mode, check=True)
         resampler = make_resampler(words, mode.cast(problem.weights[0]), chosen, weight_kind, **options)
-        experiment, fit, batch = Experiment.begin(problem, data, schema, resampler, mode, size)
+        experiment, fit, batch = Experiment.begin(problem, inputs.data, inputs.schema, resampler, mode, size)
         fits = experiment.fits_of(batch.solve(experiment.problem.start)) if batch else experiment.refit(0, size)
         return Bootstrap(fit, fits, experiment)
 
@@ -95,25 +85,17 @@ def jackknife(
     mesh: Mesh | None = None,
 ) -> Jackknife:
     """Fit `model`, then refit it without each row, or each cluster, in turn. The arguments are as for `bootstrap`."""
-    data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing, clusters=clusters)
-    clusters = column(X, clusters)
+    inputs = prepare(model, X, y, weights, offset, exposure, missing, clusters=clusters)
+    clusters = inputs.labels["clusters"]
     if isinstance(model.family, Quantile) and clusters is None:
         raise ValueError("the jackknife's errors are wrong for a quantile, however many rows there are; use bootstrap")
-    mode = Mode.of(data, (model, clusters if hasattr(clusters, "shape") else None))
-    with mode.entered():
-        problem = _checked_problem(model, data, schema, None, mode)
+    with inputs.entered() as mode:
+        problem = inputs.problem(mode, check=True)
         units = make_resampler(key_words(0), mode.cast(problem.weights[0]), "pairs", weight_kind, clusters)
         counts = units.counts
-        experiment, fit, _ = Experiment.begin(problem, data, schema, units, mode, len(counts))
+        experiment, fit, _ = Experiment.begin(problem, inputs.data, inputs.schema, units, mode, len(counts))
         # The first unit of each slot, and one that does not exist for an empty slot.
         firsts = mode.xp.where(counts > 0, mode.xp.cumsum(counts) - counts, counts.sum()).astype(np.int32)
         # The differences are small, and are then multiplied by their number.
         fits = experiment.leave_out(firsts, units.total, tiles.with_tolerance(problem, batch=False).tol)
         return Jackknife(fit, fits, mode.cast(counts), experiment)
-
-
-def _checked_problem(model: Model, data: Data, schema: Schema, start: Any, mode: Mode) -> Problem:
-    problem = build_problem(model, data, schema, start, mode, batch=False)
-    if mode.on_host:
-        check_values(problem.family, data, schema)
-    return problem

@@ -11,8 +11,8 @@ from jaxreg.fitting.paths import Paths
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.assembly import build_problem
 from jaxreg.inputs.convert import to_array
-from jaxreg.inputs.data import Data
 from jaxreg.inputs.mode import Mode
+from jaxreg.inputs.prepare import Inputs
 from jaxreg.inputs.schema import Schema
 from jaxreg.inputs.values import check_values
 from jaxreg.models.model import Model
@@ -39,9 +39,10 @@ class Search(NamedTuple):
 
 
 def plan(
-    model: Model, data: Data, schema: Schema, mode: Mode, grid: Grid, l1_ratios: Any, degrees: Any, n_folds: int
+    inputs: Inputs, mode: Mode, grid: Grid, l1_ratios: Any = None, degrees: Any = None, n_folds: int = 1
 ) -> list[Search]:
     """A search for each degree. Without a penalty, each has one candidate."""
+    model, data, schema = inputs.model, inputs.data, inputs.schema
     unit = _at_unit_strength(model, grid, l1_ratios)
     models = [unit] if degrees is None else of_degrees(unit, degrees)
     schemas = [dataclasses.replace(schema, features=each.polynomial) for each in models]

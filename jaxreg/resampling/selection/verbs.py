@@ -8,15 +8,14 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxreg.arrays import Array, is_traced, replaced
-from jaxreg.execution.blas import lone_blas
 from jaxreg.fitting.errors import FitError, raise_if_failed
 from jaxreg.fitting.mesh import takes_a_mesh
 from jaxreg.inputs.convert import check_same_index
-from jaxreg.inputs.data import Data, Missing, read_data, with_responses
-from jaxreg.inputs.frames import column
+from jaxreg.inputs.data import Data, Missing, with_responses
 from jaxreg.inputs.keys import read_codes
 from jaxreg.inputs.labels import is_classifier
-from jaxreg.inputs.mode import Mode, in_numpy_on_a_cpu
+from jaxreg.inputs.mode import in_numpy_on_a_cpu
+from jaxreg.inputs.prepare import prepare
 from jaxreg.models.model import Model
 from jaxreg.models.penalties import Penalty
 from jaxreg.progress import progress
@@ -64,16 +63,15 @@ def path(
     Raises:
         FitError: If every fit fails.
     """
-    data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing)
+    inputs = prepare(model, X, y, weights, offset, exposure, missing)
     if not isinstance(model.penalty, Penalty):
         raise ValueError("path needs a model with a penalty that has an alpha, such as jaxreg.L1(1.0)")
     grid = Grid(alphas, n_alphas, min_ratio)
-    mode = Mode.of(data, (model, alphas))
-    with mode.entered(), lone_blas(data.X.size):
-        (search,) = plan(model, data, schema, mode, grid, None, None, 1)
+    with inputs.entered(alphas, blas_cells=inputs.data.X.size) as mode:
+        (search,) = plan(inputs, mode, grid)
         fits = search.fits(search.on_all_rows(search.alphas))
         if not mode.traced and not fits.ok.any():
-            raise_if_failed(fits[0], data)
+            raise_if_failed(fits[0], inputs.data)
         return Path(mode.xp.array(search.alphas[0, 0]), fits)
 
 
@@ -122,15 +120,13 @@ def cross_validate(
     Raises:
         FitError: If there is one response, and no candidate has a score.
     """
-    data, schema = read_data(
-        model, X, y, weights, offset, exposure, batch=True, missing=missing, strata=strata, groups=groups
-    )
+    inputs = prepare(model, X, y, weights, offset, exposure, missing, batch=True, strata=strata, groups=groups)
+    data, (strata, groups) = inputs.data, inputs.labels.values()
     if missing == "drop" and data.weights is not None and np.ndim(weights) < 2:  # one response's gap is all of theirs
         data = data._replace(weights=data.weights.min(0, keepdims=True))
     if any(part is not None and len(part) > 1 for part in (data.X, *data[2:])):
         raise ValueError("in cross_validate only y may have a batch axis; X, weights and offset are shared")
     check_same_index({"X": X, "folds": folds})
-    strata, groups = column(X, strata), column(X, groups)
     grid = Grid(alphas, n_alphas, min_ratio)
     words = key_words(key)
     many = len(data.y) > 1
@@ -146,12 +142,10 @@ def cross_validate(
         and not (ordered or many)
     ):
         strata = (1.0 * data.y[0]).round()
-    labels = [part for part in (strata, groups) if hasattr(part, "shape")]
-    mode = Mode.of(data, (model, alphas, l1_ratios, key, labels))
 
-    with mode.entered(), lone_blas(data.X.size):
+    with inputs.entered(alphas, l1_ratios, key, blas_cells=data.X.size) as mode:
         folds = read_folds(folds, _counted(data), words, strata=strata, groups=groups, ordered=ordered)
-        searches = plan(model, data, schema, mode, grid, l1_ratios, degrees, len(folds))
+        searches = plan(inputs._replace(data=data), mode, grid, l1_ratios, degrees, len(folds))
         problem = searches[0].padding.own
         rows = NewRows.in_problem(problem)
         flipped = metric is not None and higher_is_better

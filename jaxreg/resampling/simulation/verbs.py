@@ -14,9 +14,9 @@ from jaxreg.execution.blas import lone_blas
 from jaxreg.execution.tiles import result_numbers
 from jaxreg.fitting.mesh import takes_a_mesh
 from jaxreg.inputs.convert import to_array
-from jaxreg.inputs.data import read_data
 from jaxreg.inputs.frames import Features, read_features
 from jaxreg.inputs.mode import Mode
+from jaxreg.inputs.prepare import prepare
 from jaxreg.inputs.values import check_values
 from jaxreg.models.families.base import GLM
 from jaxreg.models.families.multinomial import Multinomial
@@ -106,8 +106,8 @@ def bias_variance(
     over, values, cases = _cases(model, len(sampler.blank_y), degree=degrees, alpha=alphas, size=sizes)
 
     reader = model if is_model else Model()
-    data, schema = read_data(reader, sampler.blank_X, sampler.blank_y, weights, offset, exposure, batch=False)
-    schema = dataclasses.replace(schema, columns=columns or sampler.columns, terms=terms)
+    inputs = prepare(reader, sampler.blank_X, sampler.blank_y, weights, offset, exposure)
+    data, schema = inputs.data, dataclasses.replace(inputs.schema, columns=columns or sampler.columns, terms=terms)
     truth = Truth(X_test, mean_test, noise, offset_test, exposure_test)
     truth = (truth.from_world(world, schema, sampler, family, size) if world else truth).read(model, schema, family)
     numbers = [own for own, _ in cases] if is_model else learners.closed_over(model, sampler, truth.X_test)
