@@ -20,16 +20,13 @@ PICTURE = "jaxreg_demo.png"
 def bootstrap_visits(X: np.ndarray, visits: np.ndarray, names: tuple[str, ...]) -> jaxreg.Bootstrap:
     print(f"Poisson regression of doctor visits on {len(visits):,} rows of the RAND Health Insurance Experiment")
     print("(public domain; collected by the RAND Corporation, in Cameron and Trivedi's extract)\n")
-    seconds = []
-    for _ in range(2):
-        began = time.perf_counter()
-        boot = jaxreg.bootstrap(jaxreg.Model(jaxreg.Poisson()), X, visits, n_resamples=N_RESAMPLES, key=0)
-        seconds.append(time.perf_counter() - began)
+    began = time.perf_counter()
+    boot = jaxreg.bootstrap(jaxreg.Model(jaxreg.Poisson()), X, visits, n_resamples=N_RESAMPLES, key=0)
+    seconds = time.perf_counter() - began
 
     lower, upper = boot.interval(0.95).T
     print(table(("intercept", *names), {"coef": boot.fit.params, "se": boot.se, "2.5%": lower, "97.5%": upper}))
-    print(f"\n{N_RESAMPLES:,} refits, {boot.n_failed} failed, in {seconds[1]:.2f} s: ", end="")
-    print(f"{N_RESAMPLES / seconds[1]:,.0f} refits a second (the first call, which compiles, took {seconds[0]:.1f} s)")
+    print(f"\n{N_RESAMPLES:,} refits, {boot.n_failed} failed, in {seconds:.2f} s")
     return boot
 
 

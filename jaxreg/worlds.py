@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced
+from jaxreg.arrays import Array, is_jax, is_traced
+from jaxreg.execution.user_programs import compile_once
 from jaxreg.inputs.convert import to_array
 from jaxreg.linalg import variates
 from jaxreg.models.families.base import GLM
@@ -123,23 +124,27 @@ class World:
             raise ValueError("World: the noise is lost in the rounding of so large a mean; subtract it, or enable x64")
 
     def truth(self, X: Any) -> Array:
-        return _for_each_row("mean", self.mean(X), len(X))
+        return _for_each_row("mean", self.mean(X), X)
 
     def variance(self, X: Any) -> Array:
         """Of a response about its mean."""
         if self.family is not None:
             return self.dispersion * self.family.unit_variance(self.truth(X))
-        return _for_each_row("noise", self.noise(X) if callable(self.noise) else self.noise, len(X))
+        return _for_each_row("noise", self.noise(X) if callable(self.noise) else self.noise, X)
 
     def test_rows(self) -> Any:
         """A fixed design's own rows; otherwise a sample of rows or, for one column, its evenly spaced quantiles."""
         if not callable(self.design):
             return self.design
-        with jax.ensure_compile_time_eval():
-            key = jax.random.key(2**31 - 1)
-            n, *columns = jax.eval_shape(self.design, key).shape
-            step = 50 if columns in ([], [1]) else 1
-            drawn = jax.vmap(self.design)(jax.random.split(key, -(-step * N_TEST_ROWS // n)))
+        n, *columns = jax.eval_shape(lambda: self.design(jax.random.key(0))).shape
+        step = 50 if columns in ([], [1]) else 1
+
+        def draw(seed: Array) -> Array:
+            return jax.vmap(self.design)(jax.random.split(jax.random.key(seed), -(-step * N_TEST_ROWS // n)))
+
+        seed = np.array(2**31 - 1, np.int32)
+        with jax.core.eval_context():
+            drawn = compile_once(draw, seed)(seed)
         rows = np.asarray(drawn, float).reshape(-1, *columns)[: step * N_TEST_ROWS]
         return np.sort(rows, 0)[step // 2 :: step] if step > 1 else rows
 
@@ -150,8 +155,10 @@ def _is_possible(family: GLM, mean: Array) -> Array:
     return family.in_support(mean)
 
 
-def _for_each_row(name: str, given: Any, n: int) -> Array:
-    values = to_array(name, given)
+def _for_each_row(name: str, given: Any, X: Any) -> Array:
+    values, n = to_array(name, given), len(X)
     if values is None or values.shape[:1] not in ((), (n,)) or values.ndim > 2:
         raise ValueError(f"World: {name} must give one value for each of the {n} rows, got shape {np.shape(given)}")
+    if not (is_jax(X) or is_traced(values)):  # JAX would compile each small step that follows.
+        values = np.asarray(values)
     return values.reshape(-1).repeat(n if values.ndim == 0 else 1) if values.size <= n else values

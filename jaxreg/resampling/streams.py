@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array, is_traced
+from jaxreg.arrays import Array, Int, is_traced
 
 MAX_COUNT = 2**31 - 1
 
@@ -39,10 +39,19 @@ def check_count(name: str, count: Any) -> int:
     return int(count)
 
 
-def keys_of(words: Array, members: Array) -> Array:
-    """A JAX key for each of these members."""
-    key = jax.random.wrap_key_data(words, impl="threefry2x32")
-    return jax.vmap(lambda member: jax.random.fold_in(key, member))(members)
+def as_keys(words: Int[Array, "... 2"]) -> jax.Array:
+    return jax.random.wrap_key_data(jnp.asarray(words), impl="threefry2x32")
+
+
+def keys_of(words: Int[Array, " 2"], members: Int[Array, " T"]) -> jax.Array:
+    """Return a JAX key for each of these members."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(as_keys(words), members)
+
+
+def words_of(words: Int[Array, " 2"], members: Int[Array, " T"]) -> Int[np.ndarray, "T 2"]:
+    """Return the words of the same keys. NumPy finds them, which spares XLA a hash to compile."""
+    counters = np.asarray(members, np.uint32)
+    return np.stack(threefry(np.asarray(words), 0 * counters, counters), axis=1)
 
 
 def threefry(words: Array, first: Array, second: Array) -> tuple[Array, Array]:

@@ -78,24 +78,26 @@ class Judge(NamedTuple):
 
 def simulate_noise(world: World, X_test: Any, family: GLM, sampler: Sampler, size: int) -> tuple[Array, Array]:
     """The mean deviance of `size` new responses at each test row, and its standard error."""
-    eta = family.eta_of(jnp.asarray(world.truth(X_test), float)).T
+    truth = world.truth(X_test)
 
-    def deviance(key: Array) -> Array:
+    def deviance(key: jax.Array) -> Array:
+        eta = family.eta_of(jnp.asarray(truth, float)).T
         y = world.respond(jax.random.fold_in(key, 2**31 - 2), X_test)
         return jnp.where(jnp.isinf(eta) if eta.ndim == 1 else False, 0, 2 * family.loss(eta, y))
 
-    draw = sampler.mapped(deviance, eta)
-    width = min(size, max(MAX_CELLS // eta.size, 1))
-    count, sums = -(-size // width) * width, jnp.zeros((2, len(X_test)))
+    draw = sampler.mapped(deviance, truth)
+    width = min(size, max(MAX_CELLS // truth.size, 1))
+    count, sums = -(-size // width) * width, np.zeros((2, len(X_test)))
     for begin in range(0, count, width):
         drawn = draw(np.arange(begin, begin + width, dtype=np.int32))
-        sums += jnp.stack([drawn.sum(0), jnp.square(drawn).sum(0)])
+        drawn = drawn if is_traced(drawn) else np.asarray(drawn, float)
+        sums = sums + namespace(drawn).stack([drawn.sum(0), (drawn * drawn).sum(0)])
     mean, square = sums / count
-    if not is_traced(mean) and not jnp.isfinite(mean).all():
+    if not is_traced(mean) and not np.isfinite(mean).all():
         raise ValueError(
             f"the world's responses must be {family.support.rstrip(',')} for the deviance of {family.label}"
         )
-    return mean, jnp.sqrt(jnp.maximum(square - mean * mean, 0) / (count - 1))
+    return mean, (namespace(mean).maximum(square - mean * mean, 0) / (count - 1)) ** 0.5
 
 
 def _unless(failed: Array, parts: Average) -> Average:

@@ -26,7 +26,7 @@ def closed_over(learner: Any, sampler: Sampler, X_test: Array) -> Any:
     """The values that a function closes over, which may include tracers."""
     if is_estimator(learner):
         return None
-    key = jax.random.key(0, impl="threefry2x32")
+    key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
     everything = np.arange(len(sampler.blank_y))
     try:
         return jax.make_jaxpr(_fit_and_predict(learner, sampler, X_test))(key, everything).consts
@@ -69,7 +69,7 @@ def _fit_and_predict(function: Callable[..., Array], sampler: Sampler, X_test: A
     X_test = X_test.reshape(len(X_test), *sampler.blank_X.shape[1:])
     keyed = "key" in inspect.signature(function).parameters
 
-    def run(key: Array, rows: Array) -> Array:
+    def run(key: jax.Array, rows: Array) -> Array:
         X, y = sampler.one(key)
         options = {"key": jax.random.fold_in(key, 2**31 - 1)} if keyed else {}
         X, y = (X, y) if len(rows) == len(y) else (X[rows], y[rows])
@@ -78,20 +78,19 @@ def _fit_and_predict(function: Callable[..., Array], sampler: Sampler, X_test: A
     return run
 
 
-def _on_the_host(estimator: Any, sampler: Sampler, X_test: Array, shape: tuple[int, ...]) -> Callable[..., Array]:
+def _on_the_host(estimator: Any, sampler: Sampler, X_test: np.ndarray, shape: tuple[int, ...]) -> Callable[..., Array]:
     from sklearn.base import BaseEstimator, clone, is_classifier
 
     fixed = np.asarray(sampler.design()[0]) if sampler.fixed_design else None
 
-    def named(X: Array) -> Any:
+    def named(X: np.ndarray) -> Any:
         if sampler.columns is None:
             return X
         return nw.from_numpy(X, sampler.columns, backend=nw.get_native_namespace(sampler.frame)).to_native()
 
-    def predict_one(X: Array, y: Array) -> Array:
-        if (
-            isinstance(estimator, BaseEstimator) and is_classifier(estimator) and y.min() == y.max()
-        ):  # which most refuse to fit
+    def predict_one(X: np.ndarray, y: np.ndarray) -> Array:
+        # Most classifiers refuse to fit one class.
+        if isinstance(estimator, BaseEstimator) and is_classifier(estimator) and y.min() == y.max():
             return np.broadcast_to(y[0] > 0 if len(shape) == 1 else y[0] == np.arange(shape[1]), shape)
         fitted = clone(estimator, safe=False)
         fitted.fit(named(X.astype(float)), y.astype(float))

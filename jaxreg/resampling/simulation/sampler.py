@@ -1,9 +1,5 @@
 """A user's `sample`, as a source of training sets for a tile at a time."""
 
-import dataclasses
-import functools
-import hashlib
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array, fresh, is_traced, namespace, x64_enabled
+from jaxreg.execution.user_programs import compile_once
 from jaxreg.inputs.convert import column_names, to_array
-from jaxreg.resampling.streams import keys_of, threefry
+from jaxreg.resampling.streams import as_keys, keys_of, threefry, words_of
 
 Sample = Callable[[jax.Array], tuple[Any, Any]]
 
@@ -70,16 +67,16 @@ class Sampler:
         """`function(key, ...)`, which closes over `constants`, as a function of replicates (T,) and arrays."""
         programs: dict[object, Callable[..., Any]] = {}
 
-        def each(words: Array, replicates: Array, *others: Array) -> Any:
-            return jax.vmap(function)(keys_of(words, replicates), *others)
+        def each(words: Array, *others: Array) -> Any:
+            return jax.vmap(function)(as_keys(words), *others)
 
-        def call(*given: Array) -> Any:
+        def call(replicates: Array, *others: Array) -> Any:
             with jax.enable_x64(self._x64):
-                arguments = fresh((self._words, *given))
-                if is_traced((arguments, self.constants, constants)):
-                    return each(*arguments)
-                if (shapes := tuple(part.shape for part in given)) not in programs:
-                    programs[shapes] = _compile_once(jax.jit(each), *arguments)
+                if is_traced((self._words, replicates, others, self.constants, constants)):
+                    return jax.vmap(function)(keys_of(*fresh((self._words, replicates))), *fresh(others))
+                arguments = words_of(self._words, replicates), *fresh(others)
+                if (shapes := tuple(part.shape for part in arguments)) not in programs:
+                    programs[shapes] = compile_once(each, *arguments)
                 return programs[shapes](*arguments)
 
         return call
@@ -97,28 +94,6 @@ class Sampler:
             return False
         return True
 
-    def _as_fields(self, key: Array, names: tuple[str, ...]) -> dict[str, Array]:
+    def _as_fields(self, key: jax.Array, names: tuple[str, ...]) -> dict[str, Array]:
         X, y = self.one(key)
         return {name: array for name, array in (("X", X.reshape(len(y), -1)), ("y", y.reshape(-1))) if name in names}
-
-
-@dataclasses.dataclass(frozen=True)
-class _Program:
-    """Compared by its text. By the function's identity, one that reads a variable would keep its old value."""
-
-    digest: bytes
-    compile: Callable[[], jax.stages.Compiled] = dataclasses.field(compare=False)
-
-
-def _compile_once(function: Any, *arguments: Array) -> Callable[..., Any]:
-    try:  # unlike a lowering's text, an export's holds every array that the function closes over
-        text = jax.export.export(function)(*arguments).mlir_module()
-    except (NotImplementedError, ValueError):  # it calls the host, and no text says what happens there
-        return function
-    text = re.sub(r"^#loc.*\n|#loc\d*", "", text, flags=re.MULTILINE)  # where it was called from
-    return _compile(_Program(hashlib.sha256(text.encode()).digest(), lambda: function.lower(*arguments).compile()))
-
-
-@functools.lru_cache(maxsize=8)
-def _compile(program: _Program) -> jax.stages.Compiled:
-    return program.compile()

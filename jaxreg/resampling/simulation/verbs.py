@@ -140,10 +140,11 @@ def _with_formula(model: Model, sample: Sample) -> tuple[Sample, Features]:
     """The same world, with the formula's columns in place of its fixed design."""
     found: list[Features] = []
 
-    def read(key: Array) -> None:
-        found.append(read_features(sample(key)[0], model.features, {}, intercept=model.intercept, drop=False))
+    def read() -> None:
+        X = sample(jax.random.key(0))[0]
+        found.append(read_features(X, model.features, {}, intercept=model.intercept, drop=False))
 
-    jax.eval_shape(read, jax.random.key(0))
+    jax.eval_shape(read)
     return lambda key: (found[0].X, sample(key)[1]), found[0]
 
 
