@@ -117,7 +117,6 @@ class Strengths:
         return jax.grad(lambda each: self.penalty(each).sum())(standard)
 
 
-@jax.jit
 def value_at_start(problem: Problem) -> Array:
     """The objective (1,) of a batch of one at its `start`."""
     nuisance = xp.ones(1, problem.dtype) if problem.family.estimates else None
