@@ -11,8 +11,8 @@ import jaxreg
 from jaxreg.data import rand_health
 from jaxreg.text import table
 
-N_RESAMPLES = 2000
-N_SURVEYS, SURVEY_SIZE = 1000, 2000
+N_RESAMPLES = 1000
+N_SURVEYS, SURVEY_SIZE = 500, 2000
 DEGREES = range(6)
 PICTURE = "jaxreg_demo.png"
 

@@ -34,7 +34,8 @@ def check_distribution(family: GLM) -> None:
         eta, variance = family.eta_of(mean), family.unit_variance(mean)
         drawn = family.draw(jax.random.key(0), mean[:, None].repeat(2**16, 1), jnp.ones((3, 2**16)))
         laws = {
-            "the loss must be half the unit deviance, and so 0 where y is the mean": abs(family.loss(eta, mean)) < 1e-9,
+            "the loss must be half the unit deviance, and so 0 where y is the mean": jnp.abs(family.loss(eta, mean))
+            < 1e-9,
             "the loss's curvature must be that which unit_variance implies; is it off by a factor?": jnp.isclose(
                 family.second_derivative(eta, mean), family.information(eta)
             ),

@@ -50,7 +50,7 @@ def rmse(y_true: Any, y_pred: Any, *, weights: Any = None) -> Array:
 def mae(y_true: Any, y_pred: Any, *, weights: Any = None) -> Array:
     """The mean absolute error."""
     rows = _Rows.read(y_true, y_pred, weights)
-    return rows.mean(abs(rows.y - rows.predicted))
+    return rows.mean(namespace(rows.y).abs(rows.y - rows.predicted))
 
 
 @entry_point

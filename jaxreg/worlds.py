@@ -33,7 +33,7 @@ def uniform(n_rows: int, low: float = -1.0, high: float = 1.0, *, n_columns: int
 
 def normal(n_rows: int, n_columns: int | None = None, *, correlation: float = 0.0) -> Design:
     """A design of standard normal values. Columns `d` apart have the correlation `correlation**d`."""
-    checked("correlation", correlation, Rule("strictly between -1 and 1", lambda value: abs(value) < 1))
+    checked("correlation", correlation, Rule("strictly between -1 and 1", lambda rho: (rho > -1) & (rho < 1)))
     if n_columns is None:
         return lambda key: jax.random.normal(key, (n_rows,))
     places = np.arange(n_columns)
@@ -144,7 +144,7 @@ class World:
 
         seed = np.array(2**31 - 1, np.int32)
         with jax.core.eval_context():
-            drawn = compile_once(draw, seed)(seed)
+            drawn = compile_once(draw, seed, light=True)(seed)
         rows = np.asarray(drawn, float).reshape(-1, *columns)[: step * N_TEST_ROWS]
         return np.sort(rows, 0)[step // 2 :: step] if step > 1 else rows
 

@@ -16,25 +16,28 @@ from jaxreg import backend
 from jaxreg.arrays import Array
 
 MAX_KEPT = 16
-# On a CPU, LLVM's first level compiles random draws in under half the time of its last.
-_LIGHT = {"xla_backend_optimization_level": 1}
 
 
 @dataclasses.dataclass(frozen=True)
 class _Program:
     digest: bytes
+    light: bool
     compile: Callable[[], jax.stages.Compiled] = dataclasses.field(compare=False)
 
 
-def compile_once(function: Callable[..., Any], *arguments: Array) -> jax.stages.Compiled:
-    """Compile the function for these arguments, unless a program with the same text has been compiled already."""
+def compile_once(function: Callable[..., Any], *arguments: Array, light: bool) -> jax.stages.Compiled:
+    """Compile the function for these arguments, unless a program with the same text has been compiled already.
+
+    A `light` program gives the same values. It compiles in about half the time, and may run up to half as long again.
+    """
     lowered = jax.jit(function, keep_unused=True).lower(*arguments)
     text = lowered.as_text()
-    build = functools.partial(lowered.compile, {} if backend.current().accelerated else _LIGHT)
+    light = light and not backend.current().accelerated
+    build = functools.partial(lowered.compile, {"xla_backend_optimization_level": 1} if light else None)
     # The text does not say what a call to the host does, nor hold an array that JAX has made a further argument.
     if "callback" in text or re.search(rf"@main\(.*%arg{len(arguments)}:", text):
         return build()
-    return _compiled(_Program(hashlib.sha256(text.encode()).digest(), build))
+    return _compiled(_Program(hashlib.sha256(text.encode()).digest(), light, build))
 
 
 @functools.lru_cache(maxsize=MAX_KEPT)

@@ -58,7 +58,8 @@ def predict(fit: "Fit", data: Data, scale: str) -> Array:
         eta, _ = _eta(fit, data, mode)
         result = eta if scale == "link" else mode.xp.asarray(_family(fit, mode).mean(eta))
         result = mode.xp.moveaxis(result, 0, -1) if fit.family.class_shape else result
-        return result if mode.on_host and fit.ok.all() and result.flags.writeable else _blanked(fit, result)
+        finished = isinstance(result, np.ndarray) and result.flags.writeable and fit.ok.all()
+        return result if finished else _blanked(fit, result)
 
 
 def labels(fit: "Fit", chances: Array, threshold: Any, costs: Any) -> Array:
@@ -87,8 +88,8 @@ def estimable(fit: "Fit", X: Array) -> Array:
     features = _features(fit, X, mode)
     null_vector = classes_first(fit, mode.cast((fit.centred or fit).null_vector))
     change = linear(null_vector, features, fit.schema.intercept)
-    magnitude = linear(abs(null_vector), abs(features), fit.schema.intercept)
-    determined = abs(change) <= null_tolerance(X, mode.dtype) * magnitude
+    magnitude = linear(mode.xp.abs(null_vector), mode.xp.abs(features), fit.schema.intercept)
+    determined = mode.xp.abs(change) <= null_tolerance(X, mode.dtype) * magnitude
     return masked(fit.ok, determined.all(0) if fit.family.class_shape else determined, False)
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+import jax
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, masked, namespace, pytree, replaced, with_rank
@@ -155,9 +156,9 @@ def _determined_score(fits: Fit, data: Data) -> Array:
     with mode.entered(), np.errstate(invalid="ignore"):
         counted = effective_rows(fits.family, data, mode)[0] != 0
     counted = with_rank(counted, lacking.ndim) if fits.status.ndim else counted[0]
-    return masked(~(lacking & counted).any(-1), scores)[()]
+    return masked(~mode.xp.any(lacking & counted, -1), scores)[()]
 
 
 def _one_each(data: Data) -> Data:
     """As a batch with one row for each member."""
-    return Data(data.X[:, None], *(None if part is None else part[0][:, None] for part in data[1:]))
+    return jax.tree.map(lambda part: part[0][:, None], data._replace(X=data.X[None]))

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Self
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, masked, namespace, pytree, replaced, static
+from jaxreg.arrays import Array, Float, Int, is_traced, masked, namespace, pytree, replaced, static
 from jaxreg.fitting import evaluation
 from jaxreg.fitting.members import by_member, check_member, labels_of, place_of, tally
 from jaxreg.guards import unguarded_methods
@@ -23,10 +23,10 @@ from jaxreg.text import frame, table
 class Centred(NamedTuple):
     """A polynomial about an origin near its data, where its terms do not cancel as they do about 0."""
 
-    origin: Array
-    params: Array
-    null_vector: Array
-    direction: Array
+    origin: Float[Array, "*B p"]
+    params: Float[Array, "... k"]
+    null_vector: Float[Array, "... k"]
+    direction: Float[Array, "... k"]
 
 
 @unguarded_methods
@@ -48,14 +48,14 @@ class Fit:
         family: With this fit's own numbers, such as its `tau`.
     """
 
-    coef: Array
-    intercept: Array
-    objective: Array
-    status: Array
-    n_steps: Array
-    last: Array
-    direction: Array
-    null_vector: Array
+    coef: Float[Array, "... p"]
+    intercept: Float[Array, "..."]
+    objective: Float[Array, " *B"]
+    status: Int[Array, " *B"]
+    n_steps: Int[Array, " *B"]
+    last: Float[Array, "... k"]
+    direction: Float[Array, "... k"]
+    null_vector: Float[Array, "... k"]
     family: Family
     centred: Centred | None
     schema: Schema = static()
@@ -73,7 +73,7 @@ class Fit:
         def own(array: Array) -> Array:
             return (array if len(array) == size else xp.broadcast_to(array, (size, *array.shape[1:])))[member]
 
-        solution = Solution(*(None if part is None else part[member] for part in solution))
+        solution = solution._make(None if part is None else part[member] for part in solution)
         shape = (*solution.status.shape, *family.class_shape, -1)
         parts = [part.reshape(shape) for part in (solution.coef, solution.null_vector, solution.direction)]
         ok = solution.status == Status.OK.value
@@ -82,7 +82,7 @@ class Fit:
         if problem.origin is not None and schema.features is not None:
             centred = Centred(origin := own(problem.origin), masked(ok | separated, parts[0]), *parts[1:])
             origin = origin if origin.ndim == parts[0].ndim else origin[..., None, :]
-            parts = schema.features.shift(xp.stack([xp.nan_to_num(part) for part in parts]), origin[None])
+            parts = list(schema.features.shift(xp.stack([xp.nan_to_num(part) for part in parts]), origin[None]))
         last, null_vector, direction = parts
         params = masked(ok, last)
         nuisance = None if solution.nuisance is None else masked(ok | separated, solution.nuisance)
@@ -166,6 +166,7 @@ class Fit:
         if not isinstance(self.family, NegativeBinomial):
             raise AttributeError(f"only a NegativeBinomial fit has theta, and this one is {self.family.label}")
         if self.family.nuisance is None:
+            assert self.family.theta is not None
             return self.family.theta
         xp = namespace(self.family.nuisance)
         ordinary = (self.family.nuisance > 0) & self.ok

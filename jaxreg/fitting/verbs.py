@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jaxreg.arrays import Array, beside
 from jaxreg.backend import current, fetched
 from jaxreg.execution import single
+from jaxreg.execution.executors import elementwise
 from jaxreg.fitting import implicit
 from jaxreg.fitting.errors import raise_if_failed
 from jaxreg.fitting.grouped import GroupFits, by_group
@@ -20,6 +21,7 @@ from jaxreg.inputs.mode import Mode, entry_point
 from jaxreg.inputs.prepare import prepare, read_coefficients
 from jaxreg.inputs.schema import Schema
 from jaxreg.inputs.values import check_values
+from jaxreg.models.families.base import Family
 from jaxreg.models.model import Model
 from jaxreg.solvers.objective.traceable import value_at_start
 from jaxreg.solvers.plan import LARGE_CELLS
@@ -150,4 +152,11 @@ def objective(
         if params is None or params.shape != wanted:
             raise ValueError(f"params must have shape {wanted}, intercept first, but has shape {np.shape(params)}")
         problem = problem.replace(start=mode.cast(params).reshape(1, -1), origin=None)
-        return mode.xp.asarray(value_at_start(jax.tree.map(lambda leaf: mode.cast(leaf)[...], problem)))[0]
+        problem = jax.tree.map(mode.cast, problem)
+        return mode.xp.asarray(_value(problem.family, problem))[0]
+
+
+@elementwise(passes=20)
+def _value(family: Family, problem: Problem) -> Array:
+    """Evaluate the objective. The family is an argument of its own, so that one written in JAX is sent to XLA."""
+    return value_at_start(problem.replace(family=family))

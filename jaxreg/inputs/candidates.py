@@ -50,9 +50,8 @@ class Candidates(NamedTuple):
             return self._blanked(jnp.asarray(to_array("candidates", self.source))[:, members])
         distinct, places = np.unique(members, return_inverse=True)  # a tile may repeat its last
         scattered = distinct[-1] - distinct[0] >= len(distinct)
-        own: Array = to_array(
-            "candidates", self.source[:, distinct if scattered else slice(distinct[0], distinct[-1] + 1)]
-        )
+        columns = distinct if scattered else slice(distinct[0], distinct[-1] + 1)
+        own = to_array("candidates", self.source[:, columns])
         return self._blanked(own if len(distinct) == len(members) else own[:, places])
 
     def _blanked(self, values: Array) -> Array:

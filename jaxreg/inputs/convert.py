@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
@@ -68,6 +68,10 @@ def in_order(value: Any, labels: Iterable[Any] | None) -> Any:
     return select_columns(value, names) if given != names and sorted(given) == sorted(names) else value
 
 
+@overload
+def to_array(name: str, value: None) -> None: ...
+@overload
+def to_array(name: str, value: Any) -> Array: ...
 def to_array(name: str, value: Any) -> Array | None:
     """A JAX array as it is, and anything else as a NumPy array of numbers, with NaN where a value is missing."""
     if value is None:

@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace, replaced, with_rank
+from jaxreg.arrays import Array, Float, is_traced, namespace, replaced, with_rank
 from jaxreg.inputs.convert import check_same_index, column_names, in_order, is_frame, to_array
 from jaxreg.inputs.frames import column, counted_rows, is_missing, named
 from jaxreg.inputs.keys import Labels
@@ -22,11 +22,11 @@ WeightKind = Literal["prior", "frequency"]
 class Data(NamedTuple):
     """A verb's data as numeric arrays, each with a leading batch axis, which has length 1 if it is shared."""
 
-    X: Array  # (B, n, p)
-    y: Array  # (B, n)
-    weights: Array | None
-    offset: Array | None  # (B, n, classes) for a multinomial
-    exposure: Array | None
+    X: Float[Array, "#B n p"]
+    y: Float[Array, "#B n"]
+    weights: Float[Array, "#B n"] | None
+    offset: Float[Array, "#B n *classes"] | None
+    exposure: Float[Array, "#B n"] | None
 
 
 def drops(missing: Missing) -> bool:

@@ -68,7 +68,7 @@ def encode(y: Array, classes: Classes) -> Array:
     """Each label's place among the classes, and NaN for one that is missing or unknown."""
     if y.dtype == object:
         places = {label: float(place) for place, label in enumerate(classes)}
-        return np.reshape([places.get(label, np.nan) for label in y.flat], y.shape)
+        return np.reshape([places.get(label, np.nan) for label in y.ravel()], y.shape)
     if classes == tuple(range(len(classes))):
         return y
     if not all(isinstance(label, Real) for label in classes):

@@ -23,7 +23,7 @@ def is_rounded(X: Array) -> Array:
 def null_tolerance(X: Array, dtype: np.dtype) -> float:
     """How far from orthogonal to a null vector a row of X may be, relative to its terms, and be estimable."""
     rounded = isinstance(X, np.ndarray) and X.dtype.kind == "f" and is_rounded(X).any()
-    return max(float(np.finfo(dtype).eps) ** 0.5, 4 * ROUNDING * rounded)
+    return max(float(np.finfo(dtype).eps) ** 0.5, 4 * ROUNDING * bool(rounded))
 
 
 def without_rounding(X: Array, weights: Array, intercept: bool) -> Array:
@@ -41,7 +41,7 @@ def without_rounding(X: Array, weights: Array, intercept: bool) -> Array:
     given = X
     for member in np.flatnonzero((pivots**2 < SUSPECT).any(1)):
         rows = counted[member] & np.isfinite(given[member]).all(1)
-        for column, values in _combinations(given[member, rows].astype(float), intercept).items():
+        for column, values in _combinations(np.asarray(given[member, rows], float), intercept).items():
             X = X.astype(float) if X is given else X
             X[member, rows, column] = values
     return X

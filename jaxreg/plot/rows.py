@@ -4,6 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy.special import ndtri
 
+from jaxreg.arrays import Array
 from jaxreg.plot.axes import prepared
 from jaxreg.statistics.diagnostics import Diagnostics
 
@@ -50,7 +51,7 @@ def leverage(report: Diagnostics, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _scatter(ax: Axes, x: np.ndarray, y: np.ndarray, size: np.ndarray, *, trend: bool = False) -> Axes:
+def _scatter(ax: Axes, x: Array, y: np.ndarray, size: np.ndarray, *, trend: bool = False) -> Axes:
     x, shown = np.asarray(x), np.flatnonzero(np.isfinite(x + y))
     many = len(shown) > MAX_VECTOR_POINTS
     ax.plot(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array, members_from, namespace
+from jaxreg.arrays import Array, Bool, Float, members_from, namespace
 from jaxreg.execution.executors import elementwise
 from jaxreg.fitting.result import Fit
 from jaxreg.linalg.blocks import Block, sum_blocks
@@ -24,8 +24,8 @@ BLOCK_CELLS = 2**14
 
 
 class Tile(NamedTuple):
-    predictions: Array  # (T, m) or (T, m, classes); on the link scale if there is a family
-    used: Array  # (T, m) or (T, 1)
+    predictions: Float[Array, "T m *classes"]  # on the link scale if there is a family
+    used: Bool[Array, " T #m"]
 
 
 Tiles = Callable[[], Iterator[Tile]]

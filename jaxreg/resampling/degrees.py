@@ -49,7 +49,7 @@ class Padding(NamedTuple):
         if (features := self.like.features) is None:
             return X
         origin = np.zeros((1, X.shape[2]), self.own.dtype) if self.own.origin is None else self.own.origin[...]
-        count = np.int32(self.own.n_columns - self.own.intercept)
+        count = np.array(self.own.n_columns - self.own.intercept, np.int32)
         with np.errstate(over="ignore", invalid="ignore"):
             return (_expand if namespace(X, origin) is np else _expand_compiled)(features, X, origin, count)
 

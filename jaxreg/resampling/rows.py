@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, masked, namespace, replaced, rows_at
+from jaxreg.arrays import Array, Float, is_traced, masked, namespace, replaced, rows_at
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import effective_rows, read_new
 from jaxreg.inputs.mode import Mode
@@ -22,10 +22,10 @@ MAX_CANCELLATION = 1e5
 class NewRows(NamedTuple):
     """Read already, with classes numbered, and with zeros for the X and offset of a row of weight 0."""
 
-    X: Array  # (m, p)
-    y: Array  # (m,), (B, m) or None
-    weights: Array
-    offset: Array | None
+    X: Float[Array, "m p"]
+    y: Float[Array, "*B m"]  # None if the rows are only predicted
+    weights: Float[Array, " m"]
+    offset: Float[Array, "m ..."] | None
 
     @classmethod
     def read(cls, fit: Fit, X: Any, y: Any, weights: Any, offset: Any, exposure: Any) -> tuple["NewRows", Mode]:
@@ -73,7 +73,7 @@ class NewRows(NamedTuple):
         if fit.family.quadratic and namespace(fit.coef, self.X) is np:  # far quicker than a round trip through JAX
             if (scores := self._by_moments(fit)) is not None:
                 return scores
-            residuals = self.predict(fit)
+            residuals = np.asarray(self.predict(fit))
             residuals -= np.where(self.weights > 0, self.y, 0)
             return np.square(residuals, out=residuals) @ self.weights / (2 * self.weights.sum())
         return _plain(fit).score(self.X, self.y, weights=self.weights, offset=self.offset)

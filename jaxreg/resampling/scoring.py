@@ -34,7 +34,8 @@ def apply_metric(scoring: Metric, y: Array, predictions: Array, weights: Array) 
         y = y[:, weights != 0]
         predictions = predictions[:, weights != 0]
         weights = weights[weights != 0]
-    takes, options = inspect.signature(metric).parameters, {}
+    takes = inspect.signature(metric).parameters
+    options: dict[str, object] = {}
     if is_traced(weights) or (weights != weights[:1]).any():
         if not (is_traced(weights) or {"sample_weight", "weights", "kwargs"} & takes.keys()):
             raise ValueError("the rows have unequal weights, so scoring must take them: f(y_true, y_pred, *, weights)")
@@ -51,7 +52,7 @@ def apply_metric(scoring: Metric, y: Array, predictions: Array, weights: Array) 
     return scores
 
 
-def finds_higher_better(scoring: Metric, rows: NewRows, n_classes: int) -> Array:
+def finds_higher_better(scoring: Metric, rows: NewRows, n_classes: int) -> Array | bool:
     """Whether nearly perfect predictions score higher than the same in the opposite order, for a few responses."""
     xp, weights, votes = namespace(rows.weights), rows.weights, 0
     for y in xp.where(weights[None] > 0, xp.atleast_2d(rows.y)[:8], 0):

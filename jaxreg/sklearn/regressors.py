@@ -93,7 +93,7 @@ class _Generalised(Regressor):
 
     def predict(self, X: Any) -> np.ndarray:
         eta = self._linear(X)
-        return self._family().mean(eta)
+        return np.asarray(self._family().mean(eta))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of the deviance that is explained."""

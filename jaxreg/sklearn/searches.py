@@ -41,7 +41,7 @@ class RidgeCV(Regressor):
         alphas = np.atleast_1d(self.alphas).astype(float)
         ridge = Ridge(fit_intercept=self.fit_intercept)
         if self.cv is None:
-            scores = self._leave_one_out(X, y, weights, checked("alphas", alphas, POSITIVE_NUMBER))
+            scores = self._leave_one_out(X, y, weights, np.asarray(checked("alphas", alphas, POSITIVE_NUMBER)))
             self.alpha_, self.best_score_ = alphas[scores.argmax(-1)], scores.max(-1)
         elif self.store_cv_results or self.alpha_per_target:
             raise ValueError("store_cv_results and alpha_per_target need cv=None")

@@ -1,7 +1,5 @@
 """The refits' predictions taken together, on new rows or on those that each refit left out."""
 
-import jax.numpy as jnp
-
 from jaxreg.arrays import Array, fresh, namespace
 from jaxreg.fitting.prediction import mean_loss
 from jaxreg.fitting.result import Fit
@@ -26,13 +24,13 @@ def bagged_loss(fit: Fit, fits: Fit, rows: NewRows, resampler: Resampler) -> Arr
     family, custom = fit.family, isinstance(fit.family, Custom)  # whose link is unknown
     mean, _, count = mean_prediction(_tiles(fits, rows, resampler, link=custom))
     eta = mean if custom else family.eta_of(mean.T)
-    weights = jnp.where(count.reshape(len(count), -1)[:, 0] > 0, fresh(rows.weights), 0)
+    weights = namespace(count, rows.weights).where(count.reshape(len(count), -1)[:, 0] > 0, fresh(rows.weights), 0)
     return namespace(fits.coef).array(mean_loss(*fresh((family.along(0), eta, rows.y)), weights))[()]
 
 
 def split_error(fits: Fit, rows: NewRows, resampler: Resampler | None = None) -> ObservedBiasVariance:
     xp = namespace(fits.coef)
-    target = namespace(fits.coef).where(rows.weights > 0, rows.y, 0)
+    target = xp.where(rows.weights > 0, rows.y, 0)
     if (n_classes := fits.family.n_predictors) > 1:
         target = xp.asarray(indicators(target, n_classes).T, target.dtype)
     parts, _, mean = decompose(_tiles(fits, rows, resampler), target)

@@ -70,7 +70,9 @@ class DeltaMethod:
             with self.experiment.mode().entered():
                 return fetched(self._at(basis).params).reshape(len(basis), -1)
         eps, start = float(np.finfo(basis.dtype).eps), self._start
-        step = xp.maximum(eps ** (1 / 6) * abs(self._moves[0]).mean(), eps**0.6 * abs(self._coordinates(start)).max())
+        step = xp.maximum(
+            eps ** (1 / 6) * xp.abs(self._moves[0]).mean(), eps**0.6 * xp.abs(self._coordinates(start)).max()
+        )
         step = held(xp.where(step > 0, step, 1))
         above, below = (self._values(start + way * step * basis) for way in (1, -1))
         slopes = (above - below) / (2 * step)
@@ -109,8 +111,8 @@ class DeltaMethod:
         if self.evaluate is None:
             return limits - fetched(self.estimate).reshape(1, -1)
         moves, runs = self._moves
-        way, size = dot(runs, self.contrasts), xp.outer(abs(runs).sum(1), abs(self.contrasts).sum(0))
-        endless = abs(way) > float(np.finfo(way.dtype).eps) ** 0.25 * size
+        way, size = dot(runs, self.contrasts), xp.outer(xp.abs(runs).sum(1), xp.abs(self.contrasts).sum(0))
+        endless = xp.abs(way) > float(np.finfo(way.dtype).eps) ** 0.25 * size
         changes = xp.where(endless, xp.where(way > 0, np.inf, -np.inf), dot(moves, self.contrasts))
         return xp.where(xp.isnan(limits), np.nan, changes)
 
@@ -139,7 +141,7 @@ class DeltaMethod:
 
         values = joined(map(follow, range(0, len(lines), MAX_FOLLOWED))).T
         gains = xp.sign(steps) * (values - estimate[None])
-        sound = finite & (gains >= -(float(np.finfo(gains.dtype).eps) ** 0.5) * abs(estimate[None])).all(0)
+        sound = finite & (gains >= -(float(np.finfo(gains.dtype).eps) ** 0.5) * xp.abs(estimate[None])).all(0)
         return xp.where(sound, estimate + ways * xp.sign(reaches) * gains.max(0), ways * np.inf)
 
     @functools.cached_property

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array, pytree, static
+from jaxreg.arrays import Array, Float, Int, pytree, static
 from jaxreg.backend import CACHED_CELLS
 from jaxreg.execution.executors import elementwise
 from jaxreg.linalg.products import sum_by
@@ -20,19 +20,21 @@ from jaxreg.resampling.streams import multiply_high, threefry
 DRAWING_PASSES = 15  # that NumPy makes over a resample's weights, in effect
 
 Rule = Callable[[Array, Array, Array], tuple[Array, Array]]
-"""From resamples, the numbers of their draws, and random bits, to the unit that each draw picks and what it adds."""
+"""A rule maps resamples, the numbers of their draws and random bits to the unit that each picks and what it adds."""
 
 
 @pytree
 class Resampler:
-    words: Array
-    weights: Array  # (n,)
-    total: Array  # of units
-    counts: Array  # of units in each slot
-    order: Array | None  # of the slots, by stratum, the empty ones last; None if they stand so already
-    clusters: Array | None  # (n,), each row's slot
-    strata: Array | None  # of each slot
-    block_length: Array | None
+    """Draws resamples as weights. It draws units, which lie in slots: a slot is a row, or a cluster of rows."""
+
+    words: Int[Array, " 2"]
+    weights: Float[Array, " n"]
+    total: Int[Array, ""]  # of units
+    counts: Int[Array, " slots"]  # of units in each slot
+    order: Int[Array, " slots"] | None  # by stratum, the empty slots last; None if they stand so already
+    clusters: Int[Array, " n"] | None  # each row's slot
+    strata: Int[Array, " slots"] | None
+    block_length: Int[Array, ""] | None
     scheme: str = static()
     repeats: bool = static()  # whether a slot may hold several units
     whole: bool = static()  # whether the weights are plain counts, which saves a pass over them
@@ -79,6 +81,7 @@ class Resampler:
 
     def sizes(self) -> Array:
         """The number of units in each stratum."""
+        assert self.strata is not None
         return sum_by(self.strata, self.counts, len(self.counts))
 
     def _at_random(self, _: Array, draws: Array, bits: Array) -> tuple[Array, Array]:
@@ -95,6 +98,7 @@ class Resampler:
 
     def _in_blocks(self, resamples: Array, draws: Array, _: Array) -> tuple[Array, Array]:
         """The series wraps round, so that its ends are drawn as often as its middle."""
+        assert self.block_length is not None
         bits, _ = threefry(self.words, resamples, draws // self.block_length)
         return (multiply_high(bits, self.total) + draws % self.block_length) % self.total, xp.int32(1)
 
@@ -126,7 +130,7 @@ class Resampler:
             cells, amount = xp.cond(resamples[0] >= 0, cells_and_amounts, lambda _: nothing, block)
             return xp.add_at(counts, cells.ravel(), xp.broadcast_to(amount, cells.shape).ravel() if amount.ndim else 1)
 
-        nothing = xp.placeholder(lambda: cells_and_amounts(np.uint32(0)))
+        nothing = xp.placeholder(lambda: cells_and_amounts(np.array(0, np.uint32)))
         counts = xp.zeros(width * n, self._count_dtype)
         if not self.repeats:
             return add_block(xp.uint32(0), counts).reshape(width, n)

@@ -9,7 +9,7 @@ import functools
 
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace, with_rank
+from jaxreg.arrays import Array, Float, is_traced, namespace, with_rank
 from jaxreg.fitting.result import Fit
 from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import root
@@ -34,8 +34,8 @@ class Influence:
 
     near: Linearised  # as a tile of one, in a basis that allows for the penalty
     resampler: Resampler
-    dual: Array  # (r, k), from a change in the standard coefficients to one in the basis
-    ridge: Array  # (r, r): the penalty's part of the Hessian, which in all is the identity
+    dual: Float[Array, "r k"]  # from a change in the standard coefficients to one in the basis
+    ridge: Float[Array, "r r"]  # the penalty's part of the Hessian, which in all is the identity
     density: Array | None  # of a quantile fit's residuals at 0
 
     @classmethod

@@ -85,6 +85,6 @@ class Jackknife:
         return xp.where(known & (resolved | (se == 0)), (total - 1) * mean, np.nan), xp.where(known, se, np.nan)
 
     def _columns(self, lower: str, upper: str) -> dict[str, np.ndarray]:
-        ends = dict(zip((lower, upper), np.moveaxis(self.interval(), -1, 0), strict=True))
+        ends = dict(zip((lower, upper), np.moveaxis(np.asarray(self.interval()), -1, 0), strict=True))
         columns = {"estimate": self.fit.params, "se": self.se, "bias": self.bias, **ends}
         return {name: np.ravel(column) for name, column in columns.items()}

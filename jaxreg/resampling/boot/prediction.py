@@ -87,7 +87,7 @@ def _with_effects(
     # These are the changes in Pearson's residuals for a unit of the effect.
     loadings = unit * (xp.exp(-xp.square(special(xp).ndtri(mean)) / 2) / (2 * np.pi) ** 0.5 if binomial else mean)
     shared = xp.zeros((), mean.dtype)
-    if influence is not None:
+    if influence is not None and clusters is not None:
         places, whitening = influence.sample.places[0], root(influence.near.working[0])
         widened = influence.widen(residuals[places] / xp.where(whitening > 0, whitening, np.inf)) * whitening
         residuals = xp.where(counts > 0, widened[xp.argsort(places)], 0)

@@ -1,11 +1,13 @@
 """The standard errors of a tile of refits, each from its own resample and of the kind that suits its scheme."""
 
+import functools
+import operator
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, namespace, with_rank
+from jaxreg.arrays import Array, Float, namespace, with_rank
 from jaxreg.fitting.result import Fit
 from jaxreg.linalg.inverse import invert
 from jaxreg.linalg.products import MAX_UNROLLED, dot, sum_by
@@ -21,9 +23,9 @@ MAX_CELLS = 2**20  # of an array that is made for many refits at a time
 class Parts(NamedTuple):
     """The covariances of a tile of T refits, in the basis. The matrices may be shared."""
 
-    bread: Array | None  # (T, r, r); None for the identity
-    meat: Array  # (T, r, r); or its root (T, clusters, r), if that is the smaller
-    dispersion: Array  # (T,)
+    bread: Float[Array, "#T r r"] | None  # None for the identity
+    meat: Float[Array, "#T _ r"]  # or its root, with a row for each cluster, if that is the smaller
+    dispersion: Float[Array, " #T"]
 
     def standard_errors(self, contrasts: Array) -> Array:
         """Of each of the `contrasts` (r, m), for each refit: (T, m)."""
@@ -93,7 +95,7 @@ class RefitErrors:
         """From the slopes (classes, T, n) of each row's units, and the number of `times` (T, n) that they are drawn."""
         influence, resampler, strata = self.influence, self.resampler, self.resampler.strata
         if (clusters := influence.clusters) is not None:
-            scores: Array = sum(map(clusters.grams, slopes.mT, influence.adjusted))
+            scores = functools.reduce(operator.add, map(clusters.grams, slopes.mT, influence.adjusted))
             scores = scores[0].swapaxes(0, 1)
             times = times[:, self.first_rows] * (resampler.counts > 0)[None]
         elif len(slopes) == 1 and strata is None and resampler.block_length is None and not self.penalised:
@@ -117,7 +119,7 @@ class RefitErrors:
         if self.xp is not np or len(weights) < r:
             return dot(rows.T[None] * weights[:, None], rows)
         (first, second), step = np.triu_indices(r), max(MAX_CELLS // (8 * r * r), 16)
-        upper, gram = 0, np.empty((len(weights), r, r), rows.dtype)
+        upper, gram = np.zeros((len(weights), len(first)), rows.dtype), np.empty((len(weights), r, r), rows.dtype)
         for at in range(0, len(rows), step):  # All the refits share the products of each pair of columns.
             columns = np.ascontiguousarray(rows[at : at + step].T)
             pairs = columns[first]
@@ -152,7 +154,9 @@ class RefitErrors:
 
 def _over_classes(values: Array, design: Array) -> Array:
     """The sum (T, n, r) of the products of `values` (classes, T, n) with the rows of `design` (classes, n, r)."""
-    return sum(own[..., None] * rows[None] for own, rows in zip(values, design, strict=True))
+    return functools.reduce(
+        operator.add, (own[..., None] * rows[None] for own, rows in zip(values, design, strict=True))
+    )
 
 
 def _inverse(hessians: Array) -> Array:

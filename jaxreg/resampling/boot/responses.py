@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array, is_traced, namespace, pytree, replaced, static
+from jaxreg.arrays import Array, Float, is_traced, namespace, pytree, replaced, static
+from jaxreg.execution.executors import elementwise
 from jaxreg.fitting.result import Fit
 from jaxreg.linalg.products import dot
 from jaxreg.linalg.variates import open_uniform
@@ -16,7 +17,7 @@ from jaxreg.resampling.boot.influence import Influence
 from jaxreg.resampling.boot.schemes import is_penalised
 from jaxreg.resampling.boot.summaries import sparsity
 from jaxreg.resampling.rows import NewRows
-from jaxreg.resampling.streams import keys_of, multiply_high
+from jaxreg.resampling.streams import as_keys, keys_of, multiply_high
 from jaxreg.solvers.leverage import leverages
 from jaxreg.solvers.normal_equations import orthonormal
 from jaxreg.solvers.problem import Problem
@@ -52,11 +53,11 @@ class Noise:
     """How the responses scatter about a fit. Arrays are (n,), and harmless on the rows that do not count."""
 
     family: Family
-    mean: Array  # (classes, n) for a multinomial
-    residuals: Array  # at weight 1, and widened by what fitting took from them
-    counts: Array  # of the observations that each row stands for
-    weights: Array  # those that are precisions
-    dispersion: Array
+    mean: Float[Array, "*classes n"]
+    residuals: Float[Array, " n"]  # at weight 1, and widened by what fitting took from them
+    counts: Float[Array, " n"]  # of the observations that each row stands for
+    weights: Float[Array, " n"]  # those that are precisions
+    dispersion: Float[Array, ""]
     scheme: str = static()
 
     @classmethod
@@ -115,7 +116,7 @@ class Noise:
             order = slice(None) if resampler.order is None else resampler.order
             mean, precision = self.mean[..., order], self.weights[order] / self.dispersion
             drawn = jax.vmap(lambda key: family.draw(key, mean, precision))(keys_of(resampler.words, resamples))
-            return drawn.at[:, order].set(drawn)
+            return jnp.asarray(drawn).at[:, order].set(drawn)
         bits = resampler.bits(resamples)
         if self.scheme == "residual":
             errors = self.residuals[resampler.slot_of(multiply_high(bits, resampler.total))]
@@ -125,23 +126,30 @@ class Noise:
             errors = 2 * xp.where(below, -tau, 1 - tau) * xp.abs(self.residuals)[None]
         else:
             factors = xp.asarray([-1, 1] if resampler.clusters is None else WEBB, self.mean.dtype)
-            errors = factors[multiply_high(bits, np.uint32(len(factors)))] * self.residuals[None]
+            errors = factors[multiply_high(bits, np.array(len(factors), np.uint32))] * self.residuals[None]
         return self.mean[None] + errors / xp.sqrt(self.weights)[None]
 
-    @jax.jit
-    def about(self, words: Array, means: Array, weights: Array) -> Array:
-        """A new response for each of `means` (B, m). The rows share their random numbers, to keep a band smooth."""
-        size, key = len(means), jax.random.wrap_key_data(~words, impl="threefry2x32")
-        if isinstance(family := self.family, GLM) and self.scheme == "parametric":
+    def about(self, words: Array, means: Float[Array, "B m"], weights: Float[Array, " m"]) -> Float[Array, "B m"]:
+        """Draw a new response for each of the means. The rows share their random numbers, to keep a band smooth."""
+        if isinstance(self.family, GLM) and self.scheme == "parametric":
+            return _from_the_family(self.family, self.dispersion, words, means, weights)
+        return _with_residuals(self.residuals, self.counts, means, None if self.family.robust else weights)
 
-            def column(mean: Array, weight: Array) -> Array:
-                return family.draw(key, mean, jnp.broadcast_to(weight / self.dispersion, size))
 
-            usable = jnp.isfinite(means)
-            drawn = jax.vmap(column, (1, 0), 1)(jnp.where(usable, means, family.typical_mean), weights)
-            return jnp.where(usable, drawn, means)
-        # Evenly spaced quantiles of the residuals add no error of their own; the refits are in random order already.
-        order = jnp.argsort(self.residuals)
-        levels = (jnp.arange(size, dtype=means.dtype) + 0.5) / size * self.counts.sum()
-        errors = self.residuals[order[jnp.searchsorted(jnp.cumsum(self.counts[order]), levels)]]
-        return means + errors[:, None] / (1 if family.robust else jnp.sqrt(weights)[None])
+@jax.jit
+def _from_the_family(family: GLM, dispersion: Array, words: Array, means: Array, weights: Array) -> Array:
+    def column(mean: Array, weight: Array) -> Array:
+        return family.draw(as_keys(~words), mean, jnp.broadcast_to(weight / dispersion, len(means)))
+
+    usable = jnp.isfinite(means)
+    drawn = jax.vmap(column, (1, 0), 1)(jnp.where(usable, means, family.typical_mean), weights)
+    return jnp.where(usable, drawn, means)
+
+
+@elementwise(passes=3)
+def _with_residuals(residuals: Array, counts: Array, means: Array, weights: Array | None) -> Array:
+    """Add evenly spaced quantiles of the residuals, which add no error of their own. The refits are in random order."""
+    order = xp.argsort(residuals)
+    levels = (xp.arange(len(means), dtype=means.dtype) + 0.5) / len(means) * counts.sum()
+    errors = residuals[order[xp.searchsorted(xp.cumsum(counts[order]), levels)]]
+    return means + errors[:, None] / (1 if weights is None else xp.sqrt(weights)[None])

@@ -83,7 +83,9 @@ def of_function(statistic: Statistic, vectorized: bool, fits: Fit) -> Values:
             limits = masked(separated, apply(_at(fits, fits.limit)), limits)
         if is_traced(fits) or fits.null_vector.any():
             here, there = (apply(_moved(fits, lambda at, null, _, t=t: at + t * null)) for t in (0, 1))
-            determined = ~(abs(there - here) > float(np.finfo(here.dtype).eps) ** 0.65 * (abs(there) + abs(here)))
+            determined = ~(
+                xp.abs(there - here) > float(np.finfo(here.dtype).eps) ** 0.65 * (xp.abs(there) + xp.abs(here))
+            )
     return Values(limits, determined, ok & xp.isfinite(limits))
 
 
@@ -102,13 +104,13 @@ def _at_infinity(rows: NewRows, scale: Literal["mean", "link"], fits: Fit) -> Ar
     features = features_from(fits.schema, rows.X, fits.centred and fits.centred.origin)
     direction = classes_first(fits, own.direction)
     way, size = (
-        linear(*pair, fits.schema.intercept) for pair in ((direction, features), (abs(direction), abs(features)))
+        linear(*pair, fits.schema.intercept) for pair in ((direction, features), (xp.abs(direction), xp.abs(features)))
     )
     rounding = float(np.finfo(way.dtype).eps) ** 0.4 * size
     if family.n_predictors > 1 and scale == "mean":  # the classes that run off fastest share all the chance
         behind = way < way.max(0, keepdims=True) - rounding.max(0, keepdims=True)
         return xp.moveaxis(family.mean(xp.where(behind, -np.inf, xp.moveaxis(eta, -1, 0))), 0, -1)
-    way = xp.where(abs(way) > rounding, way, 0)
+    way = xp.where(xp.abs(way) > rounding, way, 0)
     way = xp.moveaxis(way, 0, -1) if family.n_predictors > 1 else way
     eta = xp.where(way == 0, eta, xp.where(way > 0, np.inf, -np.inf))
     return eta if scale == "link" else xp.asarray(family.along(1).mean(eta))

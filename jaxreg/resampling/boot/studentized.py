@@ -84,12 +84,12 @@ def _for_skew(delta: DeltaMethod, level: float) -> Array:
     noise, columns = fetched(delta.experiment.noise), delta.influence.near.whitened[0]
     assert noise is not None
     xp, size, z = namespace(columns, delta.contrasts), noise.counts.sum(), critical(level, None)
-    standard = noise.residuals / xp.maximum(abs(noise.residuals * noise.counts).max(), np.finfo(size.dtype).tiny)
+    standard = noise.residuals / xp.maximum(xp.abs(noise.residuals * noise.counts).max(), np.finfo(size.dtype).tiny)
     second, third = ((noise.counts * standard**power).sum() / size for power in (2, 3))
     lengths = xp.sqrt(xp.maximum(xp.square(delta.contrasts).sum(0), np.finfo(size.dtype).tiny))
     coupling = dot(columns.sum(0), delta.contrasts) / (size * lengths) * ((2 * z * z + 1) / (6 * z))
     df, skewness = xp.maximum(delta.freedom[0], MIN_DF), third / xp.where(second > 0, second, 1) ** 1.5
-    shift, margin = coupling * skewness * (1 + SKEW_FACTOR / df), abs(coupling) * SKEW_MARGIN / df
+    shift, margin = coupling * skewness * (1 + SKEW_FACTOR / df), xp.abs(coupling) * SKEW_MARGIN / df
     return xp.maximum(1 + xp.stack([margin - shift, margin + shift]), 1)
 
 

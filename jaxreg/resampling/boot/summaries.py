@@ -15,7 +15,7 @@ def mean_and_spread(values: Array, used: Array) -> tuple[Array, Array, Array]:
     return xp.where(count > 0, mean, xp.nan), xp.where(count > 1, spread, xp.nan), count
 
 
-def quantile(values: Array, used: Array, level: Array, *, upper: bool) -> Array:
+def quantile(values: Array, used: Array, level: Array | float, *, upper: bool) -> Array:
     """The quantile of the `used` values along the first axis, as NumPy's. A NaN is beyond the `upper` or lower end."""
     xp = namespace(values)
     values = xp.where(xp.isnan(values), xp.inf if upper else -xp.inf, values)

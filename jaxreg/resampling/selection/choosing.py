@@ -31,7 +31,7 @@ class Axes(NamedTuple):
         return values[tuple(slice(None) if each else 0 for each in searched)]
 
 
-def choose(searches: Sequence[Search], axes: Axes, scores: Array, se: Array, flipped: Array) -> list[Choice]:
+def choose(searches: Sequence[Search], axes: Axes, scores: Array, se: Array, flipped: Array | bool) -> list[Choice]:
     """The best and the simplest, by `scores` (B, D, R, L). Lower is better, unless they are `flipped`."""
     xp = namespace(scores)
     degrees = np.array([0] if axes.degrees is None else axes.degrees, np.int32)
@@ -48,7 +48,8 @@ def choose(searches: Sequence[Search], axes: Axes, scores: Array, se: Array, fli
     if is_traced(known) or not known.all():
         picked = jax.tree.map(lambda values: xp.where(known, values.astype(scores.dtype), np.nan), picked)
     fits = _refit(searches, places, alphas, known[:, 0])
-    choices = [Choice(*(*jax.tree.map(lambda values, i=i: values[:, i], picked), fits[i])) for i in (0, 1)]
+    columns = [jax.tree.map(lambda values, i=i: values[:, i], picked) for i in (0, 1)]
+    choices = [Choice(alpha, mix, degree, score, fits[i]) for i, (alpha, mix, degree, score) in enumerate(columns)]
     return choices if axes.responses else jax.tree.map(lambda leaf: leaf[0], choices)
 
 

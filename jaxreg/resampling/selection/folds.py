@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace, pytree, static
+from jaxreg.arrays import Array, Int, is_traced, namespace, pytree, static
 from jaxreg.inputs.keys import read_codes
 from jaxreg.linalg.products import sum_by
 from jaxreg.resampling.streams import threefry
@@ -16,7 +16,7 @@ from jaxreg.resampling.streams import threefry
 class Folds:
     """A sequence of `(train, test)` indices of rows."""
 
-    labels: Array | None  # (n,): the fold that holds each row out; -1 for a row that is only trained on
+    labels: Int[Array, " n"] | None  # the fold that holds each row out; -1 for a row that is only trained on
     pairs: tuple[tuple[Array, Array], ...] | None  # as they were given
     n_rows: int = static()
     count: int = static()

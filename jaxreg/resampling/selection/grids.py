@@ -65,7 +65,7 @@ def _ends(problem: Problem, mode: Mode) -> tuple[Array, Array]:
     anchor = X[xp.argmax(share)][None]
 
     def summed(term: Callable[[Array, slice], Array]) -> Array:
-        """Of the rows, measured from one of them; so a column loses nothing to a large mean."""
+        """Sum over the rows, measured from one of them. Blocks spare NumPy the copy that `standardise` makes."""
         if xp is not np:
             return term(X - anchor, slice(None))
         return sum_over_rows(lambda rows: term(X[rows] - anchor, rows), *X.shape)
@@ -85,11 +85,11 @@ def _ends(problem: Problem, mode: Mode) -> tuple[Array, Array]:
         slopes = slopes - (slopes * share[None]).sum(2, keepdims=True)
     loads = slopes * share[None]
     gradient = summed(lambda moved, rows: _times(loads[..., rows], moved)) if first else _times(loads, X)
-    pull = abs(gradient)  # (B, classes, p)
+    steepness = xp.abs(gradient)  # (B, classes, p)
     if problem.bounds is not None:
         low, high = (bound[None, :, first:k] for bound in problem.bounds)
-        pull = xp.where(xp.where(gradient > 0, low < 0, high > 0), pull, 0)
-    ratios = xp.where((l1 > 0)[None, :, None], pull[:, None] / xp.where(l1 > 0, l1, 1)[None, :, None], 0)
+        steepness = xp.where(xp.where(gradient > 0, low < 0, high > 0), steepness, 0)
+    ratios = xp.where((l1 > 0)[None, :, None], steepness[:, None] / xp.where(l1 > 0, l1, 1)[None, :, None], 0)
     if problem.groups is None:
         top = ratios.max((2, 3), initial=0)
     else:

@@ -36,7 +36,7 @@ def fold_scores(search: Search, folds: Folds, rows: NewRows, scoring: Metric | N
     return xp.concatenate(parts).reshape(n_responses, *grid, -1)
 
 
-def _solved(search: Search, folds: Folds, rows: NewRows, which: Array) -> Iterator[tuple[Solution, Array]]:
+def _solved(search: Search, folds: Folds, rows: NewRows, which: np.ndarray) -> Iterator[tuple[Solution, Array]]:
     """For a few of these folds at a time, their members' solution and their weights (F, n) on the rows held out."""
     step = max(CHUNK_CELLS // (search.alphas.size * search.paths.problem.n_coef + len(rows.X)), 1)
     for begin in range(0, len(which), step):
@@ -47,7 +47,7 @@ def _solved(search: Search, folds: Folds, rows: NewRows, which: Array) -> Iterat
 
 def _by_fold(search: Search, folds: Folds, rows: NewRows, scoring: Metric | None) -> Array:
     size, scores = search.alphas.size, []
-    for solution, tests in _solved(search, folds, rows, range(len(folds))):
+    for solution, tests in _solved(search, folds, rows, np.arange(len(folds))):
         for i, test in enumerate(tests):
             fits = search.fits(jax.tree.map(lambda part, i=i: part[i * size : (i + 1) * size], solution))
             held = rows._replace(weights=test * rows.weights)
@@ -71,7 +71,9 @@ def _each_alone(search: Search, folds: Folds, rows: NewRows, scoring: Metric | N
         single = NewRows(X, y[:, own].T.reshape(-1, 1), xp.ones(1, y.dtype), offset)
         parts.append(single.score(fits) if scoring is None else single.predict(fits)[:, 0])
         begin += len(tests)
-    values = xp.moveaxis(xp.concatenate(parts).reshape(len(left), size, *parts[0].shape[1:]), 0, 1) if parts else 0
+    values = np.empty((size, 0))
+    if parts:
+        values = xp.moveaxis(xp.concatenate(parts).reshape(len(left), size, *parts[0].shape[1:]), 0, 1)
     if residuals is not None:
         refitted = values
         values = np.square(residuals) / 2 if scoring is None else y - residuals
@@ -84,9 +86,8 @@ def _ridge_residuals(search: Search, rows: NewRows) -> np.ndarray | None:
     problem = search.paths.problem.replace(y=rows.y)
     if Route.SVD not in plan.plan(Spec.of(problem, "path")) or (problem.standardize and not problem.intercept):
         return None
-    with np.errstate(all="ignore"):
-        spectrum = Spectrum.of(PathProblem(problem, search.alphas))
-    if not spectrum.resolves(search.alphas).all():
+    spectrum = Spectrum.of(PathProblem(problem, alphas := np.asarray(search.alphas)))
+    if not spectrum.resolves(alphas).all():
         return None
     with progress(0) as advance:
         return leave_one_out(spectrum, advance).reshape(-1, search.alphas.size).T

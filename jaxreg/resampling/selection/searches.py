@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, Float
 from jaxreg.fitting.paths import Paths
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.assembly import build_problem
@@ -28,7 +28,7 @@ class Search(NamedTuple):
     padding: Padding
     schema: Schema
     paths: Paths
-    alphas: Array  # (B, R, L), for each response and each mix of the penalty
+    alphas: Float[Array, "B R L"]  # There are L for each of B responses and R mixes of the penalty.
 
     def fits(self, solution: Solution) -> Fit:
         return Fit.from_solution(self.padding.trim(solution), self.padding.own, self.schema)

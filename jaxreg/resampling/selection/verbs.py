@@ -148,8 +148,8 @@ def cross_validate(
         searches = plan(inputs._replace(data=data), mode, grid, l1_ratios, degrees, len(folds))
         problem = searches[0].padding.own
         rows = NewRows.in_problem(problem)
-        flipped = metric is not None and higher_is_better
-        if metric is not None and flipped is None:
+        flipped: Array | bool = metric is not None and bool(higher_is_better)
+        if metric is not None and higher_is_better is None:
             flipped = finds_higher_better(metric, rows, problem.family.n_predictors)
         with progress(0 if mode.traced else len(searches) * searches[0].alphas.size * len(folds)):
             by_fold = mode.xp.stack([fold_scores(search, folds, rows, metric) for search in searches], axis=1)

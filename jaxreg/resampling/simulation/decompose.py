@@ -1,6 +1,6 @@
 """From the replicates' predictions at the test rows to a `BiasVariance`."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,11 +27,11 @@ class Judge(NamedTuple):
     mode: Mode
 
     def of_fits(self, fits: Fit) -> BiasVariance:
-        rows = self.rows._replace(y=None)
-        scale = "mean" if self.family is None else "link"
+        rows = self.rows
+        scale: Literal["mean", "link"] = "mean" if self.family is None else "link"
 
         def evaluate(some: Fit, _: Array) -> Tile:
-            return Tile(rows.predict(some, scale), some.ok[:, None])  # type: ignore[arg-type]
+            return Tile(rows.predict(some, scale), some.ok[:, None])
 
         unknown = [(fits.ok[:, None] & ~block.determined(fits)).sum(0) for block in rows.blocks(len(fits))]
         counts = zip(unknown, rows.blocks(len(fits)), strict=True)

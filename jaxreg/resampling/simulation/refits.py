@@ -1,6 +1,7 @@
 """Models fitted to every replicate of a world."""
 
 import dataclasses
+import operator
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -64,7 +65,7 @@ def fit_replicates(
         if nested is None:
             solution = solve_drawn(problem, size, draw, mode, own_design=fixed is None)
         else:
-            first = Solution(*(part if part is None else part[padding.own.n_coef - 1] for part in nested))
+            first = jax.tree.map(operator.itemgetter(padding.own.n_coef - 1), nested)
             first = first.by_coefficient(lambda part, k=problem.n_coef: part[:, :k])
             solution = complete(first, problem, draw, own_design=True)
         fits = Fit.from_solution(padding.trim(solution), padding.own, own)
@@ -104,6 +105,7 @@ def _are_nested(cases: Sequence[tuple[Model, int | None]], problems: Sequence[Pr
 
 
 def _attempt(tile: Problem) -> tuple[Array, Array, Array]:
+    assert tile.tol is not None
     return jax.tree.map(lambda part: part.swapaxes(0, 1), solve_nested(tiles.cast(tile), tile.tol))
 
 

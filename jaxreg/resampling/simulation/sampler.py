@@ -14,6 +14,8 @@ from jaxreg.resampling.streams import as_keys, keys_of, threefry, words_of
 
 Sample = Callable[[jax.Array], tuple[Any, Any]]
 
+MAX_LIGHT_CELLS = 2**21  # A study that draws no more values than this spends nearly all its time compiling.
+
 
 class Sampler:
     """Runs `sample` under the x64 setting in force when this is made, whatever the fit's.
@@ -27,7 +29,7 @@ class Sampler:
         draw: From replicates (T,) to their y (T, n), and their X (T, n, p) unless that is fixed.
     """
 
-    def __init__(self, sample: Sample, words: Array) -> None:
+    def __init__(self, sample: Sample, words: Array, n_replicates: int) -> None:
         if not callable(sample):
             raise ValueError(f"sample must be a World, or a function from a key to (X, y), got {type(sample).__name__}")
         self._sample, self._words, self._x64 = sample, words, x64_enabled()
@@ -41,6 +43,7 @@ class Sampler:
             raise ValueError("sample must be a JAX function of its key: use jax.random and jax.numpy in it") from error
         self.constants = program.consts
         self.blank_X, self.blank_y = (np.broadcast_to(0.0, shape.shape[1:]) for shape in shapes)
+        self._small = n_replicates * (self.blank_X.size + self.blank_y.size) <= MAX_LIGHT_CELLS
         first_X, self.fixed_design = self._host_X, self._is_fixed(0, keys)
         if first_X is not None and not np.array_equal(first_X, np.asarray(self._host_X), equal_nan=True):
             raise ValueError("sample gives another X each time it is called: draw with jax.random and its key")
@@ -63,7 +66,7 @@ class Sampler:
         self._host_X = X if isinstance(X, np.ndarray) else None
         return jnp.asarray(X), jnp.asarray(to_array("y", drawn[1]))
 
-    def mapped(self, function: Callable[..., Any], constants: Any = None) -> Callable[..., Any]:
+    def mapped(self, function: Callable[..., Any], constants: Any = None, *, fits: bool = False) -> Callable[..., Any]:
         """`function(key, ...)`, which closes over `constants`, as a function of replicates (T,) and arrays."""
         programs: dict[object, Callable[..., Any]] = {}
 
@@ -76,7 +79,7 @@ class Sampler:
                     return jax.vmap(function)(keys_of(*fresh((self._words, replicates))), *fresh(others))
                 arguments = words_of(self._words, replicates), *fresh(others)
                 if (shapes := tuple(part.shape for part in arguments)) not in programs:
-                    programs[shapes] = compile_once(each, *arguments)
+                    programs[shapes] = compile_once(each, *arguments, light=self._small and not fits)
                 return programs[shapes](*arguments)
 
         return call

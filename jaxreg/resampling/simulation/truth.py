@@ -53,7 +53,7 @@ class Truth(NamedTuple):
         shape = np.shape(self.mean_test)
         n_classes = model.family.n_predictors if isinstance(model, Model) else shape[1] if len(shape) == 2 else 1
 
-        def per_row(name: str, values: Any) -> Array:
+        def per_row(name: str, values: Any) -> Array | None:
             by_class = n_classes > 1 and not (family and name.startswith("noise"))  # a deviance sums over the classes
             return read_rows(name, values, len(X), batch=False, width=n_classes if by_class else None)
 
@@ -71,7 +71,8 @@ class Truth(NamedTuple):
 
     def judge(self, fitted: Family, family: GLM | None, mode: Mode) -> Judge:
         """Of predictions from the `fitted` family, by the deviance of `family` or else by squared error."""
-        ones, offset = effective_rows(fitted, Data(self.X_test, None, None, self.offset_test, self.exposure_test), mode)
+        y = np.ones((1, len(self.X_test)))  # so that a row of exposure 0 keeps its weight
+        ones, offset = effective_rows(fitted, Data(self.X_test, y, None, self.offset_test, self.exposure_test), mode)
         mean, noise, se, ones, offset = (
             mode.cast(part)[0] for part in (self.mean_test, self.noise, self.noise_se, ones, offset)
         )

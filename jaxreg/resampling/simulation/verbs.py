@@ -92,8 +92,7 @@ def bias_variance(
     if is_model and isinstance(model.family, Multinomial) and model.family.n_classes is None:
         raise ValueError("the classes of a simulated y cannot be counted; use Multinomial(n_classes)")
     world = sample if isinstance(sample, World) else None
-    terms = None
-    columns = None
+    columns = terms = None
     if world and (offset is not None or exposure is not None or (weights is not None and world.family)):
         raise ValueError("a World draws no offsets, exposures or trials; for those, write sample yourself")
     if is_model and isinstance(model.features, Formula):
@@ -101,7 +100,7 @@ def bias_variance(
         if degrees is not None:
             raise ValueError("degrees are those of a Polynomial, and cannot be swept with a Formula")
         model = dataclasses.replace(model, features=None, intercept=terms.intercept)
-    sampler = Sampler(sample, words)
+    sampler = Sampler(sample, words, size)
     family = _family(loss, model, world)
     over, values, cases = _cases(model, len(sampler.blank_y), degree=degrees, alpha=alphas, size=sizes)
 
@@ -129,7 +128,7 @@ def bias_variance(
         splits = study(mode)
     except NeedsFloat64:  # which NumPy's route has; the same training sets are drawn again
         splits = beside(truth.X_test, jax.tree.map(_in_float32, study(Mode.of([None]))))
-    return splits[0] if over is None else Sweep(values, tuple(splits), over)
+    return splits[0] if over is None or values is None else Sweep(values, tuple(splits), over)
 
 
 def _in_float32(leaf: Array) -> Array:
@@ -163,7 +162,7 @@ def _family(loss: str, model: Any, world: World | None) -> GLM | None:
     return family
 
 
-def _cases(model: Any, n: int, **sweeps: Any) -> tuple[str | None, Array, list[tuple[Any, int | None]]]:
+def _cases(model: Any, n: int, **sweeps: Any) -> tuple[str | None, Array | None, list[tuple[Any, int | None]]]:
     """What the sweep is over, its values, and for each a model and a number of rows."""
     given = {name: values for name, values in sweeps.items() if values is not None}
     if not given:
