@@ -35,34 +35,34 @@ __all__ = [
 
 @entry_point
 def mse(y_true: Any, y_pred: Any, *, weights: Any = None) -> Array:
-    """The mean squared error."""
+    """Return the mean squared error."""
     rows = _Rows.read(y_true, y_pred, weights)
     return rows.mean((rows.y - rows.predicted) ** 2)
 
 
 @entry_point
 def rmse(y_true: Any, y_pred: Any, *, weights: Any = None) -> Array:
-    """The root of the mean squared error."""
+    """Return the root of the mean squared error."""
     return mse(y_true, y_pred, weights=weights) ** 0.5
 
 
 @entry_point
 def mae(y_true: Any, y_pred: Any, *, weights: Any = None) -> Array:
-    """The mean absolute error."""
+    """Return the mean absolute error."""
     rows = _Rows.read(y_true, y_pred, weights)
     return rows.mean(namespace(rows.y).abs(rows.y - rows.predicted))
 
 
 @entry_point
 def r2(y_true: Any, y_pred: Any, *, weights: Any = None) -> Array:
-    """The share of y's variance that is explained. NaN if y is constant."""
+    """Return the share of y's variance that is explained. NaN if y is constant."""
     rows = _Rows.read(y_true, y_pred, weights)
     return rows.explained((rows.y - rows.predicted) ** 2, (rows.y - rows.mean(rows.y)[..., None]) ** 2)
 
 
 @entry_point
 def adjusted_r2(y_true: Any, y_pred: Any, n_features: int, *, weights: Any = None) -> Array:
-    """`r2`, less what an intercept and `n_features` columns explain by chance. NaN if they leave no freedom."""
+    """Return `r2`, less what an intercept and `n_features` columns explain by chance; NaN if no freedom is left."""
     rows = _Rows.read(y_true, y_pred, weights)
     n = (rows.weights > 0).sum(-1).astype(rows.y.dtype)
     return 1 - (1 - r2(y_true, y_pred, weights=weights)) * _ratio(n - 1, n - 1 - n_features)
@@ -70,7 +70,7 @@ def adjusted_r2(y_true: Any, y_pred: Any, n_features: int, *, weights: Any = Non
 
 @entry_point
 def deviance_explained(y_true: Any, y_pred: Any, family: Family | None = None, *, weights: Any = None) -> Array:
-    """The share of the deviance about y's mean that the predicted means explain. The default family is Gaussian."""
+    """Return the share of the deviance about y's mean that is explained. The default family is Gaussian."""
     family = Gaussian() if family is None else family
     if not isinstance(family, GLM) or (family.estimates and family.nuisance is None):
         raise ValueError(f"family must be a distribution with known numbers, such as fit.family, got {family!r}")
@@ -92,7 +92,7 @@ def deviance_explained(y_true: Any, y_pred: Any, family: Family | None = None, *
 
 @entry_point
 def log_loss(y_true: Any, y_pred: Any, *, weights: Any = None, classes: Any = None) -> Array:
-    """The mean cross-entropy of probabilities: (n,) of the second of two classes, or (n, classes).
+    """Return the mean cross-entropy of probabilities: (n,) of the second of two classes, or (n, classes).
 
     `classes` lists the labels in order, as `fit.classes` does. It is needed if `y_true` lacks some, or has lost the
     order that the fit's response had.
@@ -103,13 +103,13 @@ def log_loss(y_true: Any, y_pred: Any, *, weights: Any = None, classes: Any = No
 
 @entry_point
 def roc_auc(y_true: Any, y_pred: Any, *, weights: Any = None, classes: Any = None) -> Array:
-    """The chance that a positive row has a higher score than a negative one; ties count half. NaN without both.
+    """Return the chance that a positive row scores above a negative one, with ties as half; NaN without both.
 
     The positive class is the second of `classes`, which is as in `log_loss`.
     """
     rows = _Rows.read(y_true, y_pred, weights, binary=True, classes=_listed(classes))
     xp = namespace(rows.y)
-    order = namespace(rows.y).argsort(rows.predicted, axis=-1)
+    order = xp.argsort(rows.predicted, axis=-1)
     scores, y, weights = (xp.take_along_axis(part, order, -1) for part in (rows.predicted, rows.y, rows.weights))
     positive, negative = weights * y, weights * (1 - y)
     # The negative weight before each run of tied scores, and up to its end.
@@ -125,7 +125,7 @@ def roc_auc(y_true: Any, y_pred: Any, *, weights: Any = None, classes: Any = Non
 def precision_recall(
     y_true: Any, y_pred: Any, *, threshold: Any = 0.5, weights: Any = None, classes: Any = None
 ) -> tuple[Array, Array]:
-    """Of calling a row positive if its `y_pred` is above the threshold. Precision is NaN if no row is.
+    """Score calling a row positive if its `y_pred` is above the threshold. Precision is NaN if no row is.
 
     An array of thresholds (T,) gives the two curves, on a last axis. `classes` is as in `roc_auc`.
     """
@@ -151,7 +151,7 @@ def precision_recall(
 
 
 class _Rows(NamedTuple):
-    """Of one shape, (..., n), with harmless values where the weight is 0."""
+    """The arrays have one shape, (..., n), and harmless values where the weight is 0."""
 
     y: Array
     predicted: Array
@@ -186,9 +186,7 @@ class _Rows(NamedTuple):
         if len(given) < 2 or 0 in shape or any(not p.ndim or p.shape != shape[-p.ndim :] for p in given.values()):
             shapes = ", ".join(f"{name} has shape {part.shape}" for name, part in given.items())
             raise ValueError(f"the arguments must have the same rows, at least one, on their last axis, but {shapes}")
-        y = given["y_true"]
-        predicted = given["y_pred"]
-        weights = given.get("weights", np.ones(shape[-1]))
+        y, predicted, weights = given["y_true"], given["y_pred"], given.get("weights", np.ones(shape[-1]))
         if _anywhere(lambda own: ~((own >= 0) & np.isfinite(own) & own.any()), weights):
             raise ValueError("weights must be finite and non-negative, and not all zero")
         if binary:
@@ -209,7 +207,7 @@ class _Rows(NamedTuple):
 
 
 def _outcomes(y: Array, weights: Array, given: Any, classes: Classes | None) -> Array:
-    """From two labels, or proportions, to the share of the second."""
+    """Convert two labels, or proportions, to the share of the second."""
     if classes is not None and len(classes) != 2:
         raise ValueError(f"y_pred holds the chances of one of two classes, but classes lists {len(classes)}")
     rows = y.reshape(-1, y.shape[-1])
@@ -220,7 +218,7 @@ def _outcomes(y: Array, weights: Array, given: Any, classes: Classes | None) -> 
 
 
 def _chances(y_true: Any, y_pred: Any, weights: Any, classes: Any = None) -> tuple[_Rows, Array]:
-    """The rows, whose y is each class's share, and the predicted chances; both with the classes on a last axis."""
+    """Return the rows, whose y is each class's share, and the predicted chances, with the classes on a last axis."""
     chances, labels = to_array("y_pred", y_pred), to_labels(y_true)
     classes = _listed(classes)
     if chances is not None and chances.ndim > 1 and chances.shape[-1] > 1 and chances.shape[-2] == labels.size:

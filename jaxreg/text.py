@@ -10,7 +10,7 @@ MAX_ROWS = 60
 
 
 def table(labels: Sequence[str], columns: Mapping[str, Any]) -> str:
-    """One row for each label, with numbers right-aligned under their headings."""
+    """Lay out one row for each label, with numbers right-aligned under their headings."""
     shown = range(min(len(labels), MAX_ROWS))
     cells = [["", *columns], *([labels[i], *(_cell(column[i]) for column in columns.values())] for i in shown)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -31,7 +31,7 @@ def listed(values: Sequence[Any], most: int = 5) -> str:
 
 
 def frame(columns: Mapping[str, Any], backend: Any) -> Any:
-    """A dataframe of the library `backend`. The columns are broadcast together, and then flattened."""
+    """Return a dataframe of the library `backend`. The columns are broadcast together, and then flattened."""
     arrays = np.broadcast_arrays(*map(np.asarray, columns.values()))
     return nw.from_dict(dict(zip(columns, map(np.ravel, arrays), strict=True)), backend=backend).to_native()
 

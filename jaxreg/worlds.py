@@ -24,7 +24,7 @@ N_TEST_ROWS = 200
 
 
 def uniform(n_rows: int, low: float = -1.0, high: float = 1.0, *, n_columns: int | None = None) -> Design:
-    """A design of independent uniform values: (n_rows,), or (n_rows, n_columns)."""
+    """Return a design of independent uniform values: (n_rows,), or (n_rows, n_columns)."""
     if not np.all(np.less(low, high)):
         raise ValueError(f"low must be below high, got {low} and {high}")
     shape = (n_rows,) if n_columns is None else (n_rows, n_columns)
@@ -32,7 +32,7 @@ def uniform(n_rows: int, low: float = -1.0, high: float = 1.0, *, n_columns: int
 
 
 def normal(n_rows: int, n_columns: int | None = None, *, correlation: float = 0.0) -> Design:
-    """A design of standard normal values. Columns `d` apart have the correlation `correlation**d`."""
+    """Return a design of standard normal values. Columns `d` apart have the correlation `correlation**d`."""
     checked("correlation", correlation, Rule("strictly between -1 and 1", lambda rho: (rho > -1) & (rho < 1)))
     if n_columns is None:
         return lambda key: jax.random.normal(key, (n_rows,))
@@ -42,17 +42,17 @@ def normal(n_rows: int, n_columns: int | None = None, *, correlation: float = 0.
 
 
 def gaussian(key: Array, shape: tuple[int, ...]) -> Array:
-    """A law of variance 1, as they all are."""
+    """Draw normal errors. Like those of every law, they have variance 1."""
     return jax.random.normal(key, shape)
 
 
 def laplace(key: Array, shape: tuple[int, ...]) -> Array:
-    """A law with a sharp peak and exponential tails."""
+    """Draw errors with a sharp peak and exponential tails."""
     return jax.random.laplace(key, shape) / 2**0.5
 
 
 def student(df: float) -> Law:
-    """A law with heavy tails."""
+    """Return a law with heavy tails."""
     checked("df", df, Rule("finite and above 2, or there is no variance", lambda df: (df > 2) & (df < np.inf)))
 
     def law(key: Array, shape: tuple[int, ...]) -> Array:
@@ -127,13 +127,13 @@ class World:
         return _for_each_row("mean", self.mean(X), X)
 
     def variance(self, X: Any) -> Array:
-        """Of a response about its mean."""
+        """Return the variance of a response about its mean."""
         if self.family is not None:
             return self.dispersion * self.family.unit_variance(self.truth(X))
         return _for_each_row("noise", self.noise(X) if callable(self.noise) else self.noise, X)
 
     def test_rows(self) -> Any:
-        """A fixed design's own rows; otherwise a sample of rows or, for one column, its evenly spaced quantiles."""
+        """Return a fixed design's rows; otherwise a sample of rows or, for one column, evenly spaced quantiles."""
         if not callable(self.design):
             return self.design
         n, *columns = jax.eval_shape(lambda: self.design(jax.random.key(0))).shape

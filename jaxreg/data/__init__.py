@@ -7,7 +7,7 @@ import numpy as np
 
 
 def rand_health() -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
-    """Visits to a doctor in 20,190 person-years of the RAND Health Insurance Experiment: X, y and X's column names.
+    """Load doctor visits in 20,190 person-years of the RAND Health Insurance Experiment: X, y and X's names.
 
     The data were collected by the RAND Corporation and are in the public domain. This is the extract used by
     Cameron and Trivedi, *Microeconometrics: Methods and Applications* (2005), as distributed with statsmodels.

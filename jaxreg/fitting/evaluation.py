@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def read(fit: "Fit", X: Any, y: Any, weights: Any, offset: Any, exposure: Any, *, batch: bool = True) -> Data:
-    """With `batch`, each member may have rows of its own."""
+    """Read new rows for a fit. With `batch`, each member may have rows of its own."""
     return read_new(fit.schema, fit.family, X, y, weights, offset, exposure, fit.status.shape if batch else ())
 
 
@@ -109,7 +109,7 @@ def _by_class(costs: Any, classes: Classes) -> Array:
 
 
 def _eta(fit: "Fit", data: Data, mode: Mode) -> tuple[Array, Array]:
-    """The linear predictor, and the rows' weights."""
+    """Return the linear predictor, and the rows' weights."""
     weights, offset = effective_rows(fit.family, data, mode)
     filled = fit if fit.is_filled else fit.filled(0.0)
     params = classes_first(fit, mode.cast((filled.centred or filled).params))
@@ -144,7 +144,7 @@ def _family(fit: "Fit", mode: Mode) -> Family:
 
 
 def _per_member(fit: "Fit", rows: Array) -> Array:
-    """From (B, m, ...) or (1, m, ...) to an array with as many batch axes as the fit has."""
+    """Give an array (B, m, ...) or (1, m, ...) as many batch axes as the fit has."""
     if len(rows) > 1 and len(rows) != fit.status.shape[-1]:
         raise ValueError(f"got values for {len(rows)} members, but the batch has {fit.status.shape[-1]}")
     return with_rank(rows, rows.ndim + fit.status.ndim - 1) if fit.status.ndim else rows[0]

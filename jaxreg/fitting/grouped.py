@@ -22,7 +22,7 @@ from jaxreg.solvers.problem import Problem, Status
 
 
 def by_group(inputs: Inputs, mode: Mode, missing: Missing) -> tuple[Problem, Schema, Partition]:
-    """The problem of all the rows, the schema with the groups' labels, and which rows each group has."""
+    """Return the problem of all the rows, the schema with the groups' labels, and which rows each group has."""
     data, schema = inputs.data, inputs.schema
     codes, labels = read_groups(inputs.labels["groups"], data.X.shape[1])
     problem = inputs.problem(mode)
@@ -52,7 +52,7 @@ class GroupFits(Fit):
 
     @property
     def groups(self) -> np.ndarray | None:
-        """The labels, sorted; tuples, if several columns made them."""
+        """Return the labels, sorted; tuples, if several columns made them."""
         return self.members
 
     def predict(
@@ -88,7 +88,7 @@ class GroupFits(Fit):
         exposure: Any = None,
         missing: Missing = "raise",
     ) -> Array:
-        """Each group's weighted mean loss on its own rows; NaN if it has none, or cannot predict one of them."""
+        """Return each group's weighted mean loss on its own rows; NaN if it has none, or cannot predict one."""
         if (groups := self._groups(X, groups)) is None:
             data = evaluation.read_scored(self, X, y, weights, offset, exposure, missing)
             return _determined_score(self, data)
@@ -116,7 +116,7 @@ class GroupFits(Fit):
         return groups
 
     def _places(self, groups: Any, counted: Array) -> np.ndarray:
-        """Each row's member; or -1 if it has no label, which a `counted` row must."""
+        """Return each row's member; or -1 if it has no label, which a `counted` row must."""
         if self.schema.members is None:
             raise ValueError("this is the fit to one group, so it takes no groups=")
         codes, labels = read_groups(groups, len(counted))
@@ -124,7 +124,7 @@ class GroupFits(Fit):
         return np.pad(self.schema.members.places(labels), (0, 1), constant_values=-1)[codes]
 
     def _of_rows(self, places: np.ndarray) -> Fit:
-        """A member for each row, with no more than predicting needs."""
+        """Make a batch with a member for each row, holding no more than predicting needs."""
         null_vector = None if _has_full_rank(self) else self.null_vector
         schema = replaced(self.schema, members=None)
         lean = replaced(self, last=None, direction=None, null_vector=null_vector, schema=schema)
@@ -134,12 +134,12 @@ class GroupFits(Fit):
 
 
 def _has_full_rank(fits: Fit) -> bool:
-    """Whether every member is known to determine all its coefficients, and so all its predictions."""
+    """Tell whether every member is known to determine all its coefficients, and so all its predictions."""
     return fits.null_vector is None or not (is_traced(fits.null_vector) or np.asarray(fits.null_vector).any())
 
 
 def _undetermined(fits: Fit, X: Array) -> Array:
-    """Which rows a member that did not fail cannot predict."""
+    """Tell which rows a member that did not fail cannot predict."""
     with np.errstate(invalid="ignore"):
         return masked(fits.ok, ~evaluation.estimable(fits, X), False)
 
@@ -160,5 +160,5 @@ def _determined_score(fits: Fit, data: Data) -> Array:
 
 
 def _one_each(data: Data) -> Data:
-    """As a batch with one row for each member."""
+    """Turn the rows into a batch with one row for each member."""
     return jax.tree.map(lambda part: part[0][:, None], data._replace(X=data.X[None]))

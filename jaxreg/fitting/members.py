@@ -11,7 +11,7 @@ from jaxreg.solvers.problem import Status
 
 
 def tally(statuses: Array) -> str:
-    """Such as `1,990 OK, 10 SEPARATED`."""
+    """Count the statuses, as in `1,990 OK, 10 SEPARATED`."""
     counts = np.bincount(np.asarray(statuses).ravel(), minlength=len(Status))
     return ", ".join(f"{counts[status]:,} {status.name}" for status in Status if counts[status])
 
@@ -24,7 +24,7 @@ def check_member(members: Any, size: int) -> None:
 
 
 def labels_of(labels: Labels | None, members: Any, status: Array) -> Labels | None:
-    """Of the `members` chosen, which have this `status`, if they are still a batch."""
+    """Return the labels of the chosen `members`, which have this `status`, if they are still a batch."""
     return None if labels is None or status.ndim != 1 or is_traced(members) else labels[members]
 
 
@@ -35,7 +35,7 @@ def place_of(labels: Labels | None, label: Any) -> int:
 
 
 def by_member(columns: Mapping[str, Any], status: Array, labels: Labels | None) -> dict[str, Any]:
-    """For a batch, a dataframe's `columns` (B, ...) between the members' places and labels, and their statuses."""
+    """Put a batch's `columns` (B, ...) between the members' places and labels, and their statuses."""
     if not status.ndim:
         return dict(columns)
     status = np.asarray(status).reshape(-1, 1)

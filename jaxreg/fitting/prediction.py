@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array, is_traced, namespace, with_rank
+from jaxreg.arrays import Array, Float, is_traced, namespace, with_rank
 from jaxreg.execution.executors import elementwise
 from jaxreg.inputs.schema import Schema
 from jaxreg.linalg.products import dot
 from jaxreg.models.families.base import Family
 
 
-def linear(params: Array, features: Array, intercept: bool) -> Array:
-    """From `params` (..., k) and `features`, (m, p) or with some last axes of that batch shape, to (..., m)."""
+def linear(
+    params: Float[Array, "*batch k"], features: Float[Array, "... m p"], intercept: bool
+) -> Float[Array, "*batch m"]:
+    """Return the linear predictor. The features are shared, or have some last axes of the batch shape."""
     coef = params[..., intercept:]
     if features.ndim == 2:
         eta = dot(coef.reshape(-1, coef.shape[-1]) if coef.size else coef, features.T)
@@ -29,7 +31,7 @@ def linear(params: Array, features: Array, intercept: bool) -> Array:
 
 
 def features_from(schema: Schema, X: Array, origin: Array | None) -> Array:
-    """Of X measured from each member's `origin` (..., p)."""
+    """Expand the features of X, measured from each member's `origin` (..., p)."""
     if origin is None:
         return schema.expand(X)
     first = origin.reshape(-1, origin.shape[-1])[:1]
@@ -40,7 +42,7 @@ def features_from(schema: Schema, X: Array, origin: Array | None) -> Array:
 
 @elementwise(passes=60)
 def mean_loss(family: Family, eta: Array, y: Array, weights: Array) -> Array:
-    """Over the last axis. A row of weight 0 counts for nothing, and leaves gradients finite."""
+    """Average the loss over the last axis. A row of weight 0 counts for nothing, and leaves gradients finite."""
     y = xp.broadcast_to(y, eta.shape[-y.ndim :])
     if xp.surely(family.in_support(y) & (weights >= 0)):
         return xp.weighted(weights, family.score(eta, y)).sum(-1) / weights.sum(-1)
@@ -51,8 +53,8 @@ def mean_loss(family: Family, eta: Array, y: Array, weights: Array) -> Array:
     return (weights * loss).sum(-1) / weights.sum(-1)
 
 
-def cheapest(probabilities: Array, threshold: Any, costs: Any) -> Array:
-    """The class of least expected cost, from `probabilities` (..., classes)."""
+def cheapest(probabilities: Float[Array, "... classes"], threshold: Any, costs: Any) -> Array:
+    """Return the class of least expected cost."""
     xp = namespace(probabilities, threshold, costs)
     n_classes = probabilities.shape[-1]
     if threshold is not None:

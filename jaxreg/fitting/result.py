@@ -65,10 +65,8 @@ class Fit:
     def from_solution(
         cls, solution: Solution, problem: Problem, schema: Schema, member: int | slice = slice(None)
     ) -> Self:
-        """The batch, or one `member` of it."""
-        xp = namespace(solution.coef)
-        size = len(solution.status)
-        family = problem.family
+        """Wrap a solution as a batch, or as one `member` of it."""
+        xp, size, family = namespace(solution.coef), len(solution.status), problem.family
 
         def own(array: Array) -> Array:
             return (array if len(array) == size else xp.broadcast_to(array, (size, *array.shape[1:])))[member]
@@ -102,47 +100,47 @@ class Fit:
 
     @property
     def ok(self) -> Array:
-        """Whether this is an estimate."""
+        """Tell whether this is an estimate."""
         return self.status == Status.OK.value
 
     @property
     def params(self) -> Array:
-        """All coefficients, intercept first: the order of `identified`, `names` and a bootstrap's statistics."""
+        """Return all coefficients, intercept first, in the order of `names` and of a bootstrap's statistics."""
         if not self.schema.intercept:
             return self.coef
         return namespace(self.coef).concatenate([self.intercept[..., None], self.coef], axis=-1)
 
     @property
     def limit(self) -> Array:
-        """`params`, but for a separated fit the values that they tend to, which are infinite where they diverge."""
+        """Return `params`, or for a separated fit the values that they tend to, which may be infinite."""
         xp = namespace(self.last)
         return xp.where(self.direction == 0, self.last, xp.copysign(xp.full_like(self.last, np.inf), self.direction))
 
     @property
     def identified(self) -> Array:
-        """Whether the data determine each of `params`. If not, the value given is the one of minimum norm."""
+        """Tell whether the data determine each of `params`. If not, the value given is that of minimum norm."""
         return masked(self.ok, self.null_vector == 0, False)
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The names of `params`."""
+        """Return the names of `params`."""
         return self.schema.names
 
     @property
     def all_names(self) -> tuple[str, ...]:
-        """The names of `params.ravel()`, which for a multinomial are like `setosa: width`."""
+        """Return the names of `params.ravel()`, which for a multinomial are like `setosa: width`."""
         if self.family.n_predictors == 1:
             return self.names
         return tuple(f"{label}: {name}" for label in self.schema.classes or () for name in self.names)
 
     @property
     def feature_names(self) -> tuple[str, ...]:
-        """The names of `coef`."""
+        """Return the names of `coef`."""
         return self.schema.feature_names
 
     @property
     def classes(self) -> np.ndarray | None:
-        """A classifier's labels: in the order of a categorical or an enum, and otherwise sorted.
+        """Return a classifier's labels: in the order of a categorical or an enum, and otherwise sorted.
 
         A binomial's probabilities are those of the second.
         """
@@ -150,19 +148,19 @@ class Fit:
 
     @property
     def label(self) -> str:
-        """The family and, for a classifier, the class that is modelled, as printed results show them."""
+        """Return the family and, for a classifier, the class that is modelled, as printed results show them."""
         response: Any = dict(self.schema.sources).get("y")
         counts = response.names[::-1] if getattr(response, "is_trials", False) else None
         return describe(self.family, counts or self.schema.classes)
 
     @property
     def members(self) -> np.ndarray | None:
-        """The labels of a batch's groups, or the names of its responses."""
+        """Return the labels of a batch's groups, or the names of its responses."""
         return None if self.schema.members is None else self.schema.members.values
 
     @property
     def theta(self) -> Array:
-        """Of a negative binomial: as given, or as estimated. It is infinite where the fit is Poisson's."""
+        """Return a negative binomial's theta, as given or as estimated. It is infinite if the fit is Poisson's."""
         if not isinstance(self.family, NegativeBinomial):
             raise AttributeError(f"only a NegativeBinomial fit has theta, and this one is {self.family.label}")
         if self.family.nuisance is None:
@@ -170,21 +168,18 @@ class Fit:
             return self.family.theta
         xp = namespace(self.family.nuisance)
         ordinary = (self.family.nuisance > 0) & self.ok
-        return xp.where(
-            ordinary,
-            1 / xp.where(ordinary, self.family.nuisance, 1),
-            masked(self.ok, xp.full_like(self.objective, np.inf)),
-        )[()]
+        otherwise = masked(self.ok, xp.full_like(self.objective, np.inf))
+        return xp.where(ordinary, 1 / xp.where(ordinary, self.family.nuisance, 1), otherwise)[()]
 
     @property
     def scale(self) -> Array:
-        """Of the residuals, as estimated by `Huber()`."""
+        """Return the scale of the residuals, as estimated by `Huber()`."""
         if not isinstance(self.family, Huber) or self.family.nuisance is None:
             raise AttributeError("only a Huber fit with delta=None estimates a scale")
         return self.family.nuisance[()]
 
     def filled(self, value: float) -> Self:
-        """This fit with `value` in place of a failed member's NaN, for arithmetic that must keep a finite gradient.
+        """Put `value` in place of a failed member's NaN, for arithmetic that must keep a finite gradient.
 
         Such a member keeps its status, but predicts and scores as a fit with these coefficients would. Where they
         give a mean that the family cannot have, as 0 does under an inverse link, a valid mean stands in.
@@ -203,7 +198,7 @@ class Fit:
     def predict(
         self, X: Any, *, offset: Any = None, exposure: Any = None, scale: Literal["mean", "link"] = "mean"
     ) -> Array:
-        """The mean response (m,), or the linear predictor with `scale="link"`; (B, m) for a batch.
+        """Return the mean response (m,), or the linear predictor with `scale="link"`; (B, m) for a batch.
 
         A multinomial gives (m, classes). X is (m, p), or (B, m, p) to give each member its own rows. A fit that
         was made with an offset or an exposure needs one here too.
@@ -211,7 +206,7 @@ class Fit:
         return evaluation.predict(self, evaluation.read(self, X, None, None, offset, exposure), scale)
 
     def predict_labels(self, X: Any, *, threshold: Any = None, costs: Any = None, offset: Any = None) -> Array:
-        """A classifier's label for each row: by default the most probable. A failed member gives NaN, or None for text.
+        """Predict each row's label, by default the most probable. A failed member gives NaN, or None for text.
 
         Args:
             threshold: For two classes, the probability above which to choose the second.
@@ -230,22 +225,22 @@ class Fit:
         exposure: Any = None,
         missing: Missing = "raise",
     ) -> Array:
-        """The weighted mean loss on these rows, without the penalty: lower is better. (B,) for a batch.
+        """Return the weighted mean loss on these rows, without the penalty: lower is better. (B,) for a batch.
 
         If the response was a column of the fit's dataframe, y defaults to that.
         """
         return evaluation.score(self, evaluation.read_scored(self, X, y, weights, offset, exposure, missing))
 
     def estimable(self, X: Any) -> Array:
-        """Whether the data determine the prediction for each new row: (m,), or (B, m) for a batch."""
+        """Tell whether the data determine the prediction for each new row: (m,), or (B, m) for a batch."""
         return evaluation.estimable(self, self.schema.read(X))
 
     def member(self, label: Any) -> Self:
-        """The fit to the group, or the response, that has this label."""
+        """Return the fit to the group, or the response, that has this label."""
         return self[place_of(self.schema.members, label)]
 
     def to_frame(self, backend: Any = "pandas") -> Any:
-        """A "pandas" or "polars" dataframe, with a row for each coefficient of each member."""
+        """Return a "pandas" or "polars" dataframe, with a row for each coefficient of each member."""
         columns = {"term": self.all_names, "coef": self.params.reshape(self.status.size, -1)}
         columns["identified"] = self.identified.reshape(self.status.size, -1)
         return frame(by_member(columns, self.status, self.schema.members), backend)

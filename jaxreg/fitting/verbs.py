@@ -60,6 +60,10 @@ def fit(
     Raises:
         ValueError: If shapes, options or values are wrong.
         FitError: If no estimate exists, or none was reached.
+
+    Example:
+        >>> fit = jaxreg.fit(jaxreg.Model(jaxreg.Poisson()), X, claims, exposure=years)
+        >>> fit.predict(X_new, exposure=1.0)
     """
     inputs = prepare(model, X, y, weights, offset, exposure, missing, start=start)
     data, mode = inputs.data, inputs.mode()
@@ -102,6 +106,9 @@ def fit_many(
     why, and does not affect the others.
 
     Like every verb that makes a batch, this uses all the devices of this process, or those of a `mesh`.
+
+    Example:
+        >>> fits = jaxreg.fit_many(jaxreg.Model(jaxreg.Quantile([0.1, 0.5, 0.9])), X, y)
     """
     inputs = prepare(model, X, y, weights, offset, exposure, missing, batch=True, start=start)
     with inputs.entered() as mode:
@@ -123,11 +130,16 @@ def fit_groups(
     missing: Missing = "raise",
     mesh: Mesh | None = None,
 ) -> GroupFits:
-    """Fit one model to each group of the rows. The other arguments are those of `fit`, and failures as in `fit_many`.
+    """Fit one model to each group of the rows. Failures are as in `fit_many`.
 
     Args:
+        model, X, y, weights, offset, exposure, missing: As for `fit`.
+        mesh: As for `fit_many`.
         groups: (n,) labels of any type, or the name of a column; or several columns, whose labels combine. The fits
             come in the sorted order of the labels.
+
+    Example:
+        >>> fits = jaxreg.fit_groups(jaxreg.Model(), sales, "units", groups="store")
     """
     inputs = prepare(model, X, y, weights, offset, exposure, missing, groups=groups)
     with inputs.entered() as mode:
@@ -139,10 +151,13 @@ def fit_groups(
 def objective(
     model: Model, params: Any, X: Any, y: Any, *, weights: Any = None, offset: Any = None, exposure: Any = None
 ) -> Array:
-    """What `fit` minimises, as a pure function of `params`, for a training loop of your own.
+    """Evaluate what `fit` minimises, as a pure function of `params`, for a training loop of your own.
 
     `params` are the coefficients in the data's units, intercept first, as in `Fit.params`. The model's bounds are
     not applied. A theta or a scale that the model estimates is at its best for these `params`. Bad data give NaN.
+
+    Example:
+        >>> gradient = jax.grad(jaxreg.objective, argnums=1)(model, params, X, y)
     """
     inputs = prepare(model, X, y, weights, offset, exposure)
     params = read_coefficients(params, inputs.schema, "params")

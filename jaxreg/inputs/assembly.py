@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxreg.arrays import Array, T
+from jaxreg.arrays import Array, Float, T
 from jaxreg.backend import current
 from jaxreg.inputs.data import Data, effective_rows
 from jaxreg.inputs.mode import Mode
@@ -78,8 +78,8 @@ def build_problem(model: Model, data: Data, schema: Schema, start: Array | None,
     return about_the_middle(problem, problem.X, weights, mode)
 
 
-def about_the_middle(problem: Problem, X: Array, weights: Array, mode: Mode) -> Problem:
-    """With a polynomial's origin moved to suit these rows X (B, n, p), if that leaves the model the same."""
+def about_the_middle(problem: Problem, X: Float[Array, "B n p"], weights: Float[Array, "#B n"], mode: Mode) -> Problem:
+    """Move a polynomial's origin to suit these rows, if that leaves the model the same."""
     features = problem.features
     free = problem.l1 is None and problem.l2 is None and problem.bounds is None
     if features is None or features.degree < 2 or not (free and problem.intercept):
@@ -94,7 +94,7 @@ def about_the_middle(problem: Problem, X: Array, weights: Array, mode: Mode) -> 
 
 @dataclasses.dataclass(frozen=True)
 class _Layout:
-    """Spreads what a model says of its features over all the coefficients."""
+    """It spreads what a model says of its features over all the coefficients."""
 
     schema: Schema
     n_features: int
@@ -111,7 +111,7 @@ class _Layout:
         return self.n_columns * self.n_classes
 
     def strengths(self, penalty: Penalty) -> tuple[Array | None, Array | None, tuple[int, ...] | None]:
-        """The L1 and L2 strengths (B, k), and the groups."""
+        """Return the L1 and L2 strengths (B, k), and the groups."""
         factor = self._spread("factor", 1 if penalty.factor is None else self._in_order("factor", penalty.factor), 0)
         groups = None
         if isinstance(penalty, GroupLasso):
@@ -156,8 +156,8 @@ class _Layout:
     def _in_order(self, name: str, option: Any) -> Any:
         return option.arranged(name, self.schema.feature_names) if isinstance(option, Named) else option
 
-    def _spread(self, name: str, values: Any, for_intercept: float) -> Array:
-        """From a number, or one for each feature, to (1, k)."""
+    def _spread(self, name: str, values: Any, for_intercept: float) -> Float[Array, "1 k"]:
+        """Spread a number, or one for each feature, over all the coefficients."""
         xp, values = self.mode.xp, self.mode.cast(values)
         if values.shape not in ((), (self.n_features,)):
             names = ", ".join(self.schema.feature_names[:20]) + ", ..." * (self.n_features > 20)
@@ -178,7 +178,7 @@ def _read_family(family: Family, schema: Schema, mode: Mode, *, batch: bool) -> 
 
 
 def _read_numbers(part: T, mode: Mode, *, batch: bool) -> T:
-    """The family or penalty with each of its scalars as (B,) or (1,)."""
+    """Give each scalar of a family or a penalty a batch axis."""
 
     def read(path: Any, leaf: Any) -> Array:
         name, value = path[0].name, mode.cast(leaf)

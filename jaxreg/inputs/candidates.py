@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxreg.arrays import Array, aligned, namespace
+from jaxreg.arrays import Array, Int, aligned, namespace
 from jaxreg.inputs.convert import is_frame, to_array
 from jaxreg.inputs.keys import Labels
 
@@ -44,8 +44,8 @@ class Candidates(NamedTuple):
     def size(self) -> int:
         return self.source.shape[1]
 
-    def take(self, members: Array) -> Array:
-        """(n, len(members)), for ascending `members`. Integers stay so, unless some are missing."""
+    def take(self, members: Int[Array, " T"]) -> Array:
+        """Return the columns of these ascending `members`. Integers stay so, unless some are missing."""
         if isinstance(self.source, jax.Array) or isinstance(members, jax.Array):
             return self._blanked(jnp.asarray(to_array("candidates", self.source))[:, members])
         distinct, places = np.unique(members, return_inverse=True)  # a tile may repeat its last

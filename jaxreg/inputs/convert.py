@@ -24,7 +24,7 @@ def is_frame(value: object) -> bool:
 
 
 def column_names(value: Any) -> tuple[str, ...] | None:
-    """A dataframe's names as text. Two that are the same as text are refused, since one would be read for both."""
+    """Return a dataframe's names as text. Two that are the same are refused, since one would be read for both."""
     if not is_frame(value):
         return None
     given = value.columns.tolist() if nw.dependencies.is_pandas_dataframe(value) else nw.from_native(value).columns
@@ -36,7 +36,7 @@ def column_names(value: Any) -> tuple[str, ...] | None:
 
 
 def select_columns(X: Any, names: Sequence[str]) -> Any:
-    """These columns of a dataframe, in this order. Anything else has no names, and is returned as it is."""
+    """Select these columns of a dataframe, in order. Anything else has no names, and is returned as it is."""
     if not is_frame(X):
         return X
     places = _places(X, names)
@@ -61,7 +61,7 @@ def _places(X: Any, names: Sequence[str]) -> list[int]:
 
 
 def in_order(value: Any, labels: Iterable[Any] | None) -> Any:
-    """A dataframe whose columns are these labels, in their order. Anything else is left to be matched by position."""
+    """Put a dataframe's columns in the order of these labels. Anything else is left to be matched by position."""
     if labels is None or not is_frame(value):
         return value
     given, names = [str(name) for name in nw.from_native(value).columns], [str(label) for label in labels]
@@ -73,7 +73,7 @@ def to_array(name: str, value: None) -> None: ...
 @overload
 def to_array(name: str, value: Any) -> Array: ...
 def to_array(name: str, value: Any) -> Array | None:
-    """A JAX array as it is, and anything else as a NumPy array of numbers, with NaN where a value is missing."""
+    """Convert to a NumPy array of numbers, with NaN where a value is missing. A JAX array is left as it is."""
     if value is None:
         return None
     if isinstance(value, Mapping):
@@ -93,7 +93,7 @@ def to_array(name: str, value: Any) -> Array | None:
 
 
 def unmasked(value: Any) -> Any:
-    """A masked array, or a list of them, with NaN or None for its hidden values. Anything else is left as it is."""
+    """Put NaN or None for the hidden values of a masked array, or of a list of them. Leave anything else as it is."""
     rows = isinstance(value, list | tuple) and value and isinstance(value[0], np.ndarray) and value[0].ndim
     if rows and any(isinstance(row, np.ma.MaskedArray) for row in value):
         value = np.ma.stack(value)

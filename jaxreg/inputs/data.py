@@ -20,7 +20,7 @@ WeightKind = Literal["prior", "frequency"]
 
 
 class Data(NamedTuple):
-    """A verb's data as numeric arrays, each with a leading batch axis, which has length 1 if it is shared."""
+    """Each of a verb's numeric arrays has a leading batch axis, which has length 1 if it is shared."""
 
     X: Float[Array, "#B n p"]
     y: Float[Array, "#B n"]
@@ -36,13 +36,13 @@ def drops(missing: Missing) -> bool:
 
 
 def without_gaps(data: Data) -> Data:
-    """New rows, with weight 0 on those that lack a value."""
+    """Give weight 0 to the new rows that lack a value."""
     parts = [with_rank(data.X, 3), data.y, data.offset, data.exposure]
     return data._replace(weights=drop_missing(data.weights, parts, [], data.X.shape[-2], batch=True))
 
 
 def with_responses(schema: Schema, X: Any, y: Any, size: int) -> Schema:
-    """With the names of a batch's members, if they are the columns of a dataframe y or a formula's responses."""
+    """Name a batch's members, if they are the columns of a dataframe y or a formula's responses."""
     response: Any = dict(schema.sources).get("y")
     if isinstance(response, str | None):
         names = Labels.of_columns("response", column(X, y))
@@ -65,7 +65,7 @@ def weighted_by_trials(y: Any, weights: Any, *, batch: bool) -> tuple[Any, Any]:
 
 
 def drop_missing(weights: Any, parts: list[Array | None], labels: list[Any], n: int, *, batch: bool) -> Array:
-    """The weights (B, n), with 0 wherever they, one of the `parts` (B, n, ...) or a label is missing."""
+    """Set the weights (B, n) to 0 wherever they, one of the `parts` (B, n, ...) or a label is missing."""
     weights = read_rows("weights", np.ones(n, bool) if weights is None else weights, n, batch=batch)
     gaps = [(part != part).reshape(len(part), n, -1).any(2) for part in (weights, *parts) if part is not None]
     gaps += [is_missing(own).reshape(1, n) for own in labels if not is_traced(own) and np.shape(own) == (n,)]
@@ -87,7 +87,7 @@ def read_new(
     *,
     drop: bool = False,
 ) -> Data:
-    """New rows for fits of this `batch` shape. X has no batch axis unless it was given one."""
+    """Read new rows for fits of this `batch` shape. X has no batch axis unless it was given one."""
     sources, present = dict(schema.sources), column_names(X) or ()
     offset, exposure = (
         sources[name] if value is None and sources.get(name) in present else value
@@ -133,7 +133,7 @@ def read_beside(
 
 
 def read_rows(name: str, value: Any, n: int, *, batch: bool, width: int | None = None) -> Array | None:
-    """One number for each row, as (B, n) or (1, n); or with `width`, that many, on a further axis."""
+    """Read one number for each row, as (B, n) or (1, n); or with `width`, that many, on a further axis."""
     array = to_array(name, value)
     if array is None:
         return None
@@ -157,7 +157,7 @@ def are_repeats(weights: Array, weight_kind: WeightKind) -> bool:
 
 
 def effective_rows(family: Family, data: Data, mode: Mode) -> tuple[Array, Array]:
-    """The weights and the offset, with defaults filled in and the exposure folded into them."""
+    """Return the weights and the offset, with defaults filled in and the exposure folded into them."""
     xp, shape = mode.xp, (1, data.X.shape[-2])
     weights = xp.ones(shape, mode.dtype) if data.weights is None else mode.lazily(data.weights)
     offset = xp.zeros(shape + family.class_shape, mode.dtype) if data.offset is None else mode.lazily(data.offset)

@@ -13,7 +13,7 @@ from jaxreg.models.quoting import split_sides
 
 
 def named(X: Any, value: Any) -> tuple[str, ...]:
-    """The columns of X that an argument names: one, or a list of them. Labels in a list are not names."""
+    """Return the columns of X that an argument names: one, or a list of them. Labels in a list are not names."""
     if isinstance(value, str):
         return (value,)
     given = isinstance(value, list) and value and isinstance(value[0], str) and column_names(X)
@@ -23,7 +23,7 @@ def named(X: Any, value: Any) -> tuple[str, ...]:
 
 
 def column(X: Any, value: Any) -> Any:
-    """The series, or the dataframe, that `value` names; or else `value` itself."""
+    """Return the series, or the dataframe, that `value` names; or else `value` itself."""
     if not (names := named(X, value)):
         return value
     if column_names(X) is None:
@@ -32,7 +32,7 @@ def column(X: Any, value: Any) -> Any:
 
 
 def ways_of(labels: Any) -> tuple[Any, ...]:
-    """The labels of the rows in each of several ways: a dataframe's or a matrix's columns, or the arrays in a list."""
+    """Split labels into their ways: the columns of a dataframe or a matrix, or the arrays in a list."""
     if is_frame(labels):
         return tuple(own.to_native() for own in nw.from_native(labels).iter_columns())
     if getattr(labels, "ndim", 1) == 2 and labels.shape[0] > labels.shape[1] > 1:
@@ -52,7 +52,7 @@ class Features(NamedTuple):
 def read_features(
     X: Any, features: Any, arguments: Mapping[str, Any], *, intercept: bool, drop: bool, **response: bool
 ) -> Features:
-    """X without the columns that the other `arguments` name, or a formula's columns.
+    """Return X without the columns that the other `arguments` name, or a formula's columns.
 
     The options `binomial` and `batch` decide what a formula's `a + b ~` means.
     """
@@ -79,12 +79,12 @@ def read_features(
 
 
 def response_of(X: Any, response: Any) -> Any:
-    """What a fit's response was, by name or by formula, in these rows."""
+    """Read a fit's response, by name or by formula, from these rows."""
     return column(X, response) if isinstance(response, str | None) else response.read(X)
 
 
 def is_missing(values: Any) -> np.ndarray:
-    """For labels or numbers of any kind."""
+    """Mark the missing values among labels or numbers of any kind."""
     values = np.asarray(unmasked(values))
     if values.dtype != object:
         return values != values
@@ -97,7 +97,7 @@ def is_present(label: Any) -> bool:
 
 
 def counted_rows(X: Any, n: int, arguments: Mapping[str, Any], *, drop: bool) -> np.ndarray:
-    """The rows that count for some member, which a formula reads. A wrong shape is left for later to refuse."""
+    """Return the rows that count for some member, which a formula reads. A wrong shape is left for later to refuse."""
     counted = np.ones(n, bool)
     for name, given in arguments.items():
         if given is None or is_traced(given) or not (drop or name == "weights"):

@@ -23,12 +23,12 @@ class Labels:
 
     @classmethod
     def of_columns(cls, title: str, frame: Any) -> "Labels | None":
-        """None unless this is a dataframe."""
+        """Return a dataframe's column names, and None for anything else."""
         return cls((title,), (np.fromiter(nw.from_native(frame).columns, object),)) if is_frame(frame) else None
 
     @classmethod
     def of_rows(cls, given: Any) -> "Labels | None":
-        """The index of a pandas object; None for anything else."""
+        """Return the index of a pandas object; None for anything else."""
         if not (nw.dependencies.is_pandas_dataframe(given) or nw.dependencies.is_pandas_series(given)):
             return None
         levels = (given.index.get_level_values(level).to_numpy() for level in range(given.index.nlevels))
@@ -36,11 +36,11 @@ class Labels:
 
     @property
     def values(self) -> np.ndarray:
-        """Tuples, if there are several columns."""
+        """Return the labels, which are tuples if there are several columns."""
         return self.columns[0] if len(self.columns) == 1 else np.fromiter(self._keys(), object)
 
     def places(self, others: "Labels") -> np.ndarray:
-        """Of the `others` among these, even if a file has changed their type."""
+        """Find the `others` among these labels, even if a file has changed their type."""
         places, keys = {key: place for place, key in enumerate(self._keys())}, others._keys()
         if len(others.columns) == len(self.columns) and not all(map(places.__contains__, keys)):
             keys = Labels(self.titles, tuple(map(_retyped, others.columns, self.columns)))._keys()
@@ -68,7 +68,7 @@ class Labels:
 
 
 def read_groups(groups: Any, n: int) -> tuple[np.ndarray, Labels]:
-    """Each row's place among the sorted labels, or -1 if it has none; and those. A dataframe's columns combine."""
+    """Return each row's place among the sorted labels, or -1; and those labels. A dataframe's columns combine."""
     if is_traced(groups):
         raise ValueError("the groups' sizes decide the shapes of the fits, so groups cannot be traced")
     given = {"group" if not isinstance(name := getattr(groups, "name", None), str) or not name else name: groups}
@@ -86,7 +86,7 @@ def read_groups(groups: Any, n: int) -> tuple[np.ndarray, Labels]:
 
 
 def read_codes(name: str, labels: Any, counted: Array) -> tuple[Array, int]:
-    """Labels as numbers in their sorted order; and a bound on those. Only a row that is not `counted` may lack one."""
+    """Number the labels in sorted order, and give a bound on the numbers. Only an uncounted row may lack one."""
     n = len(counted)
     if is_traced(labels):
         return jnp.unique(_one_each(name, labels, n), size=n, return_inverse=True)[1].astype(np.int32), n
@@ -101,14 +101,14 @@ def check_labelled(name: str, codes: np.ndarray, counted: Array) -> None:
 
 
 def declared_levels(dtype: Any) -> tuple[Any, ...]:
-    """The levels of a pandas categorical or a polars enum, in their order. Any other dtype declares none."""
+    """Return the levels of a pandas categorical or a polars enum, in their order. Any other dtype declares none."""
     pandas, polars = nw.dependencies.get_pandas(), nw.dependencies.get_polars()
     declares = (pandas and isinstance(dtype, pandas.CategoricalDtype)) or (polars and isinstance(dtype, polars.Enum))
     return tuple(dtype.categories.to_list()) if declares else ()
 
 
 def _factorise(name: str, labels: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's place among the distinct labels, or -1 if it has none; and those, in order."""
+    """Return each row's place among the distinct labels, or -1 if it has none; and those, in order."""
     if isinstance(labels, np.ma.MaskedArray):
         present, codes = ~_one_each(name, np.ma.getmaskarray(labels), n), np.full(n, -1, np.int32)
         codes[present], distinct = _factorise(name, labels.compressed(), int(present.sum()))
@@ -162,7 +162,7 @@ def _retyped(column: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 
 def _comparable(column: np.ndarray) -> list[Any]:
-    """As Python's objects, so that a label is found whatever array it comes in. Dates have the most forms."""
+    """Convert labels to Python's objects, so that each is found whatever array it comes in."""
     first = column[0] if len(column) else None
     if isinstance(first, np.datetime64 | datetime.date) and not getattr(first, "tzinfo", None):
         return column.astype("datetime64[us]").tolist()

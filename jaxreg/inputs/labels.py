@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced, namespace
-from jaxreg.inputs.convert import is_frame, to_array
+from jaxreg.inputs.convert import is_frame, to_array, unmasked
 from jaxreg.inputs.frames import is_present
 from jaxreg.inputs.keys import declared_levels
 from jaxreg.models.families.base import Family
@@ -25,8 +25,7 @@ def is_classifier(family: Family) -> bool:
 
 def to_labels(y: Any) -> Array:
     """Return numbers if y holds numbers, and otherwise an array of its objects. A masked label is missing."""
-    if isinstance(y, np.ma.MaskedArray) and y.dtype.kind not in "biuf":
-        y = np.where(np.ma.getmaskarray(y), np.array(None), y.data.astype(object))
+    y = unmasked(y)
     with contextlib.suppress(ValueError):
         return to_array("y", y)
     return np.asarray(y, object)
@@ -65,7 +64,7 @@ def find_classes(family: Family, y: Array, weights: Array | None, given: Any = N
 
 
 def encode(y: Array, classes: Classes) -> Array:
-    """Each label's place among the classes, and NaN for one that is missing or unknown."""
+    """Return each label's place among the classes, and NaN for one that is missing or unknown."""
     if y.dtype == object:
         places = {label: float(place) for place, label in enumerate(classes)}
         return np.reshape([places.get(label, np.nan) for label in y.ravel()], y.shape)
@@ -80,7 +79,7 @@ def encode(y: Array, classes: Classes) -> Array:
 
 
 def decode(places: Array, classes: Classes, known: Array) -> Array:
-    """The labels at these places; NaN, or None for text, where they are not `known`."""
+    """Return the labels at these places; NaN, or None for text, where they are not `known`."""
     labels, xp = as_array(classes), namespace(places)
     if labels.dtype.kind not in "biuf":
         if is_traced(places):
@@ -94,7 +93,7 @@ def decode(places: Array, classes: Classes, known: Array) -> Array:
 
 
 def as_array(classes: Classes) -> np.ndarray:
-    """A categorical may mix numbers with text, or hold tuples, and those must stay as they are."""
+    """Make an array of labels. A categorical may mix numbers with text, or hold tuples, which stay as they are."""
     alike = any(all(isinstance(label, kind) for label in classes) for kind in (Real, str))
     return np.array(classes) if alike else np.fromiter(classes, object)
 
@@ -109,7 +108,7 @@ def describe(family: Family, classes: Classes | None) -> str:
 
 
 def _declared_orders(given: Any) -> list[Classes]:
-    """The distinct orders of levels that a response declares, or those in a dataframe or a list of responses."""
+    """Return the distinct orders of levels that a response declares, or those in a dataframe or a list of responses."""
     if isinstance(given, np.ndarray | jax.Array):
         return []
     members = given if isinstance(given, list | tuple) and given and hasattr(given[0], "dtype") else [given]

@@ -15,7 +15,7 @@ ROUNDING = 1e-12
 
 
 def find_levels(labels: Sequence[Any], levels: Sequence[Any]) -> np.ndarray:
-    """Each label's place among the levels, or -1.
+    """Return each label's place among the levels, or -1.
 
     A label may have changed its type in a file, as "01" becomes 1 and a date becomes text. It then takes the one level
     that it could have been.
@@ -49,7 +49,7 @@ def find_levels(labels: Sequence[Any], levels: Sequence[Any]) -> np.ndarray:
 
 
 def _meaning(label: Any, *, dates: bool) -> Any:
-    """What a label would be after it was written to a file and read back."""
+    """Return what a label would be after it was written to a file and read back."""
     if isinstance(label, bool) or str(label).lower() in ("true", "false"):
         return str(label).lower()
     if isinstance(label, int | float):
@@ -61,6 +61,6 @@ def _meaning(label: Any, *, dates: bool) -> Any:
 
 
 def as_number(text: str) -> Any:
-    """The number that a text spells, with a boolean as 0 or 1; or else the text itself."""
+    """Return the number that a text spells, with a boolean as 0 or 1; or else the text itself."""
     meaning = _meaning(text, dates=False)
     return {"false": 0, "true": 1}.get(meaning, meaning)

@@ -26,14 +26,14 @@ class Mode(NamedTuple):
 
     @classmethod
     def of(cls, data: Sequence[Array | None], others: object = None) -> "Mode":
-        """The route for `data`, X first. Of the `others`, such as a model or a key, only tracers matter."""
+        """Choose the mode for `data`, X first. Of the `others`, such as a model or a key, only tracers matter."""
         traced = is_traced((data, others))
-        in_jax = [array for array in data if is_jax(array)]
-        if not traced and not in_jax:
+        given = [array for array in data if is_jax(array)]
+        if not traced and not given:
             return cls(
                 on_host=True, traced=False, dtype=np.dtype(np.float64 if backend.current().has_float64 else np.float32)
             )
-        dtypes = [jax.dtypes.canonicalize_dtype(array.dtype) for array in (data[0], *in_jax) if array is not None]
+        dtypes = [jax.dtypes.canonicalize_dtype(array.dtype) for array in (data[0], *given) if array is not None]
         widths = [dtype.itemsize for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
         double = max(widths, default=jax.dtypes.canonicalize_dtype(float).itemsize) == 8
         return cls(on_host=False, traced=traced, dtype=np.dtype(np.float64 if double else np.float32))
@@ -94,7 +94,7 @@ def entry_point(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def in_numpy_on_a_cpu(verb: Callable[P, T]) -> Callable[P, T]:
-    """For a verb of many small steps, each of which JAX would compile. NumPy can read a CPU's arrays where they lie."""
+    """Run a verb of many small steps, each of which JAX would compile, on NumPy's views of a CPU's arrays."""
     signature = inspect.signature(verb)
 
     @entry_point
@@ -108,13 +108,15 @@ def in_numpy_on_a_cpu(verb: Callable[P, T]) -> Callable[P, T]:
             return verb(*arguments, **options)
         dtype = Mode.of([given["X"] if hasattr(given["X"], "dtype") else None, *data.values()]).dtype
         on_host: Callable[..., T] = verb
-        result = on_host(**given | {name: np.asarray(array) for name, array in data.items()})
-        return beside(
-            data,
-            jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype if np.asarray(leaf).dtype.kind == "f" else None), result),
-        )
+        return in_jax(on_host(**given | {name: np.asarray(array) for name, array in data.items()}), dtype, data)
 
     return call
+
+
+def in_jax(result: T, dtype: Any, data: object) -> T:
+    """Convert NumPy's result to JAX arrays, with floats of this dtype, on the device of the caller's `data`."""
+    floats = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype if np.asarray(leaf).dtype.kind == "f" else None), result)
+    return beside(data, floats)
 
 
 def _is_concrete(value: object) -> bool:

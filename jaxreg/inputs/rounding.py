@@ -6,14 +6,14 @@ combination that it was rounded from, and every solver and test then finds it co
 
 import numpy as np
 
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, Bool, Float
 
 ROUNDING = 4 * float(np.finfo(np.float32).eps)  # what a few float32 operations leave, relative to their terms
 SUSPECT = 1e-9  # A column is looked at in full if, on a sample, others explain all but this share of its mean square.
 
 
-def is_rounded(X: Array) -> Array:
-    """Which columns of X (..., n, p) hold float32 values, whatever their dtype. Small integers are exact."""
+def is_rounded(X: Float[Array, "... n p"]) -> Bool[Array, "... p"]:
+    """Mark the columns that hold float32 values, whatever their dtype. Small integers are exact."""
     spare_bits = np.bitwise_or.reduce(np.asarray(X, float).view(np.int64), -2) & (2**29 - 1)
     if spare_bits.all():
         return spare_bits == 0
@@ -21,13 +21,13 @@ def is_rounded(X: Array) -> Array:
 
 
 def null_tolerance(X: Array, dtype: np.dtype) -> float:
-    """How far from orthogonal to a null vector a row of X may be, relative to its terms, and be estimable."""
+    """Return how far from orthogonal to a null vector an estimable row of X may be, relative to its terms."""
     rounded = isinstance(X, np.ndarray) and X.dtype.kind == "f" and is_rounded(X).any()
     return max(float(np.finfo(dtype).eps) ** 0.5, 4 * ROUNDING * bool(rounded))
 
 
-def without_rounding(X: Array, weights: Array, intercept: bool) -> Array:
-    """X (B, n, p), or a copy in which such columns are exact on the rows that have `weights` (B, n)."""
+def without_rounding(X: Float[Array, "#B n p"], weights: Float[Array, "#B n"], intercept: bool) -> Array:
+    """Return X, or a copy in which such columns are exact on the rows that have weight."""
     _, n, p = X.shape
     some = slice(None, None, max(n // (2 * p + 16), 1))
     if X.dtype.kind != "f" or n <= p + intercept or not (rounded := is_rounded(X[0, some])).any():
@@ -47,8 +47,8 @@ def without_rounding(X: Array, weights: Array, intercept: bool) -> Array:
     return X
 
 
-def _combinations(X: np.ndarray, intercept: bool) -> dict[int, np.ndarray]:
-    """For each column of X (n, p) that is a rounded combination of others, that combination."""
+def _combinations(X: Float[np.ndarray, "n p"], intercept: bool) -> dict[int, np.ndarray]:
+    """Map each column that is a rounded combination of others to that combination."""
     from scipy import linalg  # slow to import, and seldom needed
 
     if len(X) <= X.shape[1] + intercept:
@@ -70,8 +70,8 @@ def _combinations(X: np.ndarray, intercept: bool) -> dict[int, np.ndarray]:
     return found
 
 
-def _combination(terms: np.ndarray, column: np.ndarray) -> np.ndarray | None:
-    """None unless the `terms` (n, m) give the column to within each row's own rounding."""
+def _combination(terms: Float[np.ndarray, "n m"], column: Float[np.ndarray, " n"]) -> np.ndarray | None:
+    """Combine the `terms` to give the column within each row's own rounding, or return None."""
     size = np.abs(column)
     if not size.any():
         return None
@@ -88,7 +88,7 @@ def _combination(terms: np.ndarray, column: np.ndarray) -> np.ndarray | None:
 
 
 def _unit_columns(X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """With the lengths that they had, or 1 for a column of zeros."""
+    """Scale the columns to length 1, and also return the lengths that they had, or 1 for zeros."""
     reach = np.abs(X).max(-2, keepdims=True, initial=np.finfo(float).tiny)
     lengths = np.linalg.norm(X / reach, axis=-2, keepdims=True) * reach
     lengths[lengths == 0] = 1

@@ -31,17 +31,17 @@ class Schema:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Of all coefficients, the intercept first."""
+        """Return the names of all coefficients, the intercept first."""
         return ("intercept",) * self.intercept + self.feature_names
 
     def places_of(self, term: str) -> list[int]:
-        """Among `names`, the columns of a formula's term or the column that has this name."""
+        """Return the places among `names` of a formula's term, or of the column that has this name."""
         if term in self.names:
             return [place for place, name in enumerate(self.names) if name == term]
         return [] if self.terms is None else [self.intercept + place for place in self.terms.places_of(term)]
 
     def responses_of(self, members: Any) -> tuple[tuple[str, Any], ...]:
-        """The `sources` of some members, if the batch has one for each of a formula's responses."""
+        """Return the `sources` of some members, if the batch has one for each of a formula's responses."""
         response: Any = dict(self.sources).get("y")
         several = self.members is not None and len(getattr(response, "parts", ())) > 1 and not response.is_trials
         if not several or is_traced(members):
@@ -49,7 +49,7 @@ class Schema:
         return tuple((dict(self.sources) | {"y": response[members]}).items())
 
     def read(self, X: Any, counted: np.ndarray | None = None) -> Array:
-        """New rows as an array (..., m, columns). A dataframe's columns are matched by name.
+        """Read new rows as an array (..., m, columns). A dataframe's columns are matched by name.
 
         A formula reads only the rows that are `counted`, so that the others may hold anything.
         """
@@ -71,7 +71,7 @@ class Schema:
 
 
 def log_exposure(exposure: Array, link: str) -> Array:
-    """The offset that `exposure` stands for: -inf at 0, with a finite gradient, and NaN below."""
+    """Return the offset that `exposure` stands for: -inf at 0, with a finite gradient, and NaN below."""
     if link != "log":
         raise ValueError(f"exposure needs a log link, but the link is {link!r}; use offset")
     xp = namespace(exposure)

@@ -12,7 +12,7 @@ FORGOTTEN_WEIGHTS = "this model was fitted with weights, so a prediction band ne
 
 
 def is_weighted(weights: Array) -> bool:
-    """Whether they are known to do more than leave out rows."""
+    """Tell whether the weights are known to do more than leave out rows."""
     return not is_traced(weights) and bool(((weights != 0) & (weights != 1)).any())
 
 

@@ -38,7 +38,7 @@ def place_of(wanted: int | str, names: Sequence[str]) -> int:
 
 
 def along(X: Any, schema: Schema | None, column: int | str | None) -> tuple[np.ndarray, np.ndarray, str]:
-    """One column's sorted values, the order of rows that sorts them, and its name. None is the first that varies."""
+    """Return one column's sorted values, their order and its name. None chooses the first column that varies."""
     columns = schema and schema.columns
     if schema is not None and schema.terms is not None and is_frame(X):  # the data's own, not the formula's
         numeric = nw.from_native(select_columns(X, schema.terms.variables)).select(nw.selectors.numeric())
@@ -53,7 +53,7 @@ def along(X: Any, schema: Schema | None, column: int | str | None) -> tuple[np.n
 
 
 def in_view(ax: Axes, values: Any) -> np.ndarray:
-    """With infinite values at the edge of the vertical axis, which is first set to hold the others."""
+    """Move infinite values to the edge of the vertical axis, which is first set to hold the others."""
     values = np.asarray(values, float)
     if np.isinf(values).any():
         ax.update_datalim([(np.mean(ax.get_xlim()), value) for value in values[np.isfinite(values)]])

@@ -21,7 +21,7 @@ def refits(
     ax: Axes | None = None,
     **rows: Any,
 ) -> Axes:
-    """The cloud of refitted curves: about the truth at a study's test rows, or about a bootstrap's fit at `X`.
+    """Draw the refitted curves: about the truth at a study's test rows, or about a bootstrap's fit at `X`.
 
     `rows` are an offset or an exposure for X.
     """
@@ -53,7 +53,7 @@ def band(
     ax: Axes | None = None,
     **options: Any,
 ) -> Axes:
-    """The fitted curve at `X`, inside `boot.band(X, level, **options)`; or the same for a result of `infer`.
+    """Plot the fitted curve at `X`, inside `boot.band(X, level, **options)`; or the same for a result of `infer`.
 
     For a curve, hold X's other columns constant; if they vary too, each row gets a point and an interval. An infinite
     end reaches the edge.
@@ -77,7 +77,7 @@ def band(
 
 
 def quantile_fan(fits: Fit, X: Any, *, column: int | str | None = None, ax: Axes | None = None, **rows: Any) -> Axes:
-    """The curves at `X` of a batch of quantile fits, shaded more deeply towards the middle."""
+    """Plot the curves at `X` of a batch of quantile fits, shaded more deeply towards the middle."""
     taus = np.asarray(getattr(fits.family, "tau", 0))
     if taus.ndim != 1:
         raise ValueError("quantile_fan needs a batch of quantiles, such as fit_many(Model(Quantile([0.1, 0.9])), X, y)")
@@ -95,7 +95,7 @@ def quantile_fan(fits: Fit, X: Any, *, column: int | str | None = None, ax: Axes
 
 
 def _is_jagged(x: np.ndarray, values: np.ndarray) -> bool:
-    """Whether the values at these sorted places are no function of them, or turn too often to be a curve."""
+    """Tell whether the values at these sorted places are no function of them, or turn too often to be a curve."""
     rises = np.diff(values)
     rises[abs(rises) <= 1e-5 * np.nanmax(abs(values), initial=0)] = 0
     return bool((abs(rises[np.diff(x) == 0]) > 0).any() or (rises[1:] * rises[:-1] < 0).sum() > max(len(x) / 3, 4))

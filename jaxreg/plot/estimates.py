@@ -10,7 +10,7 @@ from jaxreg.statistics.inference import Inference
 
 
 def distribution(result: Bootstrap | Summary, term: int | str = -1, *, ax: Axes | None = None) -> Axes:
-    """A histogram of one term's replicates, with its estimate and interval. Pass `boot.summary(...)` for others."""
+    """Draw a histogram of one term's replicates, with its interval. Pass `boot.summary(...)` for other statistics."""
     summary = result.summary() if isinstance(result, Bootstrap) else result
     place = place_of(term, summary.names)
     values = np.reshape(summary.replicates, (len(summary.replicates), -1))[:, place]
@@ -27,7 +27,7 @@ def distribution(result: Bootstrap | Summary, term: int | str = -1, *, ax: Axes 
 
 
 def intervals(result: Inference | Bootstrap | Summary, *, ax: Axes | None = None) -> Axes:
-    """Each estimate on its interval; a fit's intercept is left out. An arrow marks an infinite end."""
+    """Plot each estimate on its interval; a fit's intercept is left out. An arrow marks an infinite end."""
     if isinstance(result, Inference):
         if result.fit.status.ndim:
             raise ValueError("intervals draws one fit; take a member of the batch first, as in tables[0]")

@@ -13,7 +13,7 @@ MAX_VECTOR_POINTS = 5000
 
 
 def residuals(report: Diagnostics, *, ax: Axes | None = None) -> Axes:
-    """Deviance residuals against the fitted means. A trend is a sign of curvature."""
+    """Plot deviance residuals against the fitted means. A trend is a sign of curvature."""
     values = np.asarray(report.residuals.deviance)
     ax = _scatter(prepared(ax, "Fitted mean", "Residual"), report.fitted, values, abs(values), trend=True)
     ax.axhline(0, color="0.6", linewidth=1, linestyle=":")
@@ -21,7 +21,7 @@ def residuals(report: Diagnostics, *, ax: Axes | None = None) -> Axes:
 
 
 def qq(report: Diagnostics, *, ax: Axes | None = None) -> Axes:
-    """Standardised residuals against the normal quantiles that they should lie near."""
+    """Plot standardised residuals against the normal quantiles that they should lie near."""
     values = np.asarray(report.residuals.standardized)
     expected = ndtri((values.argsort().argsort() + 0.5) / np.isfinite(values).sum())
     ax = _scatter(prepared(ax, "Normal quantile", "Standardised residual"), expected, values, abs(values))
@@ -30,14 +30,14 @@ def qq(report: Diagnostics, *, ax: Axes | None = None) -> Axes:
 
 
 def scale_location(report: Diagnostics, *, ax: Axes | None = None) -> Axes:
-    """The size of the residuals against the fitted means. A trend is a sign that the variance is not the family's."""
+    """Plot the size of the residuals against the fitted means. A trend says that the variance is not the family's."""
     values = np.sqrt(np.abs(report.residuals.standardized))
     ax = prepared(ax, "Fitted mean", "Root of the standardised residual's size")
     return _scatter(ax, report.fitted, values, values, trend=True)
 
 
 def leverage(report: Diagnostics, *, ax: Axes | None = None) -> Axes:
-    """Standardised Pearson residuals against leverage, with the curves on which Cook's distance is 0.5."""
+    """Plot standardised Pearson residuals against leverage, with the curves on which Cook's distance is 0.5."""
     hat, cooks = np.asarray(report.leverage), np.asarray(report.cooks_distance)
     rank = np.nansum(hat)
     with np.errstate(divide="ignore", invalid="ignore"):

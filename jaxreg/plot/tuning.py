@@ -19,7 +19,7 @@ MAX_NAMED = 10
 
 
 def bias_variance(result: Sweep | BiasVariance, *, column: int | str | None = None, ax: Axes | None = None) -> Axes:
-    """The parts of the error, each within two Monte Carlo errors: over a sweep, or along a column of the test rows."""
+    """Plot the parts of the error, each within two Monte Carlo errors, over a sweep or a column of the test rows."""
     if isinstance(result, Sweep):
         order = np.argsort(result.values)
         loss = result[0].loss
@@ -46,7 +46,7 @@ def bias_variance(result: Sweep | BiasVariance, *, column: int | str | None = No
 
 
 def path(result: Path, *, ax: Axes | None = None) -> Axes:
-    """Each coefficient against alpha, in the data's units. The first to enter are named, or else the largest."""
+    """Plot each coefficient against alpha, in the data's units. The first to enter are named, or else the largest."""
     fits, alphas = result.fits, np.asarray(result.alphas)
     slopes = np.arange(len(fits.all_names)) % len(fits.names) >= fits.schema.intercept
     coef = np.reshape(fits.coef, (len(alphas), -1))
@@ -71,7 +71,7 @@ def path(result: Path, *, ax: Axes | None = None) -> Axes:
 
 
 def cross_validation(result: CrossValidation, *, response: int = 0, ax: Axes | None = None) -> Axes:
-    """The scores, within a standard error, against alpha or else the degree; a curve for each other setting."""
+    """Plot the scores, within a standard error, against alpha or else degree, with a curve for each other setting."""
     own = response if result.fit.status.ndim else ()
     columns = {name: values[own] for name, values in result.candidates().items() if name != "response"}
     if not columns:

@@ -40,7 +40,7 @@ class Parts(NamedTuple):
 
 
 def tiles_of(fits: Fit, n_cells: int, evaluate: Callable[[Fit, Array], Tile]) -> Tiles:
-    """`evaluate(some fits, their indices)`, where each fit predicts `n_cells` values. A lone tile is kept."""
+    """Call `evaluate(some fits, their indices)` in tiles, where a fit predicts `n_cells` values. Keep a lone tile."""
     size = len(fits)
     width = -(-size // -(-size * n_cells // MAX_CELLS))
     if width == size:
@@ -57,12 +57,12 @@ def tiles_of(fits: Fit, n_cells: int, evaluate: Callable[[Fit, Array], Tile]) ->
 
 
 def mean_prediction(tiles: Tiles, family: GLM | None = None) -> tuple[Array, Array, Array]:
-    """The mean, the centre, and how many predictions made them. NaN if none did."""
+    """Return the mean, the centre, and how many predictions made them. NaN if none did."""
     return _means(family, _add(_in_blocks(tile, family, sums=_first_sums) for tile in tiles()))
 
 
 def decompose(tiles: Tiles, target: Array, family: GLM | None = None) -> tuple[Parts, Parts, Array]:
-    """For each row, and averaged over the rows; and the mean prediction. Without a family, for squared error."""
+    """Return the parts by row, their averages, and the mean prediction. Without a family, use squared error."""
     mean, centre, count = mean_prediction(tiles, family)
     sums = _add(_in_blocks(tile, family, target, centre, sums=_second_sums) for tile in tiles())
     count = count if sums[0].ndim == count.ndim + 1 else count[..., 0]
@@ -79,7 +79,7 @@ def _add(terms: Iterator[tuple[Array, ...]]) -> tuple[Array, ...]:
 
 @elementwise(passes=30)
 def _in_blocks(tile: Tile, *others: Any, sums: Callable[..., tuple[Array, ...]]) -> tuple[Array, ...]:
-    """Of as many refits as stay in the cache."""
+    """Add up the sums of as many refits at a time as stay in the cache."""
 
     def term(block: Block) -> tuple[Array, ...]:
         return sums(Tile(block.of(tile.predictions, 0), block.once(block.of(tile.used, 0))), *others)
@@ -116,7 +116,7 @@ def _means(family: GLM | None, sums: tuple[Array, ...]) -> tuple[Array, Array, A
 
 
 def _second_sums(tile: Tile, family: GLM | None, target: Array, centre: Array) -> tuple[Array, ...]:
-    """Of each refit's share in the bias, the variance and the error, and of its square; by row, and averaged."""
+    """Sum each refit's share in the bias, the variance and the error, and its square; by row, and averaged."""
     eta, used = _harmless(family, tile)
     centre = xp.where(xp.isnan(centre), target, centre)
     error, variance = (_distance(family, xp.broadcast_to(each, eta.shape), eta) for each in (target, centre))
@@ -128,7 +128,7 @@ def _second_sums(tile: Tile, family: GLM | None, target: Array, centre: Array) -
 
 
 def _column_sums(values: Array) -> Array:
-    """As a product, which XLA runs far faster than a reduction over the leading axis."""
+    """Sum by a product, which XLA runs far faster than a reduction over the leading axis."""
     return total(values.reshape(len(values), -1), 0).reshape(values.shape[1:])
 
 

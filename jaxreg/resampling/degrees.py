@@ -38,7 +38,7 @@ class Padding(NamedTuple):
         return [cls(problem, likes[problem.n_columns]) for problem in problems]
 
     def problem(self, *, own_design: bool = False) -> Problem:
-        """With its features as plain columns. If designs are drawn, they must go through `expand`."""
+        """Return the problem with its features as plain columns. Drawn designs must go through `expand`."""
         own = self.own
         if own.features is None:
             return own

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, Float, is_traced, masked, namespace, replaced, rows_at
+from jaxreg.arrays import Array, Bool, Float, is_traced, masked, namespace, replaced, rows_at
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.data import effective_rows, read_new
 from jaxreg.inputs.mode import Mode
@@ -20,7 +20,7 @@ MAX_CANCELLATION = 1e5
 
 
 class NewRows(NamedTuple):
-    """Read already, with classes numbered, and with zeros for the X and offset of a row of weight 0."""
+    """These rows are read already: classes are numbered, and a row of weight 0 has zeros for its X and offset."""
 
     X: Float[Array, "m p"]
     y: Float[Array, "*B m"]  # None if the rows are only predicted
@@ -53,16 +53,11 @@ class NewRows(NamedTuple):
         return cls(X, y, weights, offset if is_traced(offset) or offset.any() else None)
 
     def take(self, rows: Any) -> "NewRows":
-        y, offset = self.y, self.offset
-        return NewRows(
-            rows_at(self.X, rows),
-            y if y is None else y[..., rows],
-            self.weights[rows],
-            offset if offset is None else offset[rows],
-        )
+        y = self.y if self.y is None else self.y[..., rows]
+        return NewRows(rows_at(self.X, rows), y, self.weights[rows], None if self.offset is None else self.offset[rows])
 
     def blocks(self, size: int) -> Iterator["NewRows"]:
-        """Few enough at a time for `size` refits' predictions to be held."""
+        """Split the rows into blocks small enough for `size` refits' predictions to be held."""
         step = max(4 * MAX_CELLS // size, 1)
         return (self.take(slice(begin, begin + step)) for begin in range(0, max(len(self.X), 1), step))
 
@@ -78,14 +73,14 @@ class NewRows(NamedTuple):
             return np.square(residuals, out=residuals) @ self.weights / (2 * self.weights.sum())
         return _plain(fit).score(self.X, self.y, weights=self.weights, offset=self.offset)
 
-    def determined(self, fits: Fit) -> Array:
-        """Whether each fit's data determine each prediction, or would have if it had not failed: (B, m) or (B, 1)."""
+    def determined(self, fits: Fit) -> Bool[Array, " B #m"]:
+        """Tell whether each fit's data determine each prediction, or would have if it had not failed."""
         if not is_traced(fits) and not fits.null_vector.any():
             return namespace(fits.status).ones((*fits.status.shape, 1), bool)
         return replaced(_plain(fits), status=0 * fits.status).estimable(self.X)
 
     def _by_moments(self, fits: Fit) -> np.ndarray | None:
-        """Squared errors from one Gram matrix, about the last fit; if that is the quicker, and keeps their digits."""
+        """Find squared errors from one Gram matrix about the last fit, if that is quicker and keeps their digits."""
         n, p = self.X.shape[-2:]
         plain = fits.schema.features is None and fits.status.ndim == 1 and self.X.ndim == 2 and self.y.size == n
         if not (plain and 2 * p <= len(fits) <= n // 4):  # else to predict is as quick
@@ -104,9 +99,8 @@ class NewRows(NamedTuple):
         matrix = sum_over_rows(gram, n, p) / (2 * self.weights.sum())
         ways = np.column_stack([levels - levels[-1], np.ones(len(levels)), fits.coef - last])
         scores = np.vecdot(ways @ matrix, ways)
-        return (
-            scores if (np.square(abs(ways) @ np.sqrt(matrix.diagonal())) <= MAX_CANCELLATION * scores).all() else None
-        )
+        sizes = np.square(abs(ways) @ np.sqrt(matrix.diagonal()))
+        return scores if (sizes <= MAX_CANCELLATION * scores).all() else None
 
 
 def _plain(fit: Fit) -> Fit:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxreg import metrics
-from jaxreg.arrays import Array, is_traced, namespace
+from jaxreg.arrays import Array, Float, is_traced, namespace
 from jaxreg.models.families.multinomial import indicators
 from jaxreg.resampling.rows import NewRows
 
@@ -26,8 +26,10 @@ def read_metric(scoring: Metric) -> Callable[..., Any]:
     return scoring
 
 
-def apply_metric(scoring: Metric, y: Array, predictions: Array, weights: Array) -> Array:
-    """To `predictions` (B, m, ...) of y (m,) or (B, m). A member that has a NaN among them gets NaN."""
+def apply_metric(
+    scoring: Metric, y: Float[Array, "... m"], predictions: Float[Array, "B m ..."], weights: Array
+) -> Float[Array, " B"]:
+    """Score each member's predictions. One that has a NaN among them gets NaN."""
     metric, xp = read_metric(scoring), namespace(predictions)
     y = xp.broadcast_to(y, predictions.shape[:2])
     if not is_traced(weights) and not weights.all():
@@ -53,7 +55,7 @@ def apply_metric(scoring: Metric, y: Array, predictions: Array, weights: Array) 
 
 
 def finds_higher_better(scoring: Metric, rows: NewRows, n_classes: int) -> Array | bool:
-    """Whether nearly perfect predictions score higher than the same in the opposite order, for a few responses."""
+    """Tell whether nearly perfect predictions score higher than the same in the opposite order."""
     xp, weights, votes = namespace(rows.weights), rows.weights, 0
     for y in xp.where(weights[None] > 0, xp.atleast_2d(rows.y)[:8], 0):
         perfect = y if n_classes == 1 else xp.asarray(indicators(y, n_classes).T, y.dtype)

@@ -17,7 +17,7 @@ MAX_COUNT = 2**31 - 1
 
 
 def key_words(key: Any) -> Array:
-    """The two 32-bit words of a seed or a JAX key. A seed gives the same words as `jax.random.key(seed)`."""
+    """Return the two 32-bit words of a seed or a JAX key. A seed gives the same words as `jax.random.key(seed)`."""
     if isinstance(key, Integral) and not isinstance(key, bool):
         if not 0 <= int(key) < 2**32:
             raise ValueError(f"key must be in [0, 2**32), got {key}")
@@ -55,7 +55,7 @@ def words_of(words: Int[Array, " 2"], members: Int[Array, " T"]) -> Int[np.ndarr
 
 
 def threefry(words: Array, first: Array, second: Array) -> tuple[Array, Array]:
-    """Threefry-2x32 (Salmon et al., 2011). JAX's own is not unrolled on a CPU, and is slower."""
+    """Hash by Threefry-2x32 (Salmon et al., 2011). JAX's own is not unrolled on a CPU, and is slower."""
     one, other = (words[place].reshape((1,) * first.ndim) for place in (0, 1))
     keys = (one, other, one ^ other ^ np.uint32(0x1BD11BDA))
     first, second = first + keys[0], second + keys[1]
@@ -69,7 +69,7 @@ def threefry(words: Array, first: Array, second: Array) -> tuple[Array, Array]:
 
 
 def multiply_high(bits: Array, bound: Array) -> Array:
-    """`bits * bound >> 32`, which maps random bits to an integer below `bound`."""
+    """Return `bits * bound >> 32`, which maps random bits to an integer below `bound`."""
     if xp.eager:
         return (bits * np.asarray(bound, np.uint64) >> 32).astype(np.uint32)
     low = bits & 0xFFFF

@@ -86,7 +86,7 @@ class Regressor(RegressorMixin, Estimator):
         return self._linear(X)
 
     def _build(self, total: float) -> Model:
-        """The model, for weights that sum to `total`."""
+        """Return the model, for weights that sum to `total`."""
         raise NotImplementedError
 
     def _fit(self, model: Model, X: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Fit:

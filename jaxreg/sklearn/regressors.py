@@ -96,7 +96,7 @@ class _Generalised(Regressor):
         return np.asarray(self._family().mean(eta))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of the deviance that is explained."""
+        """Return the share of the deviance that is explained."""
         return float(metrics.deviance_explained(np.asarray(y), self.predict(X), self._family(), weights=sample_weight))
 
     def __sklearn_tags__(self) -> Any:
@@ -127,7 +127,7 @@ class GammaRegressor(_Generalised):
 
 @parameters
 class TweedieRegressor(_Generalised):
-    """The same for a variance of `mean**power`, where the power is 0 or at least 1."""
+    """Minimises half the mean Tweedie deviance plus `alpha / 2 * |coef|**2`, for a `power` of 0 or at least 1."""
 
     _: KW_ONLY
     power: float = 0.0

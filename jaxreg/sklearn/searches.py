@@ -55,7 +55,7 @@ class RidgeCV(Regressor):
         return self
 
     def _leave_one_out(self, X: np.ndarray, y: np.ndarray, weights: np.ndarray, alphas: np.ndarray) -> np.ndarray:
-        """The scores (alphas,), or (targets, alphas). The penalty on the sum of squares stays as a row is left out."""
+        """Return the scores (alphas,) or (targets, alphas). The penalty on the sum of squares stays as a row leaves."""
         model = self._model(Gaussian(), penalties.L2(1.0))
         targets = y.reshape(len(y), -1)
         kept = weights > 0
@@ -84,7 +84,7 @@ class RidgeCV(Regressor):
 
 
 class _Given(RegressorMixin, BaseEstimator):
-    """Hands a scorer predictions that are already made."""
+    """It hands a scorer predictions that are already made."""
 
     def predict(self, predictions: np.ndarray) -> np.ndarray:
         return predictions

@@ -37,11 +37,11 @@ class Column:
 
     @property
     def required(self) -> tuple[str, ...]:
-        """The variables whose gap in a row is the expression's gap in that row."""
+        """Return the variables whose gap in a row is the expression's gap in that row."""
         return self.variables
 
     def evaluate(self, table: Table, rows: np.ndarray) -> Values:
-        """`rows` are ascending places in the table."""
+        """Return the values at these ascending rows of the table."""
         return table[self.name] if len(rows) == table.n_rows else table[self.name].take(rows)
 
 
@@ -66,7 +66,7 @@ class Lag:
 
 @dataclasses.dataclass(frozen=True)
 class Category:
-    """`C(source, ...)` with constant options. Running it as `Code` would find each row's label a second time."""
+    """This is `C(source, ...)` with constant options. As `Code`, it would find each row's label a second time."""
 
     source: "Expression"
     metadata: Categories
@@ -109,7 +109,7 @@ class Code:
 
     @property
     def has_learned(self) -> bool:
-        """Whether other rows in the fit could have made it another function."""
+        """Tell whether other rows in the fit could have made it another function."""
         summarised = any(name.startswith(SUMMARY) for name in self.constants)
         return self.state is not None or summarised or any(source.has_learned for source in self.inputs.values())
 
@@ -196,7 +196,7 @@ Expression = Column | Lag | Category | Code
 
 
 def describe(expression: Expression) -> str:
-    """For an error, such as `X column 'age'`."""
+    """Name an expression for an error message, as in `X column 'age'`."""
     if isinstance(expression, Column):
         return f"X column {expression.name!r}"
     if isinstance(expression, Category):
@@ -213,13 +213,13 @@ def run(source: str, names: Mapping[str, Any]) -> Any:
 
 
 def lagged_rows(table: Table, rows: np.ndarray, periods: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows this many periods before these, and which of these have one."""
+    """Return the rows this many periods before these, and which of these have one."""
     inside = (rows >= periods) & (rows < table.n_rows + periods)
     return rows[inside] - periods, inside
 
 
 def complete(inputs: Mapping[str, Values], gappy: frozenset[str], n: int) -> np.ndarray:
-    """Which rows have every input that the code cannot do without."""
+    """Tell which rows have every input that the code cannot do without."""
     return all_present([values for name, values in inputs.items() if name not in gappy], n)
 
 

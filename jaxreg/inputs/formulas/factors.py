@@ -41,7 +41,7 @@ class Factor:
 
     @classmethod
     def of(cls, label: str, expression: Expression, values: Values) -> "Factor":
-        """From its values in the rows that count."""
+        """Make a factor from its values in the rows that count."""
         metadata = values.metadata
         if metadata.encoder is not None:
             raise ValueError(f"the term {label} has an encoder of its own; return plain values, and put C() round it")
@@ -79,7 +79,7 @@ class Factor:
         return Coding(own.format, tuple(own.column_names), np.ascontiguousarray(coded.__wrapped__, float))
 
     def read(self, values: Values, rows: np.ndarray) -> np.ndarray:
-        """For rows without gaps: their places among the levels, or their numbers (rows, fields)."""
+        """Return the places among the levels, or the numbers (rows, fields), of rows that have no gaps."""
         if self.levels is not None:
             return level_codes(self.expression, values, self.levels, rows)
         if values.kind not in (*NUMBERS, "matrix", "dict") or values.metadata.column_names != self.fields:
@@ -87,14 +87,14 @@ class Factor:
         return np.asarray(values.data, float).reshape(len(rows), -1)
 
     def columns(self, data: np.ndarray, coding: Coding) -> np.ndarray:
-        """From what `read` gave."""
+        """Make the factor's columns from what `read` gave."""
         if coding.matrix is None:
             return data
         return data[:, coding.matrix] if self.levels is None else coding.matrix.take(data, axis=0)
 
 
 def level_codes(expression: Expression, values: Values, levels: tuple[Any, ...], rows: np.ndarray) -> np.ndarray:
-    """Each row's place among the levels, or -1 at a gap. Any other value is an error."""
+    """Return each row's place among the levels, or -1 at a gap. Any other value is an error."""
     codes, distinct = values.distinct()
     try:
         places = find_levels(distinct, levels)

@@ -58,7 +58,7 @@ def exactly(function: Callable[..., Any], /, *arguments: Any, **options: Any) ->
 
 
 def method(name: str) -> Callable[..., Any]:
-    """A method as a function, so that `exactly` sees its object among the arguments."""
+    """Make a method a function, so that `exactly` sees its object among the arguments."""
     return lambda owner, /, *arguments, **options: getattr(owner, name)(*arguments, **options)
 
 

@@ -42,7 +42,7 @@ class Learner:
     predicts: bool = True  # A response does not, so it may depend on other rows, as `y.rank()` does.
 
     def learn(self, node: ast.expr, rows: np.ndarray) -> tuple[Expression, Values]:
-        """The expression that learns from these rows, and its values in them."""
+        """Return the expression that learns from these rows, and its values in them."""
         if (name := column_of(node)) is not None:
             return Column(name), Column(name).evaluate(self.table, rows)
         if (lag := self.as_lag(node)) is not None:
@@ -76,7 +76,7 @@ class Learner:
         return code, code.apply({name: split.values[name] for name in inputs}, rows, learn=True)
 
     def function_of(self, node: ast.AST) -> Any:
-        """The function that a node calls, if it comes from the context or is built in."""
+        """Return the function that a node calls, if it comes from the context or is built in."""
         return self._lookup(node.func) if isinstance(node, ast.Call) else None
 
     def is_stateful(self, node: ast.AST) -> bool:
@@ -86,7 +86,7 @@ class Learner:
         return any(map(self.is_stateful, ast.walk(node)))
 
     def as_lag(self, node: ast.expr) -> tuple[ast.expr, int] | None:
-        """What is lagged and by how many rows, if this is `lag(x, k)` or `x.shift(k)`."""
+        """Return what is lagged and by how many rows, if this is `lag(x, k)` or `x.shift(k)`."""
         if not isinstance(node, ast.Call):
             return None
         arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
@@ -104,7 +104,7 @@ class Learner:
         return arguments[0], int(periods)
 
     def _category_options(self, node: ast.Call) -> Categories | None:
-        """What a call of `C` says, if only its first argument reads X."""
+        """Return what a call of `C` says, if only its first argument reads X."""
         options = ast.Call(node.func, [ast.Constant(None), *node.args[1:]], node.keywords)
         if self.function_of(node) is not FUNCTIONS["C"] or not node.args or columns_in(options):
             return None
@@ -121,7 +121,7 @@ class Learner:
         return None
 
     def _is_elementwise(self, node: ast.AST, split: "_Splitter") -> bool:
-        """Whether the code is made only of operators, NumPy's ufuncs and built-in transforms."""
+        """Tell whether the code is made only of operators, NumPy's ufuncs and built-in transforms."""
         if isinstance(node, ast.Name):
             return node.id in split.inputs or np.isscalar(self.context.get(node.id))
         if isinstance(node, ast.Call):
@@ -144,7 +144,7 @@ class Learner:
 
 
 class _Splitter(ast.NodeTransformer):
-    """Replaces the columns, the lags and the stateful transforms in a tree by inputs, which it learns."""
+    """It replaces the columns, the lags and the stateful transforms in a tree by inputs, which it learns."""
 
     def __init__(self, learner: Learner, rows: np.ndarray) -> None:
         self.learner, self.rows = learner, rows
@@ -161,7 +161,7 @@ class _Splitter(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def names(self, node: ast.AST) -> set[str]:
-        """The inputs that a part of the tree reads."""
+        """Return the inputs that a part of the tree reads."""
         return _names(node) & self.inputs.keys()
 
     def visit(self, node: Any) -> Any:
@@ -188,7 +188,7 @@ class _Splitter(ast.NodeTransformer):
 
 @dataclasses.dataclass
 class _Summariser(ast.NodeTransformer):
-    """Replaces each summary of the rows, such as `x.mean()`, by its value in the fit, which joins the constants."""
+    """It replaces each summary of the rows, such as `x.mean()`, by a constant that holds its value in the fit."""
 
     learner: Learner
     split: _Splitter
@@ -218,7 +218,7 @@ class _Summariser(ast.NodeTransformer):
 
 @dataclasses.dataclass
 class _Exact(ast.NodeTransformer):
-    """Sends the arithmetic and the calls that read an input through `integers.exactly`."""
+    """It sends the arithmetic and the calls that read an input through `integers.exactly`."""
 
     learner: Learner
     split: _Splitter
@@ -248,13 +248,13 @@ def _names(node: ast.AST) -> set[str]:
 
 
 def _called(node: ast.AST) -> str | None:
-    """The name of the function or the method that a node calls."""
+    """Return the name of the function or the method that a node calls."""
     function = getattr(node, "func", None)
     return getattr(function, "attr", None) or getattr(function, "id", None)
 
 
 def _is_series(node: ast.expr) -> bool:
-    """Whether a method's object has a value for each row, as a module and a `groupby` have not."""
+    """Tell whether a method's object has a value for each row, as a module and a `groupby` have not."""
     return bool(columns_in(node)) and not any(_called(part) == "groupby" for part in ast.walk(node))
 
 

@@ -27,7 +27,7 @@ def read_formula(
     binomial: bool = False,
     batch: bool = False,
 ) -> tuple[np.ndarray, Terms, tuple[Response | str, Any] | None]:
-    """The design, its terms, and any response with its values. One that is just a column is given by its name.
+    """Return the design, its terms, and any response with its values. A plain column is given by its name.
 
     A dot leaves out the response and the columns that are `taken` by other arguments.
     """

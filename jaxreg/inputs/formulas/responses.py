@@ -21,7 +21,7 @@ from jaxreg.models.fingerprints import fingerprint
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Response:
-    """It is a static field of a fit, so it is compared by its content."""
+    """The left side of a formula is a static field of a fit, so it is compared by its content."""
 
     recorded: tuple[Variable, ...]
     names: tuple[str, ...]
@@ -54,7 +54,7 @@ class Response:
         return cls(tuple(learner.table.variables[name] for name in variables), names, parts, is_trials), rows
 
     def read(self, X: Any, rows: np.ndarray | None = None) -> Any:
-        """A series, a dataframe of several, or `Trials`. A category keeps the order of its levels.
+        """Return a series, a dataframe of several, or `Trials`. A category keeps the order of its levels.
 
         A response is missing outside the `rows`. Counts are read everywhere, since they give the rows their weights.
         """
@@ -69,7 +69,7 @@ class Response:
         return frame if len(values) > 1 else frame.iloc[:, 0]
 
     def __getitem__(self, members: Any) -> "Response":
-        """The responses of these members of a batch."""
+        """Return the responses of these members of a batch."""
         places = np.ravel(np.arange(len(self.parts))[members])
         names, parts = (tuple(own[place] for place in places) for own in (self.names, self.parts))
         read = {name for part in parts for name in part.variables}
@@ -92,7 +92,7 @@ def _check_part(name: str, part: Expression, values: Values, rows: np.ndarray) -
 
 
 def _are_outcomes(first: Values, second: Values) -> bool:
-    """Whether each of a pair is a binomial's response by itself, and they are not the two counts of single trials."""
+    """Tell whether each of a pair is a binomial response by itself, and not one of two counts of single trials."""
     if first.kind not in NUMBERS or second.kind not in NUMBERS:
         return True
     pair = np.stack([_numbers(first), _numbers(second)])[:, first.present & second.present]

@@ -44,7 +44,7 @@ class Product(NamedTuple):
 
 
 def column_node(name: str, shown: str | None = None) -> ast.Name:
-    """A column in a tree. Its `id` is only for display, and is never compiled."""
+    """Make a node for a column. Its `id` is only for display, and is never compiled."""
     node = ast.Name(shown or (name if name.isidentifier() else f"`{name}`"), ast.Load())
     vars(node)["column"] = name
     return node
@@ -59,13 +59,13 @@ def columns_in(node: ast.AST) -> tuple[str, ...]:
 
 
 def label_of(node: ast.expr) -> str:
-    """What formulaic would call this factor."""
+    """Return what formulaic would call this factor."""
     text, name = ast.unparse(node), column_of(node)
     return name if name is not None and text == f"`{name}`" else text
 
 
 def parse_responses(sides: Sides, columns: Collection[str], context: Mapping[str, Any]) -> list[ast.expr]:
-    """The left side is Python code, except that `+` separates responses."""
+    """Return the left side is Python code, except that `+` separates responses."""
     if not sides.response:
         return []
     node = _resolve(sides.response, sides.quoted, columns, context)
@@ -142,7 +142,7 @@ def _with_all_margins(terms: Iterable[Any], spanning: frozenset[int]) -> tuple[t
 
 
 def factor_labels(text: str) -> list[str]:
-    """The labels of the factors in one term such as `g:bs(x,df=5)`; none if the text is not a term."""
+    """Return the labels of the factors in one term such as `g:bs(x,df=5)`; none if the text is not a term."""
     try:
         sides = split_sides(text)
         tokens = [token.token for token in _tokens(sides.terms)]
@@ -162,7 +162,7 @@ def _formula(text: str, dot: tuple[str, ...]) -> formulaic.SimpleFormula:
 
 
 def _tokens(text: str) -> list[Token]:
-    """formulaic's tokens, except that a method stays with the call before it, as in `log(x).clip(0, 1)`."""
+    """Split the text as formulaic does, but keep a method with the call before it, as in `log(x).clip(0, 1)`."""
     tokens: list[Token] = []
     try:
         for token in tokenize(text):
@@ -204,19 +204,19 @@ def _resolve(code: str, quoted: Mapping[str, str], columns: Collection[str], con
 
 
 def _remedy(function: str) -> str:
-    """What to do about a function that is unknown here, but may be R's or NumPy's."""
+    """Say what to do about a function that is unknown here, but may be R's or NumPy's."""
     own = f"pass it as Formula(context={{{function!r}: ...}})"
     return _FROM_R.get(function, f"write np.{function}, or {own}" if hasattr(np, function) else own)
 
 
 def _bound_in(scope: ast.AST) -> set[str]:
-    """The variables of a lambda or a comprehension."""
+    """Return the variables of a lambda or a comprehension."""
     stored = {own.id for own in ast.walk(scope) if isinstance(own, ast.Name) and isinstance(own.ctx, ast.Store)}
     return stored | {own.arg for own in ast.walk(scope) if isinstance(own, ast.arg)}
 
 
 class _Resolver(ast.NodeTransformer):
-    """Marks the names that are columns. A name that is called is a function, so `log(log)` reads a column "log"."""
+    """It marks the names that are columns. One that is called is a function, so `log(log)` reads a column "log"."""
 
     def __init__(self, columns: Collection[str], known: Mapping[str, Any]) -> None:
         self.columns, self.known = columns, known
@@ -269,7 +269,7 @@ class _Resolver(ast.NodeTransformer):
         return node
 
     def _is_member(self, node: ast.Attribute) -> bool:
-        """Whether it belongs to a module or a class, as `np.sqrt` does even if X has a column "np"."""
+        """Tell whether it belongs to a module or a class, as `np.sqrt` does even if X has a column "np"."""
         owner = self._known(node.value)
         return (inspect.ismodule(owner) or inspect.isclass(owner)) and hasattr(owner, node.attr)
 

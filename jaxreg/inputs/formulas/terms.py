@@ -27,7 +27,7 @@ NO_ROWS = "no row has a positive weight and a value for every term of the formul
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Terms:
-    """It is a static field of a fit, so it is compared by its content."""
+    """The terms are a static field of a fit, so they are compared by their content."""
 
     recorded: tuple[Variable, ...]
     factors: Mapping[int, Factor]
@@ -59,11 +59,11 @@ class Terms:
 
     @property
     def variables(self) -> tuple[str, ...]:
-        """The columns that new rows need."""
+        """Return the columns that new rows need."""
         return tuple(variable.name for variable in self.recorded)
 
     def expand(self, X: Any, counted: np.ndarray | None = None) -> np.ndarray:
-        """The design of new rows. A row that lacks a value or is not `counted` is NaN, whatever else it holds."""
+        """Return the design of new rows. One that lacks a value or is not `counted` is NaN, whatever it holds."""
         table = Table(X, self.recorded)
         _check_size(self.factors, self.terms, table.n_rows)
         required = [table[name] for factor in self.factors.values() for name in factor.expression.required]
@@ -74,7 +74,7 @@ class Terms:
         return self._design({place: own.take(kept) for place, own in values.items()}, rows[kept], table.n_rows)
 
     def places_of(self, text: str) -> list[int]:
-        """The columns of the term that this text names, with its factors in any order.
+        """Return the columns of the term that this text names, with its factors in any order.
 
         A variable also names the factors that are made from it alone, as `age` does `bs(age, df=5)`.
         """
@@ -125,14 +125,14 @@ class Terms:
 
 
 def _interact(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """All products of a column from each. The first factor's column changes fastest, as in formulaic."""
+    """Multiply every pair of columns. The first factor's column changes fastest, as in formulaic."""
     return (second[:, :, None] * first[:, None, :]).reshape(len(first), -1)
 
 
 def _learn_factors(
     parsed: Parsed, learner: Learner, rows: np.ndarray, *, drop: bool
 ) -> tuple[dict[int, tuple[Expression, Values]], np.ndarray]:
-    """Each factor with its values in the rows that count, and those rows, which each factor's gaps make fewer."""
+    """Return each factor with its values in the rows that count, and those rows, which gaps make fewer."""
     learned = {}
     for place, node in sorted(parsed.factors.items(), key=lambda item: learner.calls_stateful(item[1])):
         if not len(rows):
@@ -187,7 +187,7 @@ def _names(
     *,
     intercept: bool,
 ) -> tuple[str, ...]:
-    """formulaic's names, except that a column is put in backticks where its name would be another's too."""
+    """Name the columns as formulaic does, but put one in backticks where its name would be another's too."""
     products = list(itertools.chain.from_iterable(terms))
 
     def names_of(product: Product, *, quoted: bool) -> list[str]:

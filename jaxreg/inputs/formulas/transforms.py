@@ -37,7 +37,7 @@ def hashed(data: Any, levels: int, contrasts: Any = None, *, spans_intercept: bo
 
 @stateful_transform
 def cut(values: Any, bins: Any, _state: Any = None) -> pd.Categorical:
-    """Bins at these edges, or this many of equal counts. The outer ones are open, so that every value has one."""
+    """Bin at these edges, or into this many bins of equal counts. The outer ones are open, so every value has one."""
     if "edges" not in _state:
         inner = np.quantile(values, np.arange(1, bins) / bins) if np.ndim(bins) == 0 else bins
         edges = np.unique([-np.inf, *inner, np.inf])
@@ -48,7 +48,7 @@ def cut(values: Any, bins: Any, _state: Any = None) -> pd.Categorical:
 
 
 def slack(edge: Any, extent: float) -> Any:
-    """How far past an edge a value may lie by rounding alone, among values that span this extent."""
+    """Tell how far past an edge a value may lie by rounding alone, among values that span this extent."""
     return ROUNDING * np.minimum(np.maximum(np.abs(edge), min(extent, 1e-3)), 1e4 * extent)
 
 

@@ -35,7 +35,7 @@ class Values:
         return cls("real", np.zeros(n), np.zeros(n, bool))
 
     def take(self, rows: np.ndarray) -> "Values":
-        """The rows at these places, or under this mask."""
+        """Return the rows at these places, or under this mask."""
         if rows.dtype == bool and rows.all():
             return self
         return Values(self.kind, self.data[rows], self.present[rows], self.metadata)
@@ -50,7 +50,7 @@ class Values:
         return dataclasses.replace(spread, present=spread.present & mask)
 
     def distinct(self) -> tuple[np.ndarray, list[Any]]:
-        """Each row's place among the distinct values, or -1 at a gap; and those values, in their order."""
+        """Return each row's place among the distinct values, or -1 at a gap; and those values, in their order."""
         codes = np.full(len(self.present), -1)
         data = self.take(self.present).data
         if self.kind not in LABELS:
@@ -61,7 +61,7 @@ class Values:
         return codes, data.categories[used].tolist()
 
     def for_code(self, *, gaps: bool = False) -> Any:
-        """What a formula's Python code sees, as in formulaic. With `gaps`, its dtype is one that can show them."""
+        """Return what a formula's Python code sees, as in formulaic. With `gaps`, its dtype can show them."""
         if self.kind == "dict":
             return dict(zip(self.metadata.column_names, self.data.T.copy(), strict=True))
         if self.kind == "matrix":
@@ -140,7 +140,7 @@ def read_array(array: Any) -> Values:
 
 
 def categorical(codes: np.ndarray, levels: Any, *, ordered: bool = False) -> pd.Categorical:
-    """From each row's place among the levels, which may be objects of any type."""
+    """Make a categorical from each row's place among the levels, which may be objects of any type."""
     is_text = len(levels) and isinstance(levels[0], str)  # pandas takes far longer over its own dtype for text.
     index = pd.Index(levels, dtype=object if is_text else None, tupleize_cols=False)
     return pd.Categorical.from_codes(codes, index, ordered, validate=False)

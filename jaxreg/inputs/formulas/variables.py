@@ -11,16 +11,7 @@ import pandas as pd
 
 from jaxreg.arrays import is_traced
 from jaxreg.inputs.convert import column_names, is_frame, to_array
-from jaxreg.inputs.formulas.values import (
-    LABELS,
-    NUMBERS,
-    TIMES,
-    Kind,
-    Values,
-    categorical,
-    read_array,
-    read_series,
-)
+from jaxreg.inputs.formulas.values import LABELS, NUMBERS, TIMES, Kind, Values, categorical, read_array, read_series
 from jaxreg.inputs.levels import MAX_EXACT, as_number, find_levels
 
 
@@ -43,7 +34,7 @@ class Variable:
         return cls(name, values.kind, dtype="float32" if single else None)
 
     def impose(self, values: Values) -> Values:
-        """New values as this kind, whatever a file or another library has made of them."""
+        """Convert new values to this kind, whatever a file or another library has made of them."""
         if self.kind in LABELS:
             return self._as_labels(values)
         return self._as_times(values) if self.kind in TIMES else self._as_numbers(values)
@@ -119,7 +110,7 @@ class Table:
         return self._read[name]
 
     def _column(self, name: str) -> tuple[Values, bool]:
-        """Its values, and whether they were held in single precision."""
+        """Return its values, and whether they were held in single precision."""
         if isinstance(self.frame, pd.DataFrame):
             series = self.frame.iloc[:, self.places[name]]
             return read_array(series), getattr(series.dtype, "numpy_dtype", series.dtype) == np.float32
@@ -128,7 +119,7 @@ class Table:
 
 
 def as_frame(X: Any) -> Any:
-    """An array's columns are called x0, x1 and so on."""
+    """Return a dataframe as it is, and call an array's columns x0, x1 and so on."""
     if is_frame(X):
         return X
     if is_traced(X):

@@ -15,12 +15,12 @@ from jaxreg.solvers.problem import Status
 
 
 def bag(fits: Fit, rows: NewRows, resampler: Resampler | None = None) -> Array:
-    """The mean prediction. Given their `resampler`, each refit counts only on the rows that it left out."""
+    """Return the mean prediction. Given their `resampler`, each refit counts only on the rows that it left out."""
     return namespace(fits.coef).array(mean_prediction(_tiles(fits, rows, resampler))[0])
 
 
 def bagged_loss(fit: Fit, fits: Fit, rows: NewRows, resampler: Resampler) -> Array:
-    """The family's mean loss, of the out-of-bag predictions."""
+    """Return the family's mean loss, of the out-of-bag predictions."""
     family, custom = fit.family, isinstance(fit.family, Custom)  # whose link is unknown
     mean, _, count = mean_prediction(_tiles(fits, rows, resampler, link=custom))
     eta = mean if custom else family.eta_of(mean.T)
@@ -42,7 +42,7 @@ def split_error(fits: Fit, rows: NewRows, resampler: Resampler | None = None) ->
 
 
 def _tiles(fits: Fit, rows: NewRows, resampler: Resampler | None, *, link: bool = False) -> Tiles:
-    """A separated refit counts wherever its limit is finite, and an undetermined one with its minimum-norm fit."""
+    """Predict in tiles. A separated refit counts where its limit is finite, and an undetermined one everywhere."""
     if resampler is not None and (resampler.scheme in ("bayesian", *NEW_RESPONSES) or resampler.repeats):
         cause = "frequency weights leave" if resampler.repeats else f"the {resampler.scheme} scheme leaves"
         raise ValueError(

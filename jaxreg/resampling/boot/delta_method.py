@@ -6,7 +6,7 @@ import functools
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, T, is_traced, joined, masked, namespace
+from jaxreg.arrays import Array, Float, T, is_traced, joined, masked, namespace
 from jaxreg.fitting.result import Fit
 from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import held
@@ -28,7 +28,7 @@ MAX_UNSEEN = 1e-3  # of its variance; any less may be the error of a numerical g
 
 
 def has_leverage(experiment: Experiment) -> bool:
-    """Whether some statistic may have `FEW` degrees of freedom. This cheap test spares most bootstraps all the rest."""
+    """Tell whether some statistic may have `FEW` degrees of freedom. This spares most bootstraps all the rest."""
     problem, resampler = experiment.problem, experiment.resampler
     if resampler.clusters is not None:
         return True
@@ -59,12 +59,12 @@ class DeltaMethod:
         return cls(fit, fits, experiment, experiment.influence(fit), None, fetched(fit).params)
 
     def of(self, evaluate: Evaluate, whole: Values) -> "DeltaMethod":
-        """Another statistic of the same fits."""
+        """Apply the method to another statistic of the same fits."""
         return dataclasses.replace(self, evaluate=evaluate, estimate=whole.limits[0])
 
     @functools.cached_property
-    def contrasts(self) -> Array:
-        """The gradients (r, m), by central differences, since a statistic need not be written in JAX."""
+    def contrasts(self) -> Float[Array, "r m"]:
+        """Return the gradients by central differences, since a statistic need not be written in JAX."""
         xp, basis = namespace(self.influence.basis), self._directions
         if self.evaluate is None:
             with self.experiment.mode().entered():
@@ -84,20 +84,20 @@ class DeltaMethod:
 
     @functools.cached_property
     def freedom(self) -> tuple[Array, Array]:
-        """The degrees of freedom of `se`, and the factor that makes it unbiased."""
+        """Return the degrees of freedom of `se`, and the factor that makes it unbiased."""
         df, factor = self.influence.freedom(self.contrasts, self._seen)
         family = self.fit.family
         known = self.influence.resampler.scheme in ALIKE and isinstance(family, GLM) and not family.dispersed
         return df * (1e6 if known else 1), factor
 
     @functools.cached_property
-    def se(self) -> Array:
-        """The fit's own standard errors (m,)."""
+    def se(self) -> Float[Array, " m"]:
+        """Return the fit's own standard errors."""
         return self._errors(statistics.as_batch(fetched(self.fit)), {})[0]
 
     @functools.cached_property
-    def refit_se(self) -> Array:
-        """Each refit's own, (B, m)."""
+    def refit_se(self) -> Float[Array, "B m"]:
+        """Return each refit's own standard errors."""
         fits = fetched(self.fits)
 
         def errors(members: Array, drawn: dict[str, Array]) -> Array:
@@ -105,8 +105,8 @@ class DeltaMethod:
 
         return self.experiment.map_resamples(errors, len(fits), self._refit_errors.tile_size(self.estimate.size))
 
-    def changes(self, limits: Array) -> Array:
-        """The linear part (B, m) of the statistic's change in each refit, given its `limits` there."""
+    def changes(self, limits: Array) -> Float[Array, "B m"]:
+        """Return the linear part of the statistic's change in each refit, given its `limits` there."""
         xp = namespace(limits, self.contrasts)
         if self.evaluate is None:
             return limits - fetched(self.estimate).reshape(1, -1)
@@ -116,8 +116,8 @@ class DeltaMethod:
         changes = xp.where(endless, xp.where(way > 0, np.inf, -np.inf), dot(moves, self.contrasts))
         return xp.where(xp.isnan(limits), np.nan, changes)
 
-    def ends(self, reaches: Array) -> Array:
-        """The statistic (2, m) where its linear part has fallen, and has risen, by `reaches` (2, m).
+    def ends(self, reaches: Float[Array, "2 m"]) -> Float[Array, "2 m"]:
+        """Return the statistic where its linear part has fallen, and has risen, by the `reaches`.
 
         It is followed along the line on which the refits change it, so the ends for `exp(coef)` are the exponentials of
         those for `coef`. An end is infinite if the statistic fails on the way, or comes back round as at a pole.
@@ -153,8 +153,8 @@ class DeltaMethod:
         return RefitErrors(self.influence, penalised=is_penalised(self.experiment.problem))
 
     @functools.cached_property
-    def _directions(self) -> Array:
-        """The basis (r, k), in the solver's coefficients."""
+    def _directions(self) -> Float[Array, "r k"]:
+        """Return the basis in the solver's coefficients."""
         return self.influence.sample.to_user(self.influence.basis).T
 
     @property
@@ -163,7 +163,7 @@ class DeltaMethod:
 
     @functools.cached_property
     def _moves(self) -> tuple[Array, Array]:
-        """In the basis (B, r): each refit's change, which is 0 if it failed; and the way in which it runs off."""
+        """Return each refit's change (B, r) in the basis, or 0 if it failed; and the way in which it runs off."""
         fits = fetched(self.fits)
         last = (fits.last if fits.centred is None else fits.centred.params).reshape(len(fits), -1)
         moves = masked(namespace(last).isfinite(last).all(1), last - self._start, 0)
@@ -177,8 +177,8 @@ class DeltaMethod:
             parts = self._refit_errors.parts(fits, drawn)
         return parts.standard_errors(self.contrasts)
 
-    def _at(self, coef: Array) -> Fit:
-        """Fits that have these coefficients (T, k), and are otherwise like the fit."""
+    def _at(self, coef: Float[Array, "T k"]) -> Fit:
+        """Make fits that have these coefficients, and are otherwise like the fit."""
         fit, xp = self.fit, namespace(coef, self.fit.coef)
         coef, nuisance = xp.asarray(coef), fit.family.nuisance
         objective, status, n_steps = (xp.full(len(coef), own) for own in (fit.objective, fit.status, fit.n_steps))
@@ -192,5 +192,5 @@ class DeltaMethod:
 
 
 def fetched(tree: T) -> T:
-    """In NumPy, unless it is traced."""
+    """Convert to NumPy, unless the value is traced."""
     return tree if is_traced(tree) else jax.device_get(tree)

@@ -39,14 +39,14 @@ class Resampler:
     repeats: bool = static()  # whether a slot may hold several units
     whole: bool = static()  # whether the weights are plain counts, which saves a pass over them
 
-    def draw(self, resamples: Array) -> Array:
-        """The weights (T, n) of the resamples with these indices (T,)."""
+    def draw(self, resamples: Int[Array, " T"]) -> Float[Array, "T n"]:
+        """Draw the weights of the resamples that have these indices."""
         if self.scheme == "bayesian":
             return self._weigh(self._count(resamples, self._exponential))
         return self._weigh(self._count(resamples, self._at_random if self.block_length is None else self._in_blocks))
 
-    def without(self, groups: Array, n_groups: Array) -> Array:
-        """The weights (T, n) that leave out each of these groups of units, or of blocks.
+    def without(self, groups: Int[Array, " T"], n_groups: Array) -> Float[Array, "T n"]:
+        """Return the weights that leave out each of these groups of units, or of blocks.
 
         If there are enough groups, each has one. The rest of a stratum makes up for what it loses.
         """
@@ -64,8 +64,8 @@ class Resampler:
             counts = xp.where(kept > 0, counts * full / xp.maximum(kept, 1), own)
         return self._weigh(counts)
 
-    def bits(self, resamples: Array) -> Array:
-        """Random bits (T, n) for each row, which the rows of a cluster share."""
+    def bits(self, resamples: Int[Array, " T"]) -> Int[Array, "T n"]:
+        """Draw random bits for each row, which the rows of a cluster share."""
         slots = xp.arange(len(self.counts), dtype=xp.uint32)
         ranks = slots if self.order is None else xp.set_at(slots, self.order, slots)
         bits, _ = threefry(self.words, resamples.astype(xp.uint32)[:, None], ranks[None])
@@ -80,7 +80,7 @@ class Resampler:
         return place if self.order is None else self.order[place]
 
     def sizes(self) -> Array:
-        """The number of units in each stratum."""
+        """Return the number of units in each stratum."""
         assert self.strata is not None
         return sum_by(self.strata, self.counts, len(self.counts))
 
@@ -106,7 +106,7 @@ class Resampler:
         return draws, -xp.log(open_uniform(bits).astype(self.weights.dtype))
 
     def _count(self, resamples: Array, rule: Rule) -> Array:
-        """What each resample's draws add to each slot."""
+        """Return what each resample's draws add to each slot."""
         n, half, width = len(self.counts), (len(self.counts) + 1) // 2, len(resamples)
         if xp.eager and width > (step := max(CACHED_CELLS // n, 1)):
             return np.concatenate([self._count(resamples[at : at + step], rule) for at in range(0, width, step)])
@@ -116,7 +116,7 @@ class Resampler:
             return values.reshape([-1 if each == ((axis + 1) % 3 if xp.eager else axis) else 1 for each in range(3)])
 
         def cells_and_amounts(block: Array) -> tuple[Array, Array]:
-            """Where the next `2 * half` draws of each resample fall, and what each adds there."""
+            """Return where the next `2 * half` draws of each resample fall, and what each adds there."""
             counters = block * np.uint32(half) + along(xp.arange(half, dtype=xp.uint32), 1)
             own, second = along(resamples.astype(xp.uint32), 0), along(xp.arange(2, dtype=xp.uint32), 2)
             draws, words = 2 * counters + second, threefry(self.words, own, counters)

@@ -38,7 +38,7 @@ class Experiment:
     def begin(
         cls, problem: Problem, data: Data, schema: Schema, resampler: Resampler, mode: Mode, size: int
     ) -> tuple["Experiment", Fit, batches.Batch | None]:
-        """Fit the full data. Also returns the batch of `size` resamples, if that took setting it up."""
+        """Fit the full data. Also return the batch of `size` resamples, if that took setting it up."""
         responses, batch = resampler.scheme in NEW_RESPONSES, None
         if responses:
             check_scheme(resampler.scheme, problem)
@@ -65,7 +65,7 @@ class Experiment:
         return replaced(experiment, noise=noise), fit, None
 
     def influence(self, fit: Fit) -> Influence:
-        """Of the fit to the full data. Unless it is traced, it is in NumPy, where its small steps compile nothing."""
+        """Return the rows' influence on the full fit. Unless it is traced, it is in NumPy and compiles nothing."""
         parts = (fit, self.problem, self.resampler)
         with self.mode().entered(), np.errstate(all="ignore"):
             fit, problem, resampler = jax.tree.map(jnp.asarray, parts) if is_traced(parts) else jax.device_get(parts)
@@ -97,7 +97,7 @@ class Experiment:
         return joined(parts)
 
     def leave_out(self, groups: Array, n_groups: Any, tol: Array | None = None) -> Fit:
-        """The fits without each of these groups of units."""
+        """Refit without each of these groups of units."""
         n_groups = self.mode().xp.asarray(n_groups, np.uint32)
         return self.solve(
             len(groups), lambda members: {"weights": weights_without(self.resampler, groups[members], n_groups)}, tol
@@ -112,7 +112,7 @@ class Experiment:
         return Fit.from_solution(solution, self.problem, self.schema)
 
     def drawn(self, name: str, i: Any, size: int) -> Array:
-        """The "weights" or "y" of resample `i` among `size`."""
+        """Return the "weights" or "y" of resample `i` among `size`."""
         mode = self.mode(i)
         i = i if is_traced(i) else np.asarray(i)
         if not is_traced(i) and (i.dtype.kind not in "iu" or ((i < -size) | (i >= size)).any()):

@@ -9,7 +9,7 @@ import functools
 
 import numpy as np
 
-from jaxreg.arrays import Array, Float, is_traced, namespace, with_rank
+from jaxreg.arrays import Array, Bool, Float, is_traced, namespace, with_rank
 from jaxreg.fitting.result import Fit
 from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import root
@@ -40,7 +40,7 @@ class Influence:
 
     @classmethod
     def of(cls, fits: Fit, problem: Problem, resampler: Resampler) -> "Influence":
-        """From the fit as a batch of one, and the problem whose `start` is that fit."""
+        """Take the fit as a batch of one, and the problem whose `start` is that fit."""
         sample = WeightedDesign.of(problem, repeats=resampler.repeats, tile=True)
         xp, n_classes, density = namespace(sample.y), fits.family.n_predictors, None
         eta = eta_of(fits, sample)
@@ -75,13 +75,13 @@ class Influence:
         return self.near.sample
 
     @property
-    def basis(self) -> Array:
-        """(k, r), in standard coefficients."""
+    def basis(self) -> Float[Array, "k r"]:
+        """Return the basis in standard coefficients."""
         return self.near.basis[0]
 
     @property
-    def design(self) -> Array:
-        """(classes, n, r)."""
+    def design(self) -> Float[Array, "classes n r"]:
+        """Return the design in that basis."""
         return self.near.design.reshape(-1, *self.near.design.shape[-2:])
 
     @functools.cached_property
@@ -92,14 +92,14 @@ class Influence:
 
     @functools.cached_property
     def adjusted(self) -> Array:
-        """The design as the bias-reduced sandwich has it, which is HC2 by rows and CR2 by clusters."""
+        """Return the design as the bias-reduced sandwich has it, which is HC2 by rows and CR2 by clusters."""
         if self.clusters is None:
             return self.design * covariance.room_of_rows(self.near)[..., None] ** -0.5
         return self._unwhitened(self._adjusted_columns.reshape(self.design.shape))
 
     @property
     def df_resid(self) -> Array:
-        """If the rows are independent."""
+        """Return the residual degrees of freedom, as they are if the rows are independent."""
         return self.sample.size[0] - self.near.leverage.sum()
 
     def widen(self, residuals: Array) -> Array:
@@ -109,13 +109,13 @@ class Influence:
         return self._unwhitened(adjusted_residuals(self.clusters, self.near.whitened, whitened))[0, :, 0]
 
     def sees(self, contrasts: Array, tolerance: float) -> Array:
-        """Whether resamples show the variance of each contrast (r, m), or all but this share of it."""
+        """Tell whether resamples show the variance of each contrast (r, m), or all but this share of it."""
         if self.resampler.scheme in ALIKE:
             return namespace(contrasts).ones(contrasts.shape[1], bool)
         return is_seen(contrasts.T, self._unseen, tolerance)
 
     def freedom(self, contrasts: Array, seen: Array) -> tuple[Array, Array]:
-        """The degrees of freedom of each contrast's error, and the factor that makes that error unbiased."""
+        """Return the degrees of freedom of each contrast's error, and the factor that makes that error unbiased."""
         xp, resampler = namespace(contrasts, self.design), self.resampler
         contrasts, n_units = xp.asarray(contrasts), resampler.total.astype(contrasts.dtype)
         ones = xp.ones_like(contrasts[0])
@@ -153,7 +153,7 @@ class Influence:
 
 
 def smoothed_terms(fits: Fit, eta: Array, y: Array, weights: Array, density: Array | None) -> Terms:
-    """At a tile of fits with these weights. A robust loss has one curvature for all rows, as a few may have none."""
+    """Evaluate the terms at a tile of fits. A robust loss has one curvature for all rows, as some have none."""
     xp, terms = namespace(eta, y), terms_at(family_of(fits), eta, y)
     slope, curvature = terms.slope, terms.information
     if density is not None:
@@ -168,8 +168,8 @@ def smoothed_terms(fits: Fit, eta: Array, y: Array, weights: Array, density: Arr
     return terms._replace(slope=slope, information=xp.broadcast_to(curvature, (*curvature.shape[:-1], slope.shape[-1])))
 
 
-def _ridge(problem: Problem, sample: WeightedDesign) -> Array:
-    """The penalty's curvature (k,) in each standard coefficient, on the scale of the summed loss."""
+def _ridge(problem: Problem, sample: WeightedDesign) -> Float[Array, " k"]:
+    """Return the penalty's curvature in each standard coefficient, on the scale of the summed loss."""
     xp, scaling = namespace(problem.start), sample.scaling
     if problem.l2 is None:
         return xp.zeros_like(problem.start[0])
@@ -177,8 +177,8 @@ def _ridge(problem: Problem, sample: WeightedDesign) -> Array:
     return problem.l2[0] * problem.per_class(units)[:, 0] * sample.weights.sum()
 
 
-def _free(problem: Problem, scheme: str) -> Array:
-    """Which coefficients (1, k) would move if the data changed a little."""
+def _free(problem: Problem, scheme: str) -> Bool[Array, "1 k"]:
+    """Mark the coefficients that would move if the data changed a little."""
     start = problem.start
     free = namespace(start).ones(start.shape, bool)
     # Refits that are shrunk twice never show how a lasso's zeros vary. The unpenalised errors are a bound on that.

@@ -22,7 +22,7 @@ def check_interval(level: float, method: Method | None) -> None:
 
 
 def interval(whole: Values, refits: Values, level: float, method: Method, left_out: Callable[[], Values]) -> Array:
-    """With the two ends on a last axis. `whole` is the fit, as a batch of one, and `left_out` gives the jackknife."""
+    """Return the ends on a last axis. `whole` is the fit as a batch of one, and `left_out` gives the jackknife."""
     xp = namespace(refits.limits)
     estimate = whole.limits[0]
     tail = (1 - level) / 2
@@ -38,13 +38,13 @@ def interval(whole: Values, refits: Values, level: float, method: Method, left_o
 
 
 def percentile(refits: Values, level: float) -> Array:
-    """With the two ends on a last axis."""
+    """Return the percentile interval, with the two ends on a last axis."""
     ends = [quantile(refits.limits, refits.determined, (1 + way * level) / 2, upper=way > 0) for way in (-1, 1)]
     return namespace(refits.limits).stack(ends, axis=-1)
 
 
 def moments(refits: Values) -> tuple[Array, Array]:
-    """The mean and the standard deviation of the refits that succeeded and determine the statistic."""
+    """Return the mean and the standard deviation of the refits that succeeded and determine the statistic."""
     return mean_and_spread(refits.limits, refits.determined & refits.ok)[:2]
 
 
@@ -68,7 +68,7 @@ def _normal(estimate: Array, refits: Values, tail: float) -> list[Array]:
 
 
 def _corrected(estimate: Array, refits: Values, left_out: Values, tail: float) -> list[Array]:
-    """The levels of Efron's bias-corrected and accelerated interval (1987)."""
+    """Return the levels of Efron's bias-corrected and accelerated interval (1987)."""
     xp = namespace(estimate)
     limits, used, _ = refits
     functions, known = special(xp), used & ~xp.isnan(limits)

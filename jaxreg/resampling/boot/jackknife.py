@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace, pytree
+from jaxreg.arrays import Array, Float, is_traced, namespace, pytree
 from jaxreg.distributions import critical
 from jaxreg.fitting.members import tally
 from jaxreg.fitting.result import Fit
@@ -35,16 +35,16 @@ class Jackknife:
 
     @property
     def se(self) -> Array:
-        """Standard errors."""
+        """Return the standard errors."""
         return self._moments()[1]
 
     @property
     def bias(self) -> Array:
-        """Of the estimates; to correct them, subtract it. It is NaN where rounding would pass a twentieth of `se`."""
+        """Return the bias, to subtract from the estimates. It is NaN where rounding would pass a twentieth of `se`."""
         return self._moments()[0]
 
-    def interval(self, level: float = 0.95) -> Array:
-        """Student's intervals (k, 2), on one degree of freedom fewer than there are deletions.
+    def interval(self, level: float = 0.95) -> Float[Array, "k 2"]:
+        """Return Student's intervals, on one degree of freedom fewer than there are deletions.
 
         A coefficient that only a few rows or clusters decide has as few degrees of freedom as those give it.
         """
@@ -52,7 +52,7 @@ class Jackknife:
         return namespace(reach).stack([self.fit.params - reach, self.fit.params + reach], axis=-1)
 
     def to_frame(self, backend: Any = "pandas") -> Any:
-        """A "pandas" or "polars" dataframe, with a row for each coefficient."""
+        """Return a "pandas" or "polars" dataframe, with a row for each coefficient."""
         return frame({"term": self.fit.all_names, **self._columns("lower", "upper")}, backend)
 
     def __repr__(self) -> str:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.arrays import Array, fresh, namespace, replaced, special
+from jaxreg.arrays import Array, Float, fresh, namespace, replaced, special
 from jaxreg.distributions import critical
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.labels import is_classifier
@@ -35,7 +35,7 @@ class Predictive(NamedTuple):
 
     @classmethod
     def of(cls, fit: Fit, experiment: Experiment, rows: NewRows, weights: Any) -> "Predictive":
-        """For new `rows`, with the `weights` that the caller gave them."""
+        """Prepare for new `rows`, with the `weights` that the caller gave them."""
         family, problem, resampler = fit.family, experiment.problem, experiment.resampler
         if is_classifier(family) and (weights is None or family.n_predictors > 1):
             raise ValueError("a label has no prediction band; for a binomial proportion, pass its trials as weights")
@@ -55,8 +55,8 @@ class Predictive(NamedTuple):
         df = _freedom(noise, experiment) * (1 if drawn and is_additive(family) else TAIL_EFFICIENCY)
         return cls(noise, resampler.words, namespace(df).maximum(df, 1), effect)
 
-    def ends(self, refits: Values, weights: Array, level: float) -> Array:
-        """The band (m, 2) about the refits' means, widened as Student's interval is wider than the normal."""
+    def ends(self, refits: Values, weights: Array, level: float) -> Float[Array, "m 2"]:
+        """Return the band about the refits' means, widened as Student's interval is wider than the normal."""
         xp, means = namespace(refits.limits), refits.limits
         if self.effect is not None:  # The refits are in random order, so evenly spaced effects will do.
             normal = special(xp).ndtri((xp.arange(len(means), dtype=means.dtype)[:, None] + 0.5) / len(means))
@@ -121,7 +121,7 @@ def _shifted(family: Family, means: Array, normal: Array, variance: Array) -> Ar
 
 
 def _freedom(noise: Noise, experiment: Experiment) -> Array:
-    """With clusters, nearly Satterthwaite's for the sum of the variances between and within them.
+    """Return the noise's degrees of freedom: with clusters, nearly Satterthwaite's for the sum of two variances.
 
     The first's share is not squared, since a few clusters may understate it.
     """

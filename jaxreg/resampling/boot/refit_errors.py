@@ -27,8 +27,8 @@ class Parts(NamedTuple):
     meat: Float[Array, "#T _ r"]  # or its root, with a row for each cluster, if that is the smaller
     dispersion: Float[Array, " #T"]
 
-    def standard_errors(self, contrasts: Array) -> Array:
-        """Of each of the `contrasts` (r, m), for each refit: (T, m)."""
+    def standard_errors(self, contrasts: Float[Array, "r m"]) -> Float[Array, "T m"]:
+        """Return each refit's standard error of each contrast."""
         directions = contrasts[None] if self.bread is None else dot(self.bread, contrasts)
         products = dot(self.meat, directions)
         variances = (products * (products if products.shape[1] < len(contrasts) else directions)).sum(1)
@@ -55,7 +55,7 @@ class RefitErrors:
             self.first_rows = order[self.xp.minimum(firsts, len(order) - 1)]
 
     def tile_size(self, n_contrasts: int) -> int:
-        """As many refits as make arrays of about `MAX_CELLS`."""
+        """Return the number of refits that make arrays of about `MAX_CELLS`."""
         n_classes, n, r = self.influence.design.shape
         plain = n_classes == 1 and self.xp is np and self.resampler.block_length is None
         if self.influence.clusters is not None:
@@ -66,7 +66,7 @@ class RefitErrors:
         return max(2 * MAX_CELLS // (n * (1 if plain else n_classes * r) + units * r + matrices), 1)
 
     def parts(self, fits: Fit, drawn: dict[str, Array]) -> Parts:
-        """Of these fits, whose own weights or y are `drawn`."""
+        """Return the covariances of these fits, whose own weights or y are `drawn`."""
         influence, sample = self.influence, self.influence.sample
         y, weights = (
             drawn[name].take(self.places, 1).astype(usual.dtype) if name in drawn else usual
@@ -91,8 +91,8 @@ class RefitErrors:
             dispersion = squares / influence.df_resid
         return Parts(bread, information, dispersion)
 
-    def _meat(self, slopes: Array, times: Array) -> Array:
-        """From the slopes (classes, T, n) of each row's units, and the number of `times` (T, n) that they are drawn."""
+    def _meat(self, slopes: Float[Array, "classes T n"], times: Float[Array, "T n"]) -> Array:
+        """Return the sandwich's meat, from the slopes of each row's units and how often they are drawn."""
         influence, resampler, strata = self.influence, self.resampler, self.resampler.strata
         if (clusters := influence.clusters) is not None:
             scores = functools.reduce(operator.add, map(clusters.grams, slopes.mT, influence.adjusted))
@@ -112,8 +112,8 @@ class RefitErrors:
             scores = self._over_blocks(scores, resampler.block_length.astype(scores.dtype))
         return scores * root(times) if scores.shape[1] < scores.shape[2] else dot((scores * times).mT, scores)
 
-    def _gram(self, design: Array, weights: Array) -> Array:
-        """Of `design` (classes, n, r), under each of `weights` (classes, T, n)."""
+    def _gram(self, design: Float[Array, "classes n r"], weights: Float[Array, "classes T n"]) -> Array:
+        """Return the design's Gram matrix under each of the weights."""
         r = design.shape[-1]
         rows, weights = design.reshape(-1, r), weights.swapaxes(0, 1).reshape(weights.shape[1], -1)
         if self.xp is not np or len(weights) < r:
@@ -129,7 +129,7 @@ class RefitErrors:
         return gram
 
     def _within_strata(self, scores: Array, strata: Array) -> Array:
-        """About the mean of all the units of their stratum, since a resample of a small one may hold only one."""
+        """Centre on the mean of all the stratum's units, since a resample of a small one may hold only one."""
         xp, count = self.xp, int(strata.max()) + 1 if self.xp is np else len(strata)
         units = self.influence.sample.counts[0] if self.influence.clusters is None else self.resampler.counts > 0
         sizes = xp.maximum(self.resampler.sizes()[strata], 1).astype(scores.dtype)[None, :, None]
@@ -137,7 +137,7 @@ class RefitErrors:
         return (scores - sums / sizes) * xp.sqrt(sizes / xp.maximum(sizes - 1, 1))
 
     def _over_blocks(self, scores: Array, length: Array) -> Array:
-        """The sums over the block that is centred on each row, wrapping round, over the root of its length."""
+        """Return the sums over the block that is centred on each row, wrapping round, over the root of its length."""
         xp, counts = self.xp, self.influence.sample.counts[0]
         ends = xp.cumsum(counts)
         running = xp.cumsum(scores * counts[None, :, None], 1)
@@ -152,8 +152,8 @@ class RefitErrors:
         return (before(first + length) - before(first)) / xp.sqrt(length)
 
 
-def _over_classes(values: Array, design: Array) -> Array:
-    """The sum (T, n, r) of the products of `values` (classes, T, n) with the rows of `design` (classes, n, r)."""
+def _over_classes(values: Float[Array, "classes T n"], design: Float[Array, "classes n r"]) -> Float[Array, "T n r"]:
+    """Multiply the rows of the design by the values, and sum over the classes."""
     return functools.reduce(
         operator.add, (own[..., None] * rows[None] for own, rows in zip(values, design, strict=True))
     )

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array, Float, is_traced, namespace, pytree, replaced, static
+from jaxreg.arrays import Array, Float, Int, is_traced, namespace, pytree, replaced, static
 from jaxreg.execution.executors import elementwise
 from jaxreg.fitting.result import Fit
 from jaxreg.linalg.products import dot
@@ -27,7 +27,7 @@ WEBB = np.sqrt([1.5, 1, 0.5, 0.5, 1, 1.5]) * [-1, -1, -1, 1, 1, 1]  # a few clus
 
 
 def is_additive(family: Family) -> bool:
-    """Whether a residual may be moved to another row, or have its sign changed."""
+    """Tell whether a residual may be moved to another row, or have its sign changed."""
     return isinstance(family, Gaussian) or family.robust
 
 
@@ -43,14 +43,14 @@ def check_scheme(scheme: str, problem: Problem) -> None:
 
 
 def _quantile_pull(residuals: Array, counted: Array, tau: Array) -> Array:
-    """How far a row of leverage 1 draws a quantile fit: its slope, over the density of the residuals at 0."""
+    """Tell how far a row of leverage 1 draws a quantile fit: its slope, over the density of the residuals at 0."""
     spacing = sparsity(residuals, counted, tau)
     return spacing * namespace(residuals).where(residuals < -1e-6 * spacing, tau - 1, tau)
 
 
 @pytree
 class Noise:
-    """How the responses scatter about a fit. Arrays are (n,), and harmless on the rows that do not count."""
+    """This is how the responses scatter about a fit. Its arrays are harmless on the rows that do not count."""
 
     family: Family
     mean: Float[Array, "*classes n"]
@@ -101,7 +101,7 @@ class Noise:
         return cls(family, mean, residuals, counts, weights, xp.asarray(dispersion), scheme)
 
     def unshrunk(self, problem: Problem) -> "Noise":
-        """About the least-squares fit in place of a penalised one, whose refits would be shrunk twice."""
+        """Move to the least-squares fit in place of a penalised one, whose refits would be shrunk twice."""
         if not (is_penalised(problem) and self.family.quadratic):
             return self
         sample = WeightedDesign.of(problem)
@@ -109,8 +109,8 @@ class Noise:
         taken = dot(design, dot(sample.weights * (sample.y - self.mean[sample.places]), design))
         return replaced(self, mean=self.mean + sample.spread_over(taken, problem.n_rows, 0))
 
-    def draw(self, resampler: Resampler, resamples: Array) -> Array:
-        """The responses (T, n) of these resamples."""
+    def draw(self, resampler: Resampler, resamples: Int[Array, " T"]) -> Float[Array, "T n"]:
+        """Draw the responses of these resamples."""
         if isinstance(family := self.family, GLM) and self.scheme == "parametric":
             # With the rows that count first, those that do not change no draw.
             order = slice(None) if resampler.order is None else resampler.order

@@ -43,7 +43,7 @@ class Bootstrap:
 
     @property
     def se(self) -> Array:
-        """Standard errors, from the refits that succeeded and that determine the coefficient.
+        """Return the standard errors, from the refits that succeeded and that determine the coefficient.
 
         One is NaN if no resample can show part of its variance, as with one treated cluster.
         """
@@ -58,17 +58,17 @@ class Bootstrap:
 
     @property
     def n_failed(self) -> Array:
-        """The number of refits that have no estimate."""
+        """Return the number of refits that have no estimate."""
         return (~self.fits.ok).sum(-1)
 
     @property
     def n_left_out(self) -> Array:
-        """For each coefficient, the number of refits that do not determine it, as when a rare dummy is lost."""
+        """Count the refits that do not determine each coefficient, as when a rare dummy is lost."""
         return (~statistics.coefficients(self.fits).determined).sum(0)
 
     @property
     def selection_frequency(self) -> Array:
-        """The share of the refits, among those that succeeded, in which each coefficient is not 0."""
+        """Return the share of the refits, among those that succeeded, in which each coefficient is not 0."""
         limits, _, ok = statistics.coefficients(self.fits)
         return (ok & (limits != 0)).sum(0).astype(limits.dtype) / ok.sum(0).astype(limits.dtype)
 
@@ -80,12 +80,13 @@ class Bootstrap:
         statistic: Statistic | None = None,
         vectorized: bool = False,
     ) -> Array:
-        """Confidence intervals (k, 2), whose ends may be infinite.
+        """Return confidence intervals (k, 2), whose ends may be infinite.
 
         Failed refits are not dropped, which would make intervals too short. A separated one counts with its
         limits, and any other against both tails.
 
         Args:
+            level: The share of samples in which an interval should hold the truth.
             method: "percentile", "basic", "normal", "bca" or "studentized". None is "studentized" with clusters or
                 blocks, for new responses about a penalised fit other than least squares, and for the residual scheme on
                 up to 500 rows. Otherwise it is "percentile", widened to Student's interval under Bayesian weights or
@@ -103,7 +104,7 @@ class Bootstrap:
         method: Method | None = None,
         vectorized: bool = False,
     ) -> Summary:
-        """The estimate, standard error, bias and interval of the coefficients, or of a statistic as for `interval`."""
+        """Tabulate the estimate, error, bias and interval of the coefficients, or of a statistic as for `interval`."""
         ends, unseen, whole, refits = self._interval(_evaluator(statistic, vectorized), level, method)
         xp = namespace(ends)
         mean, se = intervals.moments(refits)
@@ -129,7 +130,7 @@ class Bootstrap:
         offset: Any = None,
         exposure: Any = None,
     ) -> Array:
-        """An interval (m, 2) at each row of X: for the mean or, with `kind="prediction"`, for a new response.
+        """Return an interval (m, 2) at each row of X: for the mean or, with `kind="prediction"`, for a new response.
 
         A new response has one of the fit's residuals if errors are additive, and otherwise comes from the family.
         `weights` are its prior weights, such as a binomial's trials.
@@ -159,18 +160,18 @@ class Bootstrap:
             return masked(~mode.xp.isnan(rows.X).any(1), ends)
 
     def predict(self, X: Any, *, offset: Any = None, exposure: Any = None) -> Array:
-        """The bagged prediction (m,): the mean of the refits' means."""
+        """Return the bagged prediction (m,): the mean of the refits' means."""
         rows, mode = self._read(X, None, None, offset, exposure)
         with mode.entered():
             return bagging.bag(self.fits, rows)
 
     def oob_predict(self) -> Array:
-        """For each row of the data, the bagged prediction of the refits that left it out; NaN if none did."""
+        """Return each row's bagged prediction from the refits that left it out, or NaN if none did."""
         with self.experiment.mode().entered():
             return bagging.bag(self.fits, NewRows.in_problem(self.experiment.problem), self.experiment.resampler)
 
     def oob_error(self, scoring: Metric | None = None) -> Array:
-        """The weighted mean loss of `oob_predict`, on the scale of `Fit.score`; or a metric of it."""
+        """Return the weighted mean loss of `oob_predict`, on the scale of `Fit.score`; or a metric of it."""
         with self.experiment.mode().entered():
             rows = NewRows.in_problem(self.experiment.problem)
             if scoring is None:
@@ -182,7 +183,7 @@ class Bootstrap:
     def bias_variance(
         self, X: Any = None, y: Any = None, *, weights: Any = None, offset: Any = None, exposure: Any = None
     ) -> ObservedBiasVariance:
-        """The refits' squared error on test rows, or out of bag, as variance and squared bias plus noise."""
+        """Split the refits' squared error, on test rows or out of bag, into variance and squared bias plus noise."""
         if X is None and all(part is None for part in (y, weights, offset, exposure)):
             with self.experiment.mode().entered():
                 rows = NewRows.in_problem(self.experiment.problem)
@@ -194,7 +195,7 @@ class Bootstrap:
             return bagging.split_error(self.fits, rows)
 
     def extend(self, n_resamples: int) -> "Bootstrap":
-        """With this many more refits: the same as a run of that length from the start."""
+        """Add this many more refits. The result is the same as a run of that length from the start."""
         mode, size = self.experiment.mode(), len(self.fits)
         end = check_count("the total of resamples", size + check_count("n_resamples", n_resamples))
         with mode.entered():
@@ -202,15 +203,15 @@ class Bootstrap:
         return Bootstrap(self.fit, fits, self.experiment)
 
     def resample_weights(self, i: Any) -> Array:
-        """The weights with which `fit` reproduces refit `i`: (n,), or (T, n) for an array of T indices."""
+        """Return the weights with which `fit` reproduces refit `i`: (n,), or (T, n) for an array of indices."""
         return self.experiment.drawn("weights", i, self.fits.status.shape[-1])
 
     def resample_response(self, i: Any) -> Array:
-        """The y that goes with those weights. A classifier's is the number of each class."""
+        """Return the y that goes with those weights. A classifier's is the number of each class."""
         return self.experiment.drawn("y", i, self.fits.status.shape[-1])
 
     def to_frame(self, backend: Any = "pandas") -> Any:
-        """`summary()`, as a "pandas" or "polars" dataframe."""
+        """Return `summary()` as a "pandas" or "polars" dataframe."""
         return self.summary().to_frame(backend)
 
     def __repr__(self) -> str:
@@ -236,7 +237,7 @@ class Bootstrap:
         return "studentized" if grouped or off_centre else "percentile"
 
     def _interval(self, evaluate: Evaluate, level: float, method: Method | None) -> tuple[Array, Array, Values, Values]:
-        """The ends, which of them no resample can see, and the statistic at the fit and at the refits."""
+        """Return the ends, which of them no resample can see, and the statistic at the fit and at the refits."""
         intervals.check_interval(level, method)
         if self.fit.status.ndim:
             return over_a_stack(lambda boot: boot._interval(evaluate, level, method), self)
@@ -267,7 +268,7 @@ class Bootstrap:
 
     @functools.cached_property
     def _coefficients(self) -> DeltaMethod:
-        """Kept, so that the refits' own errors are found only once."""
+        """Keep the coefficients' delta method, so that the refits' own errors are found only once."""
         return DeltaMethod.of_coefficients(self.fit, self.fits, self.experiment)
 
     @functools.cached_property
@@ -281,7 +282,7 @@ class Bootstrap:
 
     @functools.cached_property
     def _jackknife(self) -> tuple[Fit, Array]:
-        """The fits without each group of units, and whether each group has any."""
+        """Return the fits without each group of units, and whether each group has any."""
         mode, resampler = self.experiment.mode(), self.experiment.resampler
         count = (resampler.total - 1) // (1 if resampler.block_length is None else resampler.block_length) + 1
         most = MAX_JACKKNIFE if resampler.repeats else min(len(resampler.counts), MAX_JACKKNIFE)

@@ -43,7 +43,7 @@ def is_penalised(problem: Problem) -> bool:
 
 
 def shrinks_twice(scheme: str, problem: Problem) -> bool:
-    """Whether responses are drawn about a penalised fit, so that their refits are not centred on it.
+    """Tell whether responses are drawn about a penalised fit, so that their refits are not centred on it.
 
     Those of least squares are drawn about the unpenalised fit, which unlike other families' always exists.
     """
@@ -51,7 +51,7 @@ def shrinks_twice(scheme: str, problem: Problem) -> bool:
 
 
 def feels_skew(scheme: str, problem: Problem) -> bool:
-    """Whether drawn residuals are few enough that skewed errors would tie an estimate to its standard error."""
+    """Tell whether residuals are so few that skewed errors would tie an estimate to its standard error."""
     return (
         scheme == "residual" and not (problem.family.robust or is_penalised(problem)) and problem.n_rows <= MAX_SKEWED
     )
@@ -105,7 +105,7 @@ def make_resampler(
 
 
 def _strata_of_clusters(strata: Array, clusters: Array, size: int) -> Array:
-    """Numbered from 0 again, so that there are no more of them than clusters. An ignored row's is -1."""
+    """Number the strata from 0 again, so that there are no more than clusters. An ignored row's is -1."""
     own = _greatest(strata, clusters, size)
     if not is_traced(own) and (astray := (strata >= 0) & (own[clusters] != strata)).any():
         raise ValueError(f"each cluster must lie in one stratum, but that of row {astray.argmax()} does not")
@@ -113,7 +113,7 @@ def _strata_of_clusters(strata: Array, clusters: Array, size: int) -> Array:
 
 
 def _greatest(values: Array, codes: Array, size: int) -> Array:
-    """For each code, and at least 0."""
+    """Return the greatest value for each code, and at least 0."""
     if namespace(values, codes) is jnp:
         return jnp.zeros(size, values.dtype).at[codes].max(values)
     greatest = np.zeros(size, values.dtype)

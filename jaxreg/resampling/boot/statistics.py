@@ -17,7 +17,7 @@ Statistic = Callable[[Fit], Any]
 
 
 class Values(NamedTuple):
-    """All have one shape, and lead with the refits."""
+    """All the arrays have one shape, and lead with the refits."""
 
     limits: Array  # what a separated refit tends to, and NaN where that is unknown or it failed otherwise
     determined: Array
@@ -34,7 +34,7 @@ Evaluate = Callable[[Fit], Values]
 
 
 def as_batch(fit: Fit) -> Fit:
-    """A batch of one."""
+    """Make a fit a batch of one."""
     return jax.tree.map(lambda leaf: leaf[None], fit)
 
 
@@ -61,7 +61,7 @@ def predictions(rows: NewRows, scale: Literal["mean", "link"], fits: Fit) -> Val
 
 
 def of_function(statistic: Statistic, vectorized: bool, fits: Fit) -> Values:
-    """It is undetermined where it changes along a direction that changes no fitted value."""
+    """Evaluate a statistic. It is undetermined where it changes along a direction that changes no fitted value."""
     xp = namespace(fits.coef)
 
     def apply(fits: Fit) -> Array:
@@ -96,7 +96,7 @@ def _numbers(values: list[Any]) -> np.ndarray:
 
 
 def _at_infinity(rows: NewRows, scale: Literal["mean", "link"], fits: Fit) -> Array:
-    """The predictions that separated fits tend to."""
+    """Return the predictions that separated fits tend to."""
     xp = namespace(fits.last)
     family = fits.filled(0.0).family
     own = fits.centred or fits
@@ -117,13 +117,13 @@ def _at_infinity(rows: NewRows, scale: Literal["mean", "link"], fits: Fit) -> Ar
 
 
 def _moved(fits: Fit, move: Callable[..., Array]) -> Fit:
-    """At `move(last, null_vector, direction)`."""
+    """Move the fits to `move(last, null_vector, direction)`."""
     centred = fits.centred and fits.centred._replace(params=move(*fits.centred[1:]))
     return replaced(_at(fits, move(fits.last, fits.null_vector, fits.direction)), centred=centred)
 
 
 def _at(fits: Fit, params: Array) -> Fit:
-    """As though each had ended well, there."""
+    """Return the fits as though each had ended well, at these coefficients."""
     first = fits.schema.intercept
     intercept = params[..., 0] if first else namespace(params).zeros_like(params[..., 0])
     return replaced(fits, coef=params[..., first:], intercept=intercept, status=0 * fits.status, centred=None)

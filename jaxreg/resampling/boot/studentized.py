@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace
+from jaxreg.arrays import Array, Float, is_traced, namespace
 from jaxreg.distributions import critical
 from jaxreg.linalg.products import dot
 from jaxreg.resampling.boot.delta_method import FEW, DeltaMethod, fetched
@@ -19,7 +19,7 @@ SKEW_FACTOR, SKEW_MARGIN, MIN_DF = 20, 6, 6
 
 @np.errstate(all="ignore")
 def studentized(delta: DeltaMethod, refits: Values, level: float) -> Array:
-    """The bootstrap-t interval, with its two ends on a last axis."""
+    """Return the bootstrap-t interval, with its two ends on a last axis."""
     limits, used, ok = (part.reshape(len(part), -1) for part in fetched(refits))
     xp, resampler, tail = namespace(limits, delta.contrasts), delta.experiment.resampler, (1 - level) / 2
     estimate, changes = fetched(delta.estimate).reshape(1, -1), delta.changes(limits)
@@ -61,7 +61,7 @@ def at_least_students(ends: Array, delta: DeltaMethod, level: float) -> Array:
 
 
 def _too_thin(delta: DeltaMethod) -> Array:
-    """For each element, whether its interval must reach as far as Student's.
+    """Mark the elements whose intervals must reach as far as Student's.
 
     A few units have too few resamples to show the tails of a t statistic. Bayesian weights never leave a unit out,
     residuals understate the skew of the errors, and a second shrinkage piles refits up on 0.
@@ -76,8 +76,8 @@ def _students(delta: DeltaMethod, level: float) -> Array:
     return critical(level, df) * factor * delta.se
 
 
-def _for_skew(delta: DeltaMethod, level: float) -> Array:
-    """The factors (2, m) on Student's reaches, by Johnson's correction for an estimate that moves with its own error.
+def _for_skew(delta: DeltaMethod, level: float) -> Float[Array, "2 m"]:
+    """Return Johnson's factors on Student's reaches, for an estimate that moves with its own error.
 
     That is so of an intercept or a mean, but not of a slope. A few residuals show little of the skew that causes it.
     """
@@ -93,7 +93,7 @@ def _for_skew(delta: DeltaMethod, level: float) -> Array:
     return xp.maximum(1 + xp.stack([margin - shift, margin + shift]), 1)
 
 
-def _hull(first: Array, second: Array) -> Array:
-    """The least intervals (2, m) that hold both."""
+def _hull(first: Array, second: Array) -> Float[Array, "2 m"]:
+    """Return the least intervals that hold both."""
     xp = namespace(first, second)
     return xp.stack([xp.minimum(first[0], second[0]), xp.maximum(first[1], second[1])])

@@ -4,7 +4,7 @@ from jaxreg.arrays import Array, namespace
 
 
 def mean_and_spread(values: Array, used: Array) -> tuple[Array, Array, Array]:
-    """The mean, standard deviation and number of the `used` values, along the first axis. NaN if too few."""
+    """Return the mean, standard deviation and number of the `used` values on the first axis; NaN if too few."""
     xp = namespace(values)
     count = xp.broadcast_to(used, values.shape).sum(0).astype(values.dtype)
     mean = xp.where(used, values, 0).sum(0) / xp.maximum(count, 1)
@@ -16,7 +16,7 @@ def mean_and_spread(values: Array, used: Array) -> tuple[Array, Array, Array]:
 
 
 def quantile(values: Array, used: Array, level: Array | float, *, upper: bool) -> Array:
-    """The quantile of the `used` values along the first axis, as NumPy's. A NaN is beyond the `upper` or lower end."""
+    """Return NumPy's quantile of the `used` values on the first axis. A NaN is beyond the `upper` or lower end."""
     xp = namespace(values)
     values = xp.where(xp.isnan(values), xp.inf if upper else -xp.inf, values)
     ordered = xp.sort(xp.where(used, values, xp.inf), axis=0)
@@ -32,7 +32,7 @@ def quantile(values: Array, used: Array, level: Array | float, *, upper: bool) -
 
 
 def sparsity(residuals: Array, counted: Array, tau: Array) -> Array:
-    """One over the density of the `counted` residuals at their `tau` quantile."""
+    """Return one over the density of the `counted` residuals at their `tau` quantile."""
     xp, n = namespace(residuals), counted.sum().astype(residuals.dtype)
     reach = xp.minimum(2 * xp.sqrt(tau * (1 - tau)) / xp.cbrt(n), xp.minimum(tau, 1 - tau))
     low, high = (quantile(residuals, counted, tau + way * reach, upper=way > 0) for way in (-1, 1))

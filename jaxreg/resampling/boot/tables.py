@@ -43,7 +43,7 @@ class Summary:
     heading: str = static()
 
     def to_frame(self, backend: Any = "pandas") -> Any:
-        """A "pandas" or "polars" dataframe, with a row for each element."""
+        """Return a "pandas" or "polars" dataframe, with a row for each element."""
         return frame({"term": self.names, **self._columns("lower", "upper")}, backend)
 
     def __repr__(self) -> str:
@@ -106,18 +106,18 @@ class ObservedBiasVariance:
 
     @property
     def error(self) -> Array:
-        """The sum of the two parts."""
+        """Return the sum of the two parts."""
         return self.bias2_plus_noise + self.variance
 
     @property
     def average(self) -> dict[str, Array]:
-        """The weighted means over the rows."""
+        """Return the weighted means over the rows."""
         xp, share = namespace(self.weights), self.weights / self.weights.sum()
         parts = {name: part.reshape(len(share), -1).mean(1) for name, part in self._parts.items()}
         return {name: (share * xp.where(share > 0, part, 0)).sum() for name, part in parts.items()}
 
     def to_frame(self, backend: Any = "pandas") -> Any:
-        """A "pandas" or "polars" dataframe, with a row for each of the rows, or for each of their classes."""
+        """Return a "pandas" or "polars" dataframe, with a row for each of the rows, or for each of their classes."""
         places = dict(zip(("row", "class"), np.indices(self.variance.shape), strict=False))
         return frame({**places, "mean_prediction": self.mean_prediction, **self._parts}, backend)
 

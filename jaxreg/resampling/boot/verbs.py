@@ -40,17 +40,23 @@ def bootstrap(
     weight_kind: WeightKind = "prior",
     mesh: Mesh | None = None,
 ) -> Bootstrap:
-    """Fit `model`, then refit it to resamples of the data. The data arguments and errors are those of `fit`.
+    """Fit `model`, then refit it to resamples of the data. The errors are those of `fit`.
 
     Args:
+        model, X, y, weights, offset, exposure, missing, start: As for `fit`.
+        mesh: As for `fit_many`.
         n_resamples: The number of refits.
         key: An int or a JAX key. Two models bootstrapped with one key see the same resamples.
         scheme: "pairs", "bayesian", "stratified", "cluster" or "block", which reweight the rows; or "residual",
             "wild" or "parametric", which draw new responses. None is "pairs", unless the next three say otherwise.
         clusters: (n,) labels. The rows of a cluster are drawn, or multiplied, together.
         strata: (n,) labels. Each stratum keeps its size. A classifier's default is its classes.
-        block_length: Of the runs of consecutive rows that are drawn; by default twice the cube root of n.
+        block_length: The length of the runs of consecutive rows that are drawn; by default twice the cube root of n.
         weight_kind: "frequency" if a weight is a number of repeats, each of which is then drawn on its own.
+
+    Example:
+        >>> boot = jaxreg.bootstrap(jaxreg.Model(jaxreg.Binomial()), X, y, key=0)
+        >>> boot.interval(0.95)
     """
     inputs = prepare(model, X, y, weights, offset, exposure, missing, start=start, clusters=clusters, strata=strata)
     clusters, strata = inputs.labels.values()
@@ -84,7 +90,11 @@ def jackknife(
     weight_kind: WeightKind = "prior",
     mesh: Mesh | None = None,
 ) -> Jackknife:
-    """Fit `model`, then refit it without each row, or each cluster, in turn. The arguments are as for `bootstrap`."""
+    """Fit `model`, then refit it without each row, or each cluster, in turn. The arguments are as for `bootstrap`.
+
+    Example:
+        >>> jaxreg.jackknife(jaxreg.Model(), X, y, clusters=school).se
+    """
     inputs = prepare(model, X, y, weights, offset, exposure, missing, clusters=clusters)
     clusters = inputs.labels["clusters"]
     if isinstance(model.family, Quantile) and clusters is None:

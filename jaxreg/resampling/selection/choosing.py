@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, masked, namespace
+from jaxreg.arrays import Array, Float, is_traced, masked, namespace
 from jaxreg.fitting.result import Fit
 from jaxreg.resampling.degrees import Padding
 from jaxreg.resampling.selection.results import Choice
@@ -31,8 +31,14 @@ class Axes(NamedTuple):
         return values[tuple(slice(None) if each else 0 for each in searched)]
 
 
-def choose(searches: Sequence[Search], axes: Axes, scores: Array, se: Array, flipped: Array | bool) -> list[Choice]:
-    """The best and the simplest, by `scores` (B, D, R, L). Lower is better, unless they are `flipped`."""
+def choose(
+    searches: Sequence[Search],
+    axes: Axes,
+    scores: Float[Array, "B D R L"],
+    se: Float[Array, "B D R L"],
+    flipped: Array | bool,
+) -> list[Choice]:
+    """Choose the best candidate and the simplest. Lower scores are better, unless they are `flipped`."""
     xp = namespace(scores)
     degrees = np.array([0] if axes.degrees is None else axes.degrees, np.int32)
     places = _places(xp.where(flipped, -scores, scores), se, degrees)
@@ -62,8 +68,8 @@ def mean_and_error(fold_scores: Array, weights: Array) -> tuple[Array, Array]:
     return mean, xp.sqrt(variance / (count - 1)) if count > 1 else xp.full_like(mean, np.nan)
 
 
-def _places(losses: Array, se: Array, degrees: np.ndarray) -> Places:
-    """Among `losses` (B, D, R, L), where lower is better."""
+def _places(losses: Float[Array, "B D R L"], se: Array, degrees: np.ndarray) -> Places:
+    """Locate the best and the simplest among the losses, where lower is better."""
     xp = namespace(losses)
     size, *shape = losses.shape
     losses = xp.where(xp.isnan(losses), np.inf, losses).reshape(size, -1)
@@ -75,8 +81,8 @@ def _places(losses: Array, se: Array, degrees: np.ndarray) -> Places:
     return tuple(xp.asarray(place[0])[xp.hstack([best, simplest])] for place in (degree, mix, strength))
 
 
-def _refit(searches: Sequence[Search], places: Places, alphas: Array, known: Array) -> list[Fit]:
-    """Two batches (B,), at these `alphas` (B, 2). Responses of unlike degree get the highest, with zeros to spare."""
+def _refit(searches: Sequence[Search], places: Places, alphas: Float[Array, "B 2"], known: Array) -> list[Fit]:
+    """Refit two batches at these alphas. Responses of unlike degree get the highest, with zeros to spare."""
     degree, mix, _ = places
     xp = namespace(alphas)
     size, n_mixes, _ = searches[0].alphas.shape

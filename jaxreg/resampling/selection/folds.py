@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.arrays import Array, Int, is_traced, namespace, pytree, static
+from jaxreg.arrays import Array, Float, Int, is_traced, namespace, pytree, static
 from jaxreg.inputs.keys import read_codes
 from jaxreg.linalg.products import sum_by
 from jaxreg.resampling.streams import threefry
@@ -23,7 +23,7 @@ class Folds:
     kind: str = static()
 
     def masks(self, folds: Iterable[int]) -> tuple[Array, Array]:
-        """How often each of these folds trains on each row, and how often it holds it out: (F, n) each."""
+        """Tell how often each of these folds trains on each row, and how often it holds it out: (F, n) each."""
         if self.pairs is not None:
             counts = [[np.bincount(rows, minlength=self.n_rows) for rows in self.pairs[fold]] for fold in folds]
             return tuple(np.array(counts).swapaxes(0, 1))
@@ -31,8 +31,8 @@ class Folds:
         labels, own = self.labels[None], np.array(list(folds), np.int32)[:, None]
         return labels < own if self.kind == "time-ordered" else labels != own, labels == own
 
-    def held_weights(self, weights: Array) -> Array:
-        """The total weight (F,) that each fold holds out."""
+    def held_weights(self, weights: Array) -> Float[Array, " F"]:
+        """Return the total weight that each fold holds out."""
         if self.kind == "leave-one-out":
             return weights[np.asarray(self.labels) >= 0]
         held = (self.masks([fold])[1][0].astype(weights.dtype) for fold in range(self.count))

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array
+from jaxreg.arrays import Array, Float
 from jaxreg.backend import check_room
 from jaxreg.execution import batches, tiles
 from jaxreg.execution.executors import elementwise
@@ -43,8 +43,8 @@ class Grid:
     def __len__(self) -> int:
         return self.n_alphas if self.alphas is None else len(self.alphas)
 
-    def of(self, problem: Problem, n_mixes: int, mode: Mode) -> Array:
-        """Descending strengths (B, R, L) for a problem with plain columns, whose own are those of an alpha of 1."""
+    def of(self, problem: Problem, n_mixes: int, mode: Mode) -> Float[Array, "B R L"]:
+        """Return descending strengths for a problem with plain columns, whose own are those of an alpha of 1."""
         xp, shape = mode.xp, (len(problem.y), n_mixes, len(self))
         check_room(math.prod(shape), result_numbers(problem.n_coef), on_host=mode.on_host)
         if self.alphas is not None:
@@ -57,7 +57,7 @@ class Grid:
 
 
 def _ends(problem: Problem, mode: Mode) -> tuple[Array, Array]:
-    """Each (B, R)."""
+    """Return the greatest and the least strength of the grid, each (B, R)."""
     xp, first, k = mode.xp, int(problem.intercept), problem.n_columns
     share = mode.cast(problem.weights) / problem.weights.sum()
     X = mode.cast(problem.X[0])
@@ -117,7 +117,7 @@ def _times(values: Array, matrix: Array) -> Array:
 
 
 def _null_slopes(problem: Problem, X: Array, share: Array, free: Array, mode: Mode) -> tuple[Array, Array]:
-    """The loss's slopes (B, classes, n) in the fit to the `free` columns, up to a constant; and a curvature (B,)."""
+    """Return the loss's slopes (B, classes, n) in the `free` columns' fit, up to a constant; and a curvature (B,)."""
     xp, family, n_classes = mode.xp, problem.family, problem.family.n_predictors
     y = xp.where(share > 0, mode.cast(problem.y), family.typical_mean)
     offset = xp.moveaxis(mode.cast(problem.offset).reshape(1, problem.n_rows, n_classes), 2, 1)
@@ -131,11 +131,8 @@ def _null_slopes(problem: Problem, X: Array, share: Array, free: Array, mode: Mo
     else:
         coef, nuisance = _fit_null(problem, columns, free, mode)
         family = family.given(nuisance)
-        eta = (
-            offset
-            + coef[..., :1] * problem.intercept
-            + _times(coef[..., problem.intercept :][..., : columns.shape[1]], columns.T)
-        )
+        own = coef[..., problem.intercept :][..., : columns.shape[1]]
+        eta = offset + coef[..., :1] * problem.intercept + _times(own, columns.T)
     slopes, curvature = map(xp.asarray, _slopes(family, eta, y, share))
     if family.box:  # the rows that the fit passes through bear whatever load the others leave
         design = xp.concatenate([xp.ones((len(X), int(problem.intercept)), X.dtype), columns], axis=1)
@@ -149,7 +146,7 @@ def _null_slopes(problem: Problem, X: Array, share: Array, free: Array, mode: Mo
 
 
 def _fit_null(problem: Problem, columns: Array, free: Array, mode: Mode) -> tuple[Array, Array | None]:
-    """The coefficients (B, classes, columns), which are NaN if it fails."""
+    """Fit the `free` columns alone. The coefficients (B, classes, columns) are NaN if that fails."""
     xp, n_classes = mode.xp, problem.family.n_predictors
     places = np.arange(problem.n_columns) if mode.traced else np.flatnonzero(np.r_[[True] * problem.intercept, free])
     if len(places) == 0:  # a family's own number must still be estimated

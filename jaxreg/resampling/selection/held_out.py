@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace
+from jaxreg.arrays import Array, Float, is_traced, namespace
 from jaxreg.fitting.paths import leave_one_out
 from jaxreg.fitting.result import Fit
 from jaxreg.progress import progress
@@ -22,8 +22,8 @@ from jaxreg.solvers.problem import Solution
 CHUNK_CELLS = 4 * MAX_CELLS
 
 
-def fold_scores(search: Search, folds: Folds, rows: NewRows, scoring: Metric | None) -> Array:
-    """(B, R, L, F). A metric of single rows means little, so leave-one-out pools them, as one fold."""
+def fold_scores(search: Search, folds: Folds, rows: NewRows, scoring: Metric | None) -> Float[Array, "B R L F"]:
+    """Score every fold. A metric of single rows means little, so leave-one-out pools them as one fold."""
     xp = search.paths.mode.xp
     n_responses, *grid = search.alphas.shape
     alone = folds.kind == "leave-one-out"
@@ -37,7 +37,7 @@ def fold_scores(search: Search, folds: Folds, rows: NewRows, scoring: Metric | N
 
 
 def _solved(search: Search, folds: Folds, rows: NewRows, which: np.ndarray) -> Iterator[tuple[Solution, Array]]:
-    """For a few of these folds at a time, their members' solution and their weights (F, n) on the rows held out."""
+    """Yield the solution for a few of these folds at a time, with their weights (F, n) on the rows held out."""
     step = max(CHUNK_CELLS // (search.alphas.size * search.paths.problem.n_coef + len(rows.X)), 1)
     for begin in range(0, len(which), step):
         masks = folds.masks(which[begin : begin + step])
@@ -60,11 +60,9 @@ def _each_alone(search: Search, folds: Folds, rows: NewRows, scoring: Metric | N
     held = rows.take(np.flatnonzero(np.asarray(folds.labels) >= 0))
     y = held.y.repeat(size // len(rows.y), 0)
     residuals, parts, begin = _ridge_residuals(search, rows), [], 0
-    left = (
-        np.arange(len(folds))
-        if residuals is None
-        else np.flatnonzero(np.isnan(residuals[np.isfinite(y).all(1)]).any(0))
-    )
+    left = np.arange(len(folds))
+    if residuals is not None:
+        left = np.flatnonzero(np.isnan(residuals[np.isfinite(y).all(1)]).any(0))
     for solution, tests in _solved(search, folds, rows, left):
         fits, own = search.fits(solution), left[begin : begin + len(tests)]
         X, offset = jax.tree.map(lambda part, own=own: part[own, None].repeat(size, 0), (held.X, held.offset))
@@ -82,7 +80,7 @@ def _each_alone(search: Search, folds: Folds, rows: NewRows, scoring: Metric | N
 
 
 def _ridge_residuals(search: Search, rows: NewRows) -> np.ndarray | None:
-    """(members, rows), in closed form where there is one."""
+    """Return the leave-one-out residuals (members, rows), if they have a closed form."""
     problem = search.paths.problem.replace(y=rows.y)
     if Route.SVD not in plan.plan(Spec.of(problem, "path")) or (problem.standardize and not problem.intercept):
         return None
@@ -94,7 +92,7 @@ def _ridge_residuals(search: Search, rows: NewRows) -> np.ndarray | None:
 
 
 def _score(fits: Fit, rows: NewRows, scoring: Metric | None) -> Array:
-    """Of each fit, against its own one of the responses (B, m)."""
+    """Score each fit against its own one of the responses (B, m)."""
     each = len(fits) // len(rows.y)
     if scoring is not None:
         step = max(CHUNK_CELLS // (len(rows.X) * fits.family.n_predictors), 1)

@@ -25,11 +25,11 @@ class Path:
 
     @property
     def n_active(self) -> Array:
-        """How many coefficients of each fit are not 0, the intercept apart."""
+        """Tell how many coefficients of each fit are not 0, the intercept apart."""
         return (self.fits.filled(0.0).coef != 0).reshape(*self.alphas.shape, -1).sum(-1)
 
     def to_frame(self, backend: Any = "pandas") -> Any:
-        """A "pandas" or "polars" dataframe, with a row for each coefficient at each alpha."""
+        """Return a "pandas" or "polars" dataframe, with a row for each coefficient at each alpha."""
         coef = self.fits.params.reshape(len(self.alphas), -1)
         return frame({"alpha": self.alphas[:, None], "term": self.fits.all_names, "coef": coef}, backend)
 
@@ -92,14 +92,14 @@ class CrossValidation:
     best_degree = property(lambda self: self.best.degree, doc="`best.degree`.")
 
     def candidates(self) -> dict[str, np.ndarray]:
-        """What tells the scores apart, each in their shape."""
+        """Return what tells the scores apart, each in their shape."""
         axes = {"response": self._responses, "degree": self.degrees, "l1_ratio": self.l1_ratios}
         places = iter(np.indices(np.shape(self.scores)))
         columns = {name: np.asarray(values)[next(places)] for name, values in axes.items() if values is not None}
         return columns | ({} if self.alphas is None else {"alpha": np.asarray(self.alphas)})
 
     def to_frame(self, backend: Any = "pandas") -> Any:
-        """A "pandas" or "polars" dataframe, with a row for each candidate."""
+        """Return a "pandas" or "polars" dataframe, with a row for each candidate."""
         return frame({**self.candidates(), "score": self.scores, "se": self.se}, backend)
 
     def __repr__(self) -> str:
@@ -133,7 +133,7 @@ class CrossValidation:
 
     @property
     def _responses(self) -> Array:
-        """Their names, or else their places."""
+        """Return the responses' names, or else their places."""
         return np.arange(len(self.fit)) if self.fit.status.ndim and self.fit.members is None else self.fit.members
 
 

@@ -41,7 +41,7 @@ class Search(NamedTuple):
 def plan(
     inputs: Inputs, mode: Mode, grid: Grid, l1_ratios: Any = None, degrees: Any = None, n_folds: int = 1
 ) -> list[Search]:
-    """A search for each degree. Without a penalty, each has one candidate."""
+    """Plan a search for each degree. Without a penalty, each has one candidate."""
     model, data, schema = inputs.model, inputs.data, inputs.schema
     unit = _at_unit_strength(model, grid, l1_ratios)
     models = [unit] if degrees is None else of_degrees(unit, degrees)

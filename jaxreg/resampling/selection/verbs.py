@@ -52,16 +52,21 @@ def path(
     missing: Missing = "raise",
     mesh: Mesh | None = None,
 ) -> Path:
-    """Fit `model` at many strengths of its penalty, whose own `alpha` is not used. The data are as for `fit`.
+    """Fit `model` at many strengths of its penalty, whose own `alpha` is not used.
 
     Args:
+        model, X, y, weights, offset, exposure, missing: As for `fit`.
+        mesh: As for `fit_many`.
         alphas: The strengths, which are sorted. None is a geometric grid, down from the least at which every
             penalised coefficient is 0 or, for a ridge term alone, from one that leaves next to nothing.
         n_alphas: The length of that grid.
-        min_ratio: Of its last strength to its first. For a lasso, None is 1e-4, or 0.01 if columns outnumber rows.
+        min_ratio: The ratio of its last strength to its first. For a lasso, None is 1e-4, or 0.01 if columns outnumber rows.
 
     Raises:
         FitError: If every fit fails.
+
+    Example:
+        >>> jaxreg.path(jaxreg.Model(penalty=jaxreg.L1(1.0)), X, y).n_active
     """
     inputs = prepare(model, X, y, weights, offset, exposure, missing)
     if not isinstance(model.penalty, Penalty):
@@ -105,6 +110,8 @@ def cross_validate(
     Each fold learns its own scaling. With y as (B, n), or a dataframe, each response gets its own choice.
 
     Args:
+        model, X, y, weights, offset, exposure, missing: As for `fit`.
+        mesh: As for `fit_many`.
         folds: Their number; "loo", to leave out one row at a time; a label for each row; `(train, test)` pairs of
             indices; or a scikit-learn splitter.
         key: An int or a JAX key, which shuffles the rows.
@@ -112,13 +119,16 @@ def cross_validate(
         l1_ratios, degrees: Lists to search too, for an `ElasticNet` and of a `Polynomial`.
         scoring: None is the mean loss, as in `Fit.score`. A metric `f(y_true, y_pred)`, or the name of one in
             `jaxreg.metrics`, sees predicted means.
-        higher_is_better: Of that metric. None finds out by trying it on good and on poor predictions.
+        higher_is_better: Whether that metric is a gain. None finds out by trying it on good and on poor predictions.
         strata: (n,) labels, each to be spread evenly over the folds. A classifier's default is its classes.
         groups: (n,) labels, each to be kept in one fold.
         ordered: Whether the rows, or the sorted groups, are in order of time. Each fold then trains on its past.
 
     Raises:
         FitError: If there is one response, and no candidate has a score.
+
+    Example:
+        >>> jaxreg.cross_validate(jaxreg.Model(penalty=jaxreg.L1(1.0)), X, y, folds=10).best.fit
     """
     inputs = prepare(model, X, y, weights, offset, exposure, missing, batch=True, strata=strata, groups=groups)
     data, (strata, groups) = inputs.data, inputs.labels.values()
@@ -135,12 +145,8 @@ def cross_validate(
         codes = {} if groups is None else {"groups": read_codes("groups", groups, _counted(data))[0]}
         folds = folds.split(data.X[0], data.y[0], **codes)
         groups = None
-    if (
-        is_classifier(model.family)
-        and isinstance(folds, Integral)
-        and strata is groups is None
-        and not (ordered or many)
-    ):
+    by_count = isinstance(folds, Integral) and strata is groups is None
+    if is_classifier(model.family) and by_count and not (ordered or many):
         strata = (1.0 * data.y[0]).round()
 
     with inputs.entered(alphas, l1_ratios, key, blas_cells=data.X.size) as mode:
@@ -183,7 +189,7 @@ def cross_validate(
 
 
 def _counted(data: Data) -> Array:
-    """The rows that count. They are known, even in a traced call, unless the weights or exposures are traced."""
+    """Return the rows that count. They are known, even in a traced call, unless the weights or exposures are traced."""
     counted = np.ones(data.X.shape[1], bool) if data.weights is None else data.weights[0] > 0
     if data.exposure is not None:
         counted = counted & (data.exposure[0] != 0)

@@ -27,7 +27,7 @@ class Judge(NamedTuple):
     mode: Mode
 
     def of_fits(self, fits: Fit) -> BiasVariance:
-        rows = self.rows
+        xp, rows = self.mode.xp, self.rows
         scale: Literal["mean", "link"] = "mean" if self.family is None else "link"
 
         def evaluate(some: Fit, _: Array) -> Tile:
@@ -35,13 +35,12 @@ class Judge(NamedTuple):
 
         unknown = [(fits.ok[:, None] & ~block.determined(fits)).sum(0) for block in rows.blocks(len(fits))]
         counts = zip(unknown, rows.blocks(len(fits)), strict=True)
-        undetermined = self.mode.xp.concatenate([self.mode.xp.broadcast_to(n, len(own.X)) for n, own in counts])
+        undetermined = xp.concatenate([xp.broadcast_to(n, len(own.X)) for n, own in counts])
         tiles = tiles_of(fits, self.rows.y.size, evaluate)
         return self._split(tiles, (~fits.ok).sum(), undetermined, fits)
 
     def of_predictions(self, means: Array) -> BiasVariance:
-        xp = self.mode.xp
-        family = self.family
+        xp, family = self.mode.xp, self.family
         step = max(MAX_CELLS // self.rows.y.size, 1)
         ok = xp.isfinite(means).reshape(len(means), -1).all(1, keepdims=True)
         if not self.mode.traced and not ok.any():
@@ -52,7 +51,7 @@ class Judge(NamedTuple):
 
     def _split(self, tiles: Tiles, n_failed: Array, undetermined: Array, fits: Fit | None) -> BiasVariance:
         xp = self.mode.xp
-        first = self.mode.xp.asarray(next(tiles()).predictions)[:N_CURVES]
+        first = xp.asarray(next(tiles()).predictions)[:N_CURVES]
         *both, mean = decompose(tiles, self.rows.y, self.family)
         if self.family and not self.mode.traced and not xp.isfinite(both[1].bias2 + both[1].variance):
             raise ValueError(
@@ -77,7 +76,7 @@ class Judge(NamedTuple):
 
 
 def simulate_noise(world: World, X_test: Any, family: GLM, sampler: Sampler, size: int) -> tuple[Array, Array]:
-    """The mean deviance of `size` new responses at each test row, and its standard error."""
+    """Return the mean deviance of `size` new responses at each test row, and its standard error."""
     truth = world.truth(X_test)
 
     def deviance(key: jax.Array) -> Array:
@@ -101,7 +100,7 @@ def simulate_noise(world: World, X_test: Any, family: GLM, sampler: Sampler, siz
 
 
 def _unless(failed: Array, parts: Average) -> Average:
-    """With NaN for all but the noise, if some replicates `failed`."""
+    """Put NaN for all but the noise, if some replicates `failed`."""
     unknown = Average(*(namespace(failed, part).where(failed, np.nan, part)[()] for part in parts))
     return unknown._replace(noise=parts.noise, noise_se=parts.noise_se)
 

@@ -23,7 +23,7 @@ def is_estimator(learner: Any) -> bool:
 
 
 def closed_over(learner: Any, sampler: Sampler, X_test: Array) -> Any:
-    """The values that a function closes over, which may include tracers."""
+    """Return the values that a function closes over, which may include tracers."""
     if is_estimator(learner):
         return None
     key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
@@ -37,7 +37,7 @@ def closed_over(learner: Any, sampler: Sampler, X_test: Array) -> Any:
 def predict_replicates(
     learner: Any, sampler: Sampler, X_test: Array, shape: tuple[int, ...], size: int, n_rows: int | None, mode: Mode
 ) -> Array:
-    """The predictions (size, *shape) of the learner, fitted to `n_rows` of each replicate, or to all."""
+    """Return the predictions (size, *shape) of the learner, fitted to `n_rows` of each replicate, or to all."""
     if size * np.prod(shape) > MAX_KEPT_CELLS:
         raise ValueError(f"{size:,} replicates of {np.prod(shape):,} predictions pass the limit of {MAX_KEPT_CELLS:,}")
     if is_estimator(learner):
@@ -65,7 +65,7 @@ def predict_replicates(
 
 
 def _fit_and_predict(function: Callable[..., Array], sampler: Sampler, X_test: Array) -> Callable[..., Array]:
-    """It gets X_test with as many axes as `sample` gives X, and a `key` if it has a parameter of that name."""
+    """Wrap a learner. It gets X_test with as many axes as X has, and a `key` if it has such a parameter."""
     X_test = X_test.reshape(len(X_test), *sampler.blank_X.shape[1:])
     keyed = "key" in inspect.signature(function).parameters
 

@@ -44,7 +44,7 @@ def fit_replicates(
     size: int,
     mode: Mode,
 ) -> Iterator[Fit]:
-    """A batch for each model, with the number of rows that it is to see, or None for all."""
+    """Fit a batch for each case: a model, with the number of rows that it is to see, or None for all."""
     fixed = mode.cast(sampler.design()) if sampler.fixed_design else None
     typical = X_test[None] if fixed is None else fixed
     schemas = [dataclasses.replace(schema, features=model.polynomial) for model, _ in cases]
@@ -78,7 +78,7 @@ def fit_replicates(
 
 
 def _imprecise(fits: Fit) -> bool:
-    """Whether rounding may have made a replicate fail, or hidden a direction that the others' data determine."""
+    """Tell whether rounding may have made a replicate fail, or hidden a direction that the others' data determine."""
     status, identified = np.asarray(fits.status), np.asarray(fits.identified).reshape(len(fits), -1)
     deficient = ~identified[status == Status.OK.value].all(1)
     unsettled = np.isin(status, [Status.ILL_CONDITIONED.value, Status.NOT_CONVERGED.value])
@@ -110,7 +110,7 @@ def _attempt(tile: Problem) -> tuple[Array, Array, Array]:
 
 
 def _solve_nested(problem: Problem, size: int, draw: Draw, n_cases: int) -> Solution:
-    """With a leading axis for the number of columns."""
+    """Solve for every number of columns at once, which leads the solution's axes."""
     work = plan.work_of(Route.GRAM_SCHMIDT, problem, size)
     executor = choose(problem, work, size, program=Route.GRAM_SCHMIDT)
     plan.log(Route.GRAM_SCHMIDT, executor.name, size * n_cases)

@@ -27,7 +27,7 @@ class Average(NamedTuple):
     error_se: Array
 
     def columns(self) -> dict[str, list[str]]:
-        """For a table."""
+        """Return the parts as the columns of a table."""
         pairs = {heading: (getattr(self, name), getattr(self, f"{name}_se")) for name, heading in HEADINGS.items()}
         return {
             heading: [f"{mean:.5g}" + f" ± {se:.2g}" * bool(se > 0) for mean, se in np.column_stack(pair)]
@@ -78,7 +78,7 @@ class BiasVariance:
     loss: str = static()
 
     def to_frame(self, backend: Any = "pandas") -> Any:
-        """A "pandas" or "polars" dataframe, with a row for each test row, or for each of its classes."""
+        """Return a "pandas" or "polars" dataframe, with a row for each test row, or for each of its classes."""
         places = dict(zip(("row", "class"), np.indices(self.bias2.shape), strict=False))
         return frame(places | {name: getattr(self, name) for name in Average._fields}, backend)
 
@@ -112,17 +112,17 @@ class Sweep:
 
     @property
     def average(self) -> Average:
-        """Each part's mean over the test rows, and its Monte Carlo error."""
+        """Return each part's mean over the test rows, and its Monte Carlo error."""
         return self._stacked("average")
 
     @property
     def survivors(self) -> Average:
-        """`average` over the replicates that did not fail."""
+        """Return `average` over the replicates that did not fail."""
         return self._stacked("survivors")
 
     @property
     def best(self) -> Array:
-        """The value of least average error, among those at which no replicate failed.
+        """Return the value of least average error, among those at which no replicate failed.
 
         If there is none it is NaN or, for traced integers, -1.
         """
@@ -134,7 +134,7 @@ class Sweep:
         return best if known.any() else xp.asarray(np.nan)[()]
 
     def to_frame(self, backend: Any = "pandas") -> Any:
-        """`average`, as a "pandas" or "polars" dataframe."""
+        """Return `average`, as a "pandas" or "polars" dataframe."""
         return frame({self.over: self.values, **self.average._asdict(), "n_failed": self._stacked("n_failed")}, backend)
 
     def __len__(self) -> int:

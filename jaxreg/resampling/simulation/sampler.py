@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, fresh, is_traced, namespace, x64_enabled
+from jaxreg.arrays import Array, Float, Int, fresh, is_traced, namespace, x64_enabled
 from jaxreg.execution.user_programs import compile_once
 from jaxreg.inputs.convert import column_names, to_array
 from jaxreg.resampling.streams import as_keys, keys_of, threefry, words_of
@@ -18,7 +18,7 @@ MAX_LIGHT_CELLS = 2**21  # A study that draws no more values than this spends ne
 
 
 class Sampler:
-    """Runs `sample` under the x64 setting in force when this is made, whatever the fit's.
+    """It runs `sample` under the x64 setting that is in force when it is made, whatever the fit's.
 
     Attributes:
         blank_X, blank_y: Zeros of the shapes that `sample` returns.
@@ -51,8 +51,8 @@ class Sampler:
             raise ValueError("sample returns the same X and y for every key: draw with jax.random and that key")
         self.draw = self.mapped(lambda key: self._as_fields(key, ("y",) if self.fixed_design else ("X", "y")))
 
-    def design(self) -> Array:
-        """The X (1, n, p) of a fixed design."""
+    def design(self) -> Float[Array, "1 n p"]:
+        """Return the X of a fixed design."""
         if self._host_X is not None:  # JAX might round it to float32
             return self._host_X.reshape(1, len(self._host_X), -1)
         return self.mapped(lambda key: self._as_fields(key, ("X",)))(np.zeros(1, np.int32))["X"]
@@ -67,7 +67,7 @@ class Sampler:
         return jnp.asarray(X), jnp.asarray(to_array("y", drawn[1]))
 
     def mapped(self, function: Callable[..., Any], constants: Any = None, *, fits: bool = False) -> Callable[..., Any]:
-        """`function(key, ...)`, which closes over `constants`, as a function of replicates (T,) and arrays."""
+        """Map `function(key, ...)`, which closes over `constants`, over replicates. One that `fits` may run long."""
         programs: dict[object, Callable[..., Any]] = {}
 
         def each(words: Array, *others: Array) -> Any:
@@ -84,8 +84,8 @@ class Sampler:
 
         return call
 
-    def lots(self, replicates: Array) -> Array:
-        """A random number (T, n) for each row, so that the rows of the least few are a fair sample of them."""
+    def lots(self, replicates: Int[Array, " T"]) -> Int[Array, "T n"]:
+        """Draw a random number for each row, so that the rows of the least few are a fair sample of them."""
         xp = namespace(self._words, replicates)
         rows = np.arange(len(self.blank_y), dtype=np.uint32)[None]
         return threefry(~xp.asarray(self._words), xp.asarray(replicates, np.uint32)[:, None] + 0 * rows, rows)[0]

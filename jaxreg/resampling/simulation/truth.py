@@ -18,7 +18,7 @@ from jaxreg.worlds import World
 
 
 class Truth(NamedTuple):
-    """Named as `bias_variance`'s arguments are. Once read, all but X are (1, m, ...) or None."""
+    """The fields are named as `bias_variance`'s arguments are. Once read, all but X are (1, m, ...) or None."""
 
     X_test: Any
     mean_test: Any
@@ -28,7 +28,7 @@ class Truth(NamedTuple):
     noise_se: Any = 0.0
 
     def from_world(self, world: World, schema: Schema, sampler: Sampler, family: GLM | None, size: int) -> "Truth":
-        """With the world's own in place of what was not given."""
+        """Take from the world whatever was not given."""
         X_test = world.test_rows() if self.X_test is None else self.X_test
         X = X_test
         if not (is_frame(X) and schema.columns):  # in the shape that its functions expect
@@ -70,7 +70,7 @@ class Truth(NamedTuple):
             raise ValueError(f"mean_test must be {family.support.rstrip(',')} for the deviance of {family.label}")
 
     def judge(self, fitted: Family, family: GLM | None, mode: Mode) -> Judge:
-        """Of predictions from the `fitted` family, by the deviance of `family` or else by squared error."""
+        """Make a judge of the `fitted` family's predictions, by the deviance of `family` or else by squared error."""
         y = np.ones((1, len(self.X_test)))  # so that a row of exposure 0 keeps its weight
         ones, offset = effective_rows(fitted, Data(self.X_test, y, None, self.offset_test, self.exposure_test), mode)
         mean, noise, se, ones, offset = (

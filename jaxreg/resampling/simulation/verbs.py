@@ -4,18 +4,17 @@ import dataclasses
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxreg.arrays import Array, beside
+from jaxreg.arrays import Array
 from jaxreg.backend import check_room
 from jaxreg.execution.blas import lone_blas
 from jaxreg.execution.tiles import result_numbers
 from jaxreg.fitting.mesh import takes_a_mesh
 from jaxreg.inputs.convert import to_array
 from jaxreg.inputs.frames import Features, read_features
-from jaxreg.inputs.mode import Mode
+from jaxreg.inputs.mode import Mode, in_jax
 from jaxreg.inputs.prepare import prepare
 from jaxreg.inputs.values import check_values
 from jaxreg.models.families.base import GLM
@@ -72,12 +71,17 @@ def bias_variance(
             penalty, or how many of each training set's rows are used, chosen at random.
         weights, offset, exposure: (n,), for every training set.
         offset_test, exposure_test: (m,), for the test rows.
+        mesh: As for `fit_many`.
 
     Returns:
         A `BiasVariance`, or a `Sweep` of them.
 
     Raises:
         FitError: If every replicate fails.
+
+    Example:
+        >>> world = jaxreg.World(jnp.sin, jaxreg.worlds.uniform(40, -3, 3), noise=0.1)
+        >>> jaxreg.bias_variance(jaxreg.Model(), world, degrees=range(1, 8)).best
     """
     size = check_count("n_replicates", n_replicates)
     words = key_words(key)
@@ -127,16 +131,12 @@ def bias_variance(
     try:
         splits = study(mode)
     except NeedsFloat64:  # which NumPy's route has; the same training sets are drawn again
-        splits = beside(truth.X_test, jax.tree.map(_in_float32, study(Mode.of([None]))))
+        splits = in_jax(study(Mode.of([None])), np.float32, truth.X_test)
     return splits[0] if over is None or values is None else Sweep(values, tuple(splits), over)
 
 
-def _in_float32(leaf: Array) -> Array:
-    return jnp.asarray(leaf, np.float32 if np.asarray(leaf).dtype.kind == "f" else None)
-
-
 def _with_formula(model: Model, sample: Sample) -> tuple[Sample, Features]:
-    """The same world, with the formula's columns in place of its fixed design."""
+    """Put the formula's columns in place of the sample's fixed design."""
     found: list[Features] = []
 
     def read() -> None:
@@ -163,7 +163,7 @@ def _family(loss: str, model: Any, world: World | None) -> GLM | None:
 
 
 def _cases(model: Any, n: int, **sweeps: Any) -> tuple[str | None, Array | None, list[tuple[Any, int | None]]]:
-    """What the sweep is over, its values, and for each a model and a number of rows."""
+    """Return what the sweep is over, its values, and for each a model and a number of rows."""
     given = {name: values for name, values in sweeps.items() if values is not None}
     if not given:
         return None, None, [(model, None)]
