@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array, is_jax, is_traced
-from jaxreg.execution.user_programs import compile_once
 from jaxreg.inputs.convert import to_array
+from jaxreg.inputs.streams import as_keys, key_words, words_of
 from jaxreg.linalg import variates
 from jaxreg.models.families.base import GLM
 from jaxreg.models.numbers import NON_NEGATIVE_NUMBER, POSITIVE_NUMBER, Rule, check_number, checked
@@ -136,15 +136,11 @@ class World:
         """Return a fixed design's rows; otherwise a sample of rows or, for one column, evenly spaced quantiles."""
         if not callable(self.design):
             return self.design
-        n, *columns = jax.eval_shape(lambda: self.design(jax.random.key(0))).shape
-        step = 50 if columns in ([], [1]) else 1
-
-        def draw(seed: Array) -> Array:
-            return jax.vmap(self.design)(jax.random.split(jax.random.key(seed), -(-step * N_TEST_ROWS // n)))
-
-        seed = np.array(2**31 - 1, np.int32)
+        words = key_words(2**31 - 1)
         with jax.core.eval_context():
-            drawn = compile_once(draw, seed, light=True)(seed)
+            n, *columns = jax.eval_shape(lambda: self.design(as_keys(words))).shape
+            step = 50 if columns in ([], [1]) else 1
+            drawn = jax.vmap(self.design)(as_keys(words_of(words, np.arange(-(-step * N_TEST_ROWS // n)))))
         rows = np.asarray(drawn, float).reshape(-1, *columns)[: step * N_TEST_ROWS]
         return np.sort(rows, 0)[step // 2 :: step] if step > 1 else rows
 

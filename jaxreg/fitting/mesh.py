@@ -59,10 +59,9 @@ def _freely_sharded(given: Any) -> Any:
         raise ValueError("an array spans several processes; give each the same NumPy data, or call under jit")
     if not isinstance(sharding := given.sharding, NamedSharding) or AxisType.Explicit not in sharding.mesh.axis_types:
         return given
+    free = Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
     with jax.set_mesh(None):
-        return jax.device_put(
-            given, NamedSharding(Mesh(sharding.mesh.devices, sharding.mesh.axis_names), sharding.spec)
-        )
+        return jax.device_put(given, NamedSharding(free, sharding.spec))
 
 
 def _glimpse(given: Any) -> Any:

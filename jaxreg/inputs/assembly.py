@@ -141,10 +141,8 @@ class _Layout:
         rank = len(classes) + 1
         if start.ndim == rank + 1 and not batch:
             raise ValueError(f"start holds a batch of {len(start)}; pass one member of it, or use fit_many")
-        if start.ndim > rank + 1 or start.shape[-rank:] not in (
-            (*classes, self.n_columns),
-            (*classes, self.n_features),
-        ):
+        shapes = (*classes, self.n_columns), (*classes, self.n_features)
+        if start.ndim > rank + 1 or start.shape[-rank:] not in shapes:
             each = f" for each of {self.n_classes} classes" * len(classes)
             raise ValueError(
                 f"start must be a Fit, or hold {self.n_columns} coefficients{each}, intercept first; "

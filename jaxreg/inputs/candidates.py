@@ -20,18 +20,15 @@ class Candidates(NamedTuple):
     @classmethod
     def of(cls, given: Any, n: int, missing_code: float | None) -> "Candidates":
         labels = Labels.of_columns("candidate", given)
-        if (
-            is_frame(given)
-            and len(types := set(nw.from_native(given).schema.dtypes())) == 1
-            and types.pop().is_numeric()
-        ):
+        types = set(nw.from_native(given).schema.dtypes()) if is_frame(given) else set()
+        if len(types) == 1 and types.pop().is_numeric():
             plain = nw.from_native(given).to_numpy()
             given = given if plain.dtype == object else plain
         if hasattr(given, "tocsc"):
             given = given.tocsc()
         elif is_frame(given) or len(getattr(given, "shape", ())) != 2:
             given = to_array("candidates", given)
-            given = given[:, None] if given is not None and given.ndim == 1 else given
+            given = given[:, None] if given.ndim == 1 else given
         shape: Any = getattr(given, "shape", ())
         if len(shape) != 2 or shape[0] != n or not shape[1]:
             hint = "; each candidate is a column, so transpose it" * (shape[1:] == (n,))

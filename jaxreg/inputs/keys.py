@@ -145,12 +145,9 @@ def _by_hashing(name: str, labels: list[Any]) -> tuple[np.ndarray, np.ndarray]:
     except TypeError as error:
         raise ValueError(f"{name} must hold labels of one kind: {error}") from None
     places.update(zip(distinct, range(len(distinct)), strict=True))
-    values = np.fromiter(distinct, object)
-    if (
-        all(isinstance(label, int | float | np.number) for label in distinct)
-        and np.array(distinct).tolist() == distinct
-    ):
-        values = np.array(distinct)
+    numeric = all(isinstance(label, int | float | np.number) for label in distinct)
+    exact = numeric and np.array(distinct).tolist() == distinct
+    values = np.array(distinct) if exact else np.fromiter(distinct, object)
     return np.fromiter(map(places.__getitem__, labels), np.int32, len(labels)), values
 
 

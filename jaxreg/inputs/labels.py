@@ -84,10 +84,7 @@ def decode(places: Array, classes: Classes, known: Array) -> Array:
     if labels.dtype.kind not in "biuf":
         if is_traced(places):
             raise ValueError("labels that are not numbers cannot be traced; use predict, and choose from its result")
-        labels = labels.astype(object)
-        places = np.asarray(places)
-        known = np.asarray(known)
-        return np.where(known, labels[places], np.array(None))
+        return np.where(np.asarray(known), labels.astype(object)[np.asarray(places)], np.array(None))
     chosen = xp.asarray(labels)[places]
     return chosen if not is_traced(known) and known.all() else xp.where(known, chosen.astype(float), np.nan)
 
@@ -133,11 +130,8 @@ def _distinct(values: np.ndarray) -> Classes:
         labels = np.unique(values[np.isfinite(values)])
         whole = (labels % 1 == 0).all() and (abs(labels) < 2**53).all()
         return tuple((labels.astype(np.int64) if whole else labels).tolist())
+    present = filter(is_present, set(values.flat))
     try:
-        return tuple(
-            sorted(
-                str(label) if isinstance(label, np.str_) else label for label in set(values.flat) if is_present(label)
-            )
-        )
+        return tuple(sorted(str(label) if isinstance(label, np.str_) else label for label in present))
     except TypeError as error:
         raise ValueError(f"y must hold labels of one kind: {error}") from None

@@ -21,7 +21,7 @@ from jaxreg.models.model import Model
 from jaxreg.models.penalties import L1, L2, ElasticNet, Penalty
 from jaxreg.solvers.problem import Status
 
-MAX_LOOPED = 16  # for more targets than this, a batch is worth compiling
+MAX_LOOPED = 16  # More targets than this are fitted as a batch.
 LAST_RESORT = 1e-6
 
 

@@ -54,13 +54,10 @@ class LogisticRegression(ClassifierMixin, Estimator):
         many = len(self.classes_) > 2
         family = Multinomial(len(present)) if many else Binomial()
         result = self._solve(self._model(family, self._penalty(weights.sum())), X, present.searchsorted(codes), weights)
-        self.coef_ = np.atleast_2d(result.coef)
-        self.intercept_ = np.atleast_1d(result.intercept)
-        if many:  # a class whose rows all have weight 0 is never predicted
-            self.coef_, self.intercept_ = (
-                np.zeros((len(self.classes_), X.shape[1])),
-                np.full(len(self.classes_), -np.inf),
-            )
+        self.coef_, self.intercept_ = np.atleast_2d(result.coef), np.atleast_1d(result.intercept)
+        if many:  # A class whose rows all have weight 0 is never predicted.
+            self.coef_ = np.zeros((len(self.classes_), X.shape[1]))
+            self.intercept_ = np.full(len(self.classes_), -np.inf)
             self.coef_[present], self.intercept_[present] = result.coef, result.intercept
         self.n_iter_ = np.array([max(result.n_steps, 1)])
         return self

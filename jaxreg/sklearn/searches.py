@@ -48,8 +48,7 @@ class RidgeCV(Regressor):
         else:
             search = GridSearchCV(ridge, {"alpha": alphas}, cv=self.cv, scoring=self.scoring, refit=False)
             search.fit(X, y, **({} if sample_weight is None else {"sample_weight": weights}))
-            self.alpha_ = search.best_params_["alpha"]
-            self.best_score_ = search.best_score_
+            self.alpha_, self.best_score_ = search.best_params_["alpha"], search.best_score_
         ridge.set_params(alpha=self.alpha_).fit(X, y, weights)
         self.coef_, self.intercept_ = ridge.coef_, ridge.intercept_
         return self
@@ -62,9 +61,9 @@ class RidgeCV(Regressor):
         inputs = prepare(model, X, targets.T, weights, batch=True)
         with inputs.entered() as mode:
             (search,) = plan(inputs, mode, Grid(alphas, 1, None))
-            lines = PathProblem(search.paths.problem, np.broadcast_to(alphas / weights.sum(), search.alphas.shape))
+            ridge = PathProblem(search.paths.problem, np.broadcast_to(alphas / weights.sum(), search.alphas.shape))
             residuals = np.zeros((*targets.shape, len(alphas)))
-            residuals[kept] = leave_one_out(Spectrum.of(lines), lambda count: None, rescale=False)
+            residuals[kept] = leave_one_out(Spectrum.of(ridge), lambda count: None, rescale=False)
         errors = weights[:, None, None] * residuals**2
         predictions = targets[..., None] - residuals
         if self.store_cv_results:
@@ -72,13 +71,10 @@ class RidgeCV(Regressor):
         each = self.alpha_per_target and targets.shape[1] > 1
         if self.scoring is None:
             return -errors.mean(0 if each else (0, 1))
+        whole = predictions.reshape(*y.shape, -1)
         scorer = check_scoring(self, self.scoring)
         options = {} if (weights == 1).all() else {"sample_weight": weights}
-        pairs = (
-            [(predictions[:, i], targets[:, i]) for i in range(targets.shape[1])]
-            if each
-            else [(predictions.reshape(*y.shape, -1), y)]
-        )
+        pairs = list(zip(predictions.swapaxes(0, 1), targets.T, strict=True)) if each else [(whole, y)]
         scores = [[scorer(_Given(), own[..., j], truth, **options) for j in range(len(alphas))] for own, truth in pairs]
         return np.array(scores if each else scores[0])
 
@@ -127,8 +123,7 @@ class LassoCV(Regressor):
             best = path(model, X, y, weights=weights, alphas=[self.alpha_]).fits[0]
         self.alphas_ = alphas if automatic and len(ratios) > 1 else alphas[0]
         self.mse_path_ = errors.squeeze()
-        self.coef_ = best.coef
-        self.intercept_ = best.intercept
+        self.coef_, self.intercept_ = best.coef, best.intercept
         self.n_iter_ = int(max(best.n_steps, 1))
         if hasattr(self, "l1_ratio"):
             self.l1_ratio_ = float(ratios[mix])

@@ -10,18 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxreg.inputs.formulas.expressions import (
-    SUMMARY,
-    Category,
-    Code,
-    Column,
-    Expression,
-    Lag,
-    complete,
-    describe,
-    lagged_rows,
-    run,
-)
+from jaxreg.inputs.formulas import expressions
+from jaxreg.inputs.formulas.expressions import Category, Code, Column, Expression, Lag, describe, run
 from jaxreg.inputs.formulas.integers import OPERATORS
 from jaxreg.inputs.formulas.syntax import SCOPES, column_of, columns_in, label_of
 from jaxreg.inputs.formulas.transforms import FUNCTIONS, Categories
@@ -46,7 +36,7 @@ class Learner:
         if (name := column_of(node)) is not None:
             return Column(name), Column(name).evaluate(self.table, rows)
         if (lag := self.as_lag(node)) is not None:
-            earlier, inside = lagged_rows(self.table, rows, lag[1])
+            earlier, inside = expressions.lagged_rows(self.table, rows, lag[1])
             source, values = self.learn(lag[0], earlier)
             return Lag(source, lag[1]), values.spread(inside)
         if isinstance(node, ast.Call) and (metadata := self._category_options(node)) is not None:
@@ -60,7 +50,7 @@ class Learner:
         gappy = frozenset(name for part in ast.walk(tree) if _called(part) in _GAP_AWARE for name in split.names(part))
         constants = {name: self.context[name] for name in sorted(_names(tree) & self.context.keys())}
         if not self._is_elementwise(tree, split):
-            usable = complete(split.values, gappy, len(rows))
+            usable = expressions.complete(split.values, gappy, len(rows))
             given = {name: values.take(usable).for_code(gaps=name in gappy) for name, values in split.values.items()}
             tree = _Summariser(self, split, given, int(usable.sum()), constants).generic_visit(tree)
         inputs = {name: source for name, source in split.inputs.items() if name in _names(tree)}
@@ -130,17 +120,12 @@ class Learner:
                 return not node.keywords and all(self._is_elementwise(own, split) for own in node.args)
             built_in = function in _MARKERS or (self.is_stateful(node) and function in FUNCTIONS.values())
             options = [*node.args[1:], *node.keywords]
-            return (
-                built_in
-                and bool(node.args)
-                and not any(map(split.names, options))
-                and self._is_elementwise(node.args[0], split)
-            )
+            plain = built_in and bool(node.args) and not any(map(split.names, options))
+            return plain and self._is_elementwise(node.args[0], split)
         if isinstance(node, ast.BinOp | ast.UnaryOp | ast.Compare):
             return all(self._is_elementwise(own, split) for own in ast.iter_child_nodes(node))
-        return isinstance(node, ast.Constant | ast.operator | ast.unaryop | ast.cmpop) and not isinstance(
-            node, ast.MatMult | ast.In | ast.NotIn | ast.Not
-        )
+        excluded = isinstance(node, ast.MatMult | ast.In | ast.NotIn | ast.Not)
+        return isinstance(node, ast.Constant | ast.operator | ast.unaryop | ast.cmpop) and not excluded
 
 
 class _Splitter(ast.NodeTransformer):
@@ -206,7 +191,7 @@ class _Summariser(ast.NodeTransformer):
             except Exception:  # The whole term fails too, and is then named.
                 return node
             if self._is_summary(value):
-                self.constants[name := f"{SUMMARY}{len(self.constants)}"] = value
+                self.constants[name := f"{expressions.SUMMARY}{len(self.constants)}"] = value
                 return ast.Name(name, ast.Load())
         return self.generic_visit(node)
 

@@ -1,6 +1,6 @@
 """The refits' predictions taken together, on new rows or on those that each refit left out."""
 
-from jaxreg.arrays import Array, fresh, namespace
+from jaxreg.arrays import Array, namespace
 from jaxreg.fitting.prediction import mean_loss
 from jaxreg.fitting.result import Fit
 from jaxreg.models.families.custom import Custom
@@ -24,8 +24,8 @@ def bagged_loss(fit: Fit, fits: Fit, rows: NewRows, resampler: Resampler) -> Arr
     family, custom = fit.family, isinstance(fit.family, Custom)  # whose link is unknown
     mean, _, count = mean_prediction(_tiles(fits, rows, resampler, link=custom))
     eta = mean if custom else family.eta_of(mean.T)
-    weights = namespace(count, rows.weights).where(count.reshape(len(count), -1)[:, 0] > 0, fresh(rows.weights), 0)
-    return namespace(fits.coef).array(mean_loss(*fresh((family.along(0), eta, rows.y)), weights))[()]
+    weights = namespace(count, rows.weights).where(count.reshape(len(count), -1)[:, 0] > 0, rows.weights, 0)
+    return namespace(fits.coef).array(mean_loss(family.along(0), eta, rows.y, weights))[()]
 
 
 def split_error(fits: Fit, rows: NewRows, resampler: Resampler | None = None) -> ObservedBiasVariance:

@@ -13,9 +13,9 @@ from jaxreg.array_api import xp
 from jaxreg.arrays import Array, Float, Int, pytree, static
 from jaxreg.backend import CACHED_CELLS
 from jaxreg.execution.executors import elementwise
+from jaxreg.inputs.streams import multiply_high, threefry
 from jaxreg.linalg.products import sum_by
 from jaxreg.linalg.variates import open_uniform
-from jaxreg.resampling.streams import multiply_high, threefry
 
 DRAWING_PASSES = 15  # that NumPy makes over a resample's weights, in effect
 

@@ -30,7 +30,7 @@ class Jackknife:
 
     fit: Fit
     fits: Fit
-    counts: Array
+    counts: Float[Array, " B"]
     experiment: Experiment
 
     @property

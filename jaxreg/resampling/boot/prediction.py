@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreg.arrays import Array, Float, fresh, namespace, replaced, special
+from jaxreg.arrays import Array, Float, namespace, replaced, special
 from jaxreg.distributions import critical
 from jaxreg.fitting.result import Fit
 from jaxreg.inputs.labels import is_classifier
@@ -61,7 +61,7 @@ class Predictive(NamedTuple):
         if self.effect is not None:  # The refits are in random order, so evenly spaced effects will do.
             normal = special(xp).ndtri((xp.arange(len(means), dtype=means.dtype)[:, None] + 0.5) / len(means))
             means = _shifted(self.noise.family, means, normal, self.effect)
-        draws = refits._replace(limits=xp.asarray(Noise.about(*fresh((self.noise, self.words, means, weights)))))
+        draws = refits._replace(limits=xp.asarray(self.noise.about(self.words, means, weights)))
         if self.df is None:
             return percentile(draws, level)
         reach = xp.asarray(critical(level, self.df), draws.limits.dtype)

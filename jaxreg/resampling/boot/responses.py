@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array, Float, Int, is_traced, namespace, pytree, replaced, static
+from jaxreg.arrays import Array, Float, Int, fresh, is_traced, namespace, pytree, replaced, static
 from jaxreg.execution.executors import elementwise
 from jaxreg.fitting.result import Fit
+from jaxreg.inputs.streams import as_keys, keys_of, multiply_high
 from jaxreg.linalg.products import dot
 from jaxreg.linalg.variates import open_uniform
 from jaxreg.models.families.base import GLM, Family
@@ -17,7 +18,6 @@ from jaxreg.resampling.boot.influence import Influence
 from jaxreg.resampling.boot.schemes import is_penalised
 from jaxreg.resampling.boot.summaries import sparsity
 from jaxreg.resampling.rows import NewRows
-from jaxreg.resampling.streams import as_keys, keys_of, multiply_high
 from jaxreg.solvers.leverage import leverages
 from jaxreg.solvers.normal_equations import orthonormal
 from jaxreg.solvers.problem import Problem
@@ -132,7 +132,7 @@ class Noise:
     def about(self, words: Array, means: Float[Array, "B m"], weights: Float[Array, " m"]) -> Float[Array, "B m"]:
         """Draw a new response for each of the means. The rows share their random numbers, to keep a band smooth."""
         if isinstance(self.family, GLM) and self.scheme == "parametric":
-            return _from_the_family(self.family, self.dispersion, words, means, weights)
+            return _from_the_family(*fresh((self.family, self.dispersion, words, means, weights)))
         return _with_residuals(self.residuals, self.counts, means, None if self.family.robust else weights)
 
 

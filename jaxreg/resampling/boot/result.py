@@ -11,6 +11,7 @@ from jaxreg.fitting.members import tally
 from jaxreg.fitting.result import Fit
 from jaxreg.guards import unguarded_methods
 from jaxreg.inputs.mode import Mode
+from jaxreg.inputs.streams import check_count
 from jaxreg.resampling.boot import bagging, intervals, statistics
 from jaxreg.resampling.boot.delta_method import DeltaMethod, has_leverage
 from jaxreg.resampling.boot.experiment import Experiment
@@ -22,7 +23,6 @@ from jaxreg.resampling.boot.studentized import at_least_students, studentized
 from jaxreg.resampling.boot.tables import ObservedBiasVariance, Summary, advice, heading
 from jaxreg.resampling.rows import NewRows
 from jaxreg.resampling.scoring import Metric, apply_metric
-from jaxreg.resampling.streams import check_count
 
 MAX_JACKKNIFE = 512  # with more units than this, BCa leaves them out in random groups
 

@@ -8,8 +8,8 @@ import numpy as np
 from jaxreg.arrays import Array, is_traced, namespace
 from jaxreg.inputs.data import WeightKind, are_repeats
 from jaxreg.inputs.keys import read_codes
+from jaxreg.inputs.streams import MAX_COUNT, check_count
 from jaxreg.resampling.boot.draws import Resampler
-from jaxreg.resampling.streams import MAX_COUNT, check_count
 from jaxreg.solvers.problem import Problem
 
 Scheme = Literal["pairs", "bayesian", "stratified", "cluster", "block", "residual", "wild", "parametric"]

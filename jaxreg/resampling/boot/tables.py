@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace, pytree, static
+from jaxreg.arrays import Array, Bool, Float, Int, is_traced, namespace, pytree, static
 from jaxreg.fitting.result import Fit
 from jaxreg.guards import unguarded_methods
 from jaxreg.text import frame, listed, table
@@ -18,24 +18,24 @@ class Summary:
     """A statistic and its uncertainty. Each array has the statistic's shape, unless it is said otherwise.
 
     Attributes:
-        estimate: From the fit to the full data.
-        se, bias: From the refits that succeeded and that determine the statistic.
-        interval: With the two ends on a further axis.
-        replicates: With a leading axis of refits; NaN where one failed or does not determine the statistic.
+        estimate: Its value at the fit to the full data.
+        se, bias: Its standard error and bias, from the refits that succeeded and that determine the statistic.
+        interval: The two ends, on a further axis.
+        replicates: Its value at each refit, on a leading axis; NaN where one failed or does not determine it.
         n_failed: The refits that gave no finite value. They still count in `interval`.
         n_left_out: The refits that do not determine it.
         unseen: Whether part of its variance comes from a row or cluster that the fit passes through, as a dummy for
             one cluster does. No resample shows that part, so `se`, `bias` and `interval` are NaN.
     """
 
-    estimate: Array
-    se: Array
-    bias: Array
-    interval: Array
-    replicates: Array
-    n_failed: Array
-    n_left_out: Array
-    unseen: Array
+    estimate: Float[Array, " *s"]
+    se: Float[Array, " *s"]
+    bias: Float[Array, " *s"]
+    interval: Float[Array, "*s 2"]
+    replicates: Float[Array, " B *s"]
+    n_failed: Int[Array, " *s"]
+    n_left_out: Int[Array, " *s"]
+    unseen: Bool[Array, " *s"]
     names: tuple[str, ...] = static()
     level: float = static()
     method: str = static()
@@ -52,10 +52,8 @@ class Summary:
         columns = self._columns(*(f"{50 + way * 50 * self.level:g}%" for way in (-1, 1)))
         shown = {name: column for name, column in columns.items() if not name.startswith("n_") or column.any()}
         unused = np.isnan(self.replicates).sum(0)[~np.isnan(self.interval[..., 0])]
-        notes = [
-            "The intervals are studentized." * (self.method == "studentized"),
-            advice(unused, len(self.replicates)),
-        ]
+        notes = ["The intervals are studentized."] if self.method == "studentized" else []
+        notes.append(advice(unused, len(self.replicates)))
         if unseen := [name for name, hidden in zip(self.names, np.ravel(self.unseen), strict=True) if hidden]:
             notes.append(
                 f"NaN for {listed(unseen)}: part of the variance comes from a single {self.unit} that the fit passes "
@@ -92,16 +90,16 @@ class ObservedBiasVariance:
 
     Attributes:
         bias2_plus_noise: The squared error of the mean prediction, less what is due to having finitely many refits.
-        variance: Of the prediction, from one refit to the next.
+        variance: The variance of the prediction, from one refit to the next.
         weights: The rows' own. It is 0, and the parts are NaN, where fewer than two refits count.
         n_failed: The refits that are left out.
     """
 
-    bias2_plus_noise: Array
-    variance: Array
-    mean_prediction: Array
-    weights: Array
-    n_failed: Array
+    bias2_plus_noise: Float[Array, "m ..."]
+    variance: Float[Array, "m ..."]
+    mean_prediction: Float[Array, "m ..."]
+    weights: Float[Array, " m"]
+    n_failed: Int[Array, ""]
     heading: str = static()
 
     @property
@@ -124,10 +122,8 @@ class ObservedBiasVariance:
     def __repr__(self) -> str:
         if is_traced(self):
             return f"ObservedBiasVariance({self.variance})"
-        means = {
-            name: [mean]
-            for name, mean in zip(("bias^2 + noise", "variance", "error"), self.average.values(), strict=True)
-        }
+        headings = "bias^2 + noise", "variance", "error"
+        means = {name: [mean] for name, mean in zip(headings, self.average.values(), strict=True)}
         note = f"\n{self.n_failed:,} refits failed, and are left out." * bool(self.n_failed)
         body = table([f"mean of {(self.weights > 0).sum():,} rows"], means) + note
         return "\n".join(filter(None, [self.heading, body]))

@@ -11,13 +11,13 @@ from jaxreg.fitting.mesh import takes_a_mesh
 from jaxreg.inputs.data import Missing, WeightKind
 from jaxreg.inputs.labels import is_classifier
 from jaxreg.inputs.prepare import prepare
+from jaxreg.inputs.streams import check_count, key_words
 from jaxreg.models.families.robust import Quantile
 from jaxreg.models.model import Model
 from jaxreg.resampling.boot.experiment import Experiment
 from jaxreg.resampling.boot.jackknife import Jackknife
 from jaxreg.resampling.boot.result import Bootstrap
 from jaxreg.resampling.boot.schemes import Scheme, choose_scheme, make_resampler
-from jaxreg.resampling.streams import check_count, key_words
 
 
 @takes_a_mesh

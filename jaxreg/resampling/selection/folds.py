@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxreg.arrays import Array, Float, Int, is_traced, namespace, pytree, static
 from jaxreg.inputs.keys import read_codes
+from jaxreg.inputs.streams import threefry
 from jaxreg.linalg.products import sum_by
-from jaxreg.resampling.streams import threefry
 
 
 @pytree

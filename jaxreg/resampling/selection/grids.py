@@ -18,10 +18,10 @@ from jaxreg.fitting import implicit
 from jaxreg.fitting.prediction import linear
 from jaxreg.inputs.convert import to_array
 from jaxreg.inputs.mode import Mode
+from jaxreg.inputs.streams import check_count
 from jaxreg.linalg.blocks import sum_over_rows
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.numbers import NON_NEGATIVE_NUMBER, Rule, checked
-from jaxreg.resampling.streams import check_count
 from jaxreg.solvers.problem import Problem
 
 

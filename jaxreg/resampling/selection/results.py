@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, pytree, static
+from jaxreg.arrays import Array, Bool, Float, Int, is_traced, pytree, static
 from jaxreg.fitting.members import tally
 from jaxreg.fitting.result import Fit
 from jaxreg.guards import unguarded_methods
@@ -20,12 +20,12 @@ SHOWN = 12
 class Path:
     """A batch of `fits`, one for each of the descending `alphas`."""
 
-    alphas: Array
+    alphas: Float[Array, " L"]
     fits: Fit
 
     @property
     def n_active(self) -> Array:
-        """Tell how many coefficients of each fit are not 0, the intercept apart."""
+        """Count the coefficients of each fit that are not 0, the intercept apart."""
         return (self.fits.filled(0.0).coef != 0).reshape(*self.alphas.shape, -1).sum(-1)
 
     def to_frame(self, backend: Any = "pandas") -> Any:
@@ -48,8 +48,8 @@ class Choice:
     """One candidate, or one for each response. What was not searched is None.
 
     Attributes:
-        score: Its cross-validated one. Having been chosen for it, it will do a little worse on new data.
-        fit: To all the rows.
+        score: Its cross-validated score. Having been chosen for it, it will do a little worse on new data.
+        fit: The fit to all the rows.
     """
 
     alpha: Array | None
@@ -65,25 +65,25 @@ class CrossValidation:
     """Scores have an axis for each of these that there is: responses, `degrees`, `l1_ratios` and alphas.
 
     Attributes:
-        alphas: In the shape of the scores, since each search has its own grid.
+        alphas: The strengths, in the shape of the scores, since each search has its own grid.
         scores: The folds' mean, by their weights. NaN if a fit failed, and then that candidate is never chosen.
         se: The standard error of that mean.
-        fold_scores: With a further axis for the folds.
+        fold_scores: The scores with a further axis for the folds.
         best: The candidate of best score.
         one_se: The simplest within a standard error of it: of the lowest degree, and then the greatest alpha.
         folds: A sequence of the `(train, test)` rows.
     """
 
-    alphas: Array | None
-    l1_ratios: Array | None
-    degrees: Array | None
-    scores: Array
-    se: Array
-    fold_scores: Array
+    alphas: Float[Array, " *grid"] | None
+    l1_ratios: Float[Array, " R"] | None
+    degrees: Int[Array, " D"] | None
+    scores: Float[Array, " *grid"]
+    se: Float[Array, " *grid"]
+    fold_scores: Float[Array, "*grid folds"]
     best: Choice
     one_se: Choice
     folds: Folds
-    higher_is_better: Array
+    higher_is_better: Bool[Array, ""]
     scoring: str = static()
 
     fit = property(lambda self: self.best.fit, doc="The best candidate, fitted to all the rows.")
@@ -100,7 +100,7 @@ class CrossValidation:
 
     def to_frame(self, backend: Any = "pandas") -> Any:
         """Return a "pandas" or "polars" dataframe, with a row for each candidate."""
-        return frame({**self.candidates(), "score": self.scores, "se": self.se}, backend)
+        return frame(self._columns(), backend)
 
     def __repr__(self) -> str:
         if is_traced(self):
@@ -108,11 +108,8 @@ class CrossValidation:
         folds = f"{len(self.folds):,} {self.folds.kind} folds"
         heading = f"Cross-validation of {self.fit.label} by {self.scoring}, in {folds}"
         heading += f"; {'higher' if self.higher_is_better else 'lower'} is better"
-        if (
-            self.alphas is not None
-            and self.alphas.shape[-1] > 2
-            and np.isin(np.asarray(self.best.alpha), self.alphas[..., -1]).any()
-        ):
+        least = self.alphas[..., -1] if self.alphas is not None and self.alphas.shape[-1] > 2 else None
+        if least is not None and np.isin(np.asarray(self.best.alpha), least).any():
             heading += "\nThe best alpha is the least that was tried; a smaller min_ratio may do better"
         if failed := int(np.isnan(self.scores).sum()):
             heading += f"\n{failed:,} candidates have no score, since a fit or the metric failed"
@@ -120,9 +117,7 @@ class CrossValidation:
         if self.fit.status.ndim:
             columns = {name: getattr(self.best, name) for name in (*names, "score")}
             return f"{heading}\n{table([f'best for response {name}' for name in self._responses], columns)}"
-        columns = {
-            name: np.ravel(part) for name, part in (self.candidates() | {"score": self.scores, "se": self.se}).items()
-        }
+        columns = {name: np.ravel(part) for name, part in self._columns().items()}
         marks = np.full(np.size(self.scores), "", object)
         for choice, mark in ((self.one_se, "<- one se"), (self.best, "<- best")):
             matches = np.all([columns[name] == getattr(choice, name) for name in names], 0)
@@ -130,6 +125,9 @@ class CrossValidation:
         shown = np.union1d(_evenly(len(marks)), np.flatnonzero(marks))
         body = table([str(i) for i in shown], {name: part[shown] for name, part in (columns | {"": marks}).items()})
         return f"{heading}\n{body}"
+
+    def _columns(self) -> dict[str, Array]:
+        return {**self.candidates(), "score": self.scores, "se": self.se}
 
     @property
     def _responses(self) -> Array:

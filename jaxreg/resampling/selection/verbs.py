@@ -16,6 +16,7 @@ from jaxreg.inputs.keys import read_codes
 from jaxreg.inputs.labels import is_classifier
 from jaxreg.inputs.mode import in_numpy_on_a_cpu
 from jaxreg.inputs.prepare import prepare
+from jaxreg.inputs.streams import key_words
 from jaxreg.models.model import Model
 from jaxreg.models.penalties import Penalty
 from jaxreg.progress import progress
@@ -27,7 +28,6 @@ from jaxreg.resampling.selection.grids import Grid
 from jaxreg.resampling.selection.held_out import fold_scores
 from jaxreg.resampling.selection.results import CrossValidation, Path
 from jaxreg.resampling.selection.searches import plan
-from jaxreg.resampling.streams import key_words
 from jaxreg.solvers.problem import Status
 
 _NO_SCORE = (
@@ -60,7 +60,7 @@ def path(
         alphas: The strengths, which are sorted. None is a geometric grid, down from the least at which every
             penalised coefficient is 0 or, for a ridge term alone, from one that leaves next to nothing.
         n_alphas: The length of that grid.
-        min_ratio: The ratio of its last strength to its first. For a lasso, None is 1e-4, or 0.01 if columns outnumber rows.
+        min_ratio: Its last strength over its first. For a lasso, None is 1e-4, or 0.01 if columns outnumber rows.
 
     Raises:
         FitError: If every fit fails.

@@ -46,7 +46,7 @@ def predict_replicates(
         predict = _on_the_host(learner, sampler, np.asarray(X_test), shape)
         width = HOST_TILE
     else:
-        predict = sampler.mapped(_fit_and_predict(learner, sampler, X_test), X_test if mode.traced else None, fits=True)
+        predict = sampler.mapped(_fit_and_predict(learner, sampler, X_test), X_test if mode.traced else None)
         width = int(np.clip(TILE_CELLS // (sampler.blank_X.size + X_test.size + 1), 1, min(size, 256)))
 
     def tile(replicates: Array) -> Array:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace, pytree, static
+from jaxreg.arrays import Array, Float, Int, is_traced, namespace, pytree, static
 from jaxreg.fitting.members import tally
 from jaxreg.fitting.result import Fit
 from jaxreg.guards import unguarded_methods
@@ -45,12 +45,12 @@ class BiasVariance:
     Attributes:
         bias2: The squared bias. The share that is due to averaging finitely many replicates has been removed,
             so where there is no bias it may be slightly negative.
-        variance: Of the prediction, from one training set to the next.
+        variance: The variance of the prediction, from one training set to the next.
         noise: The loss of predicting a new response by its true mean.
         bias2_se, variance_se, noise_se, error_se: Monte Carlo standard errors.
         average: All of those, for the mean over the rows.
         survivors: `average` over the replicates that did not fail, which understates the error if some did.
-        mean_prediction: Over the replicates that did not fail.
+        mean_prediction: The mean over the replicates that did not fail.
         curves: The predictions of the first replicates, for a picture.
         n_failed: How many replicates failed.
         n_undetermined: How many replicates' data do not determine this prediction. Those count with the
@@ -58,22 +58,22 @@ class BiasVariance:
         fits: The batch of replicates, if a `Model` was fitted.
     """
 
-    bias2: Array
-    variance: Array
-    noise: Array
-    error: Array
-    bias2_se: Array
-    variance_se: Array
-    noise_se: Array
-    error_se: Array
+    bias2: Float[Array, "m ..."]
+    variance: Float[Array, "m ..."]
+    noise: Float[Array, "m ..."]
+    error: Float[Array, "m ..."]
+    bias2_se: Float[Array, "m ..."]
+    variance_se: Float[Array, "m ..."]
+    noise_se: Float[Array, "m ..."]
+    error_se: Float[Array, "m ..."]
     average: Average
     survivors: Average
-    mean_prediction: Array
-    curves: Array
-    X_test: Array
-    mean_test: Array
-    n_failed: Array
-    n_undetermined: Array
+    mean_prediction: Float[Array, "m ..."]
+    curves: Float[Array, "T m ..."]
+    X_test: Float[Array, "m p"]
+    mean_test: Float[Array, "m ..."]
+    n_failed: Int[Array, ""]
+    n_undetermined: Int[Array, " m"]
     fits: Fit | None
     loss: str = static()
 

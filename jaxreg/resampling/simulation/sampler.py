@@ -1,5 +1,9 @@
 """A user's `sample`, as a source of training sets for a tile at a time."""
 
+import dataclasses
+import functools
+import hashlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,13 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.arrays import Array, Float, Int, fresh, is_traced, namespace, x64_enabled
-from jaxreg.execution.user_programs import compile_once
 from jaxreg.inputs.convert import column_names, to_array
-from jaxreg.resampling.streams import as_keys, keys_of, threefry, words_of
+from jaxreg.inputs.streams import as_keys, keys_of, threefry, words_of
 
 Sample = Callable[[jax.Array], tuple[Any, Any]]
-
-MAX_LIGHT_CELLS = 2**21  # A study that draws no more values than this spends nearly all its time compiling.
 
 
 class Sampler:
@@ -29,7 +30,7 @@ class Sampler:
         draw: From replicates (T,) to their y (T, n), and their X (T, n, p) unless that is fixed.
     """
 
-    def __init__(self, sample: Sample, words: Array, n_replicates: int) -> None:
+    def __init__(self, sample: Sample, words: Array) -> None:
         if not callable(sample):
             raise ValueError(f"sample must be a World, or a function from a key to (X, y), got {type(sample).__name__}")
         self._sample, self._words, self._x64 = sample, words, x64_enabled()
@@ -43,7 +44,6 @@ class Sampler:
             raise ValueError("sample must be a JAX function of its key: use jax.random and jax.numpy in it") from error
         self.constants = program.consts
         self.blank_X, self.blank_y = (np.broadcast_to(0.0, shape.shape[1:]) for shape in shapes)
-        self._small = n_replicates * (self.blank_X.size + self.blank_y.size) <= MAX_LIGHT_CELLS
         first_X, self.fixed_design = self._host_X, self._is_fixed(0, keys)
         if first_X is not None and not np.array_equal(first_X, np.asarray(self._host_X), equal_nan=True):
             raise ValueError("sample gives another X each time it is called: draw with jax.random and its key")
@@ -66,8 +66,8 @@ class Sampler:
         self._host_X = X if isinstance(X, np.ndarray) else None
         return jnp.asarray(X), jnp.asarray(to_array("y", drawn[1]))
 
-    def mapped(self, function: Callable[..., Any], constants: Any = None, *, fits: bool = False) -> Callable[..., Any]:
-        """Map `function(key, ...)`, which closes over `constants`, over replicates. One that `fits` may run long."""
+    def mapped(self, function: Callable[..., Any], constants: Any = None) -> Callable[..., Any]:
+        """Map `function(key, ...)`, which closes over `constants`, over replicates."""
         programs: dict[object, Callable[..., Any]] = {}
 
         def each(words: Array, *others: Array) -> Any:
@@ -79,7 +79,7 @@ class Sampler:
                     return jax.vmap(function)(keys_of(*fresh((self._words, replicates))), *fresh(others))
                 arguments = words_of(self._words, replicates), *fresh(others)
                 if (shapes := tuple(part.shape for part in arguments)) not in programs:
-                    programs[shapes] = compile_once(each, *arguments, light=self._small and not fits)
+                    programs[shapes] = _compile_once(each, *arguments)
                 return programs[shapes](*arguments)
 
         return call
@@ -100,3 +100,24 @@ class Sampler:
     def _as_fields(self, key: jax.Array, names: tuple[str, ...]) -> dict[str, Array]:
         X, y = self.one(key)
         return {name: array for name, array in (("X", X.reshape(len(y), -1)), ("y", y.reshape(-1))) if name in names}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    """It is compared by its text. By the function's identity, one that reads a variable would keep its old value."""
+
+    digest: bytes
+    compile: Callable[[], jax.stages.Compiled] = dataclasses.field(compare=False)
+
+
+def _compile_once(function: Callable[..., Any], *arguments: Array) -> jax.stages.Compiled:
+    lowered = jax.jit(function, keep_unused=True).lower(*arguments)
+    # The text does not say what a call to the host does, nor hold an array that JAX has made a further argument.
+    if "callback" in (text := lowered.as_text()) or re.search(rf"@main\(.*%arg{len(arguments)}:", text):
+        return lowered.compile()
+    return _compile(_Program(hashlib.sha256(text.encode()).digest(), lowered.compile))
+
+
+@functools.lru_cache(maxsize=8)
+def _compile(program: _Program) -> jax.stages.Compiled:
+    return program.compile()

@@ -37,9 +37,9 @@ class Truth(NamedTuple):
         truth = self._replace(X_test=X_test, mean_test=world.truth(X) if self.mean_test is None else self.mean_test)
         if self.noise is not None:
             return truth
-        noise, noise_se = (
-            (world.variance(X), 0.0) if family is None else simulate_noise(world, X, family, sampler, size)
-        )
+        if family is None:
+            return truth._replace(noise=world.variance(X))
+        noise, noise_se = simulate_noise(world, X, family, sampler, size)
         return truth._replace(noise=noise, noise_se=noise_se)
 
     def read(self, model: Any, schema: Schema, family: GLM | None) -> "Truth":

@@ -16,6 +16,7 @@ from jaxreg.inputs.convert import to_array
 from jaxreg.inputs.frames import Features, read_features
 from jaxreg.inputs.mode import Mode, in_jax
 from jaxreg.inputs.prepare import prepare
+from jaxreg.inputs.streams import check_count, key_words
 from jaxreg.inputs.values import check_values
 from jaxreg.models.families.base import GLM
 from jaxreg.models.families.multinomial import Multinomial
@@ -29,7 +30,6 @@ from jaxreg.resampling.simulation.refits import NeedsFloat64, fit_replicates
 from jaxreg.resampling.simulation.result import BiasVariance, Sweep
 from jaxreg.resampling.simulation.sampler import Sample, Sampler
 from jaxreg.resampling.simulation.truth import Truth
-from jaxreg.resampling.streams import check_count, key_words
 from jaxreg.worlds import World
 
 
@@ -104,7 +104,7 @@ def bias_variance(
         if degrees is not None:
             raise ValueError("degrees are those of a Polynomial, and cannot be swept with a Formula")
         model = dataclasses.replace(model, features=None, intercept=terms.intercept)
-    sampler = Sampler(sample, words, size)
+    sampler = Sampler(sample, words)
     family = _family(loss, model, world)
     over, values, cases = _cases(model, len(sampler.blank_y), degree=degrees, alpha=alphas, size=sizes)
 

@@ -40,7 +40,7 @@ def check_count(name: str, count: Any) -> int:
 
 
 def as_keys(words: Int[Array, "... 2"]) -> jax.Array:
-    return jax.random.wrap_key_data(jnp.asarray(words), impl="threefry2x32")
+    return jax.random.wrap_key_data(jax.device_put(words), impl="threefry2x32")
 
 
 def keys_of(words: Int[Array, " 2"], members: Int[Array, " T"]) -> jax.Array:
