@@ -71,7 +71,7 @@ class Fit:
         def own(array: Array) -> Array:
             return (array if len(array) == size else xp.broadcast_to(array, (size, *array.shape[1:])))[member]
 
-        solution = solution._make(None if part is None else part[member] for part in solution)
+        solution = Solution._make([None if part is None else part[member] for part in solution])
         shape = (*solution.status.shape, *family.class_shape, -1)
         parts = [part.reshape(shape) for part in (solution.coef, solution.null_vector, solution.direction)]
         ok = solution.status == Status.OK.value

@@ -10,7 +10,7 @@ from support import FAMILIES, assert_same_fit, simulate
 
 import jaxreg
 from jaxreg import Model, Status, bootstrap, fit
-from jaxreg.resampling import streams
+from jaxreg.inputs import streams
 from jaxreg.resampling.boot.draws import draw_weights
 from jaxreg.resampling.boot.schemes import make_resampler
 

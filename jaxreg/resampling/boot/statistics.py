@@ -103,9 +103,8 @@ def _at_infinity(rows: NewRows, scale: Literal["mean", "link"], fits: Fit) -> Ar
     eta = rows.predict(_moved(fits, lambda at, *_: at), "link")
     features = features_from(fits.schema, rows.X, fits.centred and fits.centred.origin)
     direction = classes_first(fits, own.direction)
-    way, size = (
-        linear(*pair, fits.schema.intercept) for pair in ((direction, features), (xp.abs(direction), xp.abs(features)))
-    )
+    way = linear(direction, features, fits.schema.intercept)
+    size = linear(xp.abs(direction), xp.abs(features), fits.schema.intercept)
     rounding = float(np.finfo(way.dtype).eps) ** 0.4 * size
     if family.n_predictors > 1 and scale == "mean":  # the classes that run off fastest share all the chance
         behind = way < way.max(0, keepdims=True) - rounding.max(0, keepdims=True)

@@ -69,7 +69,7 @@ def _each_alone(search: Search, folds: Folds, rows: NewRows, scoring: Metric | N
         single = NewRows(X, y[:, own].T.reshape(-1, 1), xp.ones(1, y.dtype), offset)
         parts.append(single.score(fits) if scoring is None else single.predict(fits)[:, 0])
         begin += len(tests)
-    values = np.empty((size, 0))
+    values: Array = np.empty((size, 0))
     if parts:
         values = xp.moveaxis(xp.concatenate(parts).reshape(len(left), size, *parts[0].shape[1:]), 0, 1)
     if residuals is not None:

@@ -111,10 +111,16 @@ class _Program:
 
 
 def _compile_once(function: Callable[..., Any], *arguments: Array) -> jax.stages.Compiled:
-    lowered = jax.jit(function, keep_unused=True).lower(*arguments)
-    # The text does not say what a call to the host does, nor hold an array that JAX has made a further argument.
-    if "callback" in (text := lowered.as_text()) or re.search(rf"@main\(.*%arg{len(arguments)}:", text):
+    jitted = jax.jit(function, keep_unused=True)
+    text = (lowered := jitted.lower(*arguments)).as_text()
+    if "callback" in text:  # No text says what happens on the host.
         return lowered.compile()
+    # JAX may make further arguments of the arrays that a function closes over. An export's text holds their values.
+    if re.search(rf"@main\(.*%arg{len(arguments)}:", text):
+        try:
+            text = re.sub(r"(?m)^#loc.*\n|#loc\d*", "", jax.export.export(jitted)(*arguments).mlir_module())
+        except (NotImplementedError, ValueError):
+            return lowered.compile()
     return _compile(_Program(hashlib.sha256(text.encode()).digest(), lowered.compile))
 
 
