@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced
+from jaxreg.arrays import Array, is_jax, is_traced
 from jaxreg.inputs.convert import to_array
+from jaxreg.inputs.streams import as_keys, key_words, words_of
 from jaxreg.linalg import variates
 from jaxreg.models.families.base import GLM
 from jaxreg.models.numbers import NON_NEGATIVE_NUMBER, POSITIVE_NUMBER, Rule, check_number, checked
@@ -23,7 +24,7 @@ N_TEST_ROWS = 200
 
 
 def uniform(n_rows: int, low: float = -1.0, high: float = 1.0, *, n_columns: int | None = None) -> Design:
-    """A design of independent uniform values: (n_rows,), or (n_rows, n_columns)."""
+    """Return a design of independent uniform values: (n_rows,), or (n_rows, n_columns)."""
     if not np.all(np.less(low, high)):
         raise ValueError(f"low must be below high, got {low} and {high}")
     shape = (n_rows,) if n_columns is None else (n_rows, n_columns)
@@ -31,8 +32,8 @@ def uniform(n_rows: int, low: float = -1.0, high: float = 1.0, *, n_columns: int
 
 
 def normal(n_rows: int, n_columns: int | None = None, *, correlation: float = 0.0) -> Design:
-    """A design of standard normal values. Columns `d` apart have the correlation `correlation**d`."""
-    checked("correlation", correlation, Rule("strictly between -1 and 1", lambda value: abs(value) < 1))
+    """Return a design of standard normal values. Columns `d` apart have the correlation `correlation**d`."""
+    checked("correlation", correlation, Rule("strictly between -1 and 1", lambda rho: (rho > -1) & (rho < 1)))
     if n_columns is None:
         return lambda key: jax.random.normal(key, (n_rows,))
     places = np.arange(n_columns)
@@ -41,17 +42,17 @@ def normal(n_rows: int, n_columns: int | None = None, *, correlation: float = 0.
 
 
 def gaussian(key: Array, shape: tuple[int, ...]) -> Array:
-    """A law of variance 1, as they all are."""
+    """Draw normal errors. Like those of every law, they have variance 1."""
     return jax.random.normal(key, shape)
 
 
 def laplace(key: Array, shape: tuple[int, ...]) -> Array:
-    """A law with a sharp peak and exponential tails."""
+    """Draw errors with a sharp peak and exponential tails."""
     return jax.random.laplace(key, shape) / 2**0.5
 
 
 def student(df: float) -> Law:
-    """A law with heavy tails."""
+    """Return a law with heavy tails."""
     checked("df", df, Rule("finite and above 2, or there is no variance", lambda df: (df > 2) & (df < np.inf)))
 
     def law(key: Array, shape: tuple[int, ...]) -> Array:
@@ -123,23 +124,23 @@ class World:
             raise ValueError("World: the noise is lost in the rounding of so large a mean; subtract it, or enable x64")
 
     def truth(self, X: Any) -> Array:
-        return _for_each_row("mean", self.mean(X), len(X))
+        return _for_each_row("mean", self.mean(X), X)
 
     def variance(self, X: Any) -> Array:
-        """Of a response about its mean."""
+        """Return the variance of a response about its mean."""
         if self.family is not None:
             return self.dispersion * self.family.unit_variance(self.truth(X))
-        return _for_each_row("noise", self.noise(X) if callable(self.noise) else self.noise, len(X))
+        return _for_each_row("noise", self.noise(X) if callable(self.noise) else self.noise, X)
 
     def test_rows(self) -> Any:
-        """A fixed design's own rows; otherwise a sample of rows or, for one column, its evenly spaced quantiles."""
+        """Return a fixed design's rows; otherwise a sample of rows or, for one column, evenly spaced quantiles."""
         if not callable(self.design):
             return self.design
-        with jax.ensure_compile_time_eval():
-            key = jax.random.key(2**31 - 1)
-            n, *columns = jax.eval_shape(self.design, key).shape
+        words = key_words(2**31 - 1)
+        with jax.core.eval_context():
+            n, *columns = jax.eval_shape(lambda: self.design(as_keys(words))).shape
             step = 50 if columns in ([], [1]) else 1
-            drawn = jax.vmap(self.design)(jax.random.split(key, -(-step * N_TEST_ROWS // n)))
+            drawn = jax.vmap(self.design)(as_keys(words_of(words, np.arange(-(-step * N_TEST_ROWS // n)))))
         rows = np.asarray(drawn, float).reshape(-1, *columns)[: step * N_TEST_ROWS]
         return np.sort(rows, 0)[step // 2 :: step] if step > 1 else rows
 
@@ -150,8 +151,10 @@ def _is_possible(family: GLM, mean: Array) -> Array:
     return family.in_support(mean)
 
 
-def _for_each_row(name: str, given: Any, n: int) -> Array:
-    values = to_array(name, given)
+def _for_each_row(name: str, given: Any, X: Any) -> Array:
+    values, n = to_array(name, given), len(X)
     if values is None or values.shape[:1] not in ((), (n,)) or values.ndim > 2:
         raise ValueError(f"World: {name} must give one value for each of the {n} rows, got shape {np.shape(given)}")
+    if not (is_jax(X) or is_traced(values)):  # JAX would compile each small step that follows.
+        values = np.asarray(values)
     return values.reshape(-1).repeat(n if values.ndim == 0 else 1) if values.size <= n else values

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def read(fit: "Fit", X: Any, y: Any, weights: Any, offset: Any, exposure: Any, *, batch: bool = True) -> Data:
-    """With `batch`, each member may have rows of its own."""
+    """Read new rows for a fit. With `batch`, each member may have rows of its own."""
     return read_new(fit.schema, fit.family, X, y, weights, offset, exposure, fit.status.shape if batch else ())
 
 
@@ -58,7 +58,8 @@ def predict(fit: "Fit", data: Data, scale: str) -> Array:
         eta, _ = _eta(fit, data, mode)
         result = eta if scale == "link" else mode.xp.asarray(_family(fit, mode).mean(eta))
         result = mode.xp.moveaxis(result, 0, -1) if fit.family.class_shape else result
-        return result if mode.on_host and fit.ok.all() and result.flags.writeable else _blanked(fit, result)
+        finished = isinstance(result, np.ndarray) and result.flags.writeable and fit.ok.all()
+        return result if finished else _blanked(fit, result)
 
 
 def labels(fit: "Fit", chances: Array, threshold: Any, costs: Any) -> Array:
@@ -87,8 +88,8 @@ def estimable(fit: "Fit", X: Array) -> Array:
     features = _features(fit, X, mode)
     null_vector = classes_first(fit, mode.cast((fit.centred or fit).null_vector))
     change = linear(null_vector, features, fit.schema.intercept)
-    magnitude = linear(abs(null_vector), abs(features), fit.schema.intercept)
-    determined = abs(change) <= null_tolerance(X, mode.dtype) * magnitude
+    magnitude = linear(mode.xp.abs(null_vector), mode.xp.abs(features), fit.schema.intercept)
+    determined = mode.xp.abs(change) <= null_tolerance(X, mode.dtype) * magnitude
     return masked(fit.ok, determined.all(0) if fit.family.class_shape else determined, False)
 
 
@@ -108,7 +109,7 @@ def _by_class(costs: Any, classes: Classes) -> Array:
 
 
 def _eta(fit: "Fit", data: Data, mode: Mode) -> tuple[Array, Array]:
-    """The linear predictor, and the rows' weights."""
+    """Return the linear predictor, and the rows' weights."""
     weights, offset = effective_rows(fit.family, data, mode)
     filled = fit if fit.is_filled else fit.filled(0.0)
     params = classes_first(fit, mode.cast((filled.centred or filled).params))
@@ -143,7 +144,7 @@ def _family(fit: "Fit", mode: Mode) -> Family:
 
 
 def _per_member(fit: "Fit", rows: Array) -> Array:
-    """From (B, m, ...) or (1, m, ...) to an array with as many batch axes as the fit has."""
+    """Give an array (B, m, ...) or (1, m, ...) as many batch axes as the fit has."""
     if len(rows) > 1 and len(rows) != fit.status.shape[-1]:
         raise ValueError(f"got values for {len(rows)} members, but the batch has {fit.status.shape[-1]}")
     return with_rank(rows, rows.ndim + fit.status.ndim - 1) if fit.status.ndim else rows[0]

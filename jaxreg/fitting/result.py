@@ -4,21 +4,18 @@ import dataclasses
 from typing import Any, Literal, NamedTuple, Self
 
 import jax
-import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, masked, namespace, pytree, replaced, static
+from jaxreg.arrays import Array, Float, Int, is_traced, masked, namespace, pytree, replaced, static
 from jaxreg.fitting import evaluation
 from jaxreg.fitting.members import by_member, check_member, labels_of, place_of, tally
 from jaxreg.guards import unguarded_methods
-from jaxreg.inputs.convert import is_frame, to_array
 from jaxreg.inputs.data import Missing
 from jaxreg.inputs.labels import as_array, describe
 from jaxreg.inputs.schema import Schema
 from jaxreg.models.families.base import Family
 from jaxreg.models.families.negative_binomial import NegativeBinomial
 from jaxreg.models.families.robust import Huber
-from jaxreg.models.named import Named, as_named
 from jaxreg.solvers.problem import Problem, Solution, Status
 from jaxreg.text import frame, table
 
@@ -26,10 +23,10 @@ from jaxreg.text import frame, table
 class Centred(NamedTuple):
     """A polynomial about an origin near its data, where its terms do not cancel as they do about 0."""
 
-    origin: Array
-    params: Array
-    null_vector: Array
-    direction: Array
+    origin: Float[Array, "*B p"]
+    params: Float[Array, "... k"]
+    null_vector: Float[Array, "... k"]
+    direction: Float[Array, "... k"]
 
 
 @unguarded_methods
@@ -51,14 +48,14 @@ class Fit:
         family: With this fit's own numbers, such as its `tau`.
     """
 
-    coef: Array
-    intercept: Array
-    objective: Array
-    status: Array
-    n_steps: Array
-    last: Array
-    direction: Array
-    null_vector: Array
+    coef: Float[Array, "... p"]
+    intercept: Float[Array, "..."]
+    objective: Float[Array, " *B"]
+    status: Int[Array, " *B"]
+    n_steps: Int[Array, " *B"]
+    last: Float[Array, "... k"]
+    direction: Float[Array, "... k"]
+    null_vector: Float[Array, "... k"]
     family: Family
     centred: Centred | None
     schema: Schema = static()
@@ -68,15 +65,13 @@ class Fit:
     def from_solution(
         cls, solution: Solution, problem: Problem, schema: Schema, member: int | slice = slice(None)
     ) -> Self:
-        """The batch, or one `member` of it."""
-        xp = namespace(solution.coef)
-        size = len(solution.status)
-        family = problem.family
+        """Wrap a solution as a batch, or as one `member` of it."""
+        xp, size, family = namespace(solution.coef), len(solution.status), problem.family
 
         def own(array: Array) -> Array:
             return (array if len(array) == size else xp.broadcast_to(array, (size, *array.shape[1:])))[member]
 
-        solution = Solution(*(None if part is None else part[member] for part in solution))
+        solution = Solution._make([None if part is None else part[member] for part in solution])
         shape = (*solution.status.shape, *family.class_shape, -1)
         parts = [part.reshape(shape) for part in (solution.coef, solution.null_vector, solution.direction)]
         ok = solution.status == Status.OK.value
@@ -85,7 +80,7 @@ class Fit:
         if problem.origin is not None and schema.features is not None:
             centred = Centred(origin := own(problem.origin), masked(ok | separated, parts[0]), *parts[1:])
             origin = origin if origin.ndim == parts[0].ndim else origin[..., None, :]
-            parts = schema.features.shift(xp.stack([xp.nan_to_num(part) for part in parts]), origin[None])
+            parts = list(schema.features.shift(xp.stack([xp.nan_to_num(part) for part in parts]), origin[None]))
         last, null_vector, direction = parts
         params = masked(ok, last)
         nuisance = None if solution.nuisance is None else masked(ok | separated, solution.nuisance)
@@ -105,47 +100,47 @@ class Fit:
 
     @property
     def ok(self) -> Array:
-        """Whether this is an estimate."""
+        """Tell whether this is an estimate."""
         return self.status == Status.OK.value
 
     @property
     def params(self) -> Array:
-        """All coefficients, intercept first: the order of `identified`, `names` and a bootstrap's statistics."""
+        """Return all coefficients, intercept first, in the order of `names` and of a bootstrap's statistics."""
         if not self.schema.intercept:
             return self.coef
         return namespace(self.coef).concatenate([self.intercept[..., None], self.coef], axis=-1)
 
     @property
     def limit(self) -> Array:
-        """`params`, but for a separated fit the values that they tend to, which are infinite where they diverge."""
+        """Return `params`, or for a separated fit the values that they tend to, which may be infinite."""
         xp = namespace(self.last)
         return xp.where(self.direction == 0, self.last, xp.copysign(xp.full_like(self.last, np.inf), self.direction))
 
     @property
     def identified(self) -> Array:
-        """Whether the data determine each of `params`. If not, the value given is the one of minimum norm."""
+        """Tell whether the data determine each of `params`. If not, the value given is that of minimum norm."""
         return masked(self.ok, self.null_vector == 0, False)
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The names of `params`."""
+        """Return the names of `params`."""
         return self.schema.names
 
     @property
     def all_names(self) -> tuple[str, ...]:
-        """The names of `params.ravel()`, which for a multinomial are like `setosa: width`."""
+        """Return the names of `params.ravel()`, which for a multinomial are like `setosa: width`."""
         if self.family.n_predictors == 1:
             return self.names
         return tuple(f"{label}: {name}" for label in self.schema.classes or () for name in self.names)
 
     @property
     def feature_names(self) -> tuple[str, ...]:
-        """The names of `coef`."""
+        """Return the names of `coef`."""
         return self.schema.feature_names
 
     @property
     def classes(self) -> np.ndarray | None:
-        """A classifier's labels: in the order of a categorical or an enum, and otherwise sorted.
+        """Return a classifier's labels: in the order of a categorical or an enum, and otherwise sorted.
 
         A binomial's probabilities are those of the second.
         """
@@ -153,40 +148,38 @@ class Fit:
 
     @property
     def label(self) -> str:
-        """The family and, for a classifier, the class that is modelled, as printed results show them."""
+        """Return the family and, for a classifier, the class that is modelled, as printed results show them."""
         response: Any = dict(self.schema.sources).get("y")
         counts = response.names[::-1] if getattr(response, "is_trials", False) else None
         return describe(self.family, counts or self.schema.classes)
 
     @property
     def members(self) -> np.ndarray | None:
-        """The labels of a batch's groups, or the names of its responses."""
+        """Return the labels of a batch's groups, or the names of its responses."""
         return None if self.schema.members is None else self.schema.members.values
 
     @property
     def theta(self) -> Array:
-        """Of a negative binomial: as given, or as estimated. It is infinite where the fit is Poisson's."""
+        """Return a negative binomial's theta, as given or as estimated. It is infinite if the fit is Poisson's."""
         if not isinstance(self.family, NegativeBinomial):
             raise AttributeError(f"only a NegativeBinomial fit has theta, and this one is {self.family.label}")
         if self.family.nuisance is None:
+            assert self.family.theta is not None
             return self.family.theta
         xp = namespace(self.family.nuisance)
         ordinary = (self.family.nuisance > 0) & self.ok
-        return xp.where(
-            ordinary,
-            1 / xp.where(ordinary, self.family.nuisance, 1),
-            masked(self.ok, xp.full_like(self.objective, np.inf)),
-        )[()]
+        otherwise = masked(self.ok, xp.full_like(self.objective, np.inf))
+        return xp.where(ordinary, 1 / xp.where(ordinary, self.family.nuisance, 1), otherwise)[()]
 
     @property
     def scale(self) -> Array:
-        """Of the residuals, as estimated by `Huber()`."""
+        """Return the scale of the residuals, as estimated by `Huber()`."""
         if not isinstance(self.family, Huber) or self.family.nuisance is None:
             raise AttributeError("only a Huber fit with delta=None estimates a scale")
         return self.family.nuisance[()]
 
     def filled(self, value: float) -> Self:
-        """This fit with `value` in place of a failed member's NaN, for arithmetic that must keep a finite gradient.
+        """Put `value` in place of a failed member's NaN, for arithmetic that must keep a finite gradient.
 
         Such a member keeps its status, but predicts and scores as a fit with these coefficients would. Where they
         give a mean that the family cannot have, as 0 does under an inverse link, a valid mean stands in.
@@ -205,7 +198,7 @@ class Fit:
     def predict(
         self, X: Any, *, offset: Any = None, exposure: Any = None, scale: Literal["mean", "link"] = "mean"
     ) -> Array:
-        """The mean response (m,), or the linear predictor with `scale="link"`; (B, m) for a batch.
+        """Return the mean response (m,), or the linear predictor with `scale="link"`; (B, m) for a batch.
 
         A multinomial gives (m, classes). X is (m, p), or (B, m, p) to give each member its own rows. A fit that
         was made with an offset or an exposure needs one here too.
@@ -213,7 +206,7 @@ class Fit:
         return evaluation.predict(self, evaluation.read(self, X, None, None, offset, exposure), scale)
 
     def predict_labels(self, X: Any, *, threshold: Any = None, costs: Any = None, offset: Any = None) -> Array:
-        """A classifier's label for each row: by default the most probable. A failed member gives NaN, or None for text.
+        """Predict each row's label, by default the most probable. A failed member gives NaN, or None for text.
 
         Args:
             threshold: For two classes, the probability above which to choose the second.
@@ -232,22 +225,22 @@ class Fit:
         exposure: Any = None,
         missing: Missing = "raise",
     ) -> Array:
-        """The weighted mean loss on these rows, without the penalty: lower is better. (B,) for a batch.
+        """Return the weighted mean loss on these rows, without the penalty: lower is better. (B,) for a batch.
 
         If the response was a column of the fit's dataframe, y defaults to that.
         """
         return evaluation.score(self, evaluation.read_scored(self, X, y, weights, offset, exposure, missing))
 
     def estimable(self, X: Any) -> Array:
-        """Whether the data determine the prediction for each new row: (m,), or (B, m) for a batch."""
+        """Tell whether the data determine the prediction for each new row: (m,), or (B, m) for a batch."""
         return evaluation.estimable(self, self.schema.read(X))
 
     def member(self, label: Any) -> Self:
-        """The fit to the group, or the response, that has this label."""
+        """Return the fit to the group, or the response, that has this label."""
         return self[place_of(self.schema.members, label)]
 
     def to_frame(self, backend: Any = "pandas") -> Any:
-        """A "pandas" or "polars" dataframe, with a row for each coefficient of each member."""
+        """Return a "pandas" or "polars" dataframe, with a row for each coefficient of each member."""
         columns = {"term": self.all_names, "coef": self.params.reshape(self.status.size, -1)}
         columns["identified"] = self.identified.reshape(self.status.size, -1)
         return frame(by_member(columns, self.status, self.schema.members), backend)
@@ -281,18 +274,3 @@ class Fit:
         listed = ", ".join(f"{name} {value:.6g}" for name, value in numbers.items() if value is not None)
         heading = f"Fit of {self.label}: {Status(int(self.status)).name}, {listed}"
         return f"{heading}\n{table(self.names, columns)}"
-
-
-def read_start(start: Any, schema: Schema, option: str = "start") -> Array | None:
-    """Return coefficients as an array. A dict, a pandas series and a dataframe's columns are matched by name."""
-    if isinstance(start, Fit):
-        reordered = start.names != schema.names and sorted(start.names) == sorted(set(schema.names))
-        return Named(start.params, start.names).arranged(option, schema.names) if reordered else start.params
-    if is_frame(start):
-        named = Named(to_array(option, start), tuple(nw.from_native(start).columns))
-    elif isinstance(named := as_named(start), Named):
-        values = to_array(option, named.values)
-        named = Named(namespace(values).moveaxis(values, 0, -1), named.names)
-    else:
-        return to_array(option, start)
-    return named.arranged(option, schema.names if "intercept" in named.names else schema.feature_names)

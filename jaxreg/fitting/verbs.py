@@ -9,18 +9,19 @@ from jax.sharding import Mesh
 from jaxreg.arrays import Array, beside
 from jaxreg.backend import current, fetched
 from jaxreg.execution import single
+from jaxreg.execution.executors import elementwise
 from jaxreg.fitting import implicit
 from jaxreg.fitting.errors import raise_if_failed
 from jaxreg.fitting.grouped import GroupFits, by_group
 from jaxreg.fitting.layouts import Stack
 from jaxreg.fitting.mesh import takes_a_mesh
-from jaxreg.fitting.result import Fit, read_start
-from jaxreg.inputs.assembly import build_problem
-from jaxreg.inputs.data import Data, Missing, read_data, with_responses
-from jaxreg.inputs.frames import column
+from jaxreg.fitting.result import Fit
+from jaxreg.inputs.data import Data, Missing, with_responses
 from jaxreg.inputs.mode import Mode, entry_point
+from jaxreg.inputs.prepare import prepare, read_coefficients
 from jaxreg.inputs.schema import Schema
 from jaxreg.inputs.values import check_values
+from jaxreg.models.families.base import Family
 from jaxreg.models.model import Model
 from jaxreg.solvers.objective.traceable import value_at_start
 from jaxreg.solvers.plan import LARGE_CELLS
@@ -59,15 +60,19 @@ def fit(
     Raises:
         ValueError: If shapes, options or values are wrong.
         FitError: If no estimate exists, or none was reached.
+
+    Example:
+        >>> fit = jaxreg.fit(jaxreg.Model(jaxreg.Poisson()), X, claims, exposure=years)
+        >>> fit.predict(X_new, exposure=1.0)
     """
-    data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing)
-    start = read_start(start, schema)
-    mode = Mode.of(data, (model, start))
+    inputs = prepare(model, X, y, weights, offset, exposure, missing, start=start)
+    data, mode = inputs.data, inputs.mode()
     # Each small step around the solver would cost JAX more than the solver does, and NumPy can read a CPU's arrays.
     borrowed = not (mode.on_host or mode.traced or current().accelerated) and data.X.size < LARGE_CELLS
-    own, mode = (fetched(data), mode._replace(on_host=True)) if borrowed else (data, mode)
+    if borrowed:
+        inputs, mode = inputs._replace(data=fetched(data)), mode._replace(on_host=True)
     with mode.entered():
-        result = fit_one(build_problem(model, own, schema, start, mode, batch=False), own, schema, mode)
+        result = fit_one(inputs.problem(mode), inputs.data, inputs.schema, mode)
         return beside(data, jax.device_put(result)) if borrowed else result
 
 
@@ -101,14 +106,15 @@ def fit_many(
     why, and does not affect the others.
 
     Like every verb that makes a batch, this uses all the devices of this process, or those of a `mesh`.
+
+    Example:
+        >>> fits = jaxreg.fit_many(jaxreg.Model(jaxreg.Quantile([0.1, 0.5, 0.9])), X, y)
     """
-    data, schema = read_data(model, X, y, weights, offset, exposure, batch=True, missing=missing)
-    start = read_start(start, schema)
-    mode = Mode.of(data, (model, start))
-    with mode.entered():
-        problem = build_problem(model, data, schema, start, mode, batch=True)
+    inputs = prepare(model, X, y, weights, offset, exposure, missing, batch=True, start=start)
+    with inputs.entered() as mode:
+        problem = inputs.problem(mode)
         solution = Stack(problem.size, mode).solve(problem)
-        return Fit.from_solution(solution, problem, with_responses(schema, X, y, problem.size))
+        return Fit.from_solution(solution, problem, with_responses(inputs.schema, X, y, problem.size))
 
 
 @takes_a_mesh
@@ -124,16 +130,20 @@ def fit_groups(
     missing: Missing = "raise",
     mesh: Mesh | None = None,
 ) -> GroupFits:
-    """Fit one model to each group of the rows. The other arguments are those of `fit`, and failures as in `fit_many`.
+    """Fit one model to each group of the rows. Failures are as in `fit_many`.
 
     Args:
+        model, X, y, weights, offset, exposure, missing: As for `fit`.
+        mesh: As for `fit_many`.
         groups: (n,) labels of any type, or the name of a column; or several columns, whose labels combine. The fits
             come in the sorted order of the labels.
+
+    Example:
+        >>> fits = jaxreg.fit_groups(jaxreg.Model(), sales, "units", groups="store")
     """
-    data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing, groups=groups)
-    mode = Mode.of(data, model)
-    with mode.entered():
-        problem, schema, partition = by_group(model, data, schema, column(X, groups), mode, missing)
+    inputs = prepare(model, X, y, weights, offset, exposure, missing, groups=groups)
+    with inputs.entered() as mode:
+        problem, schema, partition = by_group(inputs, mode, missing)
         return GroupFits.from_solution(partition.solve(problem), problem, schema)
 
 
@@ -141,18 +151,27 @@ def fit_groups(
 def objective(
     model: Model, params: Any, X: Any, y: Any, *, weights: Any = None, offset: Any = None, exposure: Any = None
 ) -> Array:
-    """What `fit` minimises, as a pure function of `params`, for a training loop of your own.
+    """Evaluate what `fit` minimises, as a pure function of `params`, for a training loop of your own.
 
     `params` are the coefficients in the data's units, intercept first, as in `Fit.params`. The model's bounds are
     not applied. A theta or a scale that the model estimates is at its best for these `params`. Bad data give NaN.
+
+    Example:
+        >>> gradient = jax.grad(jaxreg.objective, argnums=1)(model, params, X, y)
     """
-    data, schema = read_data(model, X, y, weights, offset, exposure, batch=False)
-    params = read_start(params, schema, "params")
-    mode = Mode.of([*data, params], model)
-    with mode.entered():
-        problem = build_problem(model, data, schema, None, mode, batch=False)
+    inputs = prepare(model, X, y, weights, offset, exposure)
+    params = read_coefficients(params, inputs.schema, "params")
+    with inputs.entered(arrays=(params,)) as mode:
+        problem = inputs.problem(mode)
         wanted = (*problem.family.class_shape, problem.n_columns)
         if params is None or params.shape != wanted:
             raise ValueError(f"params must have shape {wanted}, intercept first, but has shape {np.shape(params)}")
         problem = problem.replace(start=mode.cast(params).reshape(1, -1), origin=None)
-        return mode.xp.asarray(value_at_start(jax.tree.map(lambda leaf: mode.cast(leaf)[...], problem)))[0]
+        problem = jax.tree.map(mode.cast, problem)
+        return mode.xp.asarray(_value(problem.family, problem))[0]
+
+
+@elementwise(passes=20)
+def _value(family: Family, problem: Problem) -> Array:
+    """Evaluate the objective. The family is an argument of its own, so that one written in JAX is sent to XLA."""
+    return value_at_start(problem.replace(family=family))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxreg.arrays import Array, aligned, namespace
+from jaxreg.arrays import Array, Int, aligned, namespace
 from jaxreg.inputs.convert import is_frame, to_array
 from jaxreg.inputs.keys import Labels
 
@@ -20,18 +20,15 @@ class Candidates(NamedTuple):
     @classmethod
     def of(cls, given: Any, n: int, missing_code: float | None) -> "Candidates":
         labels = Labels.of_columns("candidate", given)
-        if (
-            is_frame(given)
-            and len(types := set(nw.from_native(given).schema.dtypes())) == 1
-            and types.pop().is_numeric()
-        ):
+        types = set(nw.from_native(given).schema.dtypes()) if is_frame(given) else set()
+        if len(types) == 1 and types.pop().is_numeric():
             plain = nw.from_native(given).to_numpy()
             given = given if plain.dtype == object else plain
         if hasattr(given, "tocsc"):
             given = given.tocsc()
         elif is_frame(given) or len(getattr(given, "shape", ())) != 2:
             given = to_array("candidates", given)
-            given = given[:, None] if given is not None and given.ndim == 1 else given
+            given = given[:, None] if given.ndim == 1 else given
         shape: Any = getattr(given, "shape", ())
         if len(shape) != 2 or shape[0] != n or not shape[1]:
             hint = "; each candidate is a column, so transpose it" * (shape[1:] == (n,))
@@ -44,15 +41,14 @@ class Candidates(NamedTuple):
     def size(self) -> int:
         return self.source.shape[1]
 
-    def take(self, members: Array) -> Array:
-        """(n, len(members)), for ascending `members`. Integers stay so, unless some are missing."""
+    def take(self, members: Int[Array, " T"]) -> Array:
+        """Return the columns of these ascending `members`. Integers stay so, unless some are missing."""
         if isinstance(self.source, jax.Array) or isinstance(members, jax.Array):
             return self._blanked(jnp.asarray(to_array("candidates", self.source))[:, members])
         distinct, places = np.unique(members, return_inverse=True)  # a tile may repeat its last
         scattered = distinct[-1] - distinct[0] >= len(distinct)
-        own: Array = to_array(
-            "candidates", self.source[:, distinct if scattered else slice(distinct[0], distinct[-1] + 1)]
-        )
+        columns = distinct if scattered else slice(distinct[0], distinct[-1] + 1)
+        own = to_array("candidates", self.source[:, columns])
         return self._blanked(own if len(distinct) == len(members) else own[:, places])
 
     def _blanked(self, values: Array) -> Array:

@@ -21,7 +21,7 @@ from jaxreg.models.model import Model
 from jaxreg.models.penalties import L1, L2, ElasticNet, Penalty
 from jaxreg.solvers.problem import Status
 
-MAX_LOOPED = 16  # for more targets than this, a batch is worth compiling
+MAX_LOOPED = 16  # More targets than this are fitted as a batch.
 LAST_RESORT = 1e-6
 
 
@@ -86,7 +86,7 @@ class Regressor(RegressorMixin, Estimator):
         return self._linear(X)
 
     def _build(self, total: float) -> Model:
-        """The model, for weights that sum to `total`."""
+        """Return the model, for weights that sum to `total`."""
         raise NotImplementedError
 
     def _fit(self, model: Model, X: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Fit:

@@ -9,8 +9,7 @@ from sklearn.metrics import check_scoring
 from sklearn.model_selection import GridSearchCV, check_cv
 
 from jaxreg.fitting.paths import leave_one_out
-from jaxreg.inputs.data import read_data
-from jaxreg.inputs.mode import Mode
+from jaxreg.inputs.prepare import prepare
 from jaxreg.models import penalties
 from jaxreg.models.families.classical import Gaussian
 from jaxreg.models.numbers import POSITIVE_NUMBER, checked
@@ -42,30 +41,29 @@ class RidgeCV(Regressor):
         alphas = np.atleast_1d(self.alphas).astype(float)
         ridge = Ridge(fit_intercept=self.fit_intercept)
         if self.cv is None:
-            scores = self._leave_one_out(X, y, weights, checked("alphas", alphas, POSITIVE_NUMBER))
+            scores = self._leave_one_out(X, y, weights, np.asarray(checked("alphas", alphas, POSITIVE_NUMBER)))
             self.alpha_, self.best_score_ = alphas[scores.argmax(-1)], scores.max(-1)
         elif self.store_cv_results or self.alpha_per_target:
             raise ValueError("store_cv_results and alpha_per_target need cv=None")
         else:
             search = GridSearchCV(ridge, {"alpha": alphas}, cv=self.cv, scoring=self.scoring, refit=False)
             search.fit(X, y, **({} if sample_weight is None else {"sample_weight": weights}))
-            self.alpha_ = search.best_params_["alpha"]
-            self.best_score_ = search.best_score_
+            self.alpha_, self.best_score_ = search.best_params_["alpha"], search.best_score_
         ridge.set_params(alpha=self.alpha_).fit(X, y, weights)
         self.coef_, self.intercept_ = ridge.coef_, ridge.intercept_
         return self
 
     def _leave_one_out(self, X: np.ndarray, y: np.ndarray, weights: np.ndarray, alphas: np.ndarray) -> np.ndarray:
-        """The scores (alphas,), or (targets, alphas). The penalty on the sum of squares stays as a row is left out."""
+        """Return the scores (alphas,) or (targets, alphas). The penalty on the sum of squares stays as a row leaves."""
         model = self._model(Gaussian(), penalties.L2(1.0))
         targets = y.reshape(len(y), -1)
         kept = weights > 0
-        data, schema = read_data(model, X, targets.T, weights, None, None, batch=True)
-        with (mode := Mode.of(data)).entered():
-            (search,) = plan(model, data, schema, mode, Grid(alphas, 1, None), None, None, 1)
-            lines = PathProblem(search.paths.problem, np.broadcast_to(alphas / weights.sum(), search.alphas.shape))
+        inputs = prepare(model, X, targets.T, weights, batch=True)
+        with inputs.entered() as mode:
+            (search,) = plan(inputs, mode, Grid(alphas, 1, None))
+            ridge = PathProblem(search.paths.problem, np.broadcast_to(alphas / weights.sum(), search.alphas.shape))
             residuals = np.zeros((*targets.shape, len(alphas)))
-            residuals[kept] = leave_one_out(Spectrum.of(lines), lambda count: None, rescale=False)
+            residuals[kept] = leave_one_out(Spectrum.of(ridge), lambda count: None, rescale=False)
         errors = weights[:, None, None] * residuals**2
         predictions = targets[..., None] - residuals
         if self.store_cv_results:
@@ -73,19 +71,16 @@ class RidgeCV(Regressor):
         each = self.alpha_per_target and targets.shape[1] > 1
         if self.scoring is None:
             return -errors.mean(0 if each else (0, 1))
+        whole = predictions.reshape(*y.shape, -1)
         scorer = check_scoring(self, self.scoring)
         options = {} if (weights == 1).all() else {"sample_weight": weights}
-        pairs = (
-            [(predictions[:, i], targets[:, i]) for i in range(targets.shape[1])]
-            if each
-            else [(predictions.reshape(*y.shape, -1), y)]
-        )
+        pairs = list(zip(predictions.swapaxes(0, 1), targets.T, strict=True)) if each else [(whole, y)]
         scores = [[scorer(_Given(), own[..., j], truth, **options) for j in range(len(alphas))] for own, truth in pairs]
         return np.array(scores if each else scores[0])
 
 
 class _Given(RegressorMixin, BaseEstimator):
-    """Hands a scorer predictions that are already made."""
+    """It hands a scorer predictions that are already made."""
 
     def predict(self, predictions: np.ndarray) -> np.ndarray:
         return predictions
@@ -128,8 +123,7 @@ class LassoCV(Regressor):
             best = path(model, X, y, weights=weights, alphas=[self.alpha_]).fits[0]
         self.alphas_ = alphas if automatic and len(ratios) > 1 else alphas[0]
         self.mse_path_ = errors.squeeze()
-        self.coef_ = best.coef
-        self.intercept_ = best.intercept
+        self.coef_, self.intercept_ = best.coef, best.intercept
         self.n_iter_ = int(max(best.n_steps, 1))
         if hasattr(self, "l1_ratio"):
             self.l1_ratio_ = float(ratios[mix])

@@ -10,18 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxreg.inputs.formulas.expressions import (
-    SUMMARY,
-    Category,
-    Code,
-    Column,
-    Expression,
-    Lag,
-    complete,
-    describe,
-    lagged_rows,
-    run,
-)
+from jaxreg.inputs.formulas import expressions
+from jaxreg.inputs.formulas.expressions import Category, Code, Column, Expression, Lag, describe, run
 from jaxreg.inputs.formulas.integers import OPERATORS
 from jaxreg.inputs.formulas.syntax import SCOPES, column_of, columns_in, label_of
 from jaxreg.inputs.formulas.transforms import FUNCTIONS, Categories
@@ -42,11 +32,11 @@ class Learner:
     predicts: bool = True  # A response does not, so it may depend on other rows, as `y.rank()` does.
 
     def learn(self, node: ast.expr, rows: np.ndarray) -> tuple[Expression, Values]:
-        """The expression that learns from these rows, and its values in them."""
+        """Return the expression that learns from these rows, and its values in them."""
         if (name := column_of(node)) is not None:
             return Column(name), Column(name).evaluate(self.table, rows)
         if (lag := self.as_lag(node)) is not None:
-            earlier, inside = lagged_rows(self.table, rows, lag[1])
+            earlier, inside = expressions.lagged_rows(self.table, rows, lag[1])
             source, values = self.learn(lag[0], earlier)
             return Lag(source, lag[1]), values.spread(inside)
         if isinstance(node, ast.Call) and (metadata := self._category_options(node)) is not None:
@@ -60,7 +50,7 @@ class Learner:
         gappy = frozenset(name for part in ast.walk(tree) if _called(part) in _GAP_AWARE for name in split.names(part))
         constants = {name: self.context[name] for name in sorted(_names(tree) & self.context.keys())}
         if not self._is_elementwise(tree, split):
-            usable = complete(split.values, gappy, len(rows))
+            usable = expressions.complete(split.values, gappy, len(rows))
             given = {name: values.take(usable).for_code(gaps=name in gappy) for name, values in split.values.items()}
             tree = _Summariser(self, split, given, int(usable.sum()), constants).generic_visit(tree)
         inputs = {name: source for name, source in split.inputs.items() if name in _names(tree)}
@@ -76,7 +66,7 @@ class Learner:
         return code, code.apply({name: split.values[name] for name in inputs}, rows, learn=True)
 
     def function_of(self, node: ast.AST) -> Any:
-        """The function that a node calls, if it comes from the context or is built in."""
+        """Return the function that a node calls, if it comes from the context or is built in."""
         return self._lookup(node.func) if isinstance(node, ast.Call) else None
 
     def is_stateful(self, node: ast.AST) -> bool:
@@ -86,7 +76,7 @@ class Learner:
         return any(map(self.is_stateful, ast.walk(node)))
 
     def as_lag(self, node: ast.expr) -> tuple[ast.expr, int] | None:
-        """What is lagged and by how many rows, if this is `lag(x, k)` or `x.shift(k)`."""
+        """Return what is lagged and by how many rows, if this is `lag(x, k)` or `x.shift(k)`."""
         if not isinstance(node, ast.Call):
             return None
         arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
@@ -104,7 +94,7 @@ class Learner:
         return arguments[0], int(periods)
 
     def _category_options(self, node: ast.Call) -> Categories | None:
-        """What a call of `C` says, if only its first argument reads X."""
+        """Return what a call of `C` says, if only its first argument reads X."""
         options = ast.Call(node.func, [ast.Constant(None), *node.args[1:]], node.keywords)
         if self.function_of(node) is not FUNCTIONS["C"] or not node.args or columns_in(options):
             return None
@@ -121,7 +111,7 @@ class Learner:
         return None
 
     def _is_elementwise(self, node: ast.AST, split: "_Splitter") -> bool:
-        """Whether the code is made only of operators, NumPy's ufuncs and built-in transforms."""
+        """Tell whether the code is made only of operators, NumPy's ufuncs and built-in transforms."""
         if isinstance(node, ast.Name):
             return node.id in split.inputs or np.isscalar(self.context.get(node.id))
         if isinstance(node, ast.Call):
@@ -130,21 +120,16 @@ class Learner:
                 return not node.keywords and all(self._is_elementwise(own, split) for own in node.args)
             built_in = function in _MARKERS or (self.is_stateful(node) and function in FUNCTIONS.values())
             options = [*node.args[1:], *node.keywords]
-            return (
-                built_in
-                and bool(node.args)
-                and not any(map(split.names, options))
-                and self._is_elementwise(node.args[0], split)
-            )
+            plain = built_in and bool(node.args) and not any(map(split.names, options))
+            return plain and self._is_elementwise(node.args[0], split)
         if isinstance(node, ast.BinOp | ast.UnaryOp | ast.Compare):
             return all(self._is_elementwise(own, split) for own in ast.iter_child_nodes(node))
-        return isinstance(node, ast.Constant | ast.operator | ast.unaryop | ast.cmpop) and not isinstance(
-            node, ast.MatMult | ast.In | ast.NotIn | ast.Not
-        )
+        excluded = isinstance(node, ast.MatMult | ast.In | ast.NotIn | ast.Not)
+        return isinstance(node, ast.Constant | ast.operator | ast.unaryop | ast.cmpop) and not excluded
 
 
 class _Splitter(ast.NodeTransformer):
-    """Replaces the columns, the lags and the stateful transforms in a tree by inputs, which it learns."""
+    """It replaces the columns, the lags and the stateful transforms in a tree by inputs, which it learns."""
 
     def __init__(self, learner: Learner, rows: np.ndarray) -> None:
         self.learner, self.rows = learner, rows
@@ -161,7 +146,7 @@ class _Splitter(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def names(self, node: ast.AST) -> set[str]:
-        """The inputs that a part of the tree reads."""
+        """Return the inputs that a part of the tree reads."""
         return _names(node) & self.inputs.keys()
 
     def visit(self, node: Any) -> Any:
@@ -188,7 +173,7 @@ class _Splitter(ast.NodeTransformer):
 
 @dataclasses.dataclass
 class _Summariser(ast.NodeTransformer):
-    """Replaces each summary of the rows, such as `x.mean()`, by its value in the fit, which joins the constants."""
+    """It replaces each summary of the rows, such as `x.mean()`, by a constant that holds its value in the fit."""
 
     learner: Learner
     split: _Splitter
@@ -206,7 +191,7 @@ class _Summariser(ast.NodeTransformer):
             except Exception:  # The whole term fails too, and is then named.
                 return node
             if self._is_summary(value):
-                self.constants[name := f"{SUMMARY}{len(self.constants)}"] = value
+                self.constants[name := f"{expressions.SUMMARY}{len(self.constants)}"] = value
                 return ast.Name(name, ast.Load())
         return self.generic_visit(node)
 
@@ -218,7 +203,7 @@ class _Summariser(ast.NodeTransformer):
 
 @dataclasses.dataclass
 class _Exact(ast.NodeTransformer):
-    """Sends the arithmetic and the calls that read an input through `integers.exactly`."""
+    """It sends the arithmetic and the calls that read an input through `integers.exactly`."""
 
     learner: Learner
     split: _Splitter
@@ -248,13 +233,13 @@ def _names(node: ast.AST) -> set[str]:
 
 
 def _called(node: ast.AST) -> str | None:
-    """The name of the function or the method that a node calls."""
+    """Return the name of the function or the method that a node calls."""
     function = getattr(node, "func", None)
     return getattr(function, "attr", None) or getattr(function, "id", None)
 
 
 def _is_series(node: ast.expr) -> bool:
-    """Whether a method's object has a value for each row, as a module and a `groupby` have not."""
+    """Tell whether a method's object has a value for each row, as a module and a `groupby` have not."""
     return bool(columns_in(node)) and not any(_called(part) == "groupby" for part in ast.walk(node))
 
 

@@ -1,8 +1,6 @@
 """The refits' predictions taken together, on new rows or on those that each refit left out."""
 
-import jax.numpy as jnp
-
-from jaxreg.arrays import Array, fresh, namespace
+from jaxreg.arrays import Array, namespace
 from jaxreg.fitting.prediction import mean_loss
 from jaxreg.fitting.result import Fit
 from jaxreg.models.families.custom import Custom
@@ -17,22 +15,22 @@ from jaxreg.solvers.problem import Status
 
 
 def bag(fits: Fit, rows: NewRows, resampler: Resampler | None = None) -> Array:
-    """The mean prediction. Given their `resampler`, each refit counts only on the rows that it left out."""
+    """Return the mean prediction. Given their `resampler`, each refit counts only on the rows that it left out."""
     return namespace(fits.coef).array(mean_prediction(_tiles(fits, rows, resampler))[0])
 
 
 def bagged_loss(fit: Fit, fits: Fit, rows: NewRows, resampler: Resampler) -> Array:
-    """The family's mean loss, of the out-of-bag predictions."""
+    """Return the family's mean loss, of the out-of-bag predictions."""
     family, custom = fit.family, isinstance(fit.family, Custom)  # whose link is unknown
     mean, _, count = mean_prediction(_tiles(fits, rows, resampler, link=custom))
     eta = mean if custom else family.eta_of(mean.T)
-    weights = jnp.where(count.reshape(len(count), -1)[:, 0] > 0, fresh(rows.weights), 0)
-    return namespace(fits.coef).array(mean_loss(*fresh((family.along(0), eta, rows.y)), weights))[()]
+    weights = namespace(count, rows.weights).where(count.reshape(len(count), -1)[:, 0] > 0, rows.weights, 0)
+    return namespace(fits.coef).array(mean_loss(family.along(0), eta, rows.y, weights))[()]
 
 
 def split_error(fits: Fit, rows: NewRows, resampler: Resampler | None = None) -> ObservedBiasVariance:
     xp = namespace(fits.coef)
-    target = namespace(fits.coef).where(rows.weights > 0, rows.y, 0)
+    target = xp.where(rows.weights > 0, rows.y, 0)
     if (n_classes := fits.family.n_predictors) > 1:
         target = xp.asarray(indicators(target, n_classes).T, target.dtype)
     parts, _, mean = decompose(_tiles(fits, rows, resampler), target)
@@ -44,7 +42,7 @@ def split_error(fits: Fit, rows: NewRows, resampler: Resampler | None = None) ->
 
 
 def _tiles(fits: Fit, rows: NewRows, resampler: Resampler | None, *, link: bool = False) -> Tiles:
-    """A separated refit counts wherever its limit is finite, and an undetermined one with its minimum-norm fit."""
+    """Predict in tiles. A separated refit counts where its limit is finite, and an undetermined one everywhere."""
     if resampler is not None and (resampler.scheme in ("bayesian", *NEW_RESPONSES) or resampler.repeats):
         cause = "frequency weights leave" if resampler.repeats else f"the {resampler.scheme} scheme leaves"
         raise ValueError(

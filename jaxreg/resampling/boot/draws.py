@@ -10,41 +10,43 @@ from typing import Any
 import numpy as np
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array, pytree, static
+from jaxreg.arrays import Array, Float, Int, pytree, static
 from jaxreg.backend import CACHED_CELLS
 from jaxreg.execution.executors import elementwise
+from jaxreg.inputs.streams import multiply_high, threefry
 from jaxreg.linalg.products import sum_by
 from jaxreg.linalg.variates import open_uniform
-from jaxreg.resampling.streams import multiply_high, threefry
 
 DRAWING_PASSES = 15  # that NumPy makes over a resample's weights, in effect
 
 Rule = Callable[[Array, Array, Array], tuple[Array, Array]]
-"""From resamples, the numbers of their draws, and random bits, to the unit that each draw picks and what it adds."""
+"""A rule maps resamples, the numbers of their draws and random bits to the unit that each picks and what it adds."""
 
 
 @pytree
 class Resampler:
-    words: Array
-    weights: Array  # (n,)
-    total: Array  # of units
-    counts: Array  # of units in each slot
-    order: Array | None  # of the slots, by stratum, the empty ones last; None if they stand so already
-    clusters: Array | None  # (n,), each row's slot
-    strata: Array | None  # of each slot
-    block_length: Array | None
+    """Draws resamples as weights. It draws units, which lie in slots: a slot is a row, or a cluster of rows."""
+
+    words: Int[Array, " 2"]
+    weights: Float[Array, " n"]
+    total: Int[Array, ""]  # of units
+    counts: Int[Array, " slots"]  # of units in each slot
+    order: Int[Array, " slots"] | None  # by stratum, the empty slots last; None if they stand so already
+    clusters: Int[Array, " n"] | None  # each row's slot
+    strata: Int[Array, " slots"] | None
+    block_length: Int[Array, ""] | None
     scheme: str = static()
     repeats: bool = static()  # whether a slot may hold several units
     whole: bool = static()  # whether the weights are plain counts, which saves a pass over them
 
-    def draw(self, resamples: Array) -> Array:
-        """The weights (T, n) of the resamples with these indices (T,)."""
+    def draw(self, resamples: Int[Array, " T"]) -> Float[Array, "T n"]:
+        """Draw the weights of the resamples that have these indices."""
         if self.scheme == "bayesian":
             return self._weigh(self._count(resamples, self._exponential))
         return self._weigh(self._count(resamples, self._at_random if self.block_length is None else self._in_blocks))
 
-    def without(self, groups: Array, n_groups: Array) -> Array:
-        """The weights (T, n) that leave out each of these groups of units, or of blocks.
+    def without(self, groups: Int[Array, " T"], n_groups: Array) -> Float[Array, "T n"]:
+        """Return the weights that leave out each of these groups of units, or of blocks.
 
         If there are enough groups, each has one. The rest of a stratum makes up for what it loses.
         """
@@ -62,8 +64,8 @@ class Resampler:
             counts = xp.where(kept > 0, counts * full / xp.maximum(kept, 1), own)
         return self._weigh(counts)
 
-    def bits(self, resamples: Array) -> Array:
-        """Random bits (T, n) for each row, which the rows of a cluster share."""
+    def bits(self, resamples: Int[Array, " T"]) -> Int[Array, "T n"]:
+        """Draw random bits for each row, which the rows of a cluster share."""
         slots = xp.arange(len(self.counts), dtype=xp.uint32)
         ranks = slots if self.order is None else xp.set_at(slots, self.order, slots)
         bits, _ = threefry(self.words, resamples.astype(xp.uint32)[:, None], ranks[None])
@@ -78,7 +80,8 @@ class Resampler:
         return place if self.order is None else self.order[place]
 
     def sizes(self) -> Array:
-        """The number of units in each stratum."""
+        """Return the number of units in each stratum."""
+        assert self.strata is not None
         return sum_by(self.strata, self.counts, len(self.counts))
 
     def _at_random(self, _: Array, draws: Array, bits: Array) -> tuple[Array, Array]:
@@ -95,6 +98,7 @@ class Resampler:
 
     def _in_blocks(self, resamples: Array, draws: Array, _: Array) -> tuple[Array, Array]:
         """The series wraps round, so that its ends are drawn as often as its middle."""
+        assert self.block_length is not None
         bits, _ = threefry(self.words, resamples, draws // self.block_length)
         return (multiply_high(bits, self.total) + draws % self.block_length) % self.total, xp.int32(1)
 
@@ -102,7 +106,7 @@ class Resampler:
         return draws, -xp.log(open_uniform(bits).astype(self.weights.dtype))
 
     def _count(self, resamples: Array, rule: Rule) -> Array:
-        """What each resample's draws add to each slot."""
+        """Return what each resample's draws add to each slot."""
         n, half, width = len(self.counts), (len(self.counts) + 1) // 2, len(resamples)
         if xp.eager and width > (step := max(CACHED_CELLS // n, 1)):
             return np.concatenate([self._count(resamples[at : at + step], rule) for at in range(0, width, step)])
@@ -112,7 +116,7 @@ class Resampler:
             return values.reshape([-1 if each == ((axis + 1) % 3 if xp.eager else axis) else 1 for each in range(3)])
 
         def cells_and_amounts(block: Array) -> tuple[Array, Array]:
-            """Where the next `2 * half` draws of each resample fall, and what each adds there."""
+            """Return where the next `2 * half` draws of each resample fall, and what each adds there."""
             counters = block * np.uint32(half) + along(xp.arange(half, dtype=xp.uint32), 1)
             own, second = along(resamples.astype(xp.uint32), 0), along(xp.arange(2, dtype=xp.uint32), 2)
             draws, words = 2 * counters + second, threefry(self.words, own, counters)
@@ -126,7 +130,7 @@ class Resampler:
             cells, amount = xp.cond(resamples[0] >= 0, cells_and_amounts, lambda _: nothing, block)
             return xp.add_at(counts, cells.ravel(), xp.broadcast_to(amount, cells.shape).ravel() if amount.ndim else 1)
 
-        nothing = xp.placeholder(lambda: cells_and_amounts(np.uint32(0)))
+        nothing = xp.placeholder(lambda: cells_and_amounts(np.array(0, np.uint32)))
         counts = xp.zeros(width * n, self._count_dtype)
         if not self.repeats:
             return add_block(xp.uint32(0), counts).reshape(width, n)

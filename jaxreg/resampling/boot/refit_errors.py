@@ -1,11 +1,13 @@
 """The standard errors of a tile of refits, each from its own resample and of the kind that suits its scheme."""
 
+import functools
+import operator
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, namespace, with_rank
+from jaxreg.arrays import Array, Float, namespace, with_rank
 from jaxreg.fitting.result import Fit
 from jaxreg.linalg.inverse import invert
 from jaxreg.linalg.products import MAX_UNROLLED, dot, sum_by
@@ -21,12 +23,12 @@ MAX_CELLS = 2**20  # of an array that is made for many refits at a time
 class Parts(NamedTuple):
     """The covariances of a tile of T refits, in the basis. The matrices may be shared."""
 
-    bread: Array | None  # (T, r, r); None for the identity
-    meat: Array  # (T, r, r); or its root (T, clusters, r), if that is the smaller
-    dispersion: Array  # (T,)
+    bread: Float[Array, "#T r r"] | None  # None for the identity
+    meat: Float[Array, "#T _ r"]  # or its root, with a row for each cluster, if that is the smaller
+    dispersion: Float[Array, " #T"]
 
-    def standard_errors(self, contrasts: Array) -> Array:
-        """Of each of the `contrasts` (r, m), for each refit: (T, m)."""
+    def standard_errors(self, contrasts: Float[Array, "r m"]) -> Float[Array, "T m"]:
+        """Return each refit's standard error of each contrast."""
         directions = contrasts[None] if self.bread is None else dot(self.bread, contrasts)
         products = dot(self.meat, directions)
         variances = (products * (products if products.shape[1] < len(contrasts) else directions)).sum(1)
@@ -53,7 +55,7 @@ class RefitErrors:
             self.first_rows = order[self.xp.minimum(firsts, len(order) - 1)]
 
     def tile_size(self, n_contrasts: int) -> int:
-        """As many refits as make arrays of about `MAX_CELLS`."""
+        """Return the number of refits that make arrays of about `MAX_CELLS`."""
         n_classes, n, r = self.influence.design.shape
         plain = n_classes == 1 and self.xp is np and self.resampler.block_length is None
         if self.influence.clusters is not None:
@@ -64,7 +66,7 @@ class RefitErrors:
         return max(2 * MAX_CELLS // (n * (1 if plain else n_classes * r) + units * r + matrices), 1)
 
     def parts(self, fits: Fit, drawn: dict[str, Array]) -> Parts:
-        """Of these fits, whose own weights or y are `drawn`."""
+        """Return the covariances of these fits, whose own weights or y are `drawn`."""
         influence, sample = self.influence, self.influence.sample
         y, weights = (
             drawn[name].take(self.places, 1).astype(usual.dtype) if name in drawn else usual
@@ -89,11 +91,11 @@ class RefitErrors:
             dispersion = squares / influence.df_resid
         return Parts(bread, information, dispersion)
 
-    def _meat(self, slopes: Array, times: Array) -> Array:
-        """From the slopes (classes, T, n) of each row's units, and the number of `times` (T, n) that they are drawn."""
+    def _meat(self, slopes: Float[Array, "classes T n"], times: Float[Array, "T n"]) -> Array:
+        """Return the sandwich's meat, from the slopes of each row's units and how often they are drawn."""
         influence, resampler, strata = self.influence, self.resampler, self.resampler.strata
         if (clusters := influence.clusters) is not None:
-            scores: Array = sum(map(clusters.grams, slopes.mT, influence.adjusted))
+            scores = functools.reduce(operator.add, map(clusters.grams, slopes.mT, influence.adjusted))
             scores = scores[0].swapaxes(0, 1)
             times = times[:, self.first_rows] * (resampler.counts > 0)[None]
         elif len(slopes) == 1 and strata is None and resampler.block_length is None and not self.penalised:
@@ -110,14 +112,14 @@ class RefitErrors:
             scores = self._over_blocks(scores, resampler.block_length.astype(scores.dtype))
         return scores * root(times) if scores.shape[1] < scores.shape[2] else dot((scores * times).mT, scores)
 
-    def _gram(self, design: Array, weights: Array) -> Array:
-        """Of `design` (classes, n, r), under each of `weights` (classes, T, n)."""
+    def _gram(self, design: Float[Array, "classes n r"], weights: Float[Array, "classes T n"]) -> Array:
+        """Return the design's Gram matrix under each of the weights."""
         r = design.shape[-1]
         rows, weights = design.reshape(-1, r), weights.swapaxes(0, 1).reshape(weights.shape[1], -1)
         if self.xp is not np or len(weights) < r:
             return dot(rows.T[None] * weights[:, None], rows)
         (first, second), step = np.triu_indices(r), max(MAX_CELLS // (8 * r * r), 16)
-        upper, gram = 0, np.empty((len(weights), r, r), rows.dtype)
+        upper, gram = np.zeros((len(weights), len(first)), rows.dtype), np.empty((len(weights), r, r), rows.dtype)
         for at in range(0, len(rows), step):  # All the refits share the products of each pair of columns.
             columns = np.ascontiguousarray(rows[at : at + step].T)
             pairs = columns[first]
@@ -127,7 +129,7 @@ class RefitErrors:
         return gram
 
     def _within_strata(self, scores: Array, strata: Array) -> Array:
-        """About the mean of all the units of their stratum, since a resample of a small one may hold only one."""
+        """Centre on the mean of all the stratum's units, since a resample of a small one may hold only one."""
         xp, count = self.xp, int(strata.max()) + 1 if self.xp is np else len(strata)
         units = self.influence.sample.counts[0] if self.influence.clusters is None else self.resampler.counts > 0
         sizes = xp.maximum(self.resampler.sizes()[strata], 1).astype(scores.dtype)[None, :, None]
@@ -135,7 +137,7 @@ class RefitErrors:
         return (scores - sums / sizes) * xp.sqrt(sizes / xp.maximum(sizes - 1, 1))
 
     def _over_blocks(self, scores: Array, length: Array) -> Array:
-        """The sums over the block that is centred on each row, wrapping round, over the root of its length."""
+        """Return the sums over the block that is centred on each row, wrapping round, over the root of its length."""
         xp, counts = self.xp, self.influence.sample.counts[0]
         ends = xp.cumsum(counts)
         running = xp.cumsum(scores * counts[None, :, None], 1)
@@ -150,9 +152,11 @@ class RefitErrors:
         return (before(first + length) - before(first)) / xp.sqrt(length)
 
 
-def _over_classes(values: Array, design: Array) -> Array:
-    """The sum (T, n, r) of the products of `values` (classes, T, n) with the rows of `design` (classes, n, r)."""
-    return sum(own[..., None] * rows[None] for own, rows in zip(values, design, strict=True))
+def _over_classes(values: Float[Array, "classes T n"], design: Float[Array, "classes n r"]) -> Float[Array, "T n r"]:
+    """Multiply the rows of the design by the values, and sum over the classes."""
+    return functools.reduce(
+        operator.add, (own[..., None] * rows[None] for own, rows in zip(values, design, strict=True))
+    )
 
 
 def _inverse(hessians: Array) -> Array:

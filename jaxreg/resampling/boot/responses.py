@@ -5,8 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array, is_traced, namespace, pytree, replaced, static
+from jaxreg.arrays import Array, Float, Int, fresh, is_traced, namespace, pytree, replaced, static
+from jaxreg.execution.executors import elementwise
 from jaxreg.fitting.result import Fit
+from jaxreg.inputs.streams import as_keys, keys_of, multiply_high
 from jaxreg.linalg.products import dot
 from jaxreg.linalg.variates import open_uniform
 from jaxreg.models.families.base import GLM, Family
@@ -16,7 +18,6 @@ from jaxreg.resampling.boot.influence import Influence
 from jaxreg.resampling.boot.schemes import is_penalised
 from jaxreg.resampling.boot.summaries import sparsity
 from jaxreg.resampling.rows import NewRows
-from jaxreg.resampling.streams import keys_of, multiply_high
 from jaxreg.solvers.leverage import leverages
 from jaxreg.solvers.normal_equations import orthonormal
 from jaxreg.solvers.problem import Problem
@@ -26,7 +27,7 @@ WEBB = np.sqrt([1.5, 1, 0.5, 0.5, 1, 1.5]) * [-1, -1, -1, 1, 1, 1]  # a few clus
 
 
 def is_additive(family: Family) -> bool:
-    """Whether a residual may be moved to another row, or have its sign changed."""
+    """Tell whether a residual may be moved to another row, or have its sign changed."""
     return isinstance(family, Gaussian) or family.robust
 
 
@@ -42,21 +43,21 @@ def check_scheme(scheme: str, problem: Problem) -> None:
 
 
 def _quantile_pull(residuals: Array, counted: Array, tau: Array) -> Array:
-    """How far a row of leverage 1 draws a quantile fit: its slope, over the density of the residuals at 0."""
+    """Tell how far a row of leverage 1 draws a quantile fit: its slope, over the density of the residuals at 0."""
     spacing = sparsity(residuals, counted, tau)
     return spacing * namespace(residuals).where(residuals < -1e-6 * spacing, tau - 1, tau)
 
 
 @pytree
 class Noise:
-    """How the responses scatter about a fit. Arrays are (n,), and harmless on the rows that do not count."""
+    """This is how the responses scatter about a fit. Its arrays are harmless on the rows that do not count."""
 
     family: Family
-    mean: Array  # (classes, n) for a multinomial
-    residuals: Array  # at weight 1, and widened by what fitting took from them
-    counts: Array  # of the observations that each row stands for
-    weights: Array  # those that are precisions
-    dispersion: Array
+    mean: Float[Array, "*classes n"]
+    residuals: Float[Array, " n"]  # at weight 1, and widened by what fitting took from them
+    counts: Float[Array, " n"]  # of the observations that each row stands for
+    weights: Float[Array, " n"]  # those that are precisions
+    dispersion: Float[Array, ""]
     scheme: str = static()
 
     @classmethod
@@ -100,7 +101,7 @@ class Noise:
         return cls(family, mean, residuals, counts, weights, xp.asarray(dispersion), scheme)
 
     def unshrunk(self, problem: Problem) -> "Noise":
-        """About the least-squares fit in place of a penalised one, whose refits would be shrunk twice."""
+        """Move to the least-squares fit in place of a penalised one, whose refits would be shrunk twice."""
         if not (is_penalised(problem) and self.family.quadratic):
             return self
         sample = WeightedDesign.of(problem)
@@ -108,14 +109,14 @@ class Noise:
         taken = dot(design, dot(sample.weights * (sample.y - self.mean[sample.places]), design))
         return replaced(self, mean=self.mean + sample.spread_over(taken, problem.n_rows, 0))
 
-    def draw(self, resampler: Resampler, resamples: Array) -> Array:
-        """The responses (T, n) of these resamples."""
+    def draw(self, resampler: Resampler, resamples: Int[Array, " T"]) -> Float[Array, "T n"]:
+        """Draw the responses of these resamples."""
         if isinstance(family := self.family, GLM) and self.scheme == "parametric":
             # With the rows that count first, those that do not change no draw.
             order = slice(None) if resampler.order is None else resampler.order
             mean, precision = self.mean[..., order], self.weights[order] / self.dispersion
             drawn = jax.vmap(lambda key: family.draw(key, mean, precision))(keys_of(resampler.words, resamples))
-            return drawn.at[:, order].set(drawn)
+            return jnp.asarray(drawn).at[:, order].set(drawn)
         bits = resampler.bits(resamples)
         if self.scheme == "residual":
             errors = self.residuals[resampler.slot_of(multiply_high(bits, resampler.total))]
@@ -125,23 +126,30 @@ class Noise:
             errors = 2 * xp.where(below, -tau, 1 - tau) * xp.abs(self.residuals)[None]
         else:
             factors = xp.asarray([-1, 1] if resampler.clusters is None else WEBB, self.mean.dtype)
-            errors = factors[multiply_high(bits, np.uint32(len(factors)))] * self.residuals[None]
+            errors = factors[multiply_high(bits, np.array(len(factors), np.uint32))] * self.residuals[None]
         return self.mean[None] + errors / xp.sqrt(self.weights)[None]
 
-    @jax.jit
-    def about(self, words: Array, means: Array, weights: Array) -> Array:
-        """A new response for each of `means` (B, m). The rows share their random numbers, to keep a band smooth."""
-        size, key = len(means), jax.random.wrap_key_data(~words, impl="threefry2x32")
-        if isinstance(family := self.family, GLM) and self.scheme == "parametric":
+    def about(self, words: Array, means: Float[Array, "B m"], weights: Float[Array, " m"]) -> Float[Array, "B m"]:
+        """Draw a new response for each of the means. The rows share their random numbers, to keep a band smooth."""
+        if isinstance(self.family, GLM) and self.scheme == "parametric":
+            return _from_the_family(*fresh((self.family, self.dispersion, words, means, weights)))
+        return _with_residuals(self.residuals, self.counts, means, None if self.family.robust else weights)
 
-            def column(mean: Array, weight: Array) -> Array:
-                return family.draw(key, mean, jnp.broadcast_to(weight / self.dispersion, size))
 
-            usable = jnp.isfinite(means)
-            drawn = jax.vmap(column, (1, 0), 1)(jnp.where(usable, means, family.typical_mean), weights)
-            return jnp.where(usable, drawn, means)
-        # Evenly spaced quantiles of the residuals add no error of their own; the refits are in random order already.
-        order = jnp.argsort(self.residuals)
-        levels = (jnp.arange(size, dtype=means.dtype) + 0.5) / size * self.counts.sum()
-        errors = self.residuals[order[jnp.searchsorted(jnp.cumsum(self.counts[order]), levels)]]
-        return means + errors[:, None] / (1 if family.robust else jnp.sqrt(weights)[None])
+@jax.jit
+def _from_the_family(family: GLM, dispersion: Array, words: Array, means: Array, weights: Array) -> Array:
+    def column(mean: Array, weight: Array) -> Array:
+        return family.draw(as_keys(~words), mean, jnp.broadcast_to(weight / dispersion, len(means)))
+
+    usable = jnp.isfinite(means)
+    drawn = jax.vmap(column, (1, 0), 1)(jnp.where(usable, means, family.typical_mean), weights)
+    return jnp.where(usable, drawn, means)
+
+
+@elementwise(passes=3)
+def _with_residuals(residuals: Array, counts: Array, means: Array, weights: Array | None) -> Array:
+    """Add evenly spaced quantiles of the residuals, which add no error of their own. The refits are in random order."""
+    order = xp.argsort(residuals)
+    levels = (xp.arange(len(means), dtype=means.dtype) + 0.5) / len(means) * counts.sum()
+    errors = residuals[order[xp.searchsorted(xp.cumsum(counts[order]), levels)]]
+    return means + errors[:, None] / (1 if weights is None else xp.sqrt(weights)[None])

@@ -17,7 +17,7 @@ Statistic = Callable[[Fit], Any]
 
 
 class Values(NamedTuple):
-    """All have one shape, and lead with the refits."""
+    """All the arrays have one shape, and lead with the refits."""
 
     limits: Array  # what a separated refit tends to, and NaN where that is unknown or it failed otherwise
     determined: Array
@@ -34,7 +34,7 @@ Evaluate = Callable[[Fit], Values]
 
 
 def as_batch(fit: Fit) -> Fit:
-    """A batch of one."""
+    """Make a fit a batch of one."""
     return jax.tree.map(lambda leaf: leaf[None], fit)
 
 
@@ -61,7 +61,7 @@ def predictions(rows: NewRows, scale: Literal["mean", "link"], fits: Fit) -> Val
 
 
 def of_function(statistic: Statistic, vectorized: bool, fits: Fit) -> Values:
-    """It is undetermined where it changes along a direction that changes no fitted value."""
+    """Evaluate a statistic. It is undetermined where it changes along a direction that changes no fitted value."""
     xp = namespace(fits.coef)
 
     def apply(fits: Fit) -> Array:
@@ -83,7 +83,9 @@ def of_function(statistic: Statistic, vectorized: bool, fits: Fit) -> Values:
             limits = masked(separated, apply(_at(fits, fits.limit)), limits)
         if is_traced(fits) or fits.null_vector.any():
             here, there = (apply(_moved(fits, lambda at, null, _, t=t: at + t * null)) for t in (0, 1))
-            determined = ~(abs(there - here) > float(np.finfo(here.dtype).eps) ** 0.65 * (abs(there) + abs(here)))
+            determined = ~(
+                xp.abs(there - here) > float(np.finfo(here.dtype).eps) ** 0.65 * (xp.abs(there) + xp.abs(here))
+            )
     return Values(limits, determined, ok & xp.isfinite(limits))
 
 
@@ -94,34 +96,33 @@ def _numbers(values: list[Any]) -> np.ndarray:
 
 
 def _at_infinity(rows: NewRows, scale: Literal["mean", "link"], fits: Fit) -> Array:
-    """The predictions that separated fits tend to."""
+    """Return the predictions that separated fits tend to."""
     xp = namespace(fits.last)
     family = fits.filled(0.0).family
     own = fits.centred or fits
     eta = rows.predict(_moved(fits, lambda at, *_: at), "link")
     features = features_from(fits.schema, rows.X, fits.centred and fits.centred.origin)
     direction = classes_first(fits, own.direction)
-    way, size = (
-        linear(*pair, fits.schema.intercept) for pair in ((direction, features), (abs(direction), abs(features)))
-    )
+    way = linear(direction, features, fits.schema.intercept)
+    size = linear(xp.abs(direction), xp.abs(features), fits.schema.intercept)
     rounding = float(np.finfo(way.dtype).eps) ** 0.4 * size
     if family.n_predictors > 1 and scale == "mean":  # the classes that run off fastest share all the chance
         behind = way < way.max(0, keepdims=True) - rounding.max(0, keepdims=True)
         return xp.moveaxis(family.mean(xp.where(behind, -np.inf, xp.moveaxis(eta, -1, 0))), 0, -1)
-    way = xp.where(abs(way) > rounding, way, 0)
+    way = xp.where(xp.abs(way) > rounding, way, 0)
     way = xp.moveaxis(way, 0, -1) if family.n_predictors > 1 else way
     eta = xp.where(way == 0, eta, xp.where(way > 0, np.inf, -np.inf))
     return eta if scale == "link" else xp.asarray(family.along(1).mean(eta))
 
 
 def _moved(fits: Fit, move: Callable[..., Array]) -> Fit:
-    """At `move(last, null_vector, direction)`."""
+    """Move the fits to `move(last, null_vector, direction)`."""
     centred = fits.centred and fits.centred._replace(params=move(*fits.centred[1:]))
     return replaced(_at(fits, move(fits.last, fits.null_vector, fits.direction)), centred=centred)
 
 
 def _at(fits: Fit, params: Array) -> Fit:
-    """As though each had ended well, there."""
+    """Return the fits as though each had ended well, at these coefficients."""
     first = fits.schema.intercept
     intercept = params[..., 0] if first else namespace(params).zeros_like(params[..., 0])
     return replaced(fits, coef=params[..., first:], intercept=intercept, status=0 * fits.status, centred=None)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace
+from jaxreg.arrays import Array, Float, is_traced, namespace
 from jaxreg.fitting.paths import leave_one_out
 from jaxreg.fitting.result import Fit
 from jaxreg.progress import progress
@@ -22,8 +22,8 @@ from jaxreg.solvers.problem import Solution
 CHUNK_CELLS = 4 * MAX_CELLS
 
 
-def fold_scores(search: Search, folds: Folds, rows: NewRows, scoring: Metric | None) -> Array:
-    """(B, R, L, F). A metric of single rows means little, so leave-one-out pools them, as one fold."""
+def fold_scores(search: Search, folds: Folds, rows: NewRows, scoring: Metric | None) -> Float[Array, "B R L F"]:
+    """Score every fold. A metric of single rows means little, so leave-one-out pools them as one fold."""
     xp = search.paths.mode.xp
     n_responses, *grid = search.alphas.shape
     alone = folds.kind == "leave-one-out"
@@ -36,8 +36,8 @@ def fold_scores(search: Search, folds: Folds, rows: NewRows, scoring: Metric | N
     return xp.concatenate(parts).reshape(n_responses, *grid, -1)
 
 
-def _solved(search: Search, folds: Folds, rows: NewRows, which: Array) -> Iterator[tuple[Solution, Array]]:
-    """For a few of these folds at a time, their members' solution and their weights (F, n) on the rows held out."""
+def _solved(search: Search, folds: Folds, rows: NewRows, which: np.ndarray) -> Iterator[tuple[Solution, Array]]:
+    """Yield the solution for a few of these folds at a time, with their weights (F, n) on the rows held out."""
     step = max(CHUNK_CELLS // (search.alphas.size * search.paths.problem.n_coef + len(rows.X)), 1)
     for begin in range(0, len(which), step):
         masks = folds.masks(which[begin : begin + step])
@@ -47,7 +47,7 @@ def _solved(search: Search, folds: Folds, rows: NewRows, which: Array) -> Iterat
 
 def _by_fold(search: Search, folds: Folds, rows: NewRows, scoring: Metric | None) -> Array:
     size, scores = search.alphas.size, []
-    for solution, tests in _solved(search, folds, rows, range(len(folds))):
+    for solution, tests in _solved(search, folds, rows, np.arange(len(folds))):
         for i, test in enumerate(tests):
             fits = search.fits(jax.tree.map(lambda part, i=i: part[i * size : (i + 1) * size], solution))
             held = rows._replace(weights=test * rows.weights)
@@ -60,18 +60,18 @@ def _each_alone(search: Search, folds: Folds, rows: NewRows, scoring: Metric | N
     held = rows.take(np.flatnonzero(np.asarray(folds.labels) >= 0))
     y = held.y.repeat(size // len(rows.y), 0)
     residuals, parts, begin = _ridge_residuals(search, rows), [], 0
-    left = (
-        np.arange(len(folds))
-        if residuals is None
-        else np.flatnonzero(np.isnan(residuals[np.isfinite(y).all(1)]).any(0))
-    )
+    left = np.arange(len(folds))
+    if residuals is not None:
+        left = np.flatnonzero(np.isnan(residuals[np.isfinite(y).all(1)]).any(0))
     for solution, tests in _solved(search, folds, rows, left):
         fits, own = search.fits(solution), left[begin : begin + len(tests)]
         X, offset = jax.tree.map(lambda part, own=own: part[own, None].repeat(size, 0), (held.X, held.offset))
         single = NewRows(X, y[:, own].T.reshape(-1, 1), xp.ones(1, y.dtype), offset)
         parts.append(single.score(fits) if scoring is None else single.predict(fits)[:, 0])
         begin += len(tests)
-    values = xp.moveaxis(xp.concatenate(parts).reshape(len(left), size, *parts[0].shape[1:]), 0, 1) if parts else 0
+    values: Array = np.empty((size, 0))
+    if parts:
+        values = xp.moveaxis(xp.concatenate(parts).reshape(len(left), size, *parts[0].shape[1:]), 0, 1)
     if residuals is not None:
         refitted = values
         values = np.square(residuals) / 2 if scoring is None else y - residuals
@@ -80,20 +80,19 @@ def _each_alone(search: Search, folds: Folds, rows: NewRows, scoring: Metric | N
 
 
 def _ridge_residuals(search: Search, rows: NewRows) -> np.ndarray | None:
-    """(members, rows), in closed form where there is one."""
+    """Return the leave-one-out residuals (members, rows), if they have a closed form."""
     problem = search.paths.problem.replace(y=rows.y)
     if Route.SVD not in plan.plan(Spec.of(problem, "path")) or (problem.standardize and not problem.intercept):
         return None
-    with np.errstate(all="ignore"):
-        spectrum = Spectrum.of(PathProblem(problem, search.alphas))
-    if not spectrum.resolves(search.alphas).all():
+    spectrum = Spectrum.of(PathProblem(problem, alphas := np.asarray(search.alphas)))
+    if not spectrum.resolves(alphas).all():
         return None
     with progress(0) as advance:
         return leave_one_out(spectrum, advance).reshape(-1, search.alphas.size).T
 
 
 def _score(fits: Fit, rows: NewRows, scoring: Metric | None) -> Array:
-    """Of each fit, against its own one of the responses (B, m)."""
+    """Score each fit against its own one of the responses (B, m)."""
     each = len(fits) // len(rows.y)
     if scoring is not None:
         step = max(CHUNK_CELLS // (len(rows.X) * fits.family.n_predictors), 1)

@@ -1,6 +1,6 @@
 """From the replicates' predictions at the test rows to a `BiasVariance`."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,21 +27,20 @@ class Judge(NamedTuple):
     mode: Mode
 
     def of_fits(self, fits: Fit) -> BiasVariance:
-        rows = self.rows._replace(y=None)
-        scale = "mean" if self.family is None else "link"
+        xp, rows = self.mode.xp, self.rows
+        scale: Literal["mean", "link"] = "mean" if self.family is None else "link"
 
         def evaluate(some: Fit, _: Array) -> Tile:
-            return Tile(rows.predict(some, scale), some.ok[:, None])  # type: ignore[arg-type]
+            return Tile(rows.predict(some, scale), some.ok[:, None])
 
         unknown = [(fits.ok[:, None] & ~block.determined(fits)).sum(0) for block in rows.blocks(len(fits))]
         counts = zip(unknown, rows.blocks(len(fits)), strict=True)
-        undetermined = self.mode.xp.concatenate([self.mode.xp.broadcast_to(n, len(own.X)) for n, own in counts])
+        undetermined = xp.concatenate([xp.broadcast_to(n, len(own.X)) for n, own in counts])
         tiles = tiles_of(fits, self.rows.y.size, evaluate)
         return self._split(tiles, (~fits.ok).sum(), undetermined, fits)
 
     def of_predictions(self, means: Array) -> BiasVariance:
-        xp = self.mode.xp
-        family = self.family
+        xp, family = self.mode.xp, self.family
         step = max(MAX_CELLS // self.rows.y.size, 1)
         ok = xp.isfinite(means).reshape(len(means), -1).all(1, keepdims=True)
         if not self.mode.traced and not ok.any():
@@ -52,7 +51,7 @@ class Judge(NamedTuple):
 
     def _split(self, tiles: Tiles, n_failed: Array, undetermined: Array, fits: Fit | None) -> BiasVariance:
         xp = self.mode.xp
-        first = self.mode.xp.asarray(next(tiles()).predictions)[:N_CURVES]
+        first = xp.asarray(next(tiles()).predictions)[:N_CURVES]
         *both, mean = decompose(tiles, self.rows.y, self.family)
         if self.family and not self.mode.traced and not xp.isfinite(both[1].bias2 + both[1].variance):
             raise ValueError(
@@ -77,29 +76,31 @@ class Judge(NamedTuple):
 
 
 def simulate_noise(world: World, X_test: Any, family: GLM, sampler: Sampler, size: int) -> tuple[Array, Array]:
-    """The mean deviance of `size` new responses at each test row, and its standard error."""
-    eta = family.eta_of(jnp.asarray(world.truth(X_test), float)).T
+    """Return the mean deviance of `size` new responses at each test row, and its standard error."""
+    truth = world.truth(X_test)
 
-    def deviance(key: Array) -> Array:
+    def deviance(key: jax.Array) -> Array:
+        eta = family.eta_of(jnp.asarray(truth, float)).T
         y = world.respond(jax.random.fold_in(key, 2**31 - 2), X_test)
         return jnp.where(jnp.isinf(eta) if eta.ndim == 1 else False, 0, 2 * family.loss(eta, y))
 
-    draw = sampler.mapped(deviance, eta)
-    width = min(size, max(MAX_CELLS // eta.size, 1))
-    count, sums = -(-size // width) * width, jnp.zeros((2, len(X_test)))
+    draw = sampler.mapped(deviance, truth)
+    width = min(size, max(MAX_CELLS // truth.size, 1))
+    count, sums = -(-size // width) * width, np.zeros((2, len(X_test)))
     for begin in range(0, count, width):
         drawn = draw(np.arange(begin, begin + width, dtype=np.int32))
-        sums += jnp.stack([drawn.sum(0), jnp.square(drawn).sum(0)])
+        drawn = drawn if is_traced(drawn) else np.asarray(drawn, float)
+        sums = sums + namespace(drawn).stack([drawn.sum(0), (drawn * drawn).sum(0)])
     mean, square = sums / count
-    if not is_traced(mean) and not jnp.isfinite(mean).all():
+    if not is_traced(mean) and not np.isfinite(mean).all():
         raise ValueError(
             f"the world's responses must be {family.support.rstrip(',')} for the deviance of {family.label}"
         )
-    return mean, jnp.sqrt(jnp.maximum(square - mean * mean, 0) / (count - 1))
+    return mean, (namespace(mean).maximum(square - mean * mean, 0) / (count - 1)) ** 0.5
 
 
 def _unless(failed: Array, parts: Average) -> Average:
-    """With NaN for all but the noise, if some replicates `failed`."""
+    """Put NaN for all but the noise, if some replicates `failed`."""
     unknown = Average(*(namespace(failed, part).where(failed, np.nan, part)[()] for part in parts))
     return unknown._replace(noise=parts.noise, noise_se=parts.noise_se)
 

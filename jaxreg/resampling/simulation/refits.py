@@ -1,6 +1,7 @@
 """Models fitted to every replicate of a world."""
 
 import dataclasses
+import operator
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -43,7 +44,7 @@ def fit_replicates(
     size: int,
     mode: Mode,
 ) -> Iterator[Fit]:
-    """A batch for each model, with the number of rows that it is to see, or None for all."""
+    """Fit a batch for each case: a model, with the number of rows that it is to see, or None for all."""
     fixed = mode.cast(sampler.design()) if sampler.fixed_design else None
     typical = X_test[None] if fixed is None else fixed
     schemas = [dataclasses.replace(schema, features=model.polynomial) for model, _ in cases]
@@ -64,7 +65,7 @@ def fit_replicates(
         if nested is None:
             solution = solve_drawn(problem, size, draw, mode, own_design=fixed is None)
         else:
-            first = Solution(*(part if part is None else part[padding.own.n_coef - 1] for part in nested))
+            first = jax.tree.map(operator.itemgetter(padding.own.n_coef - 1), nested)
             first = first.by_coefficient(lambda part, k=problem.n_coef: part[:, :k])
             solution = complete(first, problem, draw, own_design=True)
         fits = Fit.from_solution(padding.trim(solution), padding.own, own)
@@ -77,7 +78,7 @@ def fit_replicates(
 
 
 def _imprecise(fits: Fit) -> bool:
-    """Whether rounding may have made a replicate fail, or hidden a direction that the others' data determine."""
+    """Tell whether rounding may have made a replicate fail, or hidden a direction that the others' data determine."""
     status, identified = np.asarray(fits.status), np.asarray(fits.identified).reshape(len(fits), -1)
     deficient = ~identified[status == Status.OK.value].all(1)
     unsettled = np.isin(status, [Status.ILL_CONDITIONED.value, Status.NOT_CONVERGED.value])
@@ -104,11 +105,12 @@ def _are_nested(cases: Sequence[tuple[Model, int | None]], problems: Sequence[Pr
 
 
 def _attempt(tile: Problem) -> tuple[Array, Array, Array]:
+    assert tile.tol is not None
     return jax.tree.map(lambda part: part.swapaxes(0, 1), solve_nested(tiles.cast(tile), tile.tol))
 
 
 def _solve_nested(problem: Problem, size: int, draw: Draw, n_cases: int) -> Solution:
-    """With a leading axis for the number of columns."""
+    """Solve for every number of columns at once, which leads the solution's axes."""
     work = plan.work_of(Route.GRAM_SCHMIDT, problem, size)
     executor = choose(problem, work, size, program=Route.GRAM_SCHMIDT)
     plan.log(Route.GRAM_SCHMIDT, executor.name, size * n_cases)

@@ -11,15 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, fresh, is_traced, namespace, x64_enabled
+from jaxreg.arrays import Array, Float, Int, fresh, is_traced, namespace, x64_enabled
 from jaxreg.inputs.convert import column_names, to_array
-from jaxreg.resampling.streams import keys_of, threefry
+from jaxreg.inputs.streams import as_keys, keys_of, threefry, words_of
 
 Sample = Callable[[jax.Array], tuple[Any, Any]]
 
 
 class Sampler:
-    """Runs `sample` under the x64 setting in force when this is made, whatever the fit's.
+    """It runs `sample` under the x64 setting that is in force when it is made, whatever the fit's.
 
     Attributes:
         blank_X, blank_y: Zeros of the shapes that `sample` returns.
@@ -51,8 +51,8 @@ class Sampler:
             raise ValueError("sample returns the same X and y for every key: draw with jax.random and that key")
         self.draw = self.mapped(lambda key: self._as_fields(key, ("y",) if self.fixed_design else ("X", "y")))
 
-    def design(self) -> Array:
-        """The X (1, n, p) of a fixed design."""
+    def design(self) -> Float[Array, "1 n p"]:
+        """Return the X of a fixed design."""
         if self._host_X is not None:  # JAX might round it to float32
             return self._host_X.reshape(1, len(self._host_X), -1)
         return self.mapped(lambda key: self._as_fields(key, ("X",)))(np.zeros(1, np.int32))["X"]
@@ -67,25 +67,25 @@ class Sampler:
         return jnp.asarray(X), jnp.asarray(to_array("y", drawn[1]))
 
     def mapped(self, function: Callable[..., Any], constants: Any = None) -> Callable[..., Any]:
-        """`function(key, ...)`, which closes over `constants`, as a function of replicates (T,) and arrays."""
+        """Map `function(key, ...)`, which closes over `constants`, over replicates."""
         programs: dict[object, Callable[..., Any]] = {}
 
-        def each(words: Array, replicates: Array, *others: Array) -> Any:
-            return jax.vmap(function)(keys_of(words, replicates), *others)
+        def each(words: Array, *others: Array) -> Any:
+            return jax.vmap(function)(as_keys(words), *others)
 
-        def call(*given: Array) -> Any:
+        def call(replicates: Array, *others: Array) -> Any:
             with jax.enable_x64(self._x64):
-                arguments = fresh((self._words, *given))
-                if is_traced((arguments, self.constants, constants)):
-                    return each(*arguments)
-                if (shapes := tuple(part.shape for part in given)) not in programs:
-                    programs[shapes] = _compile_once(jax.jit(each), *arguments)
+                if is_traced((self._words, replicates, others, self.constants, constants)):
+                    return jax.vmap(function)(keys_of(*fresh((self._words, replicates))), *fresh(others))
+                arguments = words_of(self._words, replicates), *fresh(others)
+                if (shapes := tuple(part.shape for part in arguments)) not in programs:
+                    programs[shapes] = _compile_once(each, *arguments)
                 return programs[shapes](*arguments)
 
         return call
 
-    def lots(self, replicates: Array) -> Array:
-        """A random number (T, n) for each row, so that the rows of the least few are a fair sample of them."""
+    def lots(self, replicates: Int[Array, " T"]) -> Int[Array, "T n"]:
+        """Draw a random number for each row, so that the rows of the least few are a fair sample of them."""
         xp = namespace(self._words, replicates)
         rows = np.arange(len(self.blank_y), dtype=np.uint32)[None]
         return threefry(~xp.asarray(self._words), xp.asarray(replicates, np.uint32)[:, None] + 0 * rows, rows)[0]
@@ -97,26 +97,31 @@ class Sampler:
             return False
         return True
 
-    def _as_fields(self, key: Array, names: tuple[str, ...]) -> dict[str, Array]:
+    def _as_fields(self, key: jax.Array, names: tuple[str, ...]) -> dict[str, Array]:
         X, y = self.one(key)
         return {name: array for name, array in (("X", X.reshape(len(y), -1)), ("y", y.reshape(-1))) if name in names}
 
 
 @dataclasses.dataclass(frozen=True)
 class _Program:
-    """Compared by its text. By the function's identity, one that reads a variable would keep its old value."""
+    """It is compared by its text. By the function's identity, one that reads a variable would keep its old value."""
 
     digest: bytes
     compile: Callable[[], jax.stages.Compiled] = dataclasses.field(compare=False)
 
 
-def _compile_once(function: Any, *arguments: Array) -> Callable[..., Any]:
-    try:  # unlike a lowering's text, an export's holds every array that the function closes over
-        text = jax.export.export(function)(*arguments).mlir_module()
-    except (NotImplementedError, ValueError):  # it calls the host, and no text says what happens there
-        return function
-    text = re.sub(r"^#loc.*\n|#loc\d*", "", text, flags=re.MULTILINE)  # where it was called from
-    return _compile(_Program(hashlib.sha256(text.encode()).digest(), lambda: function.lower(*arguments).compile()))
+def _compile_once(function: Callable[..., Any], *arguments: Array) -> jax.stages.Compiled:
+    jitted = jax.jit(function, keep_unused=True)
+    text = (lowered := jitted.lower(*arguments)).as_text()
+    if "callback" in text:  # No text says what happens on the host.
+        return lowered.compile()
+    # JAX may make further arguments of the arrays that a function closes over. An export's text holds their values.
+    if re.search(rf"@main\(.*%arg{len(arguments)}:", text):
+        try:
+            text = re.sub(r"(?m)^#loc.*\n|#loc\d*", "", jax.export.export(jitted)(*arguments).mlir_module())
+        except (NotImplementedError, ValueError):
+            return lowered.compile()
+    return _compile(_Program(hashlib.sha256(text.encode()).digest(), lowered.compile))
 
 
 @functools.lru_cache(maxsize=8)

@@ -18,7 +18,7 @@ from jaxreg.worlds import World
 
 
 class Truth(NamedTuple):
-    """Named as `bias_variance`'s arguments are. Once read, all but X are (1, m, ...) or None."""
+    """The fields are named as `bias_variance`'s arguments are. Once read, all but X are (1, m, ...) or None."""
 
     X_test: Any
     mean_test: Any
@@ -28,7 +28,7 @@ class Truth(NamedTuple):
     noise_se: Any = 0.0
 
     def from_world(self, world: World, schema: Schema, sampler: Sampler, family: GLM | None, size: int) -> "Truth":
-        """With the world's own in place of what was not given."""
+        """Take from the world whatever was not given."""
         X_test = world.test_rows() if self.X_test is None else self.X_test
         X = X_test
         if not (is_frame(X) and schema.columns):  # in the shape that its functions expect
@@ -37,9 +37,9 @@ class Truth(NamedTuple):
         truth = self._replace(X_test=X_test, mean_test=world.truth(X) if self.mean_test is None else self.mean_test)
         if self.noise is not None:
             return truth
-        noise, noise_se = (
-            (world.variance(X), 0.0) if family is None else simulate_noise(world, X, family, sampler, size)
-        )
+        if family is None:
+            return truth._replace(noise=world.variance(X))
+        noise, noise_se = simulate_noise(world, X, family, sampler, size)
         return truth._replace(noise=noise, noise_se=noise_se)
 
     def read(self, model: Any, schema: Schema, family: GLM | None) -> "Truth":
@@ -53,7 +53,7 @@ class Truth(NamedTuple):
         shape = np.shape(self.mean_test)
         n_classes = model.family.n_predictors if isinstance(model, Model) else shape[1] if len(shape) == 2 else 1
 
-        def per_row(name: str, values: Any) -> Array:
+        def per_row(name: str, values: Any) -> Array | None:
             by_class = n_classes > 1 and not (family and name.startswith("noise"))  # a deviance sums over the classes
             return read_rows(name, values, len(X), batch=False, width=n_classes if by_class else None)
 
@@ -70,8 +70,9 @@ class Truth(NamedTuple):
             raise ValueError(f"mean_test must be {family.support.rstrip(',')} for the deviance of {family.label}")
 
     def judge(self, fitted: Family, family: GLM | None, mode: Mode) -> Judge:
-        """Of predictions from the `fitted` family, by the deviance of `family` or else by squared error."""
-        ones, offset = effective_rows(fitted, Data(self.X_test, None, None, self.offset_test, self.exposure_test), mode)
+        """Make a judge of the `fitted` family's predictions, by the deviance of `family` or else by squared error."""
+        y = np.ones((1, len(self.X_test)))  # so that a row of exposure 0 keeps its weight
+        ones, offset = effective_rows(fitted, Data(self.X_test, y, None, self.offset_test, self.exposure_test), mode)
         mean, noise, se, ones, offset = (
             mode.cast(part)[0] for part in (self.mean_test, self.noise, self.noise_se, ones, offset)
         )

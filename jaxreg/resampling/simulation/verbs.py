@@ -4,19 +4,19 @@ import dataclasses
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxreg.arrays import Array, beside
+from jaxreg.arrays import Array
 from jaxreg.backend import check_room
 from jaxreg.execution.blas import lone_blas
 from jaxreg.execution.tiles import result_numbers
 from jaxreg.fitting.mesh import takes_a_mesh
 from jaxreg.inputs.convert import to_array
-from jaxreg.inputs.data import read_data
 from jaxreg.inputs.frames import Features, read_features
-from jaxreg.inputs.mode import Mode
+from jaxreg.inputs.mode import Mode, in_jax
+from jaxreg.inputs.prepare import prepare
+from jaxreg.inputs.streams import check_count, key_words
 from jaxreg.inputs.values import check_values
 from jaxreg.models.families.base import GLM
 from jaxreg.models.families.multinomial import Multinomial
@@ -30,7 +30,6 @@ from jaxreg.resampling.simulation.refits import NeedsFloat64, fit_replicates
 from jaxreg.resampling.simulation.result import BiasVariance, Sweep
 from jaxreg.resampling.simulation.sampler import Sample, Sampler
 from jaxreg.resampling.simulation.truth import Truth
-from jaxreg.resampling.streams import check_count, key_words
 from jaxreg.worlds import World
 
 
@@ -72,12 +71,17 @@ def bias_variance(
             penalty, or how many of each training set's rows are used, chosen at random.
         weights, offset, exposure: (n,), for every training set.
         offset_test, exposure_test: (m,), for the test rows.
+        mesh: As for `fit_many`.
 
     Returns:
         A `BiasVariance`, or a `Sweep` of them.
 
     Raises:
         FitError: If every replicate fails.
+
+    Example:
+        >>> world = jaxreg.World(jnp.sin, jaxreg.worlds.uniform(40, -3, 3), noise=0.1)
+        >>> jaxreg.bias_variance(jaxreg.Model(), world, degrees=range(1, 8)).best
     """
     size = check_count("n_replicates", n_replicates)
     words = key_words(key)
@@ -92,8 +96,7 @@ def bias_variance(
     if is_model and isinstance(model.family, Multinomial) and model.family.n_classes is None:
         raise ValueError("the classes of a simulated y cannot be counted; use Multinomial(n_classes)")
     world = sample if isinstance(sample, World) else None
-    terms = None
-    columns = None
+    columns = terms = None
     if world and (offset is not None or exposure is not None or (weights is not None and world.family)):
         raise ValueError("a World draws no offsets, exposures or trials; for those, write sample yourself")
     if is_model and isinstance(model.features, Formula):
@@ -106,8 +109,8 @@ def bias_variance(
     over, values, cases = _cases(model, len(sampler.blank_y), degree=degrees, alpha=alphas, size=sizes)
 
     reader = model if is_model else Model()
-    data, schema = read_data(reader, sampler.blank_X, sampler.blank_y, weights, offset, exposure, batch=False)
-    schema = dataclasses.replace(schema, columns=columns or sampler.columns, terms=terms)
+    inputs = prepare(reader, sampler.blank_X, sampler.blank_y, weights, offset, exposure)
+    data, schema = inputs.data, dataclasses.replace(inputs.schema, columns=columns or sampler.columns, terms=terms)
     truth = Truth(X_test, mean_test, noise, offset_test, exposure_test)
     truth = (truth.from_world(world, schema, sampler, family, size) if world else truth).read(model, schema, family)
     numbers = [own for own, _ in cases] if is_model else learners.closed_over(model, sampler, truth.X_test)
@@ -128,22 +131,19 @@ def bias_variance(
     try:
         splits = study(mode)
     except NeedsFloat64:  # which NumPy's route has; the same training sets are drawn again
-        splits = beside(truth.X_test, jax.tree.map(_in_float32, study(Mode.of([None]))))
-    return splits[0] if over is None else Sweep(values, tuple(splits), over)
-
-
-def _in_float32(leaf: Array) -> Array:
-    return jnp.asarray(leaf, np.float32 if np.asarray(leaf).dtype.kind == "f" else None)
+        splits = in_jax(study(Mode.of([None])), np.float32, truth.X_test)
+    return splits[0] if over is None or values is None else Sweep(values, tuple(splits), over)
 
 
 def _with_formula(model: Model, sample: Sample) -> tuple[Sample, Features]:
-    """The same world, with the formula's columns in place of its fixed design."""
+    """Put the formula's columns in place of the sample's fixed design."""
     found: list[Features] = []
 
-    def read(key: Array) -> None:
-        found.append(read_features(sample(key)[0], model.features, {}, intercept=model.intercept, drop=False))
+    def read() -> None:
+        X = sample(jax.random.key(0))[0]
+        found.append(read_features(X, model.features, {}, intercept=model.intercept, drop=False))
 
-    jax.eval_shape(read, jax.random.key(0))
+    jax.eval_shape(read)
     return lambda key: (found[0].X, sample(key)[1]), found[0]
 
 
@@ -162,8 +162,8 @@ def _family(loss: str, model: Any, world: World | None) -> GLM | None:
     return family
 
 
-def _cases(model: Any, n: int, **sweeps: Any) -> tuple[str | None, Array, list[tuple[Any, int | None]]]:
-    """What the sweep is over, its values, and for each a model and a number of rows."""
+def _cases(model: Any, n: int, **sweeps: Any) -> tuple[str | None, Array | None, list[tuple[Any, int | None]]]:
+    """Return what the sweep is over, its values, and for each a model and a number of rows."""
     given = {name: values for name, values in sweeps.items() if values is not None}
     if not given:
         return None, None, [(model, None)]

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array, is_traced
+from jaxreg.arrays import Array, Int, is_traced
 
 MAX_COUNT = 2**31 - 1
 
 
 def key_words(key: Any) -> Array:
-    """The two 32-bit words of a seed or a JAX key. A seed gives the same words as `jax.random.key(seed)`."""
+    """Return the two 32-bit words of a seed or a JAX key. A seed gives the same words as `jax.random.key(seed)`."""
     if isinstance(key, Integral) and not isinstance(key, bool):
         if not 0 <= int(key) < 2**32:
             raise ValueError(f"key must be in [0, 2**32), got {key}")
@@ -39,14 +39,23 @@ def check_count(name: str, count: Any) -> int:
     return int(count)
 
 
-def keys_of(words: Array, members: Array) -> Array:
-    """A JAX key for each of these members."""
-    key = jax.random.wrap_key_data(words, impl="threefry2x32")
-    return jax.vmap(lambda member: jax.random.fold_in(key, member))(members)
+def as_keys(words: Int[Array, "... 2"]) -> jax.Array:
+    return jax.random.wrap_key_data(jax.device_put(words), impl="threefry2x32")
+
+
+def keys_of(words: Int[Array, " 2"], members: Int[Array, " T"]) -> jax.Array:
+    """Return a JAX key for each of these members."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(as_keys(words), members)
+
+
+def words_of(words: Int[Array, " 2"], members: Int[Array, " T"]) -> Int[np.ndarray, "T 2"]:
+    """Return the words of the same keys. NumPy finds them, which spares XLA a hash to compile."""
+    counters = np.asarray(members, np.uint32)
+    return np.stack(threefry(np.asarray(words), 0 * counters, counters), axis=1)
 
 
 def threefry(words: Array, first: Array, second: Array) -> tuple[Array, Array]:
-    """Threefry-2x32 (Salmon et al., 2011). JAX's own is not unrolled on a CPU, and is slower."""
+    """Hash by Threefry-2x32 (Salmon et al., 2011). JAX's own is not unrolled on a CPU, and is slower."""
     one, other = (words[place].reshape((1,) * first.ndim) for place in (0, 1))
     keys = (one, other, one ^ other ^ np.uint32(0x1BD11BDA))
     first, second = first + keys[0], second + keys[1]
@@ -60,7 +69,7 @@ def threefry(words: Array, first: Array, second: Array) -> tuple[Array, Array]:
 
 
 def multiply_high(bits: Array, bound: Array) -> Array:
-    """`bits * bound >> 32`, which maps random bits to an integer below `bound`."""
+    """Return `bits * bound >> 32`, which maps random bits to an integer below `bound`."""
     if xp.eager:
         return (bits * np.asarray(bound, np.uint64) >> 32).astype(np.uint32)
     low = bits & 0xFFFF
