@@ -24,12 +24,13 @@ class Test(NamedTuple):
 
     @classmethod
     def of(cls, chi2: Array, df: Array, df_resid: Array | None) -> "Test":
-        return cls(chi2 if df_resid is None else chi2 / df, df, df_resid, tail(chi2, df, df_resid))
+        return cls(chi2 if df_resid is None else chi2 / df, df, df_resid, _of_either(tail, chi2, df, df_resid))
 
     @property
     def log_pvalue(self) -> Array:
         """The natural logarithm, which stays finite where `pvalue` underflows."""
-        return log_tail(self.statistic * (1 if self.df_resid is None else self.df), self.df, self.df_resid)
+        chi2 = self.statistic * (1 if self.df_resid is None else self.df)
+        return _of_either(log_tail, chi2, self.df, self.df_resid)
 
     @property
     def qvalue(self) -> Array:
@@ -78,6 +79,14 @@ def log_tail(chi2: Array, df: Array, df_resid: Array | None) -> Array:
         for j in range(FAR_TERMS, 0, -1):
             series = 1 + series * (shape - j) / (half if df_resid is None else half * (1 + j / other))
         return xp.where(far, xp.where(chi2 < np.inf, leading + xp.log(series), -np.inf), xp.log(direct))[()]
+
+
+def _of_either(function: Callable[..., Array], chi2: Array, df: Array, df_resid: Array | None) -> Array:
+    """Take a tail of F, or of chi-squared where `df_resid` is infinite."""
+    if df_resid is None or not (is_traced(df_resid) or np.isinf(df_resid).any()):
+        return function(chi2, df, df_resid)
+    xp, known = namespace(chi2, df_resid), df_resid == np.inf
+    return xp.where(known, function(chi2, df, None), function(chi2, df, xp.where(known, 1, df_resid)))[()]
 
 
 def false_discovery_rates(pvalues: Array) -> Array:

@@ -192,7 +192,9 @@ def test_one_fit_with_a_rare_dummy_and_rare_events(model):
     outcomes = np.array(list(itertools.product(range(1, 6), range(2, 26))))
     Y = 1.0 * np.where(exposed > 0, places < outcomes[:, :1], places - 10 < outcomes[:, 1:])
     tables = [infer(model, exposed, y) for y in Y]
-    pvalues, plain = np.transpose([[table.pvalues[1], table.wald("x0").pvalue] for table in tables])
+    pvalues, alone, z = np.transpose([[t.pvalues[1], t.wald("x0").pvalue, t.fit.coef[0] / t.se[1]] for t in tables])
+    np.testing.assert_allclose(alone, pvalues, rtol=1e-8)
+    plain = 2 * (stats.norm if tables[0].df is None else stats.t(998)).sf(abs(z))
     redone = np.array([table.corrected is not None and np.isfinite(table.corrected[1]) for table in tables])
     np.testing.assert_allclose(pvalues[redone], infer_many(model, exposed, Y).pvalues[redone, 1], rtol=1e-4)
 

@@ -1,13 +1,12 @@
 """Intervals for the mean, and for a new response, at new rows."""
 
-import functools
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, fresh, is_traced, namespace, special
+from jaxreg.arrays import Array, Float, fresh, is_traced, namespace, special
 from jaxreg.distributions import check_level, critical
 from jaxreg.fitting.prediction import features_from, linear
 from jaxreg.inputs.data import read_new
@@ -16,11 +15,13 @@ from jaxreg.inputs.mode import Mode
 from jaxreg.inputs.values import FORGOTTEN_WEIGHTS
 from jaxreg.linalg.roots import root
 from jaxreg.models.families.base import GLM
+from jaxreg.statistics.scatter import shifted, without_effect
 
 if TYPE_CHECKING:
     from jaxreg.statistics.inference import Inference
 
 N_DRAWS = 2**14
+LATTICE = 10_125  # This stride, near N_DRAWS over the golden ratio, pairs each mean with an unrelated effect.
 
 
 def band(
@@ -81,18 +82,28 @@ def _predictive(
         return xp.stack([eta - reach, eta + reach], axis=1)
     if not is_traced((family, precision)):
         family.check_drawable(precision)
-    return _simulated(*fresh((family, eta, se, precision)), level)
+    effect, beyond = None, xp.asarray((1 - level) / 2, eta.dtype)
+    if (scatter := table.scatter) is not None:
+        family, effect = without_effect(family, scatter.effect), scatter.effect
+        precision = precision * table.dispersion / scatter.dispersion if family.dispersed else precision
+        if table.n_clusters is not None:  # The effect is learnt from few clusters, so the band reaches as far as a t.
+            beyond = special(xp).ndtr(-xp.asarray(critical(level, scatter.df), eta.dtype))
+    return _simulated(*fresh((family, eta, se, precision, effect, beyond)))
 
 
-@functools.partial(jax.jit, static_argnums=4)
-def _simulated(family: GLM, eta: Array, se: Array, precision: Array, level: float) -> Array:
-    """The quantiles of responses about means that are themselves uncertain. All rows share one fixed stream."""
+@jax.jit
+def _simulated(
+    family: GLM, eta: Array, se: Array, precision: Array, effect: Array | None, beyond: Array
+) -> Float[Array, "m 2"]:
+    """Find the quantiles of responses about uncertain means, with this chance `beyond` each. Rows share one stream."""
     normal = special(jnp).ndtri((jnp.arange(N_DRAWS, dtype=eta.dtype) + 0.5) / N_DRAWS)
+    last = (N_DRAWS * beyond).astype(np.int32)
 
     def ends(row: tuple[Array, Array, Array]) -> Array:
         mean = family.mean(jnp.clip(row[0] + row[1] * normal, *family.eta_range))
+        if effect is not None:
+            mean = shifted(family, mean, normal[np.arange(N_DRAWS) * LATTICE % N_DRAWS], effect)
         drawn = family.draw(jax.random.key(0, impl="threefry2x32"), mean, jnp.broadcast_to(row[2], N_DRAWS))
-        last = int(N_DRAWS * (1 - level) / 2)
-        return jnp.where(jnp.isnan(row[0] + row[1]), jnp.nan, jnp.sort(drawn)[np.array([last, N_DRAWS - 1 - last])])
+        return jnp.where(jnp.isnan(row[0] + row[1]), jnp.nan, jnp.sort(drawn)[jnp.stack([last, N_DRAWS - 1 - last])])
 
     return jax.lax.map(ends, (eta, se, precision))

@@ -4,10 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxreg.arrays import Array, masked, namespace, with_rank
+from jaxreg.arrays import Array, Float, masked, namespace, with_rank
 from jaxreg.distributions import Test
 from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import held, kept_orthonormal, row_lengths
+from jaxreg.statistics.corrections import overruled
 from jaxreg.statistics.effects import Effects, read_contrasts, read_values
 
 if TYPE_CHECKING:
@@ -21,7 +22,8 @@ def wald(table: "Inference", contrasts: Any, value: Any) -> Test:
     estimates, root, known = _combined(table, matrix)
     se, eps = xp.linalg.norm(held(root), axis=-1), float(np.finfo(table.root.dtype).eps)
     se = xp.where(se > 0, se, 1)
-    gaps = (estimates - with_rank(read_values(value, contrasts, table.fit, matrix), estimates.ndim)) / se
+    values = with_rank(read_values(value, contrasts, table.fit, matrix), estimates.ndim)
+    gaps = (estimates - values) / se
     root = xp.nan_to_num(root / se[..., None])
     left, singular, _ = xp.linalg.svd(held(root), full_matrices=False)
     kept = singular > eps**0.5 * singular[..., :1]  # a contrast may repeat others
@@ -43,7 +45,12 @@ def wald(table: "Inference", contrasts: Any, value: Any) -> Test:
         chi2 = chi2 * df_resid / (df_resid + df - 1)
     if table.sandwich is not None and table.n_clusters is not None:
         known &= df <= table.sandwich.most_df
-    return Test.of(xp.where(known, chi2, np.nan)[()], df, df_resid)
+    chi2 = xp.where(known, chi2, np.nan)[()]
+    if len(matrix) == 1 and (corrected := _corrected(table, matrix[0])) is not None:
+        corrected = xp.where(values[..., 0] == 0, corrected, np.nan)
+        chi2 = overruled(chi2, corrected, xp.square)
+        df_resid = None if df_resid is None else overruled(df_resid, corrected, lambda _: np.inf)
+    return Test.of(chi2, df, df_resid)
 
 
 def effect(table: "Inference", contrast: Any) -> Effects:
@@ -58,12 +65,17 @@ def effect(table: "Inference", contrast: Any) -> Effects:
         ratio = table.profile.signed_roots(_directions(table, matrix), coef[..., None])[..., 0][()]
     elif table.sandwich is not None and table.sandwich.variabilities:
         df = table.sandwich.df(_directions(table, matrix))[..., 0][()]
-    fit, corrected = table.fit, table.corrected
-    if corrected is not None:  # A multiple of one coefficient has that one's test.
-        signs = namespace(matrix).sign(matrix[0])
-        corrected = corrected[..., abs(signs).argmax()] * masked(abs(signs).sum() == 1, signs.sum())
+    fit, corrected = table.fit, _corrected(table, matrix[0])
     classifier = fit.label if fit.schema.classes else ""
     return Effects(coef, se, ratio, df, table.n_rows, fit.status, fit.schema.members, classifier, corrected)
+
+
+def _corrected(table: "Inference", contrast: Float[Array, " k"]) -> Array | None:
+    """Return a coefficient's corrected deviate if the contrast is a multiple of that one, and otherwise NaN."""
+    if table.corrected is None:
+        return None
+    signs = namespace(contrast).sign(contrast)
+    return table.corrected[..., abs(signs).argmax()] * masked(abs(signs).sum() == 1, signs.sum())
 
 
 def _combined(table: "Inference", matrix: Array) -> tuple[Array, Array, Array]:

@@ -71,8 +71,7 @@ class Covariance(NamedTuple):
             return {"cluster": "clustered", "newey-west": "Newey-West"}.get(self.kind, self.kind)
         return f"Newey-West ({lags[0]:.0f} lags)"
 
-    def middle(self, near: Linearised, codes: Array | None) -> Middle:
-        ways = [] if codes is None else clustering.segments(near.sample, codes)
+    def middle(self, near: Linearised, ways: list[Segments]) -> Middle:
         if ways:
             middle = clustering.bias_reduced(near, ways) if self.kind == "CR2" else clustering.plain(near, ways)
         elif self.kind == "newey-west":

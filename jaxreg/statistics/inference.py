@@ -20,6 +20,7 @@ from jaxreg.statistics.corrections import overruled, statistic_name, two_sided, 
 from jaxreg.statistics.effects import Effects
 from jaxreg.statistics.profile import Profile
 from jaxreg.statistics.satterthwaite import Sandwich
+from jaxreg.statistics.scatter import Scatter
 from jaxreg.text import frame, listed, table
 
 
@@ -42,6 +43,7 @@ class Inference:
         exact: Whether only rounding is left of the residuals. Then `se` is 0, and tests allow for that rounding.
         n_clusters: That hold a row; with several ways of clustering, for each.
         sandwich, profile: What the tests of contrasts need, with sandwich errors and under `Firth()`.
+        scatter: What a prediction band needs with sandwich errors: the spread that the family leaves out.
         undetermined: For a separated member of a batch, a change in its coefficients that changes no finite limit.
         lr: The likelihood-ratio test against a batch's `reduced` design.
         corrected: For each coefficient of counts or of least squares, the normal deviate that stands in for a Wald
@@ -64,6 +66,7 @@ class Inference:
     n_clusters: Array | None
     sandwich: Sandwich | None
     profile: Profile | None
+    scatter: Scatter | None
     undetermined: Array | None
     lr: Test | None
     corrected: Array | None

@@ -17,12 +17,14 @@ from jaxreg.models.model import Model
 from jaxreg.models.penalties import Firth
 from jaxreg.solvers.normal_equations import orthonormal
 from jaxreg.solvers.problem import Status
+from jaxreg.statistics.clustering import segments
 from jaxreg.statistics.covariance import Covariance, Kind
 from jaxreg.statistics.inference import Inference, about_zero
 from jaxreg.statistics.likelihood import Likelihood
 from jaxreg.statistics.linearised import Linearised
 from jaxreg.statistics.profile import Profile
 from jaxreg.statistics.satterthwaite import Sandwich, kept_numbers, lengthened
+from jaxreg.statistics.scatter import Scatter
 
 Dispersion = Literal["pearson"] | float | None
 
@@ -43,6 +45,7 @@ class Figures(NamedTuple):
     n_clusters: Array | None
     sandwich: Sandwich | None
     profile: Profile | None
+    scatter: Scatter | None
     undetermined: Array | None
 
 
@@ -122,13 +125,16 @@ class Method(NamedTuple):
         def each(matrix: Array) -> Array:
             return with_rank(matrix, zeros.ndim + 2) + zeros[..., None, None]
 
-        n_clusters = sandwich = profile = undetermined = None
+        n_clusters = sandwich = profile = scatter = undetermined = None
         if self.covariance.kind == "classical":
             known, df = scale == scale, _df_of_theta(near) if self.allows_for_theta(family) else df_resid
             basis, undetermined = _at_the_limit(near) if length and family.n_predictors == 1 else (near.basis, None)
             factor = masked(known, basis * root(scale)[..., None, None])
         else:
-            middle = self.covariance.middle(near, clusters)
+            ways = [] if clusters is None else segments(sample, clusters)
+            middle = self.covariance.middle(near, ways)
+            if isinstance(family, GLM) and not family.quadratic and family.n_predictors == 1:
+                scatter = Scatter(*((part + zeros)[()] for part in Scatter.of(near, ways, df_resid)))
             df = middle.df + zeros
             known = (df_resid > 0) & (df > 0) & xp.isfinite(middle.matrix).all((-2, -1))
             factor = masked(known, dot(near.basis, square_root(masked(known, middle.matrix, 0), floor)))
@@ -148,7 +154,7 @@ class Method(NamedTuple):
         loglik = loglik * np.nan if self.quasi else loglik
         df = df if df.ndim > zeros.ndim else (df + zeros)[()]
         figures = (sample.size, df_resid, scale + reached, deviance, null_deviance, loglik, n_parameters)
-        rest = ((floor + zeros > 0)[()], n_clusters, sandwich, profile, undetermined)
+        rest = ((floor + zeros > 0)[()], n_clusters, sandwich, profile, scatter, undetermined)
         return Figures._make((factor, df, *((part + zeros)[()] for part in figures), *rest))
 
     def report(self, fit: Fit, figures: Figures, corrected: Array | None, *, weighted: bool) -> Inference:
