@@ -61,7 +61,7 @@ class Check:
 
 def run_checks(near: Linearised, family: GLM, residuals: Array, *, intercept: bool) -> dict[str, Check]:
     xp, sample = namespace(residuals), near.sample
-    columns = near.design * root(near.working)[:, None]
+    columns = near.whitened
     results = {"linearity": _reset(near, columns, residuals, intercept=intercept)}
     if family.dispersed:
         results["constant variance"] = _breusch_pagan(near, residuals, intercept=intercept)

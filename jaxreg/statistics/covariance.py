@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
+from jaxreg.array_api import following
 from jaxreg.arrays import Array, is_traced, namespace
 from jaxreg.inputs.frames import ways_of
 from jaxreg.inputs.keys import read_codes
@@ -12,6 +13,7 @@ from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import held, root
 from jaxreg.linalg.segments import Segments, each_matrix, squares
 from jaxreg.models.families.base import GLM, Family
+from jaxreg.models.families.evaluation import evaluate
 from jaxreg.models.families.robust import Quantile
 from jaxreg.statistics import clustering
 from jaxreg.statistics.autocorrelation import newey_west
@@ -131,7 +133,9 @@ def _density_noise(near: Linearised) -> ByRow:
 def _with_observed_bread(middle: Middle, near: Linearised, ways: list[Segments]) -> Middle:
     """The expected information stands for the observed, unless the data show that it claims too much."""
     xp, design, sample = namespace(near.design), near.design, near.sample
-    excess = sample.weights * near.terms.curvature - near.working
+    with following(near.eta):
+        curvature = evaluate(near.family, "second_derivative", near.eta, xp.broadcast_to(sample.y, near.eta.shape))
+    excess = sample.weights * curvature - near.working
     change = xp.nan_to_num(dot(design.mT * excess[..., None, :], design))
     axes = held(near.basis) / xp.maximum(xp.linalg.norm(held(near.basis), axis=-1, keepdims=True), 1e-30)
     parts = held(excess)[..., None] * xp.square(dot(held(design), axes.mT))  # for each standard coefficient

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.array_api import xp
-from jaxreg.arrays import Array, fresh, iterate, masked, namespace
+from jaxreg.arrays import Array, Float, fresh, iterate, masked, namespace
 from jaxreg.design import OwnDesigns, SharedDesign
 from jaxreg.execution.executors import Executor
 from jaxreg.linalg.inverse import diagonal, identity_like, inverse_factor
-from jaxreg.linalg.products import apply, dot, total
+from jaxreg.linalg.products import apply, dot, einsum, total
 from jaxreg.models.families.negative_binomial import NegativeBinomial
 from jaxreg.solvers.objective import datafit
 from jaxreg.statistics.scores import Rows
@@ -27,6 +27,7 @@ USUAL_LEVEL, LEVEL_SPREAD, KNOT_SPREAD = math.log(0.1), 3.0, 0.5
 USUAL_SPREAD, SCALE_SPREAD = 1.5, 0.4  # the second is of the first's logarithm
 MAX_TEACHERS = 4096  # responses that the prior is fitted to
 MAX_STEPS = 60
+CACHED_CELLS = 2**15  # of an array that NumPy works on in cache
 
 
 class Evidence(NamedTuple):
@@ -69,8 +70,8 @@ class Prior(NamedTuple):
         return namespace(mean).exp(dot(_hats(mean), self.params[:-1]))
 
     def posterior(self, evidence: Evidence) -> Array:
-        prior = _prior(self.params, _hats(evidence.mean), self.grid)[0]
-        return _normalised(_likelihoods(evidence.loglik, self.spline) * prior)
+        weights = _likelihoods(evidence.loglik, self.spline) * _prior(self.params, _hats(evidence.mean), self.grid)[0]
+        return weights / weights.sum(1, keepdims=True)
 
 
 def _adjusted_likelihoods(family: NegativeBinomial, columns: Array, eta: Array, y: Array, weights: Array) -> Array:
@@ -123,12 +124,22 @@ def _hats(mean: Array) -> Array:
 
 
 def _prior(params: Array, hats: Array, grid: Array) -> tuple[Array, Array, Array]:
-    """On the grid, and the slopes of its logarithm in its centre and in the last of `params`, the log of its scale."""
+    """Return the unnormalised density (B, G), the grid in units of its scale, and the weight of each point in a t fit."""
     xp = namespace(params)
-    z = (grid[None] - dot(hats, params[:-1])[:, None]) * xp.exp(-params[-1])
+    precision = xp.exp(-params[-1])
+    z = (grid * precision)[None] - (dot(hats, params[:-1]) * precision)[:, None]
     shrink = TAIL_DF / (TAIL_DF + z * z)
-    pull = (1 + 1 / TAIL_DF) * shrink * z
-    return _normalised(xp.exp((TAIL_DF + 1) / 2 * xp.log(shrink))), pull * xp.exp(-params[-1]), pull * z
+    return xp.square(xp.square(shrink)) * xp.sqrt(shrink), z, shrink  # The power is (TAIL_DF + 1) / 2.
+
+
+def _prior_scores(params: Array, grid: Array, hats: Array, likelihoods: Array) -> Float[Array, "B knots+1"]:
+    """Return the gradient of each response's marginal log-likelihood: the posterior's mean score less the prior's."""
+    xp, (density, z, shrink) = namespace(params), _prior(params, hats, grid)
+    first = density * shrink * z
+    moments = (density, first, first * z)
+    before, after = [own.sum(1) for own in moments], [einsum("bg,bg->b", own, likelihoods) for own in moments]
+    by_centre, by_scale = ((after[j] / after[0] - before[j] / before[0])[:, None] * (1 + 1 / TAIL_DF) for j in (1, 2))
+    return xp.hstack([by_centre * xp.exp(-params[-1]) * hats, by_scale])
 
 
 def _fit_prior(likelihoods: Array, mean: Array, grid: Array, start: Array | None) -> Array:
@@ -137,14 +148,14 @@ def _fit_prior(likelihoods: Array, mean: Array, grid: Array, start: Array | None
     rises = np.diff(np.eye(k), axis=0) / KNOT_SPREAD
     penalty = np.pad(rises.T @ rises + 1 / (k * LEVEL_SPREAD) ** 2, (0, 1)) + np.diag([0] * k + [SCALE_SPREAD**-2])
     penalty = xp.asarray(penalty, mean.dtype)
+    width = max(CACHED_CELLS // len(grid), 1) if xp is np else len(mean)
+    blocks = [slice(begin, begin + width) for begin in range(0, len(mean), width)]
     usual = xp.asarray([USUAL_LEVEL] * k + [math.log(USUAL_SPREAD)], mean.dtype)
     least = xp.asarray([-np.inf] * k + [-2 * SCALE_SPREAD], mean.dtype)  # so that many responses can all be alike
 
     def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         params, _, count = state
-        prior, by_centre, by_scale = _prior(params, hats, grid)
-        change = _normalised(likelihoods * prior) - prior
-        scores = xp.hstack([(change * by_centre).sum(1)[:, None] * hats, (change * by_scale).sum(1)[:, None]])
+        scores = xp.concatenate([_prior_scores(params, grid, hats[own], likelihoods[own]) for own in blocks])
         slope = scores.sum(0) - dot(penalty, xp.maximum(params - usual, least))
         information = dot(scores.T, scores) + penalty + 0.5 * xp.eye(k + 1, dtype=mean.dtype)
         step = xp.linalg.solve(information, slope) / (1 + count / 20)
@@ -153,7 +164,3 @@ def _fit_prior(likelihoods: Array, mean: Array, grid: Array, start: Array | None
 
     state = (usual if start is None else start, xp.ones((), mean.dtype), xp.zeros((), mean.dtype))
     return iterate(lambda state: (state[1] > 1e-3) & (state[2] < MAX_STEPS), advance, state)[0]
-
-
-def _normalised(weights: Array) -> Array:
-    return weights / weights.sum(1, keepdims=True)

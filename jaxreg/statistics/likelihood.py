@@ -35,12 +35,12 @@ class Likelihood(NamedTuple):
         null = losses_at(numbers, _null_eta(sample, numbers, intercepts) + xp.zeros_like(near.eta), sample.y)
         deviance, null_deviance = (2 * (weights * losses).sum(-1) for losses in (near.terms.loss, null))
         if family.quadratic:  # only the weights differ from row to row
-            levels = (sample.counts * family.saturated(sample.y, _ratio(weights, sample.counts))).sum(-1)
+            levels = (sample.counts * family.saturated(sample.y, _unit_weights(weights, sample.counts))).sum(-1)
             return cls(deviance, null_deviance, levels - sample.size * (xp.log(deviance / sample.size) + 1) / 2)
         # As in R, these two families' weights are precisions, and the others' count their rows again.
         counts = sample.counts if isinstance(family, Gaussian | Binomial) else weights
         dispersion = deviance / counts.sum(-1) if family.dispersed else xp.ones((1,) * deviance.ndim, deviance.dtype)
-        saturated = family.saturated(sample.y, _ratio(weights, counts) / dispersion[..., None])
+        saturated = family.saturated(sample.y, _unit_weights(weights, counts) / dispersion[..., None])
         return cls(deviance, null_deviance, (counts * saturated).sum(-1) - deviance / dispersion / 2)
 
 
@@ -72,6 +72,9 @@ def _null_eta(sample: WeightedDesign, family: GLM, intercepts: Array | None) -> 
     return offset + (mean if family.quadratic else family.eta_of(mean))
 
 
-def _ratio(weights: Array, counts: Array) -> Array:
+def _unit_weights(weights: Array, counts: Array) -> Array:
+    """Return the weight of one observation in each row. If all are 1, the family is spared a pass over them."""
     xp = namespace(weights)
+    if weights is counts or (xp is np and np.array_equal(weights, counts)):
+        return xp.ones((1,) * weights.ndim, weights.dtype)
     return xp.where(counts > 0, weights / xp.where(counts > 0, counts, 1), 1)

@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxreg.array_api import following
 from jaxreg.arrays import Array, iterate, namespace
 from jaxreg.fitting.layouts import Layout
-from jaxreg.linalg.products import dot
 from jaxreg.models.families.negative_binomial import NegativeBinomial
 from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.solvers.weighted_design import WeightedDesign
-from jaxreg.statistics.scores import Rows, count_loss
+from jaxreg.statistics.scores import Rows, picked
+from jaxreg.statistics.terms import losses_at
 
 MIN_DEVIANCE = 4.0  # of a suspect, beyond the `2 * log(n)` that the worst of n ordinary counts reaches
 MIN_FURTHER_DEVIANCE = 16.0  # of a further suspect, which shares the verdict on the worst
@@ -46,7 +47,7 @@ def worst_count(rows: Rows, dispersion: Array, least: Array = MIN_DEVIANCE) -> A
     xp, seen = namespace(rows.y), rows.weights > 0
     logs = xp.log(rows.y + 0.5) - rows.offset
     fitted = rows.fitted(logs, rows.weights)
-    leverage = rows.weights * _variances(rows, rows.weights)
+    leverage = rows.weights * rows.variances(rows.weights)
     residuals, spare = logs - fitted, xp.maximum(1 - leverage, 1 - MAX_LEVERAGE)
     squares, noise = residuals * residuals / spare, xp.exp(-fitted - rows.offset)
 
@@ -65,7 +66,7 @@ def worst_count(rows: Rows, dispersion: Array, least: Array = MIN_DEVIANCE) -> A
     dispersion = (TREND_DF * dispersion + own_df * own) / (TREND_DF + own_df)
     count, spare = worst(rows.y), worst(spare)
     mean = xp.maximum((count + 0.5) * xp.exp(-worst(residuals) / spare) - 0.5, 0.25)
-    deviance = 2 * count_loss(dispersion, mean, count) * spare
+    deviance = 2 * _count_loss(dispersion, mean, count) * spare
     suspected = (deviance > 2 * xp.log(n) + least) & (worst(badness) > 0) & (df > 1.5)
     return suspected[:, None] & (xp.arange(logs.shape[1])[None] == places)
 
@@ -78,22 +79,29 @@ def set_aside(rows: Rows, dispersion: Array) -> tuple[Array, Rows, Array, Suspec
     xp = namespace(rows.y)
     most = xp.maximum(((rows.weights > 0).sum(1) - rows.columns.any(1).sum(1)) // 4, 1)
 
-    def without(suspects: Array) -> Rows:
+    def without(rows: Rows, suspects: Array) -> Rows:
         return rows._replace(weights=xp.where(suspects, 0, rows.weights))
 
-    def advance(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        suspects = state[0]
+    def next_suspect(rows: Rows, dispersion: Array, most: Array, suspects: Array) -> Array:
         least = xp.where(suspects.any(1), MIN_FURTHER_DEVIANCE, MIN_DEVIANCE)
-        new = worst_count(without(suspects), dispersion, least) & (suspects.sum(1) < most)[:, None]
-        return suspects | new, new.any()
+        return worst_count(without(rows, suspects), dispersion, least) & (suspects.sum(1) < most)[:, None]
+
+    def advance(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        suspects, searching = state
+        if xp is np:  # Few responses have a second suspect.
+            new, members = np.zeros_like(suspects), np.flatnonzero(searching)
+            new[members] = next_suspect(*picked((rows, dispersion, most, suspects), members))
+            return suspects | new, new.any(1)
+        found = next_suspect(rows, dispersion, most, suspects)
+        return suspects | found, found.any(1)
 
     shape = (len(dispersion), rows.y.shape[1])
-    suspects = iterate(lambda state: state[1], advance, (xp.zeros(shape, bool), xp.ones((), bool)))[0]
-    rest = without(suspects)
+    suspects = iterate(lambda state: state[1].any(), advance, (xp.zeros(shape, bool), xp.ones(shape[0], bool)))[0]
+    rest = without(rows, suspects)
     eta = rest.refit(rest.guess())
     terms = rest.terms(eta)
-    places = xp.where(suspects, count_loss(rest.dispersion, terms.mean, rows.y), -1).argmax(1)[:, None]
-    variances = terms.information * _variances(rest, rest.weights * terms.information)
+    places = xp.where(suspects, losses_at(rest.family, eta, rows.y), -1).argmax(1)[:, None]
+    variances = terms.information * rest.variances(rest.weights * terms.information)
     count, mean, variance = (
         xp.take_along_axis(xp.broadcast_to(part, shape), places, 1)[:, 0] for part in (rows.y, terms.mean, variances)
     )
@@ -111,7 +119,7 @@ def log_odds(suspect: Suspect, dispersions: Array) -> Array:
     pooled = (count + support * mean) / (1 + support)
     dispersions = xp.broadcast_to(dispersions[None], (len(count), len(dispersions)))
     ordinary = NegativeBinomial().given(dispersions).saturated(count, xp.ones_like(count)) - xp.log1p(1 / support) / 2
-    ordinary -= count_loss(dispersions, pooled, count) + support * count_loss(dispersions, pooled, mean)
+    ordinary -= _count_loss(dispersions, pooled, count) + support * _count_loss(dispersions, pooled, mean)
     return xp.log(xp.where(count == 0, WILD_ZERO, WILD_DENSITY / (count + 0.5))) - ordinary
 
 
@@ -149,10 +157,9 @@ def solve_without(problem: Problem, outliers: Array, layout: Layout, solve: Call
     return solution._replace(objective=solution.objective * weights.sum(1) / np.where(outliers, 0, weights).sum(1))
 
 
-def _variances(rows: Rows, working: Array) -> Array:
-    """Return the variance of each row's fitted linear predictor."""
-    design = dot(rows.columns, rows.basis(working))
-    return namespace(design).einsum("bnr,bnr->bn", design, design)
+def _count_loss(dispersion: Array, mean: Array, count: Array) -> Array:
+    with following(dispersion, mean, count):
+        return NegativeBinomial().given(dispersion).loss(namespace(mean).log(mean), count)
 
 
 def _median(values: Array, seen: Array) -> Array:

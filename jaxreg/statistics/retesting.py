@@ -12,7 +12,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, masked, namespace, with_rank
+from jaxreg.arrays import Array, Bool, Float, is_traced, masked, namespace, with_rank
 from jaxreg.linalg.products import dot, einsum
 from jaxreg.linalg.roots import root
 from jaxreg.models.families.base import ANY
@@ -20,7 +20,8 @@ from jaxreg.solvers.problem import Status
 from jaxreg.statistics.corrections import has_failed
 from jaxreg.statistics.linearised import Linearised, family_of
 from jaxreg.statistics.saddlepoint import Residuals, are_normal, resampled_deviate
-from jaxreg.statistics.scores import NOTABLE, CountScore, Rows, count_loss, is_count, picked, where_needed
+from jaxreg.statistics.scores import NOTABLE, CountScore, Rows, is_count, picked, where_needed
+from jaxreg.statistics.terms import losses_at
 from jaxreg.statistics.uncertainty import Figures, Method
 
 Retest = Literal["single", "batch", "moderated"]
@@ -50,7 +51,7 @@ def retested(near: Linearised, figures: Figures, method: Method, which: Retest |
     if not which or method.covariance.kind != "classical" or fit.centred is not None:
         return None
     if family.quadratic and method.estimated:
-        test = _of_least_squares(near, figures, which)
+        test = _of_least_squares(near, figures, method, which)
     elif is_count(family) and family.eta_range == ANY and not (method.estimated or method.quasi):
         test = _of_counts(near, method, which)
     else:
@@ -105,15 +106,26 @@ def _slopes(near: Linearised) -> Array:
     return with_rank(np.arange(near.fit.last.shape[-1]) >= near.sample.scaling.intercept, near.fit.last.ndim)
 
 
-def _own_parts(near: Linearised, directions: Array) -> Array:
-    """Return the part (..., k, n) of each column that the others leave."""
-    return dot(dot(directions, near.basis.mT), near.sample.columns.mT)
+def _own_parts(columns: Array, basis: Array, directions: Array) -> Float[Array, "*B k n"]:
+    """Return the part of each column that the others leave."""
+    return dot(dot(directions, basis.mT), columns.mT)
 
 
-def _reach(near: Linearised, directions: Array) -> Array:
-    """Bound those parts (..., k) in one pass over the rows, which spares most large fits any more."""
-    squares = einsum("...nk,...nk->...n", near.sample.columns, near.sample.columns).max(-1, keepdims=True)
-    return (squares * (dot(directions, near.basis.mT) ** 2).sum(-1)) ** 0.5
+def _reach(columns: Array, basis: Array, directions: Array) -> Float[Array, "*B k"]:
+    """Bound those parts in one pass over the rows, which spares most large fits any more."""
+    squares = einsum("...nk,...nk->...n", columns, columns).max(-1, keepdims=True)
+    return (squares * (dot(directions, basis.mT) ** 2).sum(-1)) ** 0.5
+
+
+def _among(possible: Array, judge: Callable[..., Array], *tile: Array) -> Bool[Array, "*B k"]:
+    """Tell which coefficients are in doubt. NumPy shows the `judge` only the members of which that is `possible`."""
+    if _nowhere(possible):
+        return possible
+    if not isinstance(possible, np.ndarray) or possible.ndim == 1:
+        return possible & judge(*tile)
+    needed, members = np.zeros_like(possible), np.flatnonzero(possible.any(1))
+    needed[members] = judge(*picked(tile, members))
+    return possible & needed
 
 
 def _in_doubt(z: Array, skewness: Array, kurtosis: Array, which: Retest) -> Array:
@@ -132,11 +144,16 @@ def _of_counts(near: Linearised, method: Method, which: Retest) -> _Test | None:
     directions, z = _directions(near)
     separated = (fit.status == Status.SEPARATED.value) & are_counted(near)
     needed = separated[..., None] & (fit.null_vector == 0) & _slopes(near)
+
+    def judge(z: Array, working: Array, *design: Array) -> Array:
+        if _nowhere(possible := _in_doubt(z, _reach(*design), 0, which)):
+            return possible
+        parts = _own_parts(*design)
+        return _in_doubt(z, einsum("...kn,...kn->...k", parts * parts, parts * working[..., None, :]), 0, which)
+
     # The t test that allows for theta is better than one which takes theta for known.
-    if not (method.allows_for_theta(fit.family) or _nowhere(_in_doubt(z, _reach(near, directions), 0, which))):
-        parts = _own_parts(near, directions)
-        skewness = einsum("...kn,...kn->...k", parts * parts, parts * near.working[..., None, :])
-        needed |= _in_doubt(z, skewness, 0, which)
+    if not method.allows_for_theta(fit.family):
+        needed |= _among(namespace(z).abs(z) > NOTABLE, judge, z, near.working, sample.columns, near.basis, directions)
     if _nowhere(needed):
         return None
     rows = Rows(family_of(fit), sample.columns, sample.y, sample.weights, sample.offset)
@@ -144,7 +161,7 @@ def _of_counts(near: Linearised, method: Method, which: Retest) -> _Test | None:
     return needed, functools.partial(_held_at_zero, which=which), (rows, near.basis, loss), (directions,)
 
 
-def _of_least_squares(near: Linearised, figures: Figures, which: Retest) -> _Test | None:
+def _of_least_squares(near: Linearised, figures: Figures, method: Method, which: Retest) -> _Test | None:
     """Normal residuals are independent of t, so to judge normality by those of the full fit keeps that test exact."""
     xp, sample = namespace(near.eta), near.sample
     counts = sample.counts
@@ -153,25 +170,43 @@ def _of_least_squares(near: Linearised, figures: Figures, which: Retest) -> _Tes
     spread = (figures.dispersion + (figures.dispersion == 0))[..., None] ** 0.5
     residuals = near.terms.slope * (factors / -spread)
     squares = residuals * residuals
-    weighted = squares * counts
-    second, third, fourth = (own.sum(-1) / sample.size for own in (weighted, weighted * residuals, weighted * squares))
+    weighted = squares if plain and not method.repeats else squares * counts
+    second = weighted.sum(-1) / sample.size
+    third, fourth = (einsum("...n,...n->...", weighted, own) / sample.size for own in (residuals, squares))
     skewness, kurtosis = third / second**1.5, fourth / second**2 - 3
     if _nowhere(suspected := ~(figures.exact | are_normal(sample.size, skewness, kurtosis))):
         return None
+
+    def judge(z: Array, skewness: Array, kurtosis: Array, counts: Array, factors: Array, *design: Array) -> Array:
+        reach = _reach(*design) * factors.max(-1, keepdims=True)
+        if _nowhere(possible := _in_doubt(z, skewness * reach, kurtosis * reach * reach, which)):
+            return possible
+        multipliers = _own_parts(*design) * factors[..., None, :]
+        cubes = counts[..., None, :] * multipliers * multipliers * multipliers
+        third, fourth = cubes.sum(-1), einsum("...kn,...kn->...k", cubes, multipliers)
+        rare = counts.sum(-1, keepdims=True) * fourth > MIN_RARITY
+        return rare & _in_doubt(z, skewness * third, kurtosis * fourth, which)
+
     directions, z = _directions(near)
-    z, skewness, kurtosis = masked(suspected, z / spread, 0), skewness[..., None], kurtosis[..., None]
-    reach = _reach(near, directions) * factors.max(-1, keepdims=True)
-    if _nowhere(_in_doubt(z, skewness * reach, kurtosis * reach * reach, which)):
+    z, design = masked(suspected, z / spread, 0), (sample.columns, near.basis)
+    shape = skewness[..., None], kurtosis[..., None]
+    if _nowhere(needed := _among(xp.abs(z) > NOTABLE, judge, z, *shape, counts, factors, *design, directions)):
         return None
-    multipliers = _own_parts(near, directions) * factors[..., None, :]
-    cubes = counts[..., None, :] * multipliers * multipliers * multipliers
-    third, fourth = cubes.sum(-1), einsum("...kn,...kn->...k", cubes, multipliers)
-    needed = _in_doubt(z, skewness * third, kurtosis * fourth, which) & (sample.size[..., None] * fourth > MIN_RARITY)
-    return None if _nowhere(needed) else (needed, _resampled, (counts, residuals, figures.df_resid), (multipliers, z))
+    return needed, _resampled, (counts, factors, residuals, figures.df_resid, *design), (directions, z)
 
 
-def _resampled(counts: Array, residuals: Array, df: Array, multipliers: Array, effect: Array) -> Array:
+def _resampled(
+    counts: Array,
+    factors: Array,
+    residuals: Array,
+    df: Array,
+    columns: Array,
+    basis: Array,
+    direction: Array,
+    effect: Array,
+) -> Array:
     xp = namespace(residuals)
+    multipliers = _own_parts(columns, basis, direction[:, None])[:, 0] * factors
     residuals = residuals + effect[:, None] * multipliers  # those of the fit without the column
     score = effect / xp.sqrt((counts * residuals * residuals).sum(1) / (df + 1))
     multipliers = xp.broadcast_to(multipliers, residuals.shape)
@@ -192,10 +227,9 @@ def _held_at_zero(rows: Rows, basis: Array, loss: Array, direction: Array, which
     rows = rows._replace(columns=others)
 
     eta = rows.refit(xp.broadcast_to(rows.guess(), column.shape))
-    test = CountScore.of(rows, terms := rows.terms(eta), column)
+    test = CountScore.of(rows, rows.terms(eta), column)
     if which == "moderated":
-        return xp.sign(test.score) * xp.sqrt(
-            xp.maximum(2 * ((rows.weights * count_loss(rows.dispersion, terms.mean, rows.y)).sum(1) - loss), 1e-12)
-        )
+        rise = (rows.weights * losses_at(rows.family, eta, rows.y)).sum(1) - loss
+        return xp.sign(test.score) * xp.sqrt(xp.maximum(2 * rise, 1e-12))
     notable = abs(test.score) > 1
     return masked(notable, test.deviate(notable), test.score)

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, T, is_traced, masked, namespace
-from jaxreg.linalg.products import dot
+from jaxreg.arrays import Array, Float, T, is_traced, masked, namespace
+from jaxreg.linalg.products import dot, einsum
 from jaxreg.linalg.roots import held
 from jaxreg.models.families.base import Family
 from jaxreg.models.families.classical import Binomial, Poisson
@@ -36,6 +36,11 @@ class Rows(NamedTuple):
         basis = self.basis(working)
         coef = dot(basis, dot(basis.mT, _times(working * values, self.columns)[..., None]))
         return _times(coef[..., 0], self.columns.mT)
+
+    def variances(self, working: Array) -> Float[Array, "#B n"]:
+        """Return the variance of each fitted value, which times the row's `working` weight is its leverage."""
+        design = dot(self.columns, self.basis(working))
+        return einsum("bnr,bnr->bn", design, design)
 
     def basis(self, working: Array) -> Array:
         xp = namespace(working)
@@ -157,13 +162,6 @@ class CountScore(NamedTuple):
 
 def is_count(family: Family) -> bool:
     return isinstance(family, Binomial | Poisson | NegativeBinomial)
-
-
-def count_loss(dispersion: Array, mean: Array, count: Array) -> Array:
-    """Return half the deviance of negative binomial counts, in closed form. The arguments broadcast."""
-    xp = namespace(dispersion, mean, count)
-    own = count * xp.log(xp.where(count > 0, count, 1) / xp.where(count > 0, mean, 1))
-    return own - (count + 1 / dispersion) * xp.log1p(dispersion * (count - mean) / (1 + dispersion * mean))
 
 
 def where_needed(needed: Array, function: Callable[..., Array], *tile: Any) -> Array:

@@ -17,7 +17,6 @@ class Terms(NamedTuple):
     slope: Array
     information: Array  # Fisher's for a distribution, and otherwise the curvature
     mean: Array
-    curvature: Array = None  # the observed information
 
     @property
     def residuals(self) -> Array:
@@ -30,15 +29,16 @@ def terms_at(family: Family, eta: Array, y: Array) -> Terms:
     with following(eta, y):
         if family.quadratic:
             slope, ones = eta - y, xp.ones((1,) * eta.ndim, eta.dtype)
-            return Terms(slope * slope / 2, slope, ones, eta, ones)
+            return Terms(slope * slope / 2, slope, ones, eta)
         loss = losses_at(family, eta, y)
         family = family.along(1) if y.ndim > 1 else family
         slope = evaluate(family, "slope", eta, y := xp.broadcast_to(y, loss.shape))
-        information = curvature = mean = evaluate(family, "mean", eta)
-        if family.n_predictors == 1:
-            curvature = evaluate(family, "second_derivative", eta, y)
-            information = evaluate(family, "information", eta) if isinstance(family, GLM) else curvature
-        return Terms(loss, slope, xp.maximum(information, 0), mean, curvature)
+        information = mean = evaluate(family, "mean", eta)
+        if not isinstance(family, GLM):
+            information = evaluate(family, "second_derivative", eta, y)
+        elif family.n_predictors == 1:
+            information = evaluate(family, "information", eta)
+        return Terms(loss, slope, xp.maximum(information, 0), mean)
 
 
 def losses_at(family: Family, eta: Array, y: Array) -> Array:
