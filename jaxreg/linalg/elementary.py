@@ -37,19 +37,23 @@ def stirling_remainder(x: Any) -> Any:
     def series(x: Any) -> Any:
         return polynomial(_STIRLING_SERIES, 1 / (x * x)) / x
 
+    def exact(small: Any) -> Any:
+        if xp.eager:  # SciPy's gamma function takes longer to import than most fits take.
+            moved, pair = small + 16, small * (small + 17)
+            rising = math.prod(pair + j * (17 - j) for j in range(1, 9))
+            whole = series(moved) + (moved + 0.5) * xp.log(moved) - 16 - xp.log(rising)
+        else:
+            whole = lax.lgamma(small + 1) + small - math.log(2 * math.pi) / 2
+        return whole - (small + 0.5) * xp.log(small)
+
     with following(x):
         if xp.eager and np.size(x) > 256 and (x == (whole := np.minimum(x, 256).astype(np.intp))).all():
             return stirling_remainder(np.arange(256.0) + 1).astype(x.dtype)[whole - 1]  # Counts have few values.
         if xp.surely(large := xp.asarray(x >= 16)):
             return series(x)
-        small = xp.where(large, 1, x)
-        if xp.eager:  # SciPy's gamma function takes longer to import than most fits take.
-            moved, pair = small + 16, small * (small + 17)
-            rising = math.prod(pair + j * (17 - j) for j in range(1, 9))
-            exact = series(moved) + (moved + 0.5) * xp.log(moved) - 16 - xp.log(rising)
-        else:
-            exact = lax.lgamma(small + 1) + small - math.log(2 * math.pi) / 2
-        return xp.where(large, series(xp.where(large, x, 16)), exact - (small + 0.5) * xp.log(small))
+        if type(x) is np.ndarray:
+            return xp.patch(series(x), ~large, exact, x)
+        return xp.where(large, series(xp.where(large, x, 16)), exact(xp.where(large, 1, x)))
 
 
 def polynomial(coefficients: Sequence[Any], x: Array) -> Array:
