@@ -1,21 +1,21 @@
-"""Tests by Student's, the normal, the F and the chi-squared distribution, which are all F's."""
+"""The tails of the normal, t, chi-squared and F distributions, all of which are special cases of F."""
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreg.arrays import Array, is_traced, namespace, special
+from jaxreg.arrays import Array, Float, is_traced, namespace, special
 
 FAR_TERMS = 30
 
 
 class Test(NamedTuple):
-    """An F test or, if `df_resid` is None, a chi-squared one."""
+    """An F test or, if `df_resid` is None, a chi-squared one. An infinite `df_resid` also means chi-squared."""
 
     statistic: Array
     df: Array
@@ -28,7 +28,7 @@ class Test(NamedTuple):
 
     @property
     def log_pvalue(self) -> Array:
-        """The natural logarithm, which stays finite where `pvalue` underflows."""
+        """The natural logarithm of `pvalue`, which stays finite where that underflows."""
         chi2 = self.statistic * (1 if self.df_resid is None else self.df)
         return _of_either(log_tail, chi2, self.df, self.df_resid)
 
@@ -48,21 +48,21 @@ class Test(NamedTuple):
         return f"{name} = {self.statistic:.5g}, p = {self.pvalue:.3g}"
 
 
-def tail(chi2: Array, df: Array, df_resid: Array | None) -> Array:
-    """The chance of a sum of `df` squares above `chi2`, if their scale is known or is estimated on `df_resid`."""
+def tail(chi2: Array, df: Array | int, df_resid: Array | None) -> Array:
+    """Return the chance that `df` squares sum to more than `chi2`, at a known scale or one estimated on `df_resid`."""
     xp = namespace(chi2, df, df_resid)
     if is_traced(chi2):  # the slope at 0 can be infinite, and would spoil the gradients of other tests beside this one
         chi2 = jnp.where(chi2 > 0, chi2, lax.stop_gradient(chi2))
     if df_resid is None and isinstance(df, int) and df == 1:  # which is far faster
         return special(xp).erfc(xp.sqrt(chi2 / 2))
-    df = df + xp.zeros_like(chi2)
+    shape = df / 2 + xp.zeros_like(chi2)
     if df_resid is None:
-        return special(xp).gammaincc(df / 2, chi2 / 2)
-    return _smooth_in(df_resid, lambda own: special(xp).betainc(own / 2 + 0 * df, df / 2, own / (own + chi2)))
+        return special(xp).gammaincc(shape, chi2 / 2)
+    return _smooth_in(df_resid, lambda own: special(xp).betainc(own / 2 + 0 * shape, shape, own / (own + chi2)))
 
 
-def log_tail(chi2: Array, df: Array, df_resid: Array | None) -> Array:
-    """The logarithm of `tail`. Where that underflows, it is a series in `1 / chi2` times the density."""
+def log_tail(chi2: Array, df: Array | int, df_resid: Array | None) -> Array:
+    """Return the logarithm of `tail`. Where that underflows, it is a series in `1 / chi2` times the density."""
     xp, direct = namespace(chi2, df, df_resid), tail(chi2, df, df_resid)
     far = direct < float(np.finfo(direct.dtype).tiny) ** 0.9
     functions = special(xp)
@@ -89,8 +89,8 @@ def _of_either(function: Callable[..., Array], chi2: Array, df: Array, df_resid:
     return xp.where(known, function(chi2, df, None), function(chi2, df, xp.where(known, 1, df_resid)))[()]
 
 
-def false_discovery_rates(pvalues: Array) -> Array:
-    """Benjamini and Hochberg's adjustment over the leading axis. A NaN does not count as a test."""
+def false_discovery_rates(pvalues: Float[Array, "B ..."]) -> Float[Array, "B ..."]:
+    """Make Benjamini and Hochberg's adjustment over the leading axis. A NaN does not count as a test."""
     xp = namespace(pvalues)
     if not pvalues.ndim:
         return pvalues
@@ -111,12 +111,16 @@ def check_level(level: float) -> None:
         raise ValueError(f"level must be between 0 and 1, such as 0.95, got {level}")
 
 
-def critical(level: float, df_resid: Array | None) -> Array:
-    """How many standard errors an interval reaches each way."""
+@overload
+def critical(level: float, df_resid: None) -> float: ...
+@overload
+def critical(level: float, df_resid: Array) -> Array | float: ...
+def critical(level: float, df_resid: Array | None) -> Array | float:
+    """Return the number of standard errors that an interval reaches each way."""
     check_level(level)
+    if df_resid is None or not (is_traced(df_resid) or np.ndim(df_resid)):
+        return float(special(np).stdtrit(math.inf if df_resid is None else float(df_resid), (1 + level) / 2))
     if not is_traced(df_resid):
-        if df_resid is None or not np.ndim(df_resid):
-            return float(special(np).stdtrit(math.inf if df_resid is None else float(df_resid), (1 + level) / 2))
         freedom, places = np.unique(np.asarray(df_resid, float), return_inverse=True)
         return namespace(df_resid).asarray(special(np).stdtrit(freedom, (1 + level) / 2)[places], df_resid.dtype)
 
@@ -132,7 +136,7 @@ def critical(level: float, df_resid: Array | None) -> Array:
 
 
 def _smooth_in(df: Array, function: Callable[[Array], Array]) -> Array:
-    """`function(df)`. JAX has no derivative in the degrees of freedom, so a central difference stands in."""
+    """Call `function(df)`. JAX has no derivative in the degrees of freedom, so a central difference stands in."""
     if not is_traced(df):
         return function(df)
     fixed = lax.stop_gradient(df)
@@ -143,7 +147,7 @@ def _smooth_in(df: Array, function: Callable[[Array], Array]) -> Array:
 
 @jax.custom_jvp
 def _zero_with_slope(x: Array, slope: Array) -> Array:
-    """The slope is computed only if a derivative is."""
+    """Return zeros whose derivative is `slope`, which is computed only if a derivative is."""
     return jnp.zeros_like(x)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxreg.arrays import Array, masked, namespace
+from jaxreg.arrays import Array, Float, masked, namespace
 from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import held, square_root
 from jaxreg.linalg.segments import squares
@@ -13,8 +13,8 @@ BIAS = 0.04  # the share of an autoregression's long-run variance that the windo
 LONGEST_WINDOW = 0.8  # as a share of the rows
 
 
-def newey_west(near: Linearised, lags: int | None) -> tuple[Array, Array]:
-    """The middle (r, r), and its degrees of freedom.
+def newey_west(near: Linearised, lags: int | None) -> tuple[Float[Array, "*B r r"], Float[Array, "*B"]]:
+    """Return the middle of the sandwich and its degrees of freedom.
 
     Given `lags`, it is the textbook's. Otherwise the window follows the scores' persistence, and the middle and its
     degrees of freedom have the mean and the variance that a window of that share of the rows has in the limit.
@@ -33,8 +33,8 @@ def newey_west(near: Linearised, lags: int | None) -> tuple[Array, Array]:
     return _bartlett(scores, window, longest) / kept[..., None, None], xp.minimum(1.5 / share, n - near.rank)
 
 
-def _bartlett(scores: Array, window: Array, longest: int) -> Array:
-    """Bartlett's weights are what the squares of moving sums give."""
+def _bartlett(scores: Float[Array, "*B n r"], window: Array, longest: int) -> Float[Array, "*B r r"]:
+    """Sum the squares of moving sums of the scores, which gives their autocovariances Bartlett's weights."""
     xp, members = namespace(scores), scores.ndim - 2
     totals = xp.cumsum(xp.pad(scores, [(0, 0)] * members + [(1, longest - 1), (0, 0)]), -2)
     ends = xp.arange(1, totals.shape[-2]).reshape((1,) * members + (-1, 1))
@@ -43,7 +43,7 @@ def _bartlett(scores: Array, window: Array, longest: int) -> Array:
 
 
 def _persistence(scores: Array, n: Array) -> Array:
-    """The greatest autocorrelation of any combination of the scores, with Kendall's correction for its bias."""
+    """Return the greatest autocorrelation of any combination of the scores, with Kendall's correction for bias."""
     xp = namespace(scores)
     scores = masked(xp.isfinite(xp.square(scores).sum((-2, -1))), scores, 0)
     factor = square_root(squares(scores), xp.zeros(scores.shape[:-2], scores.dtype))

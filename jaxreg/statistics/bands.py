@@ -26,8 +26,8 @@ LATTICE = 10_125  # This stride, near N_DRAWS over the golden ratio, pairs each 
 
 def band(
     table: "Inference", X: Any, level: float, kind: str, scale: str, weights: Any, offset: Any, exposure: Any
-) -> Array:
-    """See `Inference.band`."""
+) -> Float[Array, "m 2"]:
+    """Compute `Inference.band`."""
     fit, family = table.fit, table.fit.family
     if kind not in ("confidence", "prediction") or scale not in ("mean", "link" * (kind == "confidence")):
         raise ValueError("kind must be 'confidence' or 'prediction', and scale 'mean' or, for the first, 'link'")

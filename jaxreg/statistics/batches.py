@@ -1,4 +1,4 @@
-"""`infer_many` and `infer_groups`."""
+"""The verbs `infer_many` and `infer_groups`, which give a table for each member of a batch."""
 
 import dataclasses
 from typing import Any
@@ -45,7 +45,7 @@ def infer_many(
     weight_kind: WeightKind = "prior",
     mesh: Mesh | None = None,
 ) -> Tables:
-    """`infer` for each member of a batch. The data are as in `fit_many`, and the options as in `infer`.
+    """Run `infer` for each member of a batch. The data are as in `fit_many`, and the options as in `infer`.
 
     With `missing="drop"`, each member leaves out only the rows that it lacks.
 
@@ -55,6 +55,11 @@ def infer_many(
         moderate: Whether the members of a `NegativeBinomial()` estimate their thetas together, leave out wild
             counts, and get t and F tests that allow for the estimate. Without it, each is as `infer` gives it, which
             on few rows has less power.
+        mesh: The devices to spread the members over, as in `fit_many`.
+
+    Example:
+        >>> tables = jaxreg.infer_many(jaxreg.Model(jaxreg.NegativeBinomial()), X, counts)
+        >>> discoveries = tables.qvalues[:, 1] < 0.05
     """
     arguments = {"y": y, "weights": weights, "offset": offset, "exposure": exposure, "clusters": clusters}
     data, schema = read_data(model, X, **arguments, batch=True, missing=missing)
@@ -110,7 +115,16 @@ def infer_groups(
     weight_kind: WeightKind = "prior",
     mesh: Mesh | None = None,
 ) -> Tables:
-    """`infer` for each group of the rows. The data are as in `fit_groups`, and `reduced` as in `infer_many`."""
+    """Run `infer` for each group of the rows. The data are as in `fit_groups`, and the options as in `infer`.
+
+    Args:
+        groups: A label for each row, or the name of a column of X that holds them.
+        reduced: A smaller design to test each group against, as in `infer_many`.
+        mesh: The devices to spread the groups over, as in `fit_many`.
+
+    Example:
+        >>> jaxreg.infer_groups(jaxreg.Model(), X, y, groups=stores).to_frame()
+    """
     arguments = {"y": y, "weights": weights, "offset": offset, "exposure": exposure, "clusters": clusters}
     data, schema = read_data(model, X, **arguments, batch=False, missing=missing, groups=groups)
     refuse_penalties("infer_groups", model, firth=True)

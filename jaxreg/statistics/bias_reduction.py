@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxreg.arrays import Array, is_traced, namespace, special
+from jaxreg.arrays import Array, Float, is_traced, namespace, special
 from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import held, root
 from jaxreg.linalg.segments import Padded, Part, Segments, each_matrix, squares
@@ -25,12 +25,12 @@ MAX_DENSE = 24  # rows, of a cluster with unequal variances that is factorised w
 
 
 def is_one(leverage: Array) -> Array:
-    """To within rounding. The fit then passes through the data, and leaves no residual to tell of their variance."""
+    """Tell whether a leverage is 1 to within rounding. The fit then leaves no residual to show the variance."""
     return 1 - leverage < float(np.finfo(leverage.dtype).eps) ** 0.6
 
 
-def unseen_directions(clusters: Segments, columns: Array) -> Array:
-    """The projection (r, r) on the combinations of orthonormal `columns` (n, r) that are 0 outside one cluster."""
+def unseen_directions(clusters: Segments, columns: Float[Array, "*B n r"]) -> Float[Array, "*B r r"]:
+    """Return the projection on the combinations of orthonormal `columns` that are 0 outside one cluster."""
     xp, columns = namespace(columns), held(columns)
     if xp is np and not is_one(clusters.sums(np.vecdot(columns, columns)[..., None])).any():
         return np.zeros((*columns.shape[:-2], columns.shape[-1], columns.shape[-1]), columns.dtype)
@@ -38,8 +38,8 @@ def unseen_directions(clusters: Segments, columns: Array) -> Array:
     return squares(clusters.transform(_unseen_part, columns))
 
 
-def adjusted_residuals(clusters: Segments, columns: Array, residuals: Array) -> Array:
-    """`residuals` (n, 1) of equal variance, widened by what the fit took from each cluster.
+def adjusted_residuals(clusters: Segments, columns: Array, residuals: Float[Array, "*B n 1"]) -> Array:
+    """Widen `residuals` of equal variance by what the fit took from each cluster.
 
     A lasso's can have a part along a direction of leverage 1, which is dropped.
     """
@@ -47,18 +47,18 @@ def adjusted_residuals(clusters: Segments, columns: Array, residuals: Array) -> 
     def adjust(part: Part, values: Array, own: Array) -> Array:
         unseen = _unseen_part(part, held(own))
         values = values - part.times(unseen, part.gram(unseen, values))
-        return _inverse_root_times(part, None, -own, own, values, _room(part, own), 1.0)
+        return _inverse_root_times(part, None, -own, own, values, _room(part, own))
 
     return clusters.transform(adjust, residuals, columns)
 
 
 def adjusted_columns(clusters: Segments, columns: Array, variances: Array | None, weights: Array | None) -> Array:
-    """Columns whose products with a cluster's residuals are its adjusted score. All are scaled by the working weights.
+    """Return columns whose products with a cluster's residuals are its adjusted score. All are whitened.
 
     Args:
-        columns: (n, r), orthonormal.
-        variances: (n,), of a GLM's responses, which decide which of the square roots is taken.
-        weights: (n,), if they are taken to be sampling weights, so that the unscaled responses are of equal variance.
+        columns: The orthonormal columns (n, r).
+        variances: Those of a GLM's responses (n,), which decide which of the square roots is taken.
+        weights: Sampling weights (n,), under which the unscaled responses are of equal variance.
     """
     xp = namespace(columns)
     if weights is not None:
@@ -72,7 +72,7 @@ def adjusted_columns(clusters: Segments, columns: Array, variances: Array | None
 
 
 def _equal(part: Part, columns: Array) -> Array:
-    return _inverse_root_times(part, None, -columns, columns, columns, _room(part, columns), 1.0)
+    return _inverse_root_times(part, None, -columns, columns, columns, _room(part, columns))
 
 
 def _unequal(part: Part, columns: Array, variances: Array) -> Array:
@@ -83,7 +83,7 @@ def _unequal(part: Part, columns: Array, variances: Array) -> Array:
     scales = xp.where(variances > 0, variances / xp.where(largest > 0, largest, 1), 1)
     scales = xp.maximum(scales, float(np.finfo(scales.dtype).eps) ** 0.42)
     low = _room(part, columns) / part.largest(1 / held(scales)) ** 2
-    return scales * _inverse_root_times(part, scales**2, -scales * columns, scales * columns, columns, low, 1.0)
+    return scales * _inverse_root_times(part, scales**2, -scales * columns, scales * columns, columns, low)
 
 
 def _sampled(part: Part, columns: Array, unit: Array, plain: Array, other: Array) -> Array:
@@ -96,9 +96,10 @@ def _sampled(part: Part, columns: Array, unit: Array, plain: Array, other: Array
 
 
 def _spectrum(part: Part, columns: Array) -> tuple[Array, Array]:
-    """Each cluster's leverages (clusters, j), and their directions (clusters, r, j). NumPy skips the light ones."""
+    """Return each cluster's leverages (clusters, j) and their directions (clusters, r, j). NumPy skips light ones."""
     if not isinstance(part, Padded):
-        return each_matrix(namespace(columns).linalg.eigh, part.gram(columns, columns))
+        values, vectors = each_matrix(namespace(columns).linalg.eigh, part.gram(columns, columns))
+        return values, vectors
     total, width = part.total(columns * columns)[:, 0], min(columns.shape[1:])
     leverages, directions = total.repeat(width, 1), np.zeros((len(columns), columns.shape[2], width), columns.dtype)
     if (heavy := total[:, 0] > 0.5).any():
@@ -114,16 +115,16 @@ def _unseen_part(part: Part, columns: Array) -> Array:
 
 
 def _room(part: Part, columns: Array) -> Array:
-    """One less a cluster's greatest leverage that is not 1."""
+    """Return one less a cluster's greatest leverage that is not 1."""
     leverages = _spectrum(part, held(columns))[0]
     room = 1 - namespace(columns).where(is_one(leverages), 0, leverages).max(1, keepdims=True)
     return room[..., None] if isinstance(part, Padded) else room[part.slots]
 
 
 def _inverse_root_times(
-    part: Part, diagonal: Array | None, left: Array, right: Array, values: Array, low: Array, high: Array
+    part: Part, diagonal: Array | None, left: Array, right: Array, values: Array, low: Array, high: Array | float = 1.0
 ) -> Array:
-    """`(diagonal + left @ right.T) ** -0.5 @ values`, for eigenvalues that are 0 or lie between `low` and `high`.
+    """Apply `(diagonal + left @ right.T) ** -0.5`, whose base has eigenvalues of 0 or from `low` to `high`.
 
     No diagonal is the identity. The result's part along an eigenvalue of 0 is arbitrary, since no residual has one.
     """
@@ -158,14 +159,14 @@ def _inverse_root_times(
 
 def _summed(term: Callable[[Array, Array], Array], rule: Array) -> Array:
     if namespace(rule) is np:
-        return sum(term(*node) for node in rule)
+        return functools.reduce(np.add, (term(*node) for node in rule))
     shape = jax.eval_shape(term, *rule[0])
     add = jax.checkpoint(lambda total, node: (total + term(*node), None))
     return lax.scan(add, namespace(rule).zeros(shape.shape, shape.dtype), rule)[0]
 
 
-def _rule(low: Array, high: Array) -> Array:
-    """Shifts and weights (nodes, 2), for which `sum(weight / (x + shift))` is `x ** -0.5` from `low` to `high`."""
+def _rule(low: Array, high: Array) -> Float[Array, "nodes 2"]:
+    """Return shifts and weights for which `sum(weight / (x + shift))` is `x ** -0.5` from `low` to `high`."""
     xp = namespace(low)
     octaves = xp.clip(xp.ceil(xp.log2(high / low)), 1, MAX_OCTAVES)
     if is_traced(low):
@@ -180,7 +181,7 @@ def _rule(low: Array, high: Array) -> Array:
 
 @functools.lru_cache(256)
 def _nodes(octaves: float, count: int) -> np.ndarray:
-    """The rule for `low = 1`: midpoints for the integral of `2 / (pi * (t**2 + x))`, where t is Jacobi's sc."""
+    """Return the rule for `low = 1`: midpoints for the integral of `2 / (pi * (t**2 + x))`, with t as Jacobi's sc."""
     functions, ratio = special(np), 2.0**-octaves
     period, places = functions.ellipkm1(ratio), (np.arange(count) + 0.5) / count
     # The second half mirrors the first, which is the more accurate.

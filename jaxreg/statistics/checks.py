@@ -48,12 +48,12 @@ class Check:
 
     @property
     def test(self) -> str:
-        """Its name."""
+        """The name of the test."""
         return READINGS[self.assumption][0]
 
     @property
     def reading(self) -> str:
-        """In a line, at the 5% level."""
+        """A sentence that says what the result means at the 5% level."""
         if np.isnan(self.pvalue):
             return "These data cannot test it"
         return READINGS[self.assumption][1 + bool(self.pvalue < LEVEL)]
@@ -61,11 +61,10 @@ class Check:
 
 def run_checks(near: Linearised, family: GLM, residuals: Array, *, intercept: bool) -> dict[str, Check]:
     xp, sample = namespace(residuals), near.sample
-    columns = near.whitened
-    results = {"linearity": _reset(near, columns, residuals, intercept=intercept)}
+    results = {"linearity": _reset(near, residuals, intercept=intercept)}
     if family.dispersed:
         results["constant variance"] = _breusch_pagan(near, residuals, intercept=intercept)
-    results["independence"] = _durbin_watson(near, columns, residuals)
+    results["independence"] = _durbin_watson(near, residuals)
     if isinstance(family, Gaussian):
         results["normality"] = _jarque_bera(residuals, sample.counts)
     binary = isinstance(family, Binomial) and not is_traced(sample.y) and (sample.y % 1 == 0).all()
@@ -73,22 +72,22 @@ def run_checks(near: Linearised, family: GLM, residuals: Array, *, intercept: bo
         results["dispersion"] = _overdispersion(near, family, residuals)
     # What an exact fit leaves is rounding.
     size = xp.square(near.eta * root(near.working)).sum() if family.dispersed else 0
-    sound = (xp.square(residuals).sum() > float(np.finfo(residuals.dtype).eps) ** 1.75 * size) & (
+    testable = (xp.square(residuals).sum() > float(np.finfo(residuals.dtype).eps) ** 1.75 * size) & (
         sample.size > near.rank + 1
     )
-    results = jax.tree.map(lambda part: xp.where(sound, part, np.nan)[()], results)
+    results = jax.tree.map(lambda part: xp.where(testable, part, np.nan)[()], results)
     return {name: Check(results[name][0], results[name][1], name) for name in READINGS if name in results}
 
 
-def _reset(near: Linearised, columns: Array, residuals: Array, *, intercept: bool) -> tuple[Array, Array]:
-    """Ramsey's F test of the square and the cube of the linear predictor; for a GLM, in its score form."""
+def _reset(near: Linearised, residuals: Array, *, intercept: bool) -> tuple[Array, Array]:
+    """Run Ramsey's F test of the square and the cube of the linear predictor. A GLM gets its score form."""
     xp, sample = namespace(residuals), near.sample
     eta = near.eta - sample.offset
     eta = eta - (near.working * eta).sum() / near.working.sum() * intercept
     eta = eta / abs(held(eta)).max()
     powers = xp.nan_to_num(xp.stack([eta * eta, eta * eta * eta], axis=1)) * root(near.working)[:, None]
     length = xp.linalg.norm(held(powers))
-    powers -= dot(columns, dot(columns.T, powers))
+    powers -= dot(near.whitened, dot(near.whitened.T, powers))
     values, vectors = xp.linalg.eigh(held(dot(powers.T, powers)))
     new = values > float(np.finfo(values.dtype).eps) ** 0.75 * length**2
     basis = kept_orthonormal(vectors / xp.sqrt(xp.where(new, values, np.inf))[None], powers)
@@ -100,7 +99,7 @@ def _reset(near: Linearised, columns: Array, residuals: Array, *, intercept: boo
 
 
 def _breusch_pagan(near: Linearised, residuals: Array, *, intercept: bool) -> tuple[Array, Array]:
-    """In Koenker's form, which does not assume normal errors."""
+    """Run Koenker's form of the test, which does not assume normal errors."""
     xp, sample = namespace(residuals), near.sample
     columns = sample.columns if intercept else xp.hstack([xp.ones_like(sample.columns[:, :1]), sample.columns])
     basis, kept = orthonormal(columns, sample.counts, xp.zeros((columns.shape[1], 1), columns.dtype))
@@ -110,17 +109,19 @@ def _breusch_pagan(near: Linearised, residuals: Array, *, intercept: bool) -> tu
     return chi2, tail(chi2, xp.where(kept.sum() > 1, kept.sum().astype(chi2.dtype) - 1, np.nan), None)
 
 
-def _durbin_watson(near: Linearised, columns: Array, residuals: Array) -> tuple[Array, Array]:
-    """Two-sided, against a normal curve with the statistic's exact mean and variance for this design."""
+def _durbin_watson(near: Linearised, residuals: Array) -> tuple[Array, Array]:
+    """Compare the statistic, both ways, with a normal curve that has its exact mean and variance for this design."""
     xp, n, pairs = namespace(residuals), near.sample.size, near.sample.counts[1:]
     statistic = (pairs * xp.square(xp.diff(residuals))).sum() / xp.square(residuals).sum()
-    steps = xp.diff(columns, axis=0)
+    steps = xp.diff(near.whitened, axis=0)
     steps = steps * pairs[:, None] if is_traced(pairs) else steps
     gram, freedom = dot(steps.T, steps), n - near.rank
-    bends = 2 * xp.trace(gram) - 2 * dot(steps[1:].ravel(), steps[:-1].ravel())
+    second_differences = 2 * xp.trace(gram) - 2 * dot(steps[1:].ravel(), steps[:-1].ravel())
     mean = (2 * (n - 1) - xp.trace(gram)) / freedom
     variance = (
-        2 * (2 * (3 * n - 4) - 2 * bends + xp.square(gram).sum() - freedom * mean * mean) / (freedom * (freedom + 2))
+        2
+        * (2 * (3 * n - 4) - 2 * second_differences + xp.square(gram).sum() - freedom * mean * mean)
+        / (freedom * (freedom + 2))
     )
     return statistic, tail(xp.square(statistic - mean) / variance, 1, None)
 
@@ -137,7 +138,7 @@ def _jarque_bera(residuals: Array, counts: Array) -> tuple[Array, Array]:
 
 
 def _overdispersion(near: Linearised, family: GLM, residuals: Array) -> tuple[Array, Array]:
-    """Cameron and Trivedi's one-sided test, which unlike the chi-squared one holds up for small means."""
+    """Run Cameron and Trivedi's one-sided test, which unlike the chi-squared one holds up for small means."""
     xp, sample, n = namespace(residuals), near.sample, near.sample.size
     expected = sample.y / near.terms.mean if isinstance(family, Poisson) else 1
     excess = sample.counts * (residuals * residuals - expected + near.leverage)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace, with_rank
+from jaxreg.arrays import Array, Float, Int, is_traced, namespace, with_rank
 from jaxreg.linalg.products import einsum
 from jaxreg.linalg.roots import held, positive_part, root
 from jaxreg.linalg.segments import Segments, squares
@@ -15,12 +15,12 @@ from jaxreg.statistics.bias_reduction import adjusted_columns, unseen_directions
 from jaxreg.statistics.linearised import Linearised, class_contrasts
 from jaxreg.statistics.satterthwaite import ByCluster, Middle, Moments, folds
 
-# The least correlation that a cluster's rows are given: in standard errors of its estimate, and at most.
+# A cluster's rows get a correlation of at least this many standard errors of its estimate, up to the second number.
 UNDETECTED, MAX_UNDETECTED = 0.8, 0.9
 
 
-def segments(sample: WeightedDesign, codes: Array) -> list[Segments]:
-    """For each way, given the `codes` (1 or B, n, ways) of all the rows that the sample was taken from."""
+def segments(sample: WeightedDesign, codes: Int[Array, "#B n ways"]) -> list[Segments]:
+    """Return the clusters of each way, given the `codes` of all the rows that the sample was taken from."""
     xp, ways = namespace(sample.weights), []
     for own in namespace(codes).moveaxis(codes if sample.y.ndim > 1 else codes[0], -1, 0):
         compact = namespace(own) is np and len(codes) == 1 and own.max() < own.size  # and so needs no sorting
@@ -30,21 +30,20 @@ def segments(sample: WeightedDesign, codes: Array) -> list[Segments]:
 
 
 def plain(near: Linearised, ways: list[Segments]) -> Middle:
-    """Liang and Zeger's, with Stata's factor. Several ways are combined as by Cameron, Gelbach and Miller."""
+    """Return Liang and Zeger's middle, with Stata's factor. Ways are combined as by Cameron, Gelbach and Miller."""
     sample = near.sample
-    scores, matrix = near.scores * sample.weights[..., None], 0
+    scores, matrix = near.scores * sample.weights[..., None], namespace(near.eta).zeros((), near.eta.dtype)
     for size in range(1, len(ways) + 1):
         for some in itertools.combinations(ways, size):
             count = _n_clusters(cells := _crossed(some), sample)
             factor = count / (count - 1) * (sample.size - 1) / (sample.size - near.rank)
-            matrix -= (
-                (-1) ** size * squares(cells.broadcast_to(scores.shape[:-1]).sums(scores)) * factor[..., None, None]
-            )
+            meat = squares(cells.broadcast_to(scores.shape[:-1]).sums(scores))
+            matrix = matrix - (-1) ** size * meat * factor[..., None, None]
     return _middle(matrix, near, ways)
 
 
 def bias_reduced(near: Linearised, ways: list[Segments]) -> Middle:
-    """CR2. Several ways add what each has beyond their common cells, so that no variance is below any one way's."""
+    """Return CR2's middle. Each way adds what it has beyond the common cells, so no variance is below one way's."""
     columns = [adjusted(near, way) for way in ways]
     matrices = [_meat(near, way, own) for way, own in zip(ways, columns, strict=True)]
     matrix = matrices[0]
@@ -55,8 +54,8 @@ def bias_reduced(near: Linearised, ways: list[Segments]) -> Middle:
     return _middle(matrix, near, ways)._replace(variabilities=variabilities)
 
 
-def adjusted(near: Linearised, way: Segments) -> Array:
-    """The whitened columns as CR2 has them."""
+def adjusted(near: Linearised, way: Segments) -> Float[Array, "*B n r"]:
+    """Return the whitened columns with CR2's adjustment."""
     family, sample = near.family, near.sample
     variances = weights = None
     if isinstance(family, GLM) and not family.quadratic:
@@ -68,7 +67,7 @@ def adjusted(near: Linearised, way: Segments) -> Array:
 
 
 def variability(near: Linearised, way: Segments, columns: Array) -> ByCluster | Moments:
-    """Of CR2 with these `adjusted` columns, if each cluster has a random intercept."""
+    """Describe how CR2 with these `adjusted` columns varies, if each cluster has a random intercept."""
     xp, effects = namespace(columns), root(near.working)[..., None]
     if near.family.n_predictors > 1:
         effects = effects * class_contrasts(near.terms.mean)
@@ -89,7 +88,7 @@ def variability(near: Linearised, way: Segments, columns: Array) -> ByCluster | 
 
 
 def unseen(near: Linearised, ways: list[Segments]) -> Array:
-    return sum(unseen_directions(_stacked(near, way), near.whitened) for way in ways)
+    return namespace(near.eta).stack([unseen_directions(_stacked(near, way), near.whitened) for way in ways]).sum(0)
 
 
 def _middle(matrix: Array, near: Linearised, ways: list[Segments]) -> Middle:
@@ -111,7 +110,7 @@ def _slopes(near: Linearised) -> Array:
 
 
 def _components(near: Linearised, way: Segments, effects: Array, loads: Array) -> tuple[Array, Array]:
-    """The variances (..., 1, 1) of a row's own error and of its cluster's random intercept, by Imbens and Kolesar.
+    """Estimate the variances (..., 1, 1) of a row's error and of its cluster's intercept, as Imbens and Kolesar do.
 
     The `loads` are the products of each cluster's `effects` with the whitened columns. Only the ratio of the variances
     matters, so they are scaled to keep the moments in range.
@@ -119,7 +118,7 @@ def _components(near: Linearised, way: Segments, effects: Array, loads: Array) -
     xp, counts = namespace(effects), near.sample.counts[..., None]
     several, slopes = near.family.n_predictors > 1, _slopes(near)
     slopes = xp.moveaxis(slopes, 0, -1) if several else slopes[..., None]
-    slopes = _over(slopes, abs(held(slopes)).max((-2, -1), keepdims=True))
+    slopes = _over(slopes, xp.abs(held(slopes)).max((-2, -1), keepdims=True))
     information = einsum("c...i,c...j->...ij", effects, effects) if several else effects[..., None] ** 2
     size = held(information).max((-3, -2, -1))[..., None, None]
     trace = _over(xp.trace(information, 0, -2, -1)[..., None], size)
@@ -136,7 +135,7 @@ def _components(near: Linearised, way: Segments, effects: Array, loads: Array) -
     shares = xp.minimum(_over(_over(total(room * sizes), total(room)), sizes), 1) ** 2
 
     def over_pairs(values: Array) -> tuple[Array, Array]:
-        """The sums of products within a row, and between the rows of a cluster."""
+        """Sum the products within a row, and those between the rows of a cluster."""
         within = _over(values * values, counts).sum(-1, keepdims=True)
         return total(within), total(shares * (xp.square(way.sums(values)).sum(-1, keepdims=True) - way.sums(within)))
 
@@ -157,18 +156,18 @@ def _n_clusters(way: Segments, sample: WeightedDesign) -> Array:
 
 
 def _crossed(ways: Sequence[Segments]) -> Segments:
-    """The cells whose rows share their clusters in all these ways."""
+    """Return the cells whose rows share their clusters in all these ways."""
     return ways[0] if len(ways) == 1 else Segments.of(*(way.codes for way in ways))
 
 
 def _stacked(near: Linearised, way: Segments) -> Segments:
-    """With a code for each row of the whitened columns."""
+    """Repeat the codes for each class, to match the rows of the whitened columns."""
     if near.family.n_predictors > 1:
         way = Segments(namespace(way.codes).concatenate([way.codes] * near.family.n_predictors, -1), way.count)
     return way.broadcast_to(near.whitened.shape[:-1])
 
 
 def _over(first: Array, second: Array) -> Array:
-    """0 where there is nothing to divide by."""
+    """Divide, and give 0 where the divisor is not positive."""
     xp = namespace(first, second)
     return xp.where(second > 0, first / xp.where(second > 0, second, 1), 0)

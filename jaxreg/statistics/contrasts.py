@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def wald(table: "Inference", contrasts: Any, value: Any) -> Test:
-    """See `Inference.wald`."""
+    """Compute `Inference.wald`."""
     xp = namespace(table.root)
     matrix = read_contrasts(contrasts, table.fit, table.root)
     estimates, root, known = _combined(table, matrix)
@@ -54,7 +54,7 @@ def wald(table: "Inference", contrasts: Any, value: Any) -> Test:
 
 
 def effect(table: "Inference", contrast: Any) -> Effects:
-    """See `Inference.contrast`."""
+    """Compute `Inference.contrast`."""
     matrix = read_contrasts(contrast, table.fit, table.root)
     if len(matrix) != 1:
         raise ValueError(f"contrast takes one contrast, not {len(matrix)}; wald tests several at once")
@@ -74,16 +74,17 @@ def _corrected(table: "Inference", contrast: Float[Array, " k"]) -> Array | None
     """Return a coefficient's corrected deviate if the contrast is a multiple of that one, and otherwise NaN."""
     if table.corrected is None:
         return None
-    signs = namespace(contrast).sign(contrast)
-    return table.corrected[..., abs(signs).argmax()] * masked(abs(signs).sum() == 1, signs.sum())
+    signs, used = namespace(contrast).sign(contrast), contrast != 0
+    return table.corrected[..., used.argmax()] * masked(used.sum() == 1, signs.sum())
 
 
 def _combined(table: "Inference", matrix: Array) -> tuple[Array, Array, Array]:
-    """The contrasts (..., c), their root (..., c, r), and whether the data determine them."""
+    """Return the contrasts (..., c), their covariance's root (..., c, r), and whether the data determine them."""
     fit, eps = table.fit, float(np.finfo(table.root.dtype).eps)
 
     def ignores(change: Array) -> Array:
-        return abs(dot(table._flat(change), matrix.T)) <= eps**0.5 * dot(abs(table._flat(change)), abs(matrix).T)
+        xp, change = namespace(change, matrix), table._flat(change)
+        return xp.abs(dot(change, matrix.T)) <= eps**0.5 * dot(xp.abs(change), xp.abs(matrix).T)
 
     usable, known = fit.ok, ignores(fit.null_vector)
     if table.undetermined is not None and fit.centred is None:

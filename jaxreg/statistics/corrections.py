@@ -13,7 +13,7 @@ from jaxreg.distributions import critical, false_discovery_rates
 from jaxreg.solvers.problem import Status
 
 
-def overruled(plain: Array, corrected: Array | None, function: Callable[[Array], Array]) -> Array:
+def overruled(plain: Array, corrected: Array | None, function: Callable[[Array], Array | float]) -> Array:
     """Put a function of the `corrected` deviates, where they are not NaN, in place of the `plain` figures."""
     if corrected is None:
         return plain
@@ -34,11 +34,13 @@ def statistic_name(df: Array | None, corrected: Array | None) -> str:
 
 def wald_intervals(coef: Array, se: Array, df: Array | None, corrected: Array | None, level: float) -> Array:
     """Return intervals (..., 2), widened to the error that their `corrected` deviates imply, as Miettinen's are."""
+    xp = namespace(se, df)
     reach = critical(level, df) * se
-    xp = namespace(reach)
     if corrected is not None:
         with np.errstate(divide="ignore", invalid="ignore"):
-            reach = xp.maximum(reach, overruled(0 * reach, corrected, lambda z: critical(level, None) * abs(coef / z)))
+            reach = xp.maximum(
+                reach, overruled(0 * reach, corrected, lambda z: critical(level, None) * xp.abs(coef / z))
+            )
     return xp.stack([coef - reach, coef + reach], axis=-1)
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 
 from jaxreg.array_api import following
-from jaxreg.arrays import Array, is_traced, namespace
+from jaxreg.arrays import Array, Float, Int, is_traced, namespace
 from jaxreg.inputs.frames import ways_of
 from jaxreg.inputs.keys import read_codes
 from jaxreg.linalg.products import dot
@@ -58,8 +58,8 @@ class Covariance(NamedTuple):
         """Whether the tests allow for the sandwich's own noise, whatever the family."""
         return self.kind in ("robust", "CR2", "cluster") or (self.kind == "newey-west" and self.lags is None)
 
-    def codes(self, weights: Array) -> Array | None:
-        """Each row's clusters, (1, n, ways), given the members' `weights` (B, n)."""
+    def codes(self, weights: Float[Array, "#B n"]) -> Int[Array, "1 n ways"] | None:
+        """Number each row's clusters. Only rows to which some member gives weight need a label."""
         if not self.ways:
             return None
         counted = (weights != 0).any(0)
@@ -86,8 +86,8 @@ class Covariance(NamedTuple):
 
     def _by_row(self, near: Linearised) -> Middle:
         sample, family, xp = near.sample, near.family, namespace(near.design)
-        freedom, counts = sample.size - near.rank, xp.where(sample.counts > 0, sample.counts, 1)
-        factors = (sample.size / freedom)[..., None] / counts if self.kind == "HC1" else 1 / counts
+        freedom = sample.size - near.rank
+        factors = (sample.size / freedom)[..., None] / near.repeats if self.kind == "HC1" else 1 / near.repeats
         if isinstance(family, Quantile):  # The slope's variance is known, whatever the leverage.
             scores = near.design * (sample.weights * xp.sqrt(family.tau * (1 - family.tau)))[..., None]
             return Middle(dot(scores.mT * factors[..., None, :], scores), freedom, unseen_rows(near))
@@ -97,26 +97,25 @@ class Covariance(NamedTuple):
         return middle._replace(variabilities=(variability_of_rows(near),)) if self.kind == "robust" else middle
 
 
-def room_of_rows(near: Linearised) -> Array:
-    """One less the leverage of each row, or of each of its repeats; infinite in place of 0."""
-    xp, counts = namespace(near.design), near.sample.counts
+def room_of_rows(near: Linearised) -> Float[Array, "*B n"]:
+    """Return one less the leverage of each row, or of each of its repeats, with infinity in place of 0."""
+    xp = namespace(near.design)
     # A multinomial's row has a leverage for each class but one, and their mean stands for all.
-    leverage = near.leverage / xp.where(counts > 0, counts, 1) / max(near.family.n_predictors - 1, 1)
+    leverage = near.leverage / near.repeats / max(near.family.n_predictors - 1, 1)
     return xp.where(is_one(leverage), np.inf, 1 - leverage)
 
 
 def variability_of_rows(near: Linearised) -> ByRow:
-    """That of HC2."""
-    counts = namespace(near.design).where(near.sample.counts > 0, near.sample.counts, 1)
+    """Describe how HC2 varies from sample to sample."""
     rows = near.whitened * near.stacked(root(near.variances)[..., None])
-    spread = near.stacked((counts * room_of_rows(near))[..., None] ** -0.25)
+    spread = near.stacked((near.repeats * room_of_rows(near))[..., None] ** -0.25)
     return ByRow(squares(rows), rows * spread * max(near.family.n_predictors - 1, 1) ** 0.25)
 
 
-def unseen_rows(near: Linearised) -> Array:
-    """The projection on the directions that one row alone determines."""
-    xp, counts = namespace(near.design), near.sample.counts
-    alone = is_one(held(near.leverage) / xp.where(counts > 0, counts, 1))
+def unseen_rows(near: Linearised) -> Float[Array, "*B r r"]:
+    """Return the projection on the directions that one row alone determines."""
+    xp = namespace(near.design)
+    alone = is_one(held(near.leverage) / near.repeats)
     if xp is np and not alone.any():
         return np.zeros((near.design.shape[-1],) * 2, near.design.dtype)
     if near.family.n_predictors > 1:
@@ -126,8 +125,7 @@ def unseen_rows(near: Linearised) -> Array:
 
 def _density_noise(near: Linearised) -> ByRow:
     """A quantile's variance goes as one over the square of a density, which is a sum over the rows near the fit."""
-    counts = namespace(near.design).where(near.sample.counts > 0, near.sample.counts, 1)
-    return ByRow(squares(near.whitened), near.whitened * ((2 / counts) ** 0.25)[..., None])
+    return ByRow(squares(near.whitened), near.whitened * ((2 / near.repeats) ** 0.25)[..., None])
 
 
 def _with_observed_bread(middle: Middle, near: Linearised, ways: list[Segments]) -> Middle:
@@ -139,8 +137,7 @@ def _with_observed_bread(middle: Middle, near: Linearised, ways: list[Segments])
     change = xp.nan_to_num(dot(design.mT * excess[..., None, :], design))
     axes = held(near.basis) / xp.maximum(xp.linalg.norm(held(near.basis), axis=-1, keepdims=True), 1e-30)
     parts = held(excess)[..., None] * xp.square(dot(held(design), axes.mT))  # for each standard coefficient
-    counts = xp.where(sample.counts > 0, sample.counts, 1)[..., None]
-    spread = ways[0].broadcast_to(excess.shape).sums(parts) if ways else parts / xp.sqrt(counts)
+    spread = ways[0].broadcast_to(excess.shape).sums(parts) if ways else parts / xp.sqrt(near.repeats)[..., None]
     noise = xp.linalg.norm(spread, axis=-2)
     refuted = near.fit.ok & (parts.sum(-2) < -xp.maximum(SHORTFALL, SIGNIFICANT * noise)).any(-1)
     identity = xp.broadcast_to(xp.eye(design.shape[-1], dtype=design.dtype), change.shape)

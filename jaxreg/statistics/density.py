@@ -6,7 +6,7 @@ fitted value, as in Brown and Wang's induced smoothing, and so it follows the sp
 
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace, special
+from jaxreg.arrays import Array, Bool, Float, is_traced, namespace, special
 from jaxreg.linalg.products import dot, einsum
 from jaxreg.linalg.roots import held, root
 from jaxreg.linalg.segments import each_matrix
@@ -18,8 +18,8 @@ KERNEL_SPREAD = 0.6  # in units of Hall and Sheather's reach; a uniform kernel's
 TAIL_SHARE = 0.42  # of the probability beyond the quantile, which the kernel's spread stays within
 
 
-def density(tau: Array, sample: WeightedDesign, eta: Array, apart: Array) -> Array:
-    """For each row. The fit passes through those that are not `apart`, which so say nothing of a density."""
+def density(tau: Array, sample: WeightedDesign, eta: Float[Array, "*B n"], apart: Bool[Array, "*B n"]) -> Array:
+    """Estimate each row's density. The fit passes through the rows that are not `apart`, so they say nothing of it."""
     xp, eps, weights = namespace(eta), float(np.finfo(eta.dtype).eps), sample.weights
     residuals = sample.y - eta
     design = dot(sample.columns, orthonormal(sample.columns, weights, sample.magnitude)[0])
@@ -37,9 +37,10 @@ def density(tau: Array, sample: WeightedDesign, eta: Array, apart: Array) -> Arr
 
     noise = errors(middle)  # of the share of responses below the fit, about each row
     reach = xp.minimum(
-        xp.maximum(KERNEL_SPREAD * _reach(tau, sample.size[..., None]), noise), TAIL_SHARE * xp.minimum(tau, 1 - tau)
+        xp.maximum(KERNEL_SPREAD * _hall_sheather(tau, sample.size[..., None]), noise),
+        TAIL_SHARE * xp.minimum(tau, 1 - tau),
     )
-    unit = _mean(abs(residuals), weights)
+    unit = _mean(xp.abs(residuals), weights)
     step, width = _step(held(sample), held(residuals / unit)), unit + 0 * residuals
     # On few rows, leaving out those on the fit would leave a hole at the kernel's centre.
     credit = 4 * tau * (1 - tau) * xp.minimum(5 * design.any(-2).sum(-1, dtype=eta.dtype) / sample.size, 0.7)[..., None]
@@ -65,15 +66,15 @@ def density(tau: Array, sample: WeightedDesign, eta: Array, apart: Array) -> Arr
     return heights / xp.sqrt(1 + chance * (step / se) ** 2)
 
 
-def _reach(tau: Array, n: Array) -> Array:
-    """Hall and Sheather's bandwidth for a test at 5%, as a probability."""
+def _hall_sheather(tau: Array, n: Array) -> Array:
+    """Return Hall and Sheather's bandwidth for a test at 5%, as a probability."""
     xp = namespace(tau, n)
     squared = special(xp).ndtri(tau) ** 2
     return xp.cbrt(1.959964**2 / n * 1.5 * xp.exp(-squared) / (2 * np.pi) / (2 * squared + 1))
 
 
 def _step(sample: WeightedDesign, distances: Array) -> Array:
-    """The mean gap from a response near the fit to the next distinct one; counted as 0 for one that has no tie."""
+    """Return the mean gap from a response near the fit to the next distinct one. One without a tie counts as 0."""
     xp, weights = namespace(distances), sample.weights
     y = xp.where(weights > 0, sample.y, np.inf) + xp.zeros_like(distances)
     order = xp.argsort(y, axis=-1)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace, pytree, static
+from jaxreg.arrays import Array, Float, is_traced, namespace, pytree, static
 from jaxreg.fitting.result import Fit
 from jaxreg.guards import unguarded_methods
 from jaxreg.inputs.keys import Labels
@@ -18,7 +18,7 @@ from jaxreg.text import frame, table
 
 
 class Residuals(NamedTuple):
-    """Five kinds, each with a value for each row.
+    """Five kinds of residual, each with a value for each row.
 
     Attributes:
         response: y less its fitted mean.
@@ -28,34 +28,34 @@ class Residuals(NamedTuple):
         studentized: As though the row had been left out, as R's `rstudent`; exact for least squares.
     """
 
-    response: Array
-    pearson: Array
-    deviance: Array
-    standardized: Array
-    studentized: Array
+    response: Float[Array, " n"]
+    pearson: Float[Array, " n"]
+    deviance: Float[Array, " n"]
+    standardized: Float[Array, " n"]
+    studentized: Float[Array, " n"]
 
 
 @unguarded_methods
 @pytree
 class Diagnostics:
-    """How a fit sits with its data. Values for the rows are NaN where the weight is 0.
+    """The residuals, influence, collinearity and checks of a fit. A row of weight 0 has NaN.
 
     Attributes:
         fitted: The means.
         vif: For each of `fit.coef`, by how much the other columns inflate its variance. Infinite if unidentified.
-        condition_number: Of the standardised, weighted columns, so that it does not depend on their units.
-        standardized_coef: Per standard deviation of the column; under an identity link, in those of y too.
+        condition_number: That of the standardised, weighted columns, so that it does not depend on their units.
+        standardized_coef: The slopes per standard deviation of the column; under an identity link, in those of y.
         checks: A test of each assumption that the family makes, by name.
     """
 
     fit: Fit
-    fitted: Array
+    fitted: Float[Array, " n"]
     residuals: Residuals
-    leverage: Array
-    cooks_distance: Array
-    vif: Array
-    condition_number: Array
-    standardized_coef: Array
+    leverage: Float[Array, " n"]
+    cooks_distance: Float[Array, " n"]
+    vif: Float[Array, " p"]
+    condition_number: Float[Array, ""]
+    standardized_coef: Float[Array, " p"]
     checks: dict[str, Check]
     _index: Labels | None = static(default=None)
 
@@ -63,11 +63,8 @@ class Diagnostics:
     def of(cls, near: Linearised, n_rows: int, index: Labels | None) -> "Diagnostics":
         fit, family = near.fit, near.family
         assert isinstance(family, GLM)
-        xp = namespace(near.design)
-        sample = near.sample
-        first = int(fit.schema.intercept)
-        pearson = near.pearson()
-        leverage = near.leverage
+        xp, sample, first = namespace(near.design), near.sample, int(fit.schema.intercept)
+        pearson, leverage = near.pearson(), near.leverage
         residuals, cooks = _residuals(near, pearson, dispersed=family.dispersed)
 
         share = near.working / near.working.sum()
@@ -88,7 +85,7 @@ class Diagnostics:
         )
 
     def to_frame(self, backend: Any = "pandas") -> Any:
-        """A "pandas" or "polars" dataframe, with a row for each row of the data. It keeps a pandas X's index."""
+        """Return a dataframe of the "pandas" or "polars" `backend`, with the data's rows and a pandas X's index."""
         rest = {"leverage": self.leverage, "cooks_distance": self.cooks_distance}
         rows = frame({"fitted": self.fitted, **self.residuals._asdict(), **rest}, backend)
         if self._index is None or not nw.dependencies.is_pandas_dataframe(rows):
@@ -120,14 +117,14 @@ class Diagnostics:
 
 
 def _residuals(near: Linearised, pearson: Array, *, dispersed: bool) -> tuple[Residuals, Array]:
-    """With Cook's distances. No root is taken of 0, nor anything divided by it, so that gradients stay finite."""
+    """Return the residuals and Cook's distances. No root is taken of 0, so that gradients stay finite."""
     xp, sample, leverage = namespace(pearson), near.sample, near.leverage
     eps = float(np.finfo(leverage.dtype).eps)
     response = sample.y - near.terms.mean
     # Near 0 a deviance residual is Pearson's, which is smooth there.
     squares = 2 * sample.weights * near.terms.loss
-    tiny = (abs(response) <= eps**0.5 * abs(near.terms.mean)) & (abs(response) <= eps**0.5 * abs(response).max())
-    tiny |= squares <= 0
+    size = xp.abs(response)
+    tiny = (size <= eps**0.5 * xp.minimum(xp.abs(near.terms.mean), size.max())) | (squares <= 0)
     deviance = xp.where(tiny, pearson, xp.sign(response) * root(squares))
     ratio = xp.where(tiny, 1, xp.square(pearson) / xp.where(tiny, 1, squares))
 
@@ -145,9 +142,7 @@ def _residuals(near: Linearised, pearson: Array, *, dispersed: bool) -> tuple[Re
 
 
 def _standardized(fit: Fit, near: Linearised) -> Array:
-    xp = namespace(near.design)
-    sample = near.sample
-    first = int(fit.schema.intercept)
+    xp, sample, first = namespace(near.design), near.sample, int(fit.schema.intercept)
     share = sample.weights / sample.weights.sum()
     spread = sample.scaling.spread[first:, 0]
     unit = (

@@ -8,7 +8,7 @@ import jax
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, namespace, pytree, replaced, static
+from jaxreg.arrays import Array, Bool, Float, Int, is_traced, namespace, pytree, replaced, static
 from jaxreg.distributions import discoveries, log_tail, tail
 from jaxreg.fitting.members import by_member, check_member, labels_of, place_of, tally
 from jaxreg.fitting.result import Fit
@@ -25,31 +25,31 @@ N_SHOWN = 10
 @unguarded_methods
 @pytree
 class Effects:
-    """Each array is (B,).
+    """An estimate, its standard error and its test, for each member of a batch.
 
     An effect is NaN if the data do not determine it, or its fit failed and gives it no limit.
 
     Attributes:
-        signed_root: Of the likelihood-ratio statistic, if that is the test; otherwise None.
-        df: Of the t tests; None for z tests.
-        n_rows: That each fit used.
+        signed_root: The signed root of the likelihood-ratio statistic, if that is the test; otherwise None.
+        df: The degrees of freedom of the t tests; None for z tests.
+        n_rows: The number of rows that each fit used.
         status: The value of a `Status`.
         corrected: The normal deviate that stands in for a test which is doubtful or missing; NaN for the others.
         counted: Whether each member counts among the tests of the false discovery rate, even without a p-value.
         q_weights: Each member's share of that rate, if the shares are not equal.
     """
 
-    coef: Array
-    se: Array
-    signed_root: Array | None
-    df: Array | None
-    n_rows: Array
-    status: Array
+    coef: Float[Array, "*B"]
+    se: Float[Array, "*B"]
+    signed_root: Float[Array, "*B"] | None
+    df: Float[Array, "*B"] | None
+    n_rows: Float[Array, "*B"]
+    status: Int[Array, "*B"]
     labels: Labels | None = static()
     classifier: str = static(default="")  # its `Fit.label`, which says which class is modelled
-    corrected: Array | None = None
-    counted: Array | None = None
-    q_weights: Array | None = None
+    corrected: Float[Array, "*B"] | None = None
+    counted: Bool[Array, "*B"] | None = None
+    q_weights: Float[Array, "*B"] | None = None
 
     @property
     def ok(self) -> Array:
@@ -63,19 +63,19 @@ class Effects:
 
     @property
     def statistics(self) -> Array:
-        """t or z, or the `corrected` z where there is one."""
+        """The t or z statistics, with the `corrected` z where there is one."""
         with np.errstate(divide="ignore", invalid="ignore"):
             plain = self.coef / self.se if self.signed_root is None else self.signed_root
         return overruled(plain, self.corrected, lambda z: z)
 
     @functools.cached_property
     def pvalues(self) -> Array:
-        """Two-sided."""
+        """The two-sided p-values."""
         return two_sided(tail, self.statistics, self.df, self.corrected)
 
     @property
     def log_pvalues(self) -> Array:
-        """Natural logarithms, which stay finite where `pvalues` underflow."""
+        """The natural logarithms of `pvalues`, which stay finite where those underflow."""
         return two_sided(log_tail, self.statistics, self.df, self.corrected)
 
     @property
@@ -83,17 +83,17 @@ class Effects:
         """Benjamini and Hochberg's false discovery rates."""
         return counted_rates(self.pvalues, self.counted, self.q_weights)
 
-    def interval(self, level: float = 0.95) -> Array:
-        """Wald's intervals (B, 2). One is widened where it would leave out 0 and the `corrected` test would not."""
+    def interval(self, level: float = 0.95) -> Float[Array, "*B 2"]:
+        """Return Wald's intervals at this `level`, widened where one leaves out 0 and the `corrected` test does not."""
         return wald_intervals(self.coef, self.se, self.df, self.corrected, level)
 
     def member(self, label: Any) -> Self:
-        """The effect that has this name or label."""
+        """Return the effect that has this name or `label`."""
         return self[place_of(self.labels, label)]
 
     def to_frame(self, backend: Any = "pandas") -> Any:
-        """A "pandas" or "polars" dataframe, with a row for each member."""
-        lower, upper = np.moveaxis(self.interval(), -1, 0)
+        """Return a dataframe of the "pandas" or "polars" `backend`, with a row for each member."""
+        lower, upper = np.moveaxis(np.asarray(self.interval()), -1, 0)
         columns = self._columns("statistic", "pvalue") | {"lower": lower, "upper": upper}
         columns |= {"log_pvalue": self.log_pvalues, "qvalue": self.qvalues, "n_rows": self.n_rows}
         columns = {name: np.reshape(values, (-1, 1)) for name, values in columns.items()}
@@ -127,8 +127,8 @@ class Effects:
         return {"coef": self.coef, "se": self.se, statistic: self.statistics, pvalue: self.pvalues}
 
 
-def read_contrasts(given: Any, fit: Fit, like: Array) -> Array:
-    """As a matrix (contrasts, coefficients), in the namespace and the dtype of `like`."""
+def read_contrasts(given: Any, fit: Fit, like: Array) -> Float[Array, "contrasts k"]:
+    """Turn the contrasts that were `given` into a matrix, in the namespace and the dtype of `like`."""
     names = fit.all_names
     several = isinstance(given, list | tuple) and len(given) and not np.issubdtype(type(given[0]), np.number)
 
@@ -144,8 +144,7 @@ def read_contrasts(given: Any, fit: Fit, like: Array) -> Array:
         if repeated := [name for name in labelled if names.count(name) > 1]:
             raise ValueError(f"several coefficients are called {repeated[0]!r}; rename a column of X")
         zero = np.zeros(np.shape(next(iter(labelled.values()), 0)))
-        matrix: Array = to_array("contrasts", [labelled.get(name, zero) for name in names])
-        return matrix.T
+        return to_array("contrasts", [labelled.get(name, zero) for name in names]).T
 
     xp = namespace(like)
     rows = [xp.atleast_2d(xp.asarray(rows_of(each), like.dtype)) for each in (given if several else [given])]
@@ -155,7 +154,7 @@ def read_contrasts(given: Any, fit: Fit, like: Array) -> Array:
 
 
 def read_values(given: Any, contrasts: Any, fit: Fit, matrix: Array) -> Array:
-    """What the `contrasts`, read as `matrix`, are tested against. A dict or a series is matched to them by name."""
+    """Read what the `contrasts` are tested against. A dict or a series is matched to them by name."""
     names = tuple(map(str, range(len(matrix))))
     if nw.dependencies.is_pandas_dataframe(contrasts):
         names = tuple(map(str, contrasts.index))
@@ -176,7 +175,7 @@ def read_values(given: Any, contrasts: Any, fit: Fit, matrix: Array) -> Array:
 
 
 def _by_label(contrast: Any, names: tuple[str, ...], what: str = "a contrast") -> dict[str, Any] | None:
-    """The multipliers of a dict, a series or a dataframe's columns, by name. pandas' default labels are no names."""
+    """Return the multipliers of a dict, a series or a dataframe by name. pandas' default labels are no names."""
     if (labels := column_names(contrast)) is not None:
         values = list(np.asarray(to_array("contrasts", contrast)).T)
     elif isinstance(contrast, Mapping) or nw.dependencies.is_pandas_series(contrast):
@@ -190,7 +189,7 @@ def _by_label(contrast: Any, names: tuple[str, ...], what: str = "a contrast") -
 
 
 def _term_contrasts(term: str, fit: Fit) -> np.ndarray:
-    """A contrast for each column of a term; none if there is no such term.
+    """Return a contrast for each column of a term, or none if there is no such term.
 
     A multinomial's term has no effect if its coefficients are the same in every class, so those are compared with the
     first. With a class's label, as in `setosa: region`, the term stands for that class's coefficients.

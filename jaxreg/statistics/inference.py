@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, masked, namespace, pytree, replaced, static
+from jaxreg.arrays import Array, Bool, Float, is_traced, masked, namespace, pytree, replaced, static
 from jaxreg.distributions import Test, critical, false_discovery_rates, log_tail, tail
 from jaxreg.fitting.members import by_member, place_of
 from jaxreg.fitting.result import Fit
@@ -32,16 +32,17 @@ class Inference:
     For a batch every array has a leading axis, and `tables[i]` is one member.
 
     Attributes:
-        root: (coefficients, r), whose product with its transpose is their covariance.
+        root: A matrix whose product with its transpose is the coefficients' covariance.
         centred_root: The same for a polynomial about its origin.
-        df: Of the t tests; None for z tests. With CR2 or robust errors, each coefficient has its own.
-        n_rows: Those of positive weight, or the sum of frequency weights.
+        df: The degrees of freedom of the t tests, or None for z tests. With CR2 or robust errors, each has its own.
+        n_rows: The number of rows of positive weight, or the sum of frequency weights.
+        df_resid: The residual degrees of freedom.
         dispersion: Pearson's estimate, or the value that was fixed.
         deviance, null_deviance, loglik: NaN unless the family is a distribution. The null model keeps the intercept
             and the offset. A separated member of a batch has their limits.
-        n_parameters: That `aic` and `bic` count.
+        n_parameters: The number that `aic` and `bic` count.
         exact: Whether only rounding is left of the residuals. Then `se` is 0, and tests allow for that rounding.
-        n_clusters: That hold a row; with several ways of clustering, for each.
+        n_clusters: The number of clusters that hold a row, for each way of clustering.
         sandwich, profile: What the tests of contrasts need, with sandwich errors and under `Firth()`.
         scatter: What a prediction band needs with sandwich errors: the spread that the family leaves out.
         undetermined: For a separated member of a batch, a change in its coefficients that changes no finite limit.
@@ -52,31 +53,31 @@ class Inference:
     """
 
     fit: Fit
-    root: Array
-    centred_root: Array
+    root: Float[Array, "*B k r"]
+    centred_root: Float[Array, "*B k r"]
     df: Array | None
-    n_rows: Array
-    df_resid: Array
-    dispersion: Array
-    deviance: Array
-    null_deviance: Array
-    loglik: Array
-    n_parameters: Array
-    exact: Array
+    n_rows: Float[Array, "*B"]
+    df_resid: Float[Array, "*B"]
+    dispersion: Float[Array, "*B"]
+    deviance: Float[Array, "*B"]
+    null_deviance: Float[Array, "*B"]
+    loglik: Float[Array, "*B"]
+    n_parameters: Float[Array, "*B"]
+    exact: Bool[Array, "*B"]
     n_clusters: Array | None
     sandwich: Sandwich | None
     profile: Profile | None
     scatter: Scatter | None
-    undetermined: Array | None
+    undetermined: Float[Array, "*B k"] | None
     lr: Test | None
-    corrected: Array | None
+    corrected: Float[Array, "*B k"] | None
     cov_type: str = static()
     quasi: bool = static()
     weighted: bool = static()
 
     @functools.cached_property
     def se(self) -> Array:
-        """Standard errors."""
+        """The standard errors."""
         return masked(~self.exact, self._se, 0 * self._se)
 
     @functools.cached_property
@@ -92,8 +93,8 @@ class Inference:
         return self.fit.identified & ~self.sandwich.sees(self._axes).reshape(self.fit.params.shape)
 
     @property
-    def cov(self) -> Array:
-        """(coefficients, coefficients)."""
+    def cov(self) -> Float[Array, "*B k k"]:
+        """The covariance matrix of the coefficients."""
         xp, known = namespace(self.root), self._flat(self.fit.identified & ~self.unseen)
         return xp.where(
             known[..., None] & known[..., None, :], masked(~self.exact, dot(self.root, self.root.mT), 0), np.nan
@@ -101,7 +102,7 @@ class Inference:
 
     @functools.cached_property
     def statistics(self) -> Array:
-        """t or z, or else the `corrected` z; under `Firth()`, the signed root of the penalised likelihood ratio."""
+        """The t, z or `corrected` z statistics; under `Firth()`, the signed roots of penalised likelihood ratios."""
         if self.profile is not None:
             return self.profile.signed_roots(self._axes, self._params)
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -109,17 +110,17 @@ class Inference:
 
     @functools.cached_property
     def pvalues(self) -> Array:
-        """Two-sided, against 0."""
+        """The two-sided p-values, for the hypothesis that each coefficient is 0."""
         return two_sided(tail, self.statistics, self._df, self.corrected)
 
     @property
     def log_pvalues(self) -> Array:
-        """Natural logarithms, which stay finite where `pvalues` underflow."""
+        """The natural logarithms of `pvalues`, which stay finite where those underflow."""
         return two_sided(log_tail, self.statistics, self._df, self.corrected)
 
     @property
     def qvalues(self) -> Array:
-        """For a batch: Benjamini and Hochberg's false discovery rates, over the members, for each coefficient."""
+        """Benjamini and Hochberg's false discovery rates over the members of a batch, for each coefficient."""
         if not self.fit.status.ndim:
             raise ValueError("qvalues adjust over the members of a batch, and this is one fit")
         return false_discovery_rates(self.pvalues)
@@ -147,14 +148,14 @@ class Inference:
         df_null = (self.n_rows - self.fit.schema.intercept) * max(self.fit.family.n_predictors - 1, 1)
         return 1 - (1 - self.r2) * df_null / namespace(df_null).where(self.df_resid > 0, self.df_resid, np.nan)
 
-    def interval(self, level: float = 0.95) -> Array:
-        """Wald's intervals (k, 2), widened to suit a `corrected` test; under `Firth()`, the profile likelihood's."""
+    def interval(self, level: float = 0.95) -> Float[Array, "*B k 2"]:
+        """Return Wald's intervals at `level`, widened to suit a `corrected` test, or profile ones under `Firth()`."""
         if self.profile is not None:
             return self._params[..., None] + self.profile.reaches(self._axes, self._params, critical(level, None))
         return wald_intervals(self._params, self.se, self._df, self.corrected, level)
 
-    def ratios(self, level: float = 0.95) -> Array:
-        """Odds ratios under a logit link, or rate ratios under a log link: (k, 3), each followed by its interval."""
+    def ratios(self, level: float = 0.95) -> Float[Array, "*B k 3"]:
+        """Return odds ratios under a logit link, or rate ratios under a log link, each with its interval at `level`."""
         if self.fit.family.link not in ("log", "logit") or self.fit.family.n_predictors > 1:
             raise ValueError(f"ratios need a log link or a binomial's logit, and this is {self.fit.family.label}")
         xp = namespace(self.root)
@@ -169,19 +170,19 @@ class Inference:
         `value` is a number, one for each contrast, or a dict or a series that is matched to them by name.
 
         With CR2 or robust errors, this is the approximate Hotelling test. Under `Firth()` it is the penalised
-        likelihood ratio.
+        likelihood ratio. One coefficient against 0 has its test in `pvalues`, even if that is `corrected`.
         """
         return wald(self, contrasts, value)
 
     def contrast(self, contrast: Any) -> Effects:
-        """One contrast, as in `wald`, with its error and its test: for a batch, a table with a row for each member.
+        """Estimate and test one `contrast`, written as in `wald`. A batch gets a table with a row for each member.
 
-        A multiple of one coefficient has that one's `corrected` test, whereas `wald` never does.
+        A multiple of one coefficient has that one's `corrected` test.
         """
         return effect(self, contrast)
 
     def member(self, label: Any) -> Self:
-        """The table of the group, or the response, that has this label."""
+        """Return the table of the group, or the response, that has this `label`."""
         return self[place_of(self.fit.schema.members, label)]
 
     def band(
@@ -194,16 +195,21 @@ class Inference:
         weights: Any = None,
         offset: Any = None,
         exposure: Any = None,
-    ) -> Array:
-        """An interval (m, 2) at each row of X: for the mean or, with `kind="prediction"`, for a new response.
+    ) -> Float[Array, "m 2"]:
+        """Return an interval at each row of X, for the mean or for a new response.
 
-        `weights` are the new responses' prior weights, such as a binomial's trials.
+        Args:
+            X: The new rows, as in `Fit.predict`, which also takes their `offset` and `exposure`.
+            level: The share of the time that an interval is to cover.
+            kind: "confidence" for the mean, or "prediction" for a new response, which is from a new cluster.
+            scale: "link" puts a confidence band on the linear predictor.
+            weights: The new responses' prior weights, such as a binomial's trials.
         """
         return band(self, X, level, kind, scale, weights, offset, exposure)
 
     def to_frame(self, backend: Any = "pandas") -> Any:
-        """A "pandas" or "polars" dataframe, with a row for each coefficient of each member."""
-        columns = {"term": self.fit.all_names, **self._columns("statistic", "pvalue", "lower", "upper")}
+        """Return a dataframe of the "pandas" or "polars" `backend`, with a row for each coefficient of each member."""
+        columns: dict[str, Any] = {"term": self.fit.all_names, **self._columns("statistic", "pvalue", "lower", "upper")}
         if self.fit.status.ndim:
             columns |= {"log_pvalue": self._flat(self.log_pvalues), "qvalue": self._flat(self.qvalues)}
             tested = ("statistic", "pvalue", "log_pvalue", "qvalue") if self.lr else ()
@@ -256,7 +262,7 @@ class Inference:
         return "\n".join(lines + [f"Against the reduced design, {self.lr}"] * bool(self.lr) + self._notes())
 
     def _notes(self) -> list[str]:
-        """Why an error is missing, or is not the usual one."""
+        """Say why an error is missing, or is not the usual one."""
         notes = []
         if not self.fit.status.ndim and self.fit.ok and not self.fit.identified.all():
             notes.append("Coefficients without an error are not identified: their columns are collinear or constant.")
@@ -278,35 +284,35 @@ class Inference:
 
     @property
     def _axes(self) -> Array:
-        """(coefficients, r): the direction of each, among the coefficients of orthonormal columns."""
+        """The direction (k, r) of each coefficient, among those of orthonormal columns."""
         return self.root if self.sandwich is None else about_zero(self.fit, self.sandwich.axes)
 
     @property
     def _params(self) -> Array:
-        """NaN where there is no standard error, which keeps that NaN out of the other coefficients' gradients."""
+        """The coefficients, with NaN for one that has no error, which keeps that NaN out of the others' gradients."""
         return namespace(self.root).where(self._se == self._se, self.fit.params, np.nan)
 
     @property
     def _df(self) -> Array | None:
-        """For each coefficient."""
+        """The degrees of freedom, in a shape that broadcasts against the coefficients."""
         if self.df is None or not self.fit.status.ndim:
             return self.df
         return self.df.reshape(self.df.shape + (1,) * (self.fit.last.ndim - self.df.ndim))
 
     def _flat(self, values: Array) -> Array:
-        """With a multinomial's classes and coefficients on one axis."""
+        """Put a multinomial's classes and coefficients on one axis."""
         return values.reshape(*self.fit.status.shape, -1)
 
-    def _columns(self, *names: str) -> dict[str, np.ndarray]:
-        tests = (self.statistics, self.pvalues, *np.moveaxis(self.interval(), -1, 0)) if names else ()
+    def _columns(self, *names: str) -> dict[str, Array]:
+        tests = (self.statistics, self.pvalues, *np.moveaxis(np.asarray(self.interval()), -1, 0)) if names else ()
         columns = dict(zip(("coef", "se", *names), (self.fit.params, self.se, *tests), strict=True))
         if names and self.sandwich is not None and self.sandwich.variabilities:
             columns["df"] = np.where(np.isnan(self._se), np.nan, np.asarray(self.df))
         return {name: self._flat(values) for name, values in columns.items()}
 
 
-def about_zero(fit: Fit, root: Array) -> Array:
-    """From the rows (coefficients, r) of a polynomial about its origin, to those of the coefficients as reported."""
+def about_zero(fit: Fit, root: Float[Array, "*B k r"]) -> Float[Array, "*B k r"]:
+    """Convert the rows of a `root` from a polynomial about its origin to the coefficients as they are reported."""
     if fit.centred is None or fit.schema.features is None:
         return root
     by_class = root.mT.reshape(*root.mT.shape[:-1], -1, len(fit.names))
@@ -315,5 +321,5 @@ def about_zero(fit: Fit, root: Array) -> Array:
 
 def _medians(values: Array) -> np.ndarray:
     """Take each column's median without its NaNs. `np.nanmedian` would warn of a column that holds nothing else."""
-    empty = np.isnan(values).all(0, keepdims=True)
-    return np.where(empty[0], np.nan, np.nanmedian(np.where(empty, 0, values), 0))
+    empty = np.isnan(values).all(0)
+    return np.where(empty, np.nan, np.nanmedian(np.where(empty, 0, values), 0))

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, masked, namespace
+from jaxreg.arrays import Array, Float, is_traced, masked, namespace
 from jaxreg.fitting.result import Fit
+from jaxreg.linalg.products import einsum
 from jaxreg.models.families.base import GLM
 from jaxreg.models.families.classical import Binomial, Gaussian
 from jaxreg.models.families.negative_binomial import NegativeBinomial
@@ -18,17 +19,14 @@ from jaxreg.statistics.terms import losses_at
 
 
 class Likelihood(NamedTuple):
-    deviance: Array
-    null_deviance: Array
-    loglik: Array
+    deviance: Float[Array, "*B"]
+    null_deviance: Float[Array, "*B"]
+    loglik: Float[Array, "*B"]
 
     @classmethod
     def of(cls, near: Linearised, intercepts: Array | None) -> "Likelihood":
-        """Given what `null_intercepts` found."""
-        xp = namespace(near.eta)
-        sample = near.sample
-        family = near.family
-        weights = near.sample.weights
+        """Measure a fit, given the `intercepts` that `null_intercepts` found."""
+        xp, sample, family, weights = namespace(near.eta), near.sample, near.family, near.sample.weights
         if not isinstance(family, GLM):
             return cls(*[np.nan * near.rank] * 3)
         numbers = jax.tree.map(lambda leaf: leaf[:, 0], family) if sample.y.ndim > 1 else family
@@ -45,7 +43,7 @@ class Likelihood(NamedTuple):
 
 
 def null_intercepts(problem: Problem, fit: Fit, solve: Callable[[Problem], Solution]) -> Array | None:
-    """Of the model that keeps only the intercept and the offset, as (..., classes); None if a formula gives them."""
+    """Fit the model that keeps only the intercept and the offset. Return None if a closed form does as well."""
     xp, family = namespace(problem.start), fit.family
     plain = family.n_predictors == 1 and not is_traced(problem.offset) and not problem.offset.any()
     if not isinstance(family, GLM) or not problem.intercept or family.quadratic or plain:
@@ -61,14 +59,12 @@ def null_intercepts(problem: Problem, fit: Fit, solve: Callable[[Problem], Solut
 
 
 def _null_eta(sample: WeightedDesign, family: GLM, intercepts: Array | None) -> Array:
-    xp = namespace(sample.y)
-    share = sample.weights / sample.weights.sum(-1, keepdims=True)
-    offset = sample.offset
+    xp, offset = namespace(sample.y), sample.offset
     if intercepts is not None:
         return offset + (xp.moveaxis(intercepts, -1, 0)[..., None] if family.n_predictors > 1 else intercepts)
     if not sample.scaling.intercept:
         return offset
-    mean = (share * (sample.y - offset)).sum(-1, keepdims=True)
+    mean = (einsum("...n,...n->...", sample.weights, sample.y - offset) / sample.weights.sum(-1))[..., None]
     return offset + (mean if family.quadratic else family.eta_of(mean))
 
 

@@ -8,7 +8,7 @@ import functools
 
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, masked, namespace, with_rank
+from jaxreg.arrays import Array, Bool, Float, is_traced, masked, namespace, with_rank
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.verbs import fit_one
 from jaxreg.inputs.data import Data
@@ -29,16 +29,16 @@ from jaxreg.statistics.terms import Terms, terms_at
 
 @dataclasses.dataclass(frozen=True)
 class Linearised:
-    """`basis @ basis.T` inverts the information, in standard coefficients."""
+    """A fit and its rows. The product `basis @ basis.T` inverts the information, in standard coefficients."""
 
     fit: Fit
     family: Family  # ready for arrays of rows, and with harmless numbers where a fit failed
     sample: WeightedDesign
-    eta: Array
+    eta: Float[Array, "... n"]
     terms: Terms
-    working: Array  # the rows' weights in the information
-    columns: Array  # (n, k) or (classes, n, k), with one more for a scale that is estimated
-    full_basis: Array  # with a column of zeros for each direction that the data leave open
+    working: Float[Array, "... n"]  # the rows' weights in the information
+    columns: Float[Array, "... n k"]  # with one more for a scale that is estimated
+    full_basis: Float[Array, "... k r"]  # with a column of zeros for each direction that the data leave open
     rank: Array
 
     @classmethod
@@ -54,14 +54,14 @@ class Linearised:
 
     @classmethod
     def direct(cls, fit: Fit, sample: WeightedDesign, eta: Array, basis: Array) -> "Linearised":
-        """From what `least_squares` found."""
+        """Linearise a fit from what `least_squares` found."""
         terms = terms_at(fit.family, eta, sample.y)
         rank = basis.any(-2).sum(-1, dtype=float)
         return cls(fit, fit.family, sample, eta, terms, sample.weights, sample.columns, basis, rank)
 
     @classmethod
     def at(cls, fit: Fit, sample: WeightedDesign, max_rank: int | None = None) -> "Linearised":
-        """A separated fit is taken at its limit, and with the rank that its design has. See `orthonormal` too."""
+        """Linearise a fit. A separated one is taken at its limit, and with the rank that its design has."""
         xp, columns, tile = namespace(sample.y), sample.columns, fit.status.ndim > 0
         separated, eta = fit.status == Status.SEPARATED.value, eta_of(fit, sample)
         terms = terms_at(family := family_of(fit), eta, sample.y)
@@ -98,9 +98,14 @@ class Linearised:
     def basis(self) -> Array:
         return self.full_basis[..., : len(self.fit.all_names), :]
 
+    @property
+    def repeats(self) -> Array:
+        """The number of observations in each row, with 1 in place of 0 so that it can divide."""
+        return namespace(self.eta).where(self.sample.counts > 0, self.sample.counts, 1)
+
     @functools.cached_property
-    def design(self) -> Array:
-        """The columns in that basis."""
+    def design(self) -> Float[Array, "... n r"]:
+        """The columns in the basis."""
         return dot(self.columns, self.full_basis)
 
     @functools.cached_property
@@ -109,8 +114,8 @@ class Linearised:
         return self.over_classes(self.working * squares)
 
     @property
-    def scores(self) -> Array:
-        """Each row's gradient (n, r) in the basis, at weight 1."""
+    def scores(self) -> Float[Array, "... n r"]:
+        """Each row's gradient in the basis, at weight 1."""
         scores, rest = self.over_classes(self.terms.slope[..., None] * self.design), self.scale_scores
         return scores if rest is None else scores + rest
 
@@ -123,21 +128,21 @@ class Linearised:
 
     @functools.cached_property
     def whitened(self) -> Array:
-        """The design times the roots of the working weights, and so orthonormal; `stacked`. A failed fit's is 0."""
+        """The `stacked` design times the roots of the working weights, which is orthonormal. A failed fit's is 0."""
         xp, columns = namespace(self.design), self.stacked(self.design * root(self.working)[..., None])
-        sound = xp.square(held(columns)).sum((-2, -1)) <= 2 * columns.shape[-1]
-        return columns if xp is np and sound.all() else masked(sound, columns, 0)
+        finite = xp.square(held(columns)).sum((-2, -1)) <= 2 * columns.shape[-1]
+        return columns if xp is np and finite.all() else masked(finite, columns, 0)
 
     @functools.cached_property
     def variances(self) -> Array:
-        """Of the whitened responses, as small-sample corrections assume them.
+        """The variances of the whitened responses, as small-sample corrections assume them.
 
         A GLM's weights are precisions. Those of least squares and of other losses are taken to be sampling weights.
         """
-        xp, weights, counts = namespace(self.eta), self.sample.weights, self.sample.counts
+        xp, weights = namespace(self.eta), self.sample.weights
         if isinstance(self.family, GLM) and not self.family.quadratic:
             return (weights > 0).astype(weights.dtype)
-        each = weights / xp.where(counts > 0, counts, 1)
+        each = weights / self.repeats
         each = each / held(each).max(-1, keepdims=True)
         return xp.where(each > 0, each, 0)
 
@@ -149,7 +154,7 @@ class Linearised:
         return not isinstance(family, GLM) or family.quadratic or family.n_predictors > 1 or family.link == usual
 
     def stacked(self, values: Array) -> Array:
-        """A multinomial's `values` (n, p), or (classes, n, p), with the rows of one class after those of another."""
+        """Lay out a multinomial's `values` (n, p) or (classes, n, p) with the rows of one class after another's."""
         if (count := self.family.n_predictors) == 1:
             return values
         classes = list(values) if values.ndim > self.eta.ndim else [values] * count
@@ -159,10 +164,8 @@ class Linearised:
         return values.sum(0) if self.family.n_predictors > 1 else values
 
     def rounding(self, squares: Array) -> Array:
-        """For a fit that is exact, the sum of squared Pearson residuals that rounding explains; otherwise 0."""
-        xp = namespace(self.eta)
-        eps = float(np.finfo(self.eta.dtype).eps)
-        eta = self.eta
+        """Return the sum of squared Pearson residuals that rounding explains if the fit is exact, and otherwise 0."""
+        xp, eta, eps = namespace(self.eta), self.eta, float(np.finfo(self.eta.dtype).eps)
         working, total = self.working, self.working.sum(-1)
         size = (working * eta * eta).sum(-1) + (0 if self.family.link == "identity" else total)
         if not is_traced(squares) and not (squares <= eps**1.4 * size).any():
@@ -172,11 +175,8 @@ class Linearised:
         return xp.where(squares <= noise, noise, 0)
 
     def pearson(self) -> Array:
-        """The residuals in units of their standard deviation at dispersion 1."""
-        xp = namespace(self.working)
-        family = self.family
-        sample = self.sample
-        terms = self.terms
+        """Return the residuals in units of their standard deviation at dispersion 1."""
+        xp, family, sample, terms = namespace(self.working), self.family, self.sample, self.terms
         assert isinstance(family, GLM)
         if family.quadratic:
             return -terms.slope * root(sample.weights)
@@ -186,18 +186,18 @@ class Linearised:
 
 
 def family_of(fit: Fit) -> Family:
-    """With the number that the fit estimated, or a harmless one if it failed."""
+    """Return the family with the number that the fit estimated, or with a harmless one if it failed."""
     family = fit.family
     return family.given(namespace(family.nuisance).nan_to_num(family.nuisance)) if family.estimates else family
 
 
-def are_apart(terms: Terms) -> Array:
-    """The rows that a quantile fit does not pass through. Rounding must not decide the side of the others."""
+def are_apart(terms: Terms) -> Bool[Array, "... n"]:
+    """Mark the rows that a quantile fit does not pass through. Rounding must not decide the side of the others."""
     return terms.loss > float(np.finfo(terms.loss.dtype).eps) ** 0.5 * terms.loss.mean(-1, keepdims=True)
 
 
 def eta_of(fit: Fit, sample: WeightedDesign) -> Array:
-    """The linear predictor: far out on the rows where a separated fit runs off, and the offset for another failure."""
+    """Return the linear predictor. It is far out where a separated fit runs off, and the offset if a fit failed."""
     xp, own, batch = namespace(sample.y), fit.centred or fit, fit.status.shape
 
     def times(params: Array) -> Array:
@@ -212,19 +212,19 @@ def eta_of(fit: Fit, sample: WeightedDesign) -> Array:
     eta = times(masked(fit.ok | separated, fit.last if fit.centred is None else fit.centred.params, 0)) + sample.offset
     if is_traced(separated) or separated.any():
         push = times(masked(separated, own.direction, 0))
-        longest = abs(push).max((0, -1) if fit.family.n_predictors > 1 else -1, keepdims=True)
+        longest = xp.abs(push).max((0, -1) if fit.family.n_predictors > 1 else -1, keepdims=True)
         eta += push * (float(np.finfo(eta.dtype).eps) ** -0.375 / xp.where(longest > 0, longest, 1))
     return eta
 
 
-def class_contrasts(chances: Array) -> Array:
-    """The slopes (classes, n, classes) of each class's log-probability, in each linear predictor."""
+def class_contrasts(chances: Float[Array, "classes ... n"]) -> Float[Array, "classes ... n classes"]:
+    """Return the slopes of each class's log-probability in each linear predictor."""
     xp, count = namespace(chances), len(chances)
     own = xp.eye(count, dtype=chances.dtype).reshape(count, *(1,) * (chances.ndim - 1), count)
     return own - xp.moveaxis(chances, 0, -1)[None]
 
 
-def class_columns(chances: Array, columns: Array) -> Array:
-    """The slopes (classes, n, classes * k) of each class's log-probability, in the coefficients of all."""
+def class_columns(chances: Array, columns: Float[Array, "... n k"]) -> Float[Array, "classes ... n classes*k"]:
+    """Return the slopes of each class's log-probability in the coefficients of all the classes."""
     shifted = class_contrasts(chances)
     return (shifted[..., None] * columns[None, ..., None, :]).reshape(*shifted.shape[:-1], -1)

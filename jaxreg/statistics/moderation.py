@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, T, masked, namespace, put, replaced
+from jaxreg.arrays import Array, Bool, Float, T, masked, namespace, put, replaced
 from jaxreg.distributions import log_tail
 from jaxreg.execution.executors import choose
 from jaxreg.execution.tiles import power_of_two
@@ -39,12 +39,12 @@ ENOUGH_COUNTS = 60  # in all. A response with far fewer can hardly be a discover
 
 
 class Moderated(NamedTuple):
-    theta: Array
-    variance: Array  # of an estimate, relative to that at this theta
-    df: Array
-    skew: Array  # the dispersion, times the share of the variance that it accounts for
-    outliers: Array  # (B, n): the counts that are left out
-    q_weights: Array  # from the total count, which says next to nothing about the p-value of a true null
+    theta: Float[Array, " B"]
+    variance: Float[Array, " B"]  # of an estimate, relative to that at this theta
+    df: Float[Array, " B"]
+    skew: Float[Array, " B"]  # the dispersion, times the share of the variance that it accounts for
+    outliers: Bool[Array, "B n"]  # the counts that are left out
+    q_weights: Float[Array, " B"]  # from the total count, which says next to nothing about the p-value of a true null
 
     # A few skewed counts vary more than their information says. These are the first-order corrections for a balanced
     # design of gamma responses: to the variance of an estimate, and Bartlett's to the likelihood ratio.
@@ -104,7 +104,7 @@ def moderate(problem: Problem, schema: Schema, layout: Stack) -> Moderated:
         suspects, rest, eta, worst = set_aside(rows, usual[members])
         own = Evidence.of(rest, eta, evidence.mean[members] > 0, executor)
         suspects &= (evidence.mean[members] > 0)[:, None]
-        odds = masked(suspects.any(1), log_odds(worst, xp.exp(prior.grid)))
+        odds = masked(xp.any(suspects, 1), log_odds(worst, xp.exp(prior.grid)))
         in_place = xp.broadcast_to(xp.argsort(sample.places, axis=1), suspects.shape)
         return xp.take_along_axis(suspects, in_place, 1), own, odds
 
@@ -163,5 +163,5 @@ def _updated(whole: Array, members: Array, own: Array, chosen: Array) -> Array:
     values = masked(chosen, own, whole[members])
     if namespace(values) is jnp:
         return jnp.asarray(whole).at[members].set(values)
-    put(whole := whole.copy(), members, values)
+    put(whole := np.array(whole), np.asarray(members), values)
     return whole

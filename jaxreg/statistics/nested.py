@@ -19,8 +19,13 @@ def compare(reduced: Inference, full: Inference, test: Literal["lr", "F"] | None
     Two batches are compared member by member.
 
     Args:
+        reduced: The table of the smaller model.
+        full: The table of a model that contains it, fitted to the same rows.
         test: "lr" is the likelihood ratio, and "F" the deviance over the full model's estimate of the dispersion.
             None is F if there is such an estimate. If theta is estimated, F is a function of the likelihood ratio.
+
+    Example:
+        >>> jaxreg.compare(jaxreg.infer(model, X[:, :2], y), jaxreg.infer(model, X, y)).pvalue
     """
     if not (isinstance(reduced, Inference) and isinstance(full, Inference)):
         raise ValueError("compare takes two results of infer, the smaller model first")
@@ -42,7 +47,7 @@ def compare(reduced: Inference, full: Inference, test: Literal["lr", "F"] | None
 
 
 def likelihood_ratio(reduced: Inference, full: Inference, test: Literal["lr", "F"] | None = None) -> Test:
-    """NaN for a member of a batch to which the larger model adds nothing that its data determine."""
+    """Test nested fits. The test is NaN for a member to which the larger model adds nothing that is determined."""
     if reduced.profile is not None or full.profile is not None:
         raise ValueError("two designs have different Firth penalties; wald(names) gives the penalised likelihood ratio")
     xp = namespace(full.df_resid)
@@ -71,9 +76,9 @@ def checked(test: Test, full: Inference) -> Test:
 
 
 def _on_the_same_rows(reduced: Inference, full: Inference) -> bool:
-    """As far as their null models can tell."""
+    """Tell whether two fits have the same rows and responses, as far as their null models show."""
     schemas = reduced.fit.schema, full.fit.schema
     comparable = schemas[0].intercept == schemas[1].intercept and not any(each.has_offset for each in schemas)
-    apart = abs(reduced.null_deviance - full.null_deviance) > 1e-4 * abs(full.null_deviance)
+    apart = np.abs(reduced.null_deviance - full.null_deviance) > 1e-4 * np.abs(full.null_deviance)
     apart &= comparable and not full.fit.family.estimates
     return np.array_equal(reduced.n_rows, full.n_rows, equal_nan=True) and not apart.any()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.array_api import following
-from jaxreg.arrays import Array, iterate, namespace
+from jaxreg.arrays import Array, Bool, Float, iterate, namespace
 from jaxreg.fitting.layouts import Layout
 from jaxreg.models.families.negative_binomial import NegativeBinomial
 from jaxreg.solvers.problem import Problem, Solution
@@ -32,17 +32,17 @@ LEAST_MEAN = 1e-6  # A smaller one is on its way to 0, in a fit that is separate
 
 
 class Suspect(NamedTuple):
-    """The most extreme of each response's suspects, beside the fit without them. Each array is (B,)."""
+    """The most extreme of each response's suspects, beside the fit without them."""
 
-    count: Array
-    mean: Array
-    support: Array  # how many such counts the mean is as good as
+    y: Float[Array, " B"]
+    mean: Float[Array, " B"]
+    support: Float[Array, " B"]  # how many such counts the mean is as good as
 
 
-def worst_count(rows: Rows, dispersion: Array, least: Array = MIN_DEVIANCE) -> Array:
-    """Mark each response's worst count (B, n), if it is a suspect.
+def worst_count(rows: Rows, dispersion: Float[Array, " B"], least: Array | float = MIN_DEVIANCE) -> Bool[Array, "B n"]:
+    """Mark each response's worst count, if it is a suspect.
 
-    `dispersion` (B,) is what the trend expects. Logarithms keep a wild count from dragging its neighbours' fits far.
+    `dispersion` is what the trend expects. Logarithms keep a wild count from dragging its neighbours' fits far.
     """
     xp, seen = namespace(rows.y), rows.weights > 0
     logs = xp.log(rows.y + 0.5) - rows.offset
@@ -108,12 +108,12 @@ def set_aside(rows: Rows, dispersion: Array) -> tuple[Array, Rows, Array, Suspec
     return suspects, rest, eta, Suspect(count, mean, 1 / xp.clip(variance, 1e-6, 1e6))
 
 
-def log_odds(suspect: Suspect, dispersions: Array) -> Array:
-    """Compare each suspect's chance as a wild count with that as an ordinary one, at each of the `dispersions` (G,).
+def log_odds(suspect: Suspect, dispersions: Float[Array, " G"]) -> Float[Array, "B G"]:
+    """Compare each suspect's chance as a wild count with that as an ordinary one, at each of the `dispersions`.
 
     The second allows for the error of the mean, by Laplace's method: the count and the others are pooled.
     """
-    xp = namespace(suspect.count)
+    xp = namespace(suspect.y)
     count, mean, support = (part[:, None] for part in suspect)
     mean = mean + 0.5 / xp.maximum(support, 1)  # Others that are all 0 do not prove a mean of 0.
     pooled = (count + support * mean) / (1 + support)
@@ -123,8 +123,8 @@ def log_odds(suspect: Suspect, dispersions: Array) -> Array:
     return xp.log(xp.where(count == 0, WILD_ZERO, WILD_DENSITY / (count + 0.5))) - ordinary
 
 
-def are_wild(odds: Array, posterior: Array, n_counts: Array) -> Array:
-    """Judge the suspects, given their `log_odds` and the `posterior` (B, G) of the dispersion without them."""
+def are_wild(odds: Array, posterior: Float[Array, "B G"], n_counts: Array) -> Bool[Array, " B"]:
+    """Judge the suspects, given their `log_odds` and the `posterior` of the dispersion without them."""
     xp = namespace(odds)
     ratio = (posterior * xp.exp(xp.minimum(-odds, 30))).sum(1)
     ratio = xp.where(xp.isnan(ratio), np.inf, ratio)

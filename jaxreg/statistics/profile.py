@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.arrays import Array, iterate, masked, namespace
+from jaxreg.arrays import Array, Float, iterate, masked, namespace
 from jaxreg.linalg.products import dot, einsum
 from jaxreg.linalg.roots import held, root
 from jaxreg.linalg.segments import each_matrix, in_pieces, squares
@@ -27,27 +27,27 @@ class _Point(NamedTuple):
 
 
 class Profile(NamedTuple):
-    design: Array  # (n, r)
-    eta: Array  # (n,), at the estimate
-    y: Array
-    weights: Array
+    design: Float[Array, "*B n r"]
+    eta: Float[Array, "*B n"]  # at the estimate
+    y: Float[Array, "*B n"]
+    weights: Float[Array, "*B n"]
 
     @classmethod
     def of(cls, near: Linearised, length: int) -> "Profile":
-        """With rows of weight 0 up to this length. A failed fit has harmless numbers."""
+        """Keep a fit's rows, padded to this `length` with rows of weight 0. A failed fit gets harmless numbers."""
         xp, sample = namespace(near.eta), near.sample
         rows = (near.design, *(each[..., None] for each in (near.eta, sample.y, sample.weights)))
         design, eta, y, weights = (pad_rows(xp.where(xp.isfinite(each), each, 0), length) for each in rows)
-        return cls(design, eta[..., 0], xp.clip(y[..., 0], 0, 1), abs(weights[..., 0]))
+        return cls(design, eta[..., 0], xp.clip(y[..., 0], 0, 1), xp.abs(weights[..., 0]))
 
-    def ratio(self, directions: Array, gaps: Array) -> Array:
-        """Of the test that orthonormal `directions` (..., q, r), or rows of 0, are less by `gaps` (..., q)."""
+    def ratio(self, directions: Float[Array, "*B q r"], gaps: Float[Array, "*B q"]) -> Float[Array, "*B"]:
+        """Test that the contrasts along orthonormal `directions`, or rows of 0, are less than estimated by `gaps`."""
         xp = namespace(gaps)
         start = -(directions * xp.nan_to_num(gaps)[..., None]).sum(-2)
         return self._drop(directions[None], start[None])[0][0] + 0 * gaps.sum(-1)
 
-    def signed_roots(self, directions: Array, estimates: Array) -> Array:
-        """Of the tests that each of the `directions` (..., m, r), with its estimate (..., m), is 0."""
+    def signed_roots(self, directions: Float[Array, "*B m r"], estimates: Float[Array, "*B m"]) -> Array:
+        """Return the signed root of the test that each contrast is 0."""
         xp, (units, se) = namespace(directions), _units(directions, estimates)
         z = xp.moveaxis(xp.nan_to_num(estimates / se), -1, 0)
 
@@ -58,15 +58,15 @@ class Profile(NamedTuple):
         chi2 = in_pieces(test, xp.concatenate([units, z[..., None]], -1), 8 * self.design.size)
         return xp.sign(estimates) * root(xp.moveaxis(chi2, 0, -1)) + 0 * (estimates + xp.moveaxis(held(chi2), 0, -1))
 
-    def reaches(self, directions: Array, estimates: Array, critical: float) -> Array:
-        """How far (..., m, 2) each contrast can move either way, before the root of its test is `critical`."""
+    def reaches(self, directions: Array, estimates: Array, critical: float) -> Float[Array, "*B m 2"]:
+        """Find how far each contrast can move either way before the root of its test is `critical`."""
         xp, (units, se) = namespace(directions), _units(directions, estimates)
         found = in_pieces(lambda own: self._reach(own, critical), xp.concatenate([-units, units]), 8 * self.design.size)
         below, above = (xp.moveaxis(half, 0, -1) * se for half in xp.split(found, 2))
         return xp.stack([-below, above], -1)
 
     def _reach(self, units: Array, critical: float) -> Array:
-        """By Newton's method on the root of the test, which is nearly linear, within a bracket."""
+        """Use Newton's method, within a bracket, on the root of the test, which is nearly linear."""
         xp, fixed = namespace(units), held(self)
         tolerance, present = float(np.finfo(units.dtype).eps) ** 0.4, held(units).any(-1)
 
@@ -83,17 +83,18 @@ class Profile(NamedTuple):
             low, high = xp.where(step > 0, length, low), xp.where(step > 0, high, length)
             new = xp.minimum(length + step, 3 * length)
             new = xp.where((new >= low) & (new <= high), new, (low + xp.minimum(high, 3 * length)) / 2)
-            return (
-                new,
-                coef * (new / length)[..., None],
-                low,
-                high,
-                (abs(new - length) > tolerance * length).any(),
-                count + 1,
-            )
+            moving = (xp.abs(new - length) > tolerance * length).any()
+            return new, coef * (new / length)[..., None], low, high, moving, count + 1
 
         first = xp.full(present.shape, critical, units.dtype)
-        state = (first, 0 * held(units), 0 * first, np.inf * first, xp.asarray(True), xp.zeros((), np.int32))
+        state: tuple[Array, ...] = (
+            first,
+            0 * held(units),
+            0 * first,
+            np.inf * first,
+            xp.asarray(True),
+            xp.zeros((), np.int32),
+        )
         length, coef, *_ = iterate(lambda state: state[4] & (state[5] < MAX_SEARCHES), advance, state)
         if xp is np:
             return length
@@ -101,7 +102,7 @@ class Profile(NamedTuple):
         return length + (step - held(step))
 
     def _drop(self, directions: Array, start: Array) -> tuple[Array, _Point]:
-        """Twice the fall to the best fit that has `start`'s values along orthonormal `directions`; and that fit."""
+        """Return twice the fall to the best fit that has `start`'s values along `directions`, and that fit."""
         xp = namespace(start)
         free = xp.eye(start.shape[-1], dtype=start.dtype)[(None,) * (start.ndim - 1)] - squares(directions)
         best, done = held(self)._climb(held(free), held(start))
@@ -121,13 +122,13 @@ class Profile(NamedTuple):
             return step, (step * slope).sum(-1)
 
         def better(point: _Point, trial: _Point) -> tuple[_Point, Array]:
-            rose = trial.value >= point.value - 8 * eps * abs(point.value)
+            rose = trial.value >= point.value - 8 * eps * xp.abs(point.value)
             return _Point(*(masked(rose, new, old) for new, old in zip(trial, point, strict=True))), rose
 
         def advance(state: tuple[_Point, Array, Array, Array]) -> tuple[_Point, Array, Array, Array]:
             point, scale, _, count = state
             step, gain = step_from(point)
-            longest = abs(self._along(step)).max(-1)
+            longest = xp.abs(self._along(step)).max(-1)
             step = step * (scale * LONGEST_STEP / xp.maximum(scale * longest, LONGEST_STEP))[..., None]
             trial = self._at(point.coef + step)
             # The curvature is only a stand-in, so the secant along this step scales the next.
@@ -135,7 +136,7 @@ class Profile(NamedTuple):
             secant = xp.clip(before / xp.where(before > after, before - after, np.inf), 0.25, 2)
             point, rose = better(point, trial)
             scale = xp.where(rose, xp.where(before > after, xp.clip(scale * secant, 0.5, 2), 2), scale / 4)
-            return point, scale, ~(gain > eps**0.75 * (1 + abs(point.value))), count + 1
+            return point, scale, ~(gain > eps**0.75 * (1 + xp.abs(point.value))), count + 1
 
         # Far from the estimate, even odds can be a better start than the quadratic approximation's.
         first = self._at(start)
@@ -167,10 +168,10 @@ class Profile(NamedTuple):
 
 
 def _units(directions: Array, estimates: Array) -> tuple[Array, Array]:
-    """The directions at length 1, as (m, ..., r), or 0 where there is no estimate; and their lengths."""
+    """Return the directions (m, ..., r) at length 1, or 0 where there is no estimate, and their lengths."""
     xp, known = namespace(directions), estimates == estimates
     directions = masked(known, directions, 1)
-    reach = abs(held(directions)).max(-1)
+    reach = xp.abs(held(directions)).max(-1)
     lengths = reach * xp.linalg.norm(directions / reach[..., None], axis=-1)
     return xp.moveaxis(masked(known, xp.nan_to_num(directions / lengths[..., None]), 0), -2, 0), lengths
 

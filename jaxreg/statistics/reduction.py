@@ -27,7 +27,7 @@ CHECKED_ROWS = 2000
 
 
 class Reduced(NamedTuple):
-    """On the rows that the full model has."""
+    """The smaller model and its data, on the rows that the full model has."""
 
     model: Model
     data: Data
@@ -45,7 +45,7 @@ class Reduced(NamedTuple):
         arguments: Mapping[str, Any],
         missing: Missing,
     ) -> "Reduced | None":
-        """From the `reduced=` that was given, if any, and the full model's own parts."""
+        """Read the `reduced=` that was given, if any, with the help of the full model's own parts."""
         if given is None:
             return None
         if not isinstance(model.family, GLM) or method.covariance.kind != "classical":
@@ -78,7 +78,7 @@ class Reduced(NamedTuple):
     def infer(
         self, own: Problem, problem: Problem, layout: Layout, method: Method, outliers: Array | None = None
     ) -> Inference:
-        """Given this model's `own` problem, and the full one. Columns of zeros let it take that one's program."""
+        """Tabulate this model's `own` problem. Columns of zeros let it use the program of the full `problem`."""
         spare, xp = problem.n_columns - own.n_columns, layout.mode.xp
         alike = own.features is None and own.intercept == problem.intercept and own.family.n_predictors == 1
 
@@ -121,7 +121,7 @@ def _read_formula(
     arguments: Mapping[str, Any],
     missing: Missing,
 ) -> tuple[Array, bool]:
-    """The design, and whether it has an intercept. It learns from the full model's rows, to have the same knots."""
+    """Return the design and whether it has an intercept. It learns from the full model's rows, for the same knots."""
     from jaxreg.inputs.formulas.reading import read_formula  # This needs the formula extra.
     from jaxreg.inputs.formulas.variables import Table
 
@@ -138,7 +138,7 @@ def _read_formula(
 
 
 def _places(given: Any, names: tuple[str, ...], X: Any) -> Array | None:
-    """Among the design's columns, if `given` names some of those."""
+    """Return the places of the columns that `given` names, or None if it names none of the design's."""
     given = [given] if isinstance(given, str) else given
     if not isinstance(given, list) or not all(isinstance(name, str) for name in given):
         return None

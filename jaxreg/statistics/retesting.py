@@ -65,16 +65,18 @@ def retested(near: Linearised, figures: Figures, method: Method, which: Retest |
     found = (_together if xp is np and not family.quadratic else _in_turn)(needed, function, *arguments)
     found = found.reshape(fit.last.shape)
     if which == "single" and not family.quadratic:  # Wald's z of counts mostly claims too little, and then it stays.
-        return masked(abs(found) < abs(_directions(near)[1]), found)
+        return masked(xp.abs(found) < xp.abs(_directions(near)[1]), found)
     return found
 
 
 def _in_turn(needed: Array, function: Callable[..., Array], by_member: Any, by_coefficient: Any) -> Array:
-    def one(j: Array) -> Array:
+    def one(j: Array | int) -> Array:
         return where_needed(needed[:, j], function, *by_member, *(part[:, j] for part in by_coefficient))
 
     places = np.arange(needed.shape[1])
-    return (jax.lax.map(one, places) if is_traced(needed) else namespace(needed).stack([one(j) for j in places])).T
+    return (
+        jax.lax.map(one, places) if is_traced(needed) else namespace(needed).stack([one(j) for j in places.tolist()])
+    ).T
 
 
 def _together(needed: Array, function: Callable[..., Array], by_member: Any, by_coefficient: Any) -> Array:
@@ -128,11 +130,11 @@ def _among(possible: Array, judge: Callable[..., Array], *tile: Array) -> Bool[A
     return possible & needed
 
 
-def _in_doubt(z: Array, skewness: Array, kurtosis: Array, which: Retest) -> Array:
+def _in_doubt(z: Array, skewness: Array, kurtosis: Array | float, which: Retest) -> Array:
     """Judge a statistic that has these cumulants, by Cornish and Fisher's terms."""
-    max_error, max_z = DOUBT[which]
-    z = namespace(z).minimum(abs(z), max_z)
-    return (z > NOTABLE) & (abs(skewness) * z / 6 + abs(kurtosis) * z * z / 24 > max_error)
+    xp, (max_error, max_z) = namespace(z), DOUBT[which]
+    z = xp.minimum(xp.abs(z), max_z)
+    return (z > NOTABLE) & (xp.abs(skewness) * z / 6 + xp.abs(kurtosis) * z * z / 24 > max_error)
 
 
 def _nowhere(needed: Array) -> bool:
@@ -213,14 +215,14 @@ def _resampled(
     return resampled_deviate(score, multipliers, counts, Residuals.of_each(residuals, counts))
 
 
-def _held_at_zero(rows: Rows, basis: Array, loss: Array, direction: Array, which: Retest) -> Array:
-    """Test the coefficient that is a multiple of `direction` (B, r), a unit vector in the orthonormal `basis`."""
+def _held_at_zero(rows: Rows, basis: Array, loss: Array, direction: Float[Array, "B r"], which: Retest) -> Array:
+    """Test the coefficient that is a multiple of `direction`, a unit vector in the orthonormal `basis`."""
     xp = namespace(direction)
     design = dot(rows.columns, basis)
     column = dot(design, direction[..., None])[..., 0]
 
     # Householder's reflection turns that direction into one of the axes. The other axes span the smaller model.
-    axis = xp.arange(direction.shape[1])[None] == abs(direction).argmax(1)[:, None]
+    axis = xp.arange(direction.shape[1])[None] == xp.abs(direction).argmax(1)[:, None]
     normal = direction + axis * xp.sign(direction)
     normal = normal / xp.sqrt((normal * normal).sum(1, keepdims=True) / 2)
     others = xp.where(axis[:, None], 0, design - dot(design, normal[..., None]) * normal[:, None])
@@ -231,5 +233,5 @@ def _held_at_zero(rows: Rows, basis: Array, loss: Array, direction: Array, which
     if which == "moderated":
         rise = (rows.weights * losses_at(rows.family, eta, rows.y)).sum(1) - loss
         return xp.sign(test.score) * xp.sqrt(xp.maximum(2 * rise, 1e-12))
-    notable = abs(test.score) > 1
+    notable = xp.abs(test.score) > 1
     return masked(notable, test.deviate(notable), test.score)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, iterate, namespace, special
+from jaxreg.arrays import Array, Float, iterate, namespace, special
 from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import held
 
@@ -33,9 +33,9 @@ def count_deviate(score: Array, jumps: Array, mean: Array, weights: Array, dispe
     xp = namespace(score)
     variance = weights * mean * (1 + dispersion * mean)
     squares = variance * jumps * jumps
-    span = (squares * abs(jumps)).sum(1) / squares.sum(1)
+    span = (squares * xp.abs(jumps)).sum(1) / squares.sum(1)
     sign = xp.where(score < 0, -1, 1).astype(score.dtype)
-    jumps, target = jumps * (sign / span)[:, None], abs(score) / span
+    jumps, target = jumps * (sign / span)[:, None], xp.abs(score) / span
     parts = (jumps, mean, weights, xp.where(dispersion == 0, 1e-12, dispersion))
     fixed, aim = held((parts, target))
 
@@ -46,10 +46,10 @@ def count_deviate(score: Array, jumps: Array, mean: Array, weights: Array, dispe
         low, high = xp.where(below, tilt, low), xp.where(below, high, tilt)
         aimed = xp.minimum(tilt + (aim - slope) / curvature, 2 * tilt + 1)
         new = xp.where((aimed >= low) & (aimed <= high), aimed, (low + high) / 2)
-        return new, low, high, abs(new - tilt) > 1e-3 * tilt, count + 1
+        return new, low, high, xp.abs(new - tilt) > 1e-3 * tilt, count + 1
 
     start = xp.log1p(aim / held(squares.sum(1) / span**2 + 1 / 12))  # which would be exact for Poisson counts
-    state = (start, 0 * start, start + np.inf, start == start, xp.zeros((), np.int32))
+    state: tuple[Array, ...] = (start, 0 * start, start + np.inf, start == start, xp.zeros((), np.int32))
     tilt = iterate(lambda state: state[3].any() & (state[4] < MAX_STEPS), advance, state)[0]
     if xp is not np:  # one more step carries the derivatives
         slope, curvature = _count_cumulants(tilt, *parts, valued=False)[1:]
@@ -63,7 +63,7 @@ def count_deviate(score: Array, jumps: Array, mean: Array, weights: Array, dispe
 def _count_cumulants(
     tilt: Array, jumps: Array, mean: Array, weights: Array, dispersion: Array, *, valued: bool
 ) -> tuple[Array, Array, Array]:
-    """The cumulant generating function, if it is `valued`, and its first two derivatives."""
+    """Return the cumulant generating function, if it is to be `valued`, and its first two derivatives."""
     xp = namespace(tilt)
     exponent = xp.minimum(tilt[:, None] * jumps, float(np.log(np.finfo(jumps.dtype).max)) / 2)
     growth = xp.expm1(exponent)
@@ -87,8 +87,8 @@ def _count_cumulants(
 class Residuals(NamedTuple):
     """The distribution of some residuals, at mean 0 and variance 1. The extreme ones are kept one by one."""
 
-    values: Array
-    chances: Array
+    values: Float[Array, "*B atoms"]
+    chances: Float[Array, "*B atoms"]
 
     @classmethod
     def of(cls, residuals: Array, counts: Array) -> "Residuals":
@@ -150,7 +150,7 @@ def resampled_deviate(score: Array, multipliers: Array, counts: Array, residuals
 def _log_tail(target: Array, terms: Array, chances: Array, sizes: Array) -> Array:
     """Take the log of the chance that `sizes` (B, 3) draws from each set of `terms` add up to at least `target`."""
     xp = namespace(target)
-    period = held(2 * target + 12 + 2 * abs(terms).max((1, 2)))  # so long that no mass wraps round
+    period = held(2 * target + 12 + 2 * xp.abs(terms).max((1, 2)))  # so long that no mass wraps round
     blur = SMOOTHING * period / SIDE**2
     target = target - 1.5 * blur  # a tie with the score counts, though it is blurred
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.arrays import Array, namespace, pytree, replaced, static
+from jaxreg.arrays import Array, Bool, Float, Int, namespace, pytree, replaced, static
 from jaxreg.linalg.products import dot, einsum
 from jaxreg.linalg.roots import held, kept_orthonormal, square_root
 from jaxreg.linalg.segments import Segments, in_pieces, squares
@@ -24,11 +24,11 @@ MAX_FOLDED = 16  # coefficients, beyond which the fourth moments cost far more t
 
 
 class Moments(NamedTuple):
-    """The mean (r, r) of the sandwich's middle, what it estimates, and the covariance (r * r, r * r) of its entries."""
+    """The mean of a sandwich's middle, the `truth` that it estimates, and the covariance of its entries."""
 
-    mean: Array
-    truth: Array
-    covariance: Array
+    mean: Float[Array, "*B r r"]
+    truth: Float[Array, "*B r r"]
+    covariance: Float[Array, "*B r*r r*r"]
 
     @property
     def cells(self) -> int:
@@ -42,7 +42,7 @@ class Moments(NamedTuple):
         return dot(dot(directions, self.mean), directions.mT), variance
 
     def mixed(self, own: Array, shared: Array) -> "Moments":
-        """For errors with these multiples (B, 1, 1) of two covariances, from members for each and for their sum."""
+        """Combine members for two covariances and their sum, for errors with these multiples (B, 1, 1) of the two."""
         first, second, both = self.covariance[:, None]
         covariance = own * own * first + shared * shared * second + own * shared * (both - first - second)
         mean, truth = (own * each[:1] + shared * each[1:2] for each in (self.mean, self.truth))
@@ -56,10 +56,10 @@ class Moments(NamedTuple):
 
 
 class ByRow(NamedTuple):
-    """For independent rows. Their residuals' correlations are allowed for by a bound, which is exact for a factor."""
+    """The moments for independent rows. A bound, exact for a factor, allows for the residuals' correlations."""
 
-    mean: Array
-    rows: Array  # (n, r), whose fourth moments are half the covariance
+    mean: Float[Array, "*B r r"]
+    rows: Float[Array, "*B n r"]  # whose fourth moments are half the covariance
 
     @property
     def truth(self) -> Array:
@@ -73,9 +73,8 @@ class ByRow(NamedTuple):
         xp, (m, *members, q, r) = namespace(directions), directions.shape
         along = dot(xp.moveaxis(directions, 0, -3).reshape(*members, m * q, r), self.rows.mT)
         lengths = xp.square(along).reshape(*members, m, q, -1).sum(-2)
-        return dot(dot(directions, self.mean), directions.mT), 2 * xp.moveaxis(
-            einsum("...i,...i->...", lengths, lengths), -1, 0
-        )
+        variance = 2 * xp.moveaxis(einsum("...i,...i->...", lengths, lengths), -1, 0)
+        return dot(dot(directions, self.mean), directions.mT), variance
 
     def folded(self) -> Moments:
         xp, r = namespace(self.rows), self.rows.shape[-1]
@@ -94,12 +93,12 @@ class ByRow(NamedTuple):
 class ByCluster:
     """The errors' covariance is taken to be `diag(variances)`, plus `effects @ effects.T` within each cluster."""
 
-    codes: Array  # (n,)
-    columns: Array  # (n, r), orthonormal
-    adjusted: Array  # (n, r), whose products with a cluster's residuals are its score
-    variances: Array  # (n, 1)
-    effects: Array  # (n, 1), or a column for each class
-    truth: Array  # (r, r): the covariance of the coefficients
+    codes: Int[Array, "*B n"]
+    columns: Float[Array, "*B n r"]  # orthonormal
+    adjusted: Float[Array, "*B n r"]  # whose products with a cluster's residuals are its score
+    variances: Float[Array, "*B n 1"]
+    effects: Float[Array, "*B n #classes"]
+    truth: Float[Array, "*B r r"]  # the covariance of the coefficients
     count: int | None = static()  # a bound on the codes
 
     @classmethod
@@ -124,13 +123,14 @@ class ByCluster:
     def moments(self, directions: Array) -> tuple[Array, Array]:
         xp = namespace(directions)
         whole, shared, left = self._score_covariances(directions)
-        variance = sum(
-            sign * (einsum("...gst,...gts->...", each, each) + xp.square(xp.trace(each, 0, -2, -1)).sum(-1))
-            for sign, each in ((1, whole), (-1, shared))
+        first, second = (
+            einsum("...gst,...gts->...", each, each) + xp.square(xp.trace(each, 0, -2, -1)).sum(-1)
+            for each in (whole, shared)
         )
+        variance = first - second
         *lead, count, q, p = left.shape
         if count < p:  # Fewer clusters than coefficients: their pairs are the cheaper to sum over.
-            traces, right = 0, xp.roll(left, p // 2, -1)
+            traces, right = xp.zeros((*lead, count, count), left.dtype), xp.roll(left, p // 2, -1)
             for s in range(q):
                 across = dot(left[..., s, :], right.reshape(*lead, -1, p).mT).reshape(*lead, count, count, q)
                 variance += (across * across.swapaxes(-3, -2)).sum((-3, -2, -1))
@@ -148,7 +148,7 @@ class ByCluster:
         whole, shared, left = (each[0] for each in self._score_covariances(identity))
 
         def products(values: Array, width: int) -> Array:
-            """Summed over the clusters, with the two directions on one axis and the two other indices on the next."""
+            """Sum over the clusters, with the two directions on one axis and the two other indices on the next."""
             sums = squares(values.reshape(*members, -1, r * width)).reshape(*members, r, width, r, width)
             return sums.swapaxes(-3, -2).reshape(*members, r * r, -1)
 
@@ -158,8 +158,8 @@ class ByCluster:
         return Moments(whole.sum(-3), self.truth, half + half.reshape(*members, -1, r, r).mT.reshape(half.shape))
 
     def padded(self, length: int) -> "ByCluster":
-        rows = (pad_rows(each, length) for each in (self.columns, self.adjusted, self.variances, self.effects))
-        return ByCluster(pad_rows(self.codes[..., None], length)[..., 0], *rows, self.truth, None)  # type: ignore[call-arg]
+        rows = {name: pad_rows(getattr(self, name), length) for name in ("columns", "adjusted", "variances", "effects")}
+        return replaced(self, codes=pad_rows(self.codes[..., None], length)[..., 0], count=None, **rows)
 
     @property
     def _count(self) -> int:
@@ -170,7 +170,7 @@ class ByCluster:
         return 4 * self._count * self.columns[..., 0, :].size
 
     def _score_covariances(self, directions: Array) -> tuple[Array, Array, Array]:
-        """The covariance of each cluster's scores, the part of it that the fit causes, and a factor `left` of that.
+        """Return the covariance of each cluster's scores, the part that the fit causes, and a factor `left` of that.
 
         The fit gives clusters g and h the covariance `left[g] @ right[h].T`, where `right` has the halves exchanged.
         """
@@ -205,35 +205,35 @@ Variability = Moments | ByRow | ByCluster
 
 
 class Middle(NamedTuple):
-    """Of a sandwich, in the coefficients of orthonormal columns. The rest is as in `Sandwich` and `Inference`."""
+    """The middle of a sandwich, in the coefficients of orthonormal columns. The rest is as in `Sandwich`."""
 
-    matrix: Array
+    matrix: Float[Array, "*B r r"]
     df: Array  # the most that any test has
     unseen: Array
     variabilities: tuple[Variability, ...] = ()
     n_clusters: Array | None = None
-    observed: Array = False
+    observed: Array | bool = False
 
 
 @pytree
 class Sandwich:
     """What the tests need to know of a sandwich, beyond the covariance that it gives."""
 
-    axes: Array  # (coefficients, r): the direction of each, about a polynomial's origin
-    unseen: Array  # (r, r): positive along the directions whose variance no residual shows
+    axes: Float[Array, "*B k r"]  # the direction of each coefficient, about a polynomial's origin
+    unseen: Float[Array, "*B r r"]  # positive along the directions whose variance no residual shows
     variabilities: tuple[Variability, ...]  # of which the greatest counts
-    most_df: Array  # which every test has, if there are no variabilities
-    observed: Array  # whether the data refuted the expected information, so that the observed is the bread
+    most_df: Float[Array, "*B"]  # which every test has, if there are no variabilities
+    observed: Bool[Array, "*B"]  # whether the data refuted the expected information, so that the bread is the observed
 
     def sees(self, directions: Array) -> Array:
         return is_seen(directions, self.unseen)
 
-    def df(self, directions: Array) -> Array:
-        """Of each of the `directions` (..., m, r). They mean nothing for one that is not seen."""
+    def df(self, directions: Float[Array, "*B m r"]) -> Float[Array, "*B m"]:
+        """Return each direction's degrees of freedom, which mean nothing for one that is not seen."""
         return degrees_of_freedom(directions, self.variabilities, self.most_df, self.sees(directions))
 
-    def joint_df(self, directions: Array) -> Array:
-        """Of the covariance of `directions` (..., q, r), of which those that are not 0 must be independent."""
+    def joint_df(self, directions: Float[Array, "*B q r"]) -> Float[Array, "*B"]:
+        """Return the degrees of freedom of the covariance of `directions`. Those that are not 0 must be independent."""
         xp = namespace(directions)
         directions = _unit(directions)
         q = directions.any(-1).sum(-1).astype(directions.dtype)
@@ -245,17 +245,15 @@ class Sandwich:
             kept = sizes > float(np.finfo(sizes.dtype).eps) ** 0.75 * sizes.max(-1, keepdims=True)
             basis = kept_orthonormal(held(root) / xp.where(kept, sizes, np.inf), root.mT)
             white = dot(basis.mT, directions)
-            variance, truth = (
-                variability.moments(white[None])[1][0],
-                (dot(white, variability.truth) * white).sum((-2, -1)),
-            )
+            variance = variability.moments(white[None])[1][0]
+            truth = (dot(white, variability.truth) * white).sum((-2, -1))
             left = q * (q + 1) / xp.where(variance > 0, variance, 1) - (q - 1)
             return xp.where((q > 1) & (left < 1), left, _allowing_for_bias(left, q, truth)) + (q - 1)
 
         return _least([each(variability) for variability in self.variabilities], self.most_df)
 
     def for_a_batch(self, length: int) -> "Sandwich":
-        """In the smaller of its forms, and of one shape for all members of up to `length` rows."""
+        """Return the smaller of its forms, in one shape for all members of up to `length` rows."""
         fold = folds(self.axes.shape[-1], length)
         return replaced(
             self, variabilities=tuple(own.folded() if fold else own.padded(length) for own in self.variabilities)
@@ -263,24 +261,24 @@ class Sandwich:
 
 
 def kept_numbers(rank: int, length: int, *, clustered: bool) -> int:
-    """How many a member of a batch keeps for one variability."""
+    """Count the numbers that a member of a batch keeps for one variability."""
     return 2 * rank**2 + (rank**4 if folds(rank, length) else length * (2 * rank + 3 if clustered else rank))
 
 
 def folds(rank: int, length: int) -> bool:
-    """Whether `Moments` are smaller than so many rows."""
+    """Tell whether `Moments` are smaller than so many rows."""
     return rank <= min(math.cbrt(2 * length), MAX_FOLDED)
 
 
-def is_seen(directions: Array, unseen: Array, tolerance: float = 0.0) -> Array:
-    """Whether residuals show all the variance of each of the `directions` (..., m, r), or all but this share of it."""
+def is_seen(directions: Float[Array, "*B m r"], unseen: Array, tolerance: float = 0.0) -> Bool[Array, "*B m"]:
+    """Tell whether residuals show all the variance of each direction, or all but this share of it."""
     directions = _unit(held(directions))
     share = (dot(directions, unseen) * directions).sum(-1)
     return ~(share > max(tolerance, float(np.finfo(share.dtype).eps) ** 0.6))
 
 
 def degrees_of_freedom(directions: Array, variabilities: tuple[Variability, ...], most: Array, seen: Array) -> Array:
-    """Of each of the `directions` (..., m, r) that is `seen`."""
+    """Return the degrees of freedom of each of the `directions` (..., m, r) that is `seen`."""
     xp, (*members, m, r) = namespace(directions), directions.shape
     tests = xp.moveaxis(_unit(directions), -2, 0)[..., None, :]
     wanted = np.flatnonzero(seen.reshape(-1, m).any(0) | (np.arange(m) == 0)) if xp is np else slice(None)
@@ -314,7 +312,7 @@ def _allowing_for_bias(df: Array, mean: Array, truth: Array) -> Array:
 
 
 def lengthened(df: Array, ratio: Array) -> Array:
-    """Fewer degrees of freedom, whose 95% interval makes up for a variance that is too small by this `ratio`."""
+    """Return fewer degrees of freedom, whose 95% interval makes up for a variance too small by this `ratio`."""
     xp = namespace(df)
     # The logarithm of Student's 97.5% point over the normal one is close to `first / df + second / df**2`.
     first, second, inverse = 1.21, 0.66, 1 / xp.maximum(df, 1)
@@ -323,20 +321,20 @@ def lengthened(df: Array, ratio: Array) -> Array:
 
 
 def pad_rows(rows: Array, length: int) -> Array:
-    """With rows of zeros, up to this length."""
+    """Add rows of zeros, up to this length."""
     return namespace(rows).pad(rows, [(0, 0)] * (rows.ndim - 2) + [(0, max(length - rows.shape[-2], 0)), (0, 0)])
 
 
 def _outer(first: Array, second: Array) -> Array:
-    """`first @ second.mT`. For stacks of single rows, a call to BLAS for each would be slower."""
+    """Return `first @ second.mT`. For stacks of single rows, a call to BLAS for each would be slower."""
     if namespace(first, second) is np and first.shape[-2] == 1:
         return np.einsum("...r,...r->...", first, second)[..., None]
     return dot(first, second.mT)
 
 
 def _unit(directions: Array) -> Array:
-    """Scaled so that fourth powers cannot overflow. What is not finite is 0."""
+    """Scale directions so that their fourth powers cannot overflow. What is not finite becomes 0."""
     xp = namespace(directions)
     directions = xp.where(xp.isfinite(directions), directions, 0)
-    reach = abs(held(directions)).max(-1, keepdims=True)
+    reach = xp.abs(held(directions)).max(-1, keepdims=True)
     return directions / xp.where(reach > 0, reach, 1)

@@ -1,4 +1,4 @@
-"""`scan`: one fit for each of many extra columns."""
+"""The verb `scan`, which makes one fit for each of many extra columns."""
 
 import dataclasses
 from collections.abc import Callable
@@ -71,6 +71,11 @@ def scan(
             the plain tests of `infer` and `compare`. Under `Firth()`, the penalised "lr" takes the place of
             Wald's test in the default.
         missing_code: A value that stands for NaN, as integer candidates need.
+        mesh: The devices to spread the candidates over, as in `fit_many`.
+
+    Example:
+        >>> effects = jaxreg.scan(jaxreg.Model(jaxreg.Binomial()), covariates, y, genotypes)
+        >>> hits = effects.pvalues < 5e-8
     """
     if candidates is None:
         raise ValueError("scan needs candidates, with a column for each fit")
@@ -178,10 +183,10 @@ class _Scan:
         ok = (added.status == Status.OK.value) & (added.precision > 0)
         separated = added.status == Status.SEPARATED.value
         df = added.n_rows - self.near.rank - (ok | separated).astype(added.n_rows.dtype)
-        scale = masked(df > 0, added.squares / df) if self.method.estimated else self.method.dispersion or 1
+        scale = masked(df > 0, added.squares / df) if self.method.estimated else self.method.fixed_dispersion
         root = None
         if self.test == "lr":
-            root = masked(ok | separated, xp.sign(added.gain) * xp.sqrt(abs(added.gain) / scale))
+            root = masked(ok | separated, xp.sign(added.gain) * xp.sqrt(xp.abs(added.gain) / scale))
         coef = masked(ok, added.coef)
         se = masked(ok, xp.sqrt(scale / added.precision))
         return Effects(coef, se, root, df if self.method.estimated else None, added.n_rows, added.status, None)
@@ -229,7 +234,7 @@ class _Scan:
         return scan_stacked(problem, self.candidates, members, self.method, self.test, self.mode)
 
     def _on_its_own_rows(self, member: np.ndarray) -> Effects:
-        """Firth's fit of one candidate (1,), from the null fit to the rows that it has, which may lack a level."""
+        """Make Firth's fit of one candidate, from the null fit to the rows that it has, which may lack a level."""
         own = self.mode.cast(self.candidates.take(member))
         problem = self.problem.replace(weights=self.mode.xp.where(own.T == own.T, self.problem.weights, 0))
         fit = Fit.from_solution(solve_one(problem), problem, self.near.fit.schema, 0)

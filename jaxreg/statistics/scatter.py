@@ -28,7 +28,7 @@ class Scatter(NamedTuple):
         """Estimate it for a fit with sandwich errors. The effects of several `ways` of clustering add up."""
         family, counts, xp = near.family, near.sample.counts, namespace(near.eta)
         assert isinstance(family, GLM)
-        repeats = xp.where(counts > 0, counts, 1)
+        repeats = near.repeats
         mean, weights, residuals = held(
             (near.terms.mean, near.sample.weights / repeats, near.pearson() / root(repeats))
         )
@@ -65,7 +65,7 @@ def cluster_variance(clusters: Segments, residuals: Array, loadings: Array, coun
 def split_variance(
     family: GLM, residuals: Array, loadings: Array, weights: Array, counts: Array, shared: Array
 ) -> tuple[Float[Array, "*B"], Float[Array, "*B"]]:
-    """Return the variance of the effect and the dispersion that is left, given the variance that clusters have `shared`.
+    """Return the effect's variance and the dispersion that is left, given the variance `shared` within clusters.
 
     If the family fixes its own variance, any excess in the squared residuals belongs to the effect too.
     """

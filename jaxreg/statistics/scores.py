@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.arrays import Array, Float, T, is_traced, masked, namespace
+from jaxreg.arrays import Array, Bool, Float, T, is_traced, masked, namespace
 from jaxreg.linalg.products import dot, einsum
 from jaxreg.linalg.roots import held
 from jaxreg.models.families.base import Family
@@ -23,16 +23,16 @@ NOTABLE = 1.9  # No test at the 5% level rejects below this z, so its exact tail
 
 
 class Rows(NamedTuple):
-    """The data of a tile. Each array leads with the members, or with 1 if they share it."""
+    """The data of a tile."""
 
     family: Family
-    columns: Array  # (B, n, k), in standard form
-    y: Array
-    weights: Array
-    offset: Array
+    columns: Float[Array, "#B n k"]  # in standard form
+    y: Float[Array, "#B n"]
+    weights: Float[Array, "#B n"]
+    offset: Float[Array, "#B n"]
 
-    def fitted(self, values: Array, working: Array) -> Array:
-        """Regress `values` (B, n) on the columns, with `working` weights, and return the fitted values."""
+    def fitted(self, values: Float[Array, "#B n"], working: Array) -> Float[Array, "B n"]:
+        """Regress `values` on the columns, with `working` weights, and return the fitted values."""
         basis = self.basis(working)
         coef = dot(basis, dot(basis.mT, _times(working * values, self.columns)[..., None]))
         return _times(coef[..., 0], self.columns.mT)
@@ -48,25 +48,27 @@ class Rows(NamedTuple):
         return orthonormal(self.columns, xp.nan_to_num(working, posinf=0), magnitude)[0]
 
     @property
-    def dispersion(self) -> Array:
-        """(B, 1), for counts: their variance is `mean + dispersion * mean**2`."""
+    def dispersion(self) -> Float[Array, "#B 1"]:
+        """The number for which the variance of a count is `mean + dispersion * mean**2`."""
         family = self.family
         if isinstance(family, NegativeBinomial):
-            dispersion: Array = family.nuisance if family.theta is None else 1 / family.theta
+            dispersion = family.nuisance if family.theta is None else 1 / family.theta
+            assert dispersion is not None
             return dispersion[:, None]
         return namespace(self.y).full((1, 1), -isinstance(family, Binomial), self.y.dtype)
 
     def terms(self, eta: Array) -> Terms:
-        """Return all but the loss. The usual links of counts have closed forms, for which nothing is compiled."""
+        """Return the terms, with a loss of NaN. The usual links of counts have closed forms, which are faster."""
         xp, family = namespace(eta), self.family
+        unknown = xp.full((1, 1), np.nan, eta.dtype)
         if not (is_count(family) and family.link in ("log", "logit")):
             family = jax.tree.map(lambda leaf: xp.broadcast_to(leaf, (len(eta), *leaf.shape[1:])), family)
-            return terms_at(family, eta, self.y)._replace(loss=None)
+            return terms_at(family, eta, self.y)._replace(loss=unknown)
         mean = family.mean(eta)
         inflation = 1 + self.dispersion * mean
         if family.link == "logit":
-            return Terms(None, mean - self.y, mean * inflation, mean)
-        return Terms(None, (mean - self.y) / inflation, mean / inflation, mean)
+            return Terms(unknown, mean - self.y, mean * inflation, mean)
+        return Terms(unknown, (mean - self.y) / inflation, mean / inflation, mean)
 
     def guess(self) -> Array:
         """Return a linear predictor to start from: that of means halfway between each response and their average."""
@@ -80,8 +82,7 @@ class Rows(NamedTuple):
     def refit(self, guess: Array) -> Array:
         """Find the linear predictor by Fisher scoring from a `guess` (B, n); NaN if that does not settle.
 
-        These fits are few and start near their ends, so a compiled solver would not repay its compilation. A separated
-        one stops near its limit.
+        A score test needs the limit of a separated fit, so this stops near it, where the solvers would only say so.
         """
         xp = namespace(guess)
         eta = self._scored(guess, observed=False)[0]  # The guess need not lie in the model, so the step is whole.
@@ -115,14 +116,14 @@ class Rows(NamedTuple):
         xp, tolerance = namespace(eta), float(np.finfo(eta.dtype).eps) ** 0.5
         new, working = self._scored(eta)
         step = new - eta
-        longest = xp.where(self.weights > 0, abs(step), 0).max(1, keepdims=True)
+        longest = xp.where(self.weights > 0, xp.abs(step), 0).max(1, keepdims=True)
         moving = (working * step * step).sum(1) > tolerance * (1 + tolerance * working.sum(1))
         return eta + step / xp.maximum(longest / MAX_STEP, 1), moving
 
-    def adjusted(self, column: Array, working: Array) -> Array:
-        """Return the part of `column` (B, n) that the others do not explain; NaN if that is only rounding."""
+    def adjusted(self, column: Float[Array, "B n"], working: Array) -> Float[Array, "B n"]:
+        """Return the part of `column` that the others do not explain, or NaN if that is only rounding."""
         xp = namespace(column)
-        reach = held(abs(column).max(1, keepdims=True))
+        reach = held(xp.abs(column).max(1, keepdims=True))
         column = column / xp.where(reach > 0, reach, 1)
         rest = xp.where(self.weights > 0, column - self.fitted(column, working), 0)
         left, size = ((working * own * own).sum(1, keepdims=True) for own in (rest, column))
@@ -132,11 +133,11 @@ class Rows(NamedTuple):
 class CountScore(NamedTuple):
     """A score that is a sum of `jumps * (count - mean)`, scaled to variance 1. The fields are `count_deviate`'s."""
 
-    score: Array
-    jumps: Array
-    mean: Array
-    weights: Array
-    dispersion: Array
+    score: Float[Array, " B"]
+    jumps: Float[Array, "B n"]
+    mean: Float[Array, "#B n"]
+    weights: Float[Array, "#B n"]
+    dispersion: Float[Array, "#B 1"]
 
     @classmethod
     def of(cls, rows: Rows, terms: Terms, column: Array) -> "CountScore":
@@ -164,8 +165,8 @@ def is_count(family: Family) -> bool:
     return isinstance(family, Binomial | Poisson | NegativeBinomial)
 
 
-def where_needed(needed: Array, function: Callable[..., Array], *tile: Any) -> Array:
-    """Call a function on the members of a `tile` for which it is `needed` (B,), and give the others NaN.
+def where_needed(needed: Bool[Array, " B"], function: Callable[..., Array], *tile: Any) -> Array:
+    """Call a function on the members of a `tile` for which it is `needed`, and give the others NaN.
 
     Concrete members are picked out and go to NumPy, in which their number compiles nothing.
     """

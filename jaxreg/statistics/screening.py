@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, masked, namespace
+from jaxreg.arrays import Array, Float, is_traced, masked, namespace
 from jaxreg.fitting.layouts import Stack
 from jaxreg.inputs.candidates import Candidates
 from jaxreg.inputs.mode import Mode
@@ -29,8 +29,8 @@ MIN_CARRIERS = 25  # effective rows of a candidate, below which a sandwich error
 
 
 class _Tile(NamedTuple):
-    column: Array  # (B, n): the candidates, with NaN for their gaps
-    statistic: Array  # (B,): from the first stage
+    column: Float[Array, "B n"]  # the candidates, with NaN for their gaps
+    statistic: Float[Array, " B"]  # from the first stage
     rows: Rows
     counts: Array
     eta: Array
@@ -49,7 +49,7 @@ def corrected(effects: Effects, near: Linearised, candidates: Candidates, method
     statistics = effects.statistics
     explained = (effects.ok & xp.isnan(effects.coef)) | (effects.status == Status.INVALID_INPUT.value)
     untested = xp.isnan(statistics) & ~explained & (effects.n_rows > near.rank + 1)
-    notable = untested | ((abs(statistics) > NOTABLE) & ~trusted)
+    notable = untested | ((xp.abs(statistics) > NOTABLE) & ~trusted)
     if not counted:  # an exact fit leaves no residuals to doubt
         notable &= ~xp.isinf(statistics)
     shared = jax.tree.map(lambda leaf: xp.asarray(leaf)[None], (rows, sample.counts, near.eta, near.terms, residuals))
@@ -59,7 +59,8 @@ def corrected(effects: Effects, near: Linearised, candidates: Candidates, method
         found = _by_counts(tile) if counted else _by_residuals(tile)
         if effects.signed_root is None:
             return found
-        return masked(~(abs(tile.statistic) <= (1 + MAX_OVERSTATEMENT) * abs(found)), found)
+        overstated = ~(namespace(found).abs(tile.statistic) <= (1 + MAX_OVERSTATEMENT) * namespace(found).abs(found))
+        return masked(overstated, found)
 
     members = xp.arange(len(effects), dtype=np.int32) if mode.traced else np.flatnonzero(np.asarray(notable))
     if not len(members):
@@ -118,7 +119,7 @@ def _by_residuals(tile: _Tile) -> Array:
         rival = xp.where(xp.isnan(tile.statistic), np.nan, score) if rows.family.quadratic else tile.statistic
         doubtful = _in_doubt(score, rival, skewness * third, kurtosis * fourth)
     else:  # a sandwich allows for any distribution, given rows enough
-        doubtful = (fourth > 1 / MIN_CARRIERS) | (xp.isnan(tile.statistic) & (abs(score) > NOTABLE))
+        doubtful = (fourth > 1 / MIN_CARRIERS) | (xp.isnan(tile.statistic) & (xp.abs(score) > NOTABLE))
     found = where_needed(doubtful, functools.partial(resampled_deviate, residuals=pool), score, multipliers, counts)
     return _settled(found, score, tile.statistic)
 
@@ -137,13 +138,13 @@ def _exchangeable(rows: Rows, terms: Terms, counts: Array) -> tuple[Array, Array
 def _in_doubt(score: Array, statistic: Array, skewness: Array, kurtosis: Array) -> Array:
     """Tell whether `statistic` may be too far from the true deviate, by Cornish and Fisher's expansion of the score."""
     xp = namespace(score)
-    z = xp.fmax(abs(score), abs(statistic))
-    error = abs(statistic - score) + abs(skewness) * z**2 / 6 + abs(kurtosis) * z**3 / 24
+    z = xp.fmax(xp.abs(score), xp.abs(statistic))
+    error = xp.abs(statistic - score) + xp.abs(skewness) * z**2 / 6 + xp.abs(kurtosis) * z**3 / 24
     return ~(error <= MAX_ERROR * z) & (z > NOTABLE) & xp.isfinite(score)
 
 
 def _settled(found: Array, score: Array, statistic: Array) -> Array:
     """Keep a statistic that proved accurate, and give the plain score to a candidate that has nothing else."""
     xp = namespace(found)
-    found = masked(~(abs(found - statistic) <= MAX_ERROR * abs(found)), found)
+    found = masked(~(xp.abs(found - statistic) <= MAX_ERROR * xp.abs(found)), found)
     return xp.where(xp.isnan(found), masked(xp.isnan(statistic), score), found)

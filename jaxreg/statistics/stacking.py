@@ -26,18 +26,18 @@ STACKED_CELLS = 2**23
 def scan_stacked(
     problem: Problem, candidates: Candidates, members: np.ndarray, method: Method, test: str, mode: Mode
 ) -> Effects:
-    """For some of the candidates, and a problem whose X is finite and holds its features."""
+    """Test these `members` of the candidates. The problem's X must be finite and hold its features already."""
     xp, (_, n, p) = mode.xp, problem.X.shape
     problem = problem.replace(start=xp.full((1, problem.n_columns + 1), np.nan, problem.dtype))
     schema = Schema(p + 1, None, None, problem.intercept, False, None)
     width = power_of_two(STACKED_CELLS // (n * problem.n_coef), len(members))
 
-    def infer(own: Array, method: Method, **fields: Array) -> Inference:
+    def infer(own: Array, method: Method, **fields: Array | Gaussian) -> Inference:
         X = xp.concatenate([xp.broadcast_to(problem.X, (len(own), n, p)), own[..., None]], axis=2)
         return tabulate(problem.replace(X=X, **fields), schema, Stack(len(own), mode, width), method, null=False)
 
     def score(own: Array, null: Inference, weights: Array) -> Effects:
-        """Least squares of the null fit's working residuals."""
+        """Regress the null fit's working residuals on each candidate."""
         fit = null.fit.filled(0.0)
         eta = dot(fit.coef[:, :-1], problem.X[0].T) + fit.intercept[:, None] + mode.cast(problem.offset)
         terms = terms_at(fit.family, eta, mode.cast(problem.y))

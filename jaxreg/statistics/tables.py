@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jaxreg.arrays import Array, pytree
+from jaxreg.arrays import Array, Bool, Float, pytree
 from jaxreg.distributions import Test
 from jaxreg.guards import unguarded_methods
 from jaxreg.statistics.corrections import counted_rates
@@ -30,12 +30,12 @@ class Tables(Inference):
     Attributes:
         counted: Whether each member counts among the tests of the false discovery rate, even without a p-value.
         q_weights: Each moderated negative binomial's share of that rate, which is less if it has few counts.
-        outliers: (B, n): the wild counts that moderated negative binomials left out; otherwise None.
+        outliers: The wild counts that moderated negative binomials left out; otherwise None.
     """
 
-    counted: Array | None = None
-    q_weights: Array | None = None
-    outliers: Array | None = None
+    counted: Bool[Array, "*B"] | None = None
+    q_weights: Float[Array, "*B"] | None = None
+    outliers: Bool[Array, "*B n"] | None = None
 
     __repr__ = Inference.__repr__
 
@@ -49,7 +49,7 @@ class Tables(Inference):
         return self.counting(super().wald(contrasts, value))
 
     def contrast(self, contrast: Any) -> Effects:
-        """One contrast for each member, as `Inference.contrast` gives it."""
+        """Estimate and test one `contrast` in each member, as `Inference.contrast` does."""
         return dataclasses.replace(super().contrast(contrast), counted=self.counted, q_weights=self.q_weights)
 
     def counting(self, test: Test) -> Test:

@@ -30,7 +30,7 @@ _Found = tuple[Solution, _Measured]
 
 
 def checked_rank(problem: Problem, layout: Layout, method: Method) -> int:
-    """The greatest rank that a member can have. A batch whose covariances would be too large is refused."""
+    """Return the greatest rank that a member can have. A batch whose covariances would be too large is refused."""
     n_rows = int(layout.sizes.max()) if isinstance(layout, Partition) else problem.n_rows
     k, max_rank = problem.n_coef, n_rows * problem.family.n_predictors
     cells = k * min(k, max_rank)
@@ -57,8 +57,9 @@ def tabulate(
     outliers: Array | None = None,
     retest: Retest | None = None,
 ) -> Tables:
-    """Without `null`, no null model is fitted, and its deviance is NaN. `solve` may stand in for the layout's.
+    """Fit each member and measure its uncertainty.
 
+    Without `null`, no null model is fitted, and its deviance is NaN. `solve` may stand in for the layout's.
     `outliers` (B, n) marks rows to leave out. `retest` says which members' doubtful tests to redo, if any.
     """
     max_rank = checked_rank(problem, layout, method)

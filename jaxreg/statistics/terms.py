@@ -5,27 +5,27 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxreg.array_api import following, xp
-from jaxreg.arrays import Array, namespace
+from jaxreg.arrays import Array, Float, namespace
 from jaxreg.models.families.base import GLM, Family
 from jaxreg.models.families.evaluation import evaluate
 
 
 class Terms(NamedTuple):
-    """At weight 1. Each is (..., n); for a multinomial, all but the loss are (classes, ..., n)."""
+    """Each row's loss and its derivatives, at weight 1. For a multinomial, all but the loss lead with the classes."""
 
-    loss: Array
-    slope: Array
-    information: Array  # Fisher's for a distribution, and otherwise the curvature
-    mean: Array
+    loss: Float[Array, "... n"]
+    slope: Float[Array, "... n"]
+    information: Float[Array, "... #n"]  # Fisher's for a distribution, and otherwise the curvature
+    mean: Float[Array, "... n"]
 
     @property
     def residuals(self) -> Array:
-        """The working ones; 0 on a row that holds no information."""
+        """The working residuals, which are 0 on a row that holds no information."""
         return -self.slope / namespace(self.slope).where(self.information > 0, self.information, np.inf)
 
 
 def terms_at(family: Family, eta: Array, y: Array) -> Terms:
-    """For a tile, y is (B, n) or (1, n), and the family's numbers are (B,)."""
+    """Evaluate a family at `eta`. For a tile, y is (B, n) or (1, n), and the family's numbers are (B,)."""
     with following(eta, y):
         if family.quadratic:
             slope, ones = eta - y, xp.ones((1,) * eta.ndim, eta.dtype)

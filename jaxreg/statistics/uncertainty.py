@@ -1,4 +1,4 @@
-"""From a linearised fit, or a tile of them, to the figures that an `Inference` holds."""
+"""The figures that an `Inference` holds, as measured on a linearised fit or a tile of them."""
 
 from numbers import Real
 from typing import Any, Literal, NamedTuple
@@ -30,10 +30,10 @@ Dispersion = Literal["pearson"] | float | None
 
 
 class Figures(NamedTuple):
-    """As in `Inference`."""
+    """The fields of an `Inference` that each member of a batch has for itself."""
 
     centred_root: Array
-    df: Array
+    df: Array | None
     n_rows: Array
     df_resid: Array
     dispersion: Array
@@ -87,8 +87,12 @@ class Method(NamedTuple):
         estimated = dispersion == "pearson" or (dispersion is None and dispersed)
         return cls(covariance, dispersion, estimated, not dispersed and dispersion not in (None, 1), repeats, firth)
 
+    @property
+    def fixed_dispersion(self) -> float:
+        return 1 if self.dispersion is None or self.dispersion == "pearson" else self.dispersion
+
     def kept_numbers(self, family: Family, k: int, length: int) -> int:
-        """How many a member of a batch keeps for its contrasts, given `k` coefficients and `length` as below."""
+        """Count the numbers that a member of a batch keeps for its contrasts, given `length` as in `measure`."""
         covariance, rank = self.covariance, min(k, length)
         if covariance.kind == "classical":
             return length * (rank + 3) * self.firth
@@ -98,20 +102,16 @@ class Method(NamedTuple):
         return (k + rank) * rank + by_row * for_rows + by_cluster * for_clusters
 
     def allows_for_theta(self, family: Family) -> bool:
-        """Whether the errors take a negative binomial's estimate of theta for the truth, so that the tests must not."""
+        """Tell whether the errors take an estimate of theta for the truth, so that the tests must not."""
         return family.estimates and self.covariance.kind == "classical" and self.dispersion is None
 
     def measure(self, near: Linearised, intercepts: Array | None, clusters: Array | None, length: int = 0) -> Figures:
-        """`clusters` are the codes of all the rows that the sample was taken from.
+        """Measure a fit. The `clusters` are the codes of all the rows that the sample was taken from.
 
         A tile is given the `length` of the batch's longest member, in rows times classes, so that all have one shape.
         """
-        xp = namespace(near.eta)
-        fit = near.fit
-        family = near.family
-        sample = near.sample
+        xp, fit, family, sample = namespace(near.eta), near.fit, near.family, near.sample
         df_resid = sample.size * max(family.n_predictors - 1, 1) - near.rank
-        fixed: Any = np.nan if not isinstance(family, GLM) else self.dispersion or 1
         floor = xp.zeros_like(df_resid)
         if isinstance(family, GLM) and self.estimated:
             squares = near.over_classes(xp.square(near.pearson())).sum(-1)
@@ -119,7 +119,7 @@ class Method(NamedTuple):
             floor = near.rounding(squares) if family.n_predictors == 1 else floor
             scale = xp.where(df_resid > 0, xp.maximum(squares / xp.where(df_resid > 0, df_resid, 1), floor), np.nan)
         else:
-            scale = xp.full_like(df_resid, fixed)
+            scale = xp.full_like(df_resid, self.fixed_dispersion if isinstance(family, GLM) else np.nan)
         zeros = xp.zeros(fit.status.shape, near.eta.dtype)
 
         def each(matrix: Array) -> Array:
@@ -165,7 +165,7 @@ class Method(NamedTuple):
         return Inference(
             fit=fit,
             root=about_zero(fit, figures.centred_root),
-            **figures._asdict() | {"df": figures.df if students else None},
+            **figures._replace(df=figures.df if students else None)._asdict(),
             lr=None,
             corrected=corrected,
             cov_type=self.covariance.label(figures.n_rows),
@@ -175,7 +175,7 @@ class Method(NamedTuple):
 
 
 def refuse_penalties(verb: str, model: Model, *, firth: bool = False) -> None:
-    """With `firth`, that penalty is allowed."""
+    """Raise for a model with a penalty or bounds. With `firth`, that one penalty is allowed."""
     if (model.penalty is not None and not (firth and isinstance(model.penalty, Firth))) or model.bounds is not None:
         raise ValueError(f"the theory behind {verb} does not hold under a penalty or bounds; use jaxreg.bootstrap")
 
@@ -188,18 +188,17 @@ def _at_the_limit(near: Linearised) -> tuple[Array, Array]:
     least = float(np.finfo(near.eta.dtype).eps) ** 0.5
     working = masked(separated, near.sample.weights * near.terms.information, 0)
     basis, design, working = held((near.basis, near.design, xp.where(working > least**1.5, working, 0)))
-    turn = orthonormal(design, masked(separated, working, held(near.working)), 0 * basis.mT[..., :1], basis.shape[-1])[
-        0
-    ]
+    weights = masked(separated, working, held(near.working))
+    turn, _ = orthonormal(design, weights, 0 * basis.mT[..., :1], basis.shape[-1])
     arbitrary = with_rank(xp.sqrt(xp.arange(2, basis.shape[-1] + 2, dtype=basis.dtype))[:, None], 3)
     seen = dot(turn, dot(turn.mT, dot(design.mT, working[..., None] * dot(design, arbitrary))))
     free = dot(basis, arbitrary - seen)
-    free = near.sample.to_user(xp.where(abs(free) > least * abs(free).max(1, keepdims=True), free, 0))
+    free = near.sample.to_user(xp.where(xp.abs(free) > least * xp.abs(free).max(1, keepdims=True), free, 0))
     return masked(separated, dot(basis, turn), near.basis), masked(separated, free[..., 0], 0)
 
 
 def _df_of_theta(near: Linearised) -> Array:
-    """Degrees of freedom for variances that rest on theta's estimate by maximum likelihood.
+    """Return degrees of freedom for variances that rest on theta's estimate by maximum likelihood.
 
     Like a normal model's, they are too small by the residuals' share of the rows. A row counts for as much as its
     variance depends on theta, so that a few large counts among many small ones count as a few rows.
@@ -214,5 +213,5 @@ def _df_of_theta(near: Linearised) -> Array:
 
 
 def _for_each(values: Array, members: tuple[int, ...]) -> Array:
-    """A tile's `values`, which lead with its members or with 1."""
+    """Broadcast a tile's `values`, which lead with its members or with 1, to all its members."""
     return namespace(values).broadcast_to(values, members + values.shape[len(members) :])

@@ -1,4 +1,4 @@
-"""`infer` and `diagnose`."""
+"""The verbs `infer` and `diagnose`, which fit one model and report on it."""
 
 from typing import Any
 
@@ -54,6 +54,10 @@ def infer(
             allow for a short or persistent series.
         dispersion: "pearson" estimates it, which makes a Poisson or binomial model a quasi one. A number fixes it.
         weight_kind: "frequency" if a weight is a number of repeats.
+
+    Example:
+        >>> table = jaxreg.infer(jaxreg.Model(jaxreg.Poisson()), X, y, clusters=schools)
+        >>> table.pvalues, table.interval(0.9)
     """
     data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing, clusters=clusters)
     refuse_penalties("infer", model, firth=True)
@@ -80,7 +84,12 @@ def diagnose(
     exposure: Any = None,
     missing: Missing = "raise",
 ) -> Diagnostics:
-    """Fit a GLM, and check its rows, its columns and its assumptions. The arguments and errors are those of `fit`."""
+    """Fit a GLM, and check its rows, its columns and its assumptions. The arguments and errors are those of `fit`.
+
+    Example:
+        >>> report = jaxreg.diagnose(jaxreg.Model(), X, y)
+        >>> report.cooks_distance.argmax(), report.checks["linearity"].pvalue
+    """
     data, schema = read_data(model, X, y, weights, offset, exposure, batch=False, missing=missing)
     refuse_penalties("diagnose", model)
     if not isinstance(model.family, GLM) or isinstance(model.family, Multinomial):
