@@ -91,9 +91,9 @@ def set_aside(rows: Rows, dispersion: Array) -> tuple[Array, Rows, Array, Suspec
         if xp is np:  # Few responses have a second suspect.
             new, members = np.zeros_like(suspects), np.flatnonzero(searching)
             new[members] = next_suspect(*picked((rows, dispersion, most, suspects), members))
-            return suspects | new, new.any(1)
+            return suspects | new, xp.any(new, 1)
         found = next_suspect(rows, dispersion, most, suspects)
-        return suspects | found, found.any(1)
+        return suspects | found, xp.any(found, 1)
 
     shape = (len(dispersion), rows.y.shape[1])
     suspects = iterate(lambda state: state[1].any(), advance, (xp.zeros(shape, bool), xp.ones(shape[0], bool)))[0]

@@ -85,7 +85,7 @@ class Rows(NamedTuple):
         A score test needs the limit of a separated fit, so this stops near it, where the solvers would only say so.
         """
         xp = namespace(guess)
-        eta = self._scored(guess, observed=False)[0]  # The guess need not lie in the model, so the step is whole.
+        eta = self._scored(guess, observed=False)  # The guess need not lie in the model, so the step is whole.
         if self.family.quadratic:
             return eta
         moving = xp.ones(len(eta), bool)
@@ -100,22 +100,33 @@ class Rows(NamedTuple):
                 lambda state: (*fixed._damped(state[0]), state[2] + 1),
                 (held(eta), moving, 0),
             )
-            eta = self._scored(eta)[0]  # One more step carries the derivatives.
+            eta = self._scored(eta)  # One more step carries the derivatives.
         return masked(~moving, eta)
 
-    def _scored(self, eta: Array, *, observed: bool = True) -> tuple[Array, Array]:
+    def _working(self, eta: Array, *, observed: bool = True) -> tuple[Array, Array]:
+        """Return the working residuals and weights."""
         terms = self.terms(eta)
         if observed and isinstance(self.family, NegativeBinomial) and self.family.link == "log":  # Newton's step
             ratio = (1 + self.dispersion * self.y) / (1 + self.dispersion * terms.mean)
             terms = terms._replace(information=terms.information * ratio)
-        working = self.weights * terms.information
-        return self.offset + self.fitted(eta - self.offset + terms.residuals, working), working
+        return terms.residuals, self.weights * terms.information
+
+    def _scored(self, eta: Array, *, observed: bool = True) -> Array:
+        residuals, working = self._working(eta, observed=observed)
+        return self.offset + self.fitted(eta - self.offset + residuals, working)
 
     def _damped(self, eta: Array) -> tuple[Array, Array]:
         """Take a step of limited length, and tell whether each member still moves."""
         xp, tolerance = namespace(eta), float(np.finfo(eta.dtype).eps) ** 0.5
-        new, working = self._scored(eta)
-        step = new - eta
+        residuals, working = self._working(eta)
+        if xp is np and len(self.columns) > 1:  # The next step mends this one's error, so a ridge may settle the rank.
+            weighted = self.columns.mT * working[:, None]
+            gram = weighted @ self.columns
+            diagonal = np.einsum("bkk->bk", gram)
+            diagonal += tolerance**1.7 * diagonal.max(1, keepdims=True) + np.finfo(eta.dtype).tiny
+            step = (self.columns @ np.linalg.solve(gram, weighted @ residuals[..., None]))[..., 0]
+        else:
+            step = self.fitted(residuals, working)
         longest = xp.where(self.weights > 0, xp.abs(step), 0).max(1, keepdims=True)
         moving = (working * step * step).sum(1) > tolerance * (1 + tolerance * working.sum(1))
         return eta + step / xp.maximum(longest / MAX_STEP, 1), moving
