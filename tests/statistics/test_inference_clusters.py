@@ -224,3 +224,14 @@ def test_several_ways_in_a_batch_under_jit(x64):
     weights = np.arange(60.0) % 4
     with jax.numpy_dtype_promotion("standard"):
         jax.tree.map(close, jax.jit(figures)(weights, ways), figures(weights, ways))
+
+
+@pytest.mark.parametrize("clustered", [True, False])
+def test_a_prediction_band_for_counts_allows_for_a_random_effect(clustered):
+    rng = np.random.default_rng(0)
+    x, codes = rng.normal(size=(750, 1)), np.arange(750) // (25 if clustered else 1)
+    Y = rng.poisson(np.exp(2.5 + 0.3 * x.T + 0.6 * rng.normal(size=(20, 750))[:, codes]))
+    tables = infer_many(Model(jaxreg.Poisson()), x, Y, **{"clusters": codes} if clustered else {"cov": "robust"})
+    lower, upper = np.concatenate([tables[i].band([[0.0]], kind="prediction") for i in range(20)]).T
+    new = rng.poisson(np.exp(2.5 + 0.6 * rng.normal(size=(10_000, 1))))
+    assert 0.93 < ((lower <= new) & (new <= upper)).mean() < 0.98
