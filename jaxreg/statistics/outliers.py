@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.array_api import following
-from jaxreg.arrays import Array, Bool, Float, iterate, namespace
+from jaxreg.array_api import following, iterate
+from jaxreg.arrays import Array, Bool, Float, namespace
 from jaxreg.fitting.layouts import Layout
 from jaxreg.models.families.negative_binomial import NegativeBinomial
 from jaxreg.solvers.problem import Problem, Solution
