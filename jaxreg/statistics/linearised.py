@@ -69,7 +69,7 @@ class Linearised:
         working = terms.information
         if isinstance(family, Quantile):
             terms = terms._replace(slope=xp.where(apart := are_apart(terms), terms.slope, 0))
-            working = density(family.tau, sample, eta, apart)
+            working = density(xp.asarray(family.tau, eta.dtype), sample, eta, apart)
         elif not isinstance(family, GLM):  # Rows on which the loss is linear may be all that a column has.
             secant = abs(terms.slope) / xp.where(eta == sample.y, 1, abs(eta - sample.y))
             working = xp.where(working > 0, working, float(np.finfo(eta.dtype).eps) ** 0.5 * secant)
