@@ -6,8 +6,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, masked, namespace
+from jaxreg.arrays import Array, Float, is_traced, masked, namespace
 from jaxreg.fitting.result import Fit
+from jaxreg.linalg.products import einsum
 from jaxreg.models.families.base import GLM
 from jaxreg.models.families.classical import Binomial, Gaussian
 from jaxreg.models.families.negative_binomial import NegativeBinomial
@@ -18,34 +19,31 @@ from jaxreg.statistics.terms import losses_at
 
 
 class Likelihood(NamedTuple):
-    deviance: Array
-    null_deviance: Array
-    loglik: Array
+    deviance: Float[Array, "*B"]
+    null_deviance: Float[Array, "*B"]
+    loglik: Float[Array, "*B"]
 
     @classmethod
     def of(cls, near: Linearised, intercepts: Array | None) -> "Likelihood":
-        """Given what `null_intercepts` found."""
-        xp = namespace(near.eta)
-        sample = near.sample
-        family = near.family
-        weights = near.sample.weights
+        """Measure a fit, given the `intercepts` that `null_intercepts` found."""
+        xp, sample, family, weights = namespace(near.eta), near.sample, near.family, near.sample.weights
         if not isinstance(family, GLM):
             return cls(*[np.nan * near.rank] * 3)
         numbers = jax.tree.map(lambda leaf: leaf[:, 0], family) if sample.y.ndim > 1 else family
         null = losses_at(numbers, _null_eta(sample, numbers, intercepts) + xp.zeros_like(near.eta), sample.y)
         deviance, null_deviance = (2 * (weights * losses).sum(-1) for losses in (near.terms.loss, null))
         if family.quadratic:  # only the weights differ from row to row
-            levels = (sample.counts * family.saturated(sample.y, _ratio(weights, sample.counts))).sum(-1)
+            levels = (sample.counts * family.saturated(sample.y, _unit_weights(weights, sample.counts))).sum(-1)
             return cls(deviance, null_deviance, levels - sample.size * (xp.log(deviance / sample.size) + 1) / 2)
         # As in R, these two families' weights are precisions, and the others' count their rows again.
         counts = sample.counts if isinstance(family, Gaussian | Binomial) else weights
         dispersion = deviance / counts.sum(-1) if family.dispersed else xp.ones((1,) * deviance.ndim, deviance.dtype)
-        saturated = family.saturated(sample.y, _ratio(weights, counts) / dispersion[..., None])
+        saturated = family.saturated(sample.y, _unit_weights(weights, counts) / dispersion[..., None])
         return cls(deviance, null_deviance, (counts * saturated).sum(-1) - deviance / dispersion / 2)
 
 
 def null_intercepts(problem: Problem, fit: Fit, solve: Callable[[Problem], Solution]) -> Array | None:
-    """Of the model that keeps only the intercept and the offset, as (..., classes); None if a formula gives them."""
+    """Fit the model that keeps only the intercept and the offset. Return None if a closed form does as well."""
     xp, family = namespace(problem.start), fit.family
     plain = family.n_predictors == 1 and not is_traced(problem.offset) and not problem.offset.any()
     if not isinstance(family, GLM) or not problem.intercept or family.quadratic or plain:
@@ -61,17 +59,18 @@ def null_intercepts(problem: Problem, fit: Fit, solve: Callable[[Problem], Solut
 
 
 def _null_eta(sample: WeightedDesign, family: GLM, intercepts: Array | None) -> Array:
-    xp = namespace(sample.y)
-    share = sample.weights / sample.weights.sum(-1, keepdims=True)
-    offset = sample.offset
+    xp, offset = namespace(sample.y), sample.offset
     if intercepts is not None:
         return offset + (xp.moveaxis(intercepts, -1, 0)[..., None] if family.n_predictors > 1 else intercepts)
     if not sample.scaling.intercept:
         return offset
-    mean = (share * (sample.y - offset)).sum(-1, keepdims=True)
+    mean = (einsum("...n,...n->...", sample.weights, sample.y - offset) / sample.weights.sum(-1))[..., None]
     return offset + (mean if family.quadratic else family.eta_of(mean))
 
 
-def _ratio(weights: Array, counts: Array) -> Array:
+def _unit_weights(weights: Array, counts: Array) -> Array:
+    """Return the weight of one observation in each row. If all are 1, the family is spared a pass over them."""
     xp = namespace(weights)
+    if weights is counts or (xp is np and np.array_equal(weights, counts)):
+        return xp.ones((1,) * weights.ndim, weights.dtype)
     return xp.where(counts > 0, weights / xp.where(counts > 0, counts, 1), 1)

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreg.array_api import iterate
-from jaxreg.arrays import Array, namespace
+from jaxreg.array_api import following, iterate
+from jaxreg.arrays import Array, Bool, Float, namespace
 from jaxreg.fitting.layouts import Layout
-from jaxreg.linalg.products import dot
 from jaxreg.models.families.negative_binomial import NegativeBinomial
 from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.solvers.weighted_design import WeightedDesign
-from jaxreg.statistics.scores import Rows, count_loss
+from jaxreg.statistics.scores import Rows, picked
+from jaxreg.statistics.terms import losses_at
 
 MIN_DEVIANCE = 4.0  # of a suspect, beyond the `2 * log(n)` that the worst of n ordinary counts reaches
 MIN_FURTHER_DEVIANCE = 16.0  # of a further suspect, which shares the verdict on the worst
@@ -32,22 +32,22 @@ LEAST_MEAN = 1e-6  # A smaller one is on its way to 0, in a fit that is separate
 
 
 class Suspect(NamedTuple):
-    """The most extreme of each response's suspects, beside the fit without them. Each array is (B,)."""
+    """The most extreme of each response's suspects, beside the fit without them."""
 
-    count: Array
-    mean: Array
-    support: Array  # how many such counts the mean is as good as
+    y: Float[Array, " B"]
+    mean: Float[Array, " B"]
+    support: Float[Array, " B"]  # how many such counts the mean is as good as
 
 
-def worst_count(rows: Rows, dispersion: Array, least: Array = MIN_DEVIANCE) -> Array:
-    """Mark each response's worst count (B, n), if it is a suspect.
+def worst_count(rows: Rows, dispersion: Float[Array, " B"], least: Array | float = MIN_DEVIANCE) -> Bool[Array, "B n"]:
+    """Mark each response's worst count, if it is a suspect.
 
-    `dispersion` (B,) is what the trend expects. Logarithms keep a wild count from dragging its neighbours' fits far.
+    `dispersion` is what the trend expects. Logarithms keep a wild count from dragging its neighbours' fits far.
     """
     xp, seen = namespace(rows.y), rows.weights > 0
     logs = xp.log(rows.y + 0.5) - rows.offset
     fitted = rows.fitted(logs, rows.weights)
-    leverage = rows.weights * _variances(rows, rows.weights)
+    leverage = rows.weights * rows.variances(rows.weights)
     residuals, spare = logs - fitted, xp.maximum(1 - leverage, 1 - MAX_LEVERAGE)
     squares, noise = residuals * residuals / spare, xp.exp(-fitted - rows.offset)
 
@@ -66,7 +66,7 @@ def worst_count(rows: Rows, dispersion: Array, least: Array = MIN_DEVIANCE) -> A
     dispersion = (TREND_DF * dispersion + own_df * own) / (TREND_DF + own_df)
     count, spare = worst(rows.y), worst(spare)
     mean = xp.maximum((count + 0.5) * xp.exp(-worst(residuals) / spare) - 0.5, 0.25)
-    deviance = 2 * count_loss(dispersion, mean, count) * spare
+    deviance = 2 * _count_loss(dispersion, mean, count) * spare
     suspected = (deviance > 2 * xp.log(n) + least) & (worst(badness) > 0) & (df > 1.5)
     return suspected[:, None] & (xp.arange(logs.shape[1])[None] == places)
 
@@ -79,45 +79,52 @@ def set_aside(rows: Rows, dispersion: Array) -> tuple[Array, Rows, Array, Suspec
     xp = namespace(rows.y)
     most = xp.maximum(((rows.weights > 0).sum(1) - rows.columns.any(1).sum(1)) // 4, 1)
 
-    def without(suspects: Array) -> Rows:
+    def without(rows: Rows, suspects: Array) -> Rows:
         return rows._replace(weights=xp.where(suspects, 0, rows.weights))
 
-    def advance(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        suspects = state[0]
+    def next_suspect(rows: Rows, dispersion: Array, most: Array, suspects: Array) -> Array:
         least = xp.where(suspects.any(1), MIN_FURTHER_DEVIANCE, MIN_DEVIANCE)
-        new = worst_count(without(suspects), dispersion, least) & (suspects.sum(1) < most)[:, None]
-        return suspects | new, new.any()
+        return worst_count(without(rows, suspects), dispersion, least) & (suspects.sum(1) < most)[:, None]
+
+    def advance(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        suspects, searching = state
+        if xp is np:  # Few responses have a second suspect.
+            new, members = np.zeros_like(suspects), np.flatnonzero(searching)
+            new[members] = next_suspect(*picked((rows, dispersion, most, suspects), members))
+            return suspects | new, xp.any(new, 1)
+        found = next_suspect(rows, dispersion, most, suspects)
+        return suspects | found, xp.any(found, 1)
 
     shape = (len(dispersion), rows.y.shape[1])
-    suspects = iterate(lambda state: state[1], advance, (xp.zeros(shape, bool), xp.ones((), bool)))[0]
-    rest = without(suspects)
+    suspects = iterate(lambda state: state[1].any(), advance, (xp.zeros(shape, bool), xp.ones(shape[0], bool)))[0]
+    rest = without(rows, suspects)
     eta = rest.refit(rest.guess())
     terms = rest.terms(eta)
-    places = xp.where(suspects, count_loss(rest.dispersion, terms.mean, rows.y), -1).argmax(1)[:, None]
-    variances = terms.information * _variances(rest, rest.weights * terms.information)
+    places = xp.where(suspects, losses_at(rest.family, eta, rows.y), -1).argmax(1)[:, None]
+    variances = terms.information * rest.variances(rest.weights * terms.information)
     count, mean, variance = (
         xp.take_along_axis(xp.broadcast_to(part, shape), places, 1)[:, 0] for part in (rows.y, terms.mean, variances)
     )
     return suspects, rest, eta, Suspect(count, mean, 1 / xp.clip(variance, 1e-6, 1e6))
 
 
-def log_odds(suspect: Suspect, dispersions: Array) -> Array:
-    """Compare each suspect's chance as a wild count with that as an ordinary one, at each of the `dispersions` (G,).
+def log_odds(suspect: Suspect, dispersions: Float[Array, " G"]) -> Float[Array, "B G"]:
+    """Compare each suspect's chance as a wild count with that as an ordinary one, at each of the `dispersions`.
 
     The second allows for the error of the mean, by Laplace's method: the count and the others are pooled.
     """
-    xp = namespace(suspect.count)
+    xp = namespace(suspect.y)
     count, mean, support = (part[:, None] for part in suspect)
     mean = mean + 0.5 / xp.maximum(support, 1)  # Others that are all 0 do not prove a mean of 0.
     pooled = (count + support * mean) / (1 + support)
     dispersions = xp.broadcast_to(dispersions[None], (len(count), len(dispersions)))
     ordinary = NegativeBinomial().given(dispersions).saturated(count, xp.ones_like(count)) - xp.log1p(1 / support) / 2
-    ordinary -= count_loss(dispersions, pooled, count) + support * count_loss(dispersions, pooled, mean)
+    ordinary -= _count_loss(dispersions, pooled, count) + support * _count_loss(dispersions, pooled, mean)
     return xp.log(xp.where(count == 0, WILD_ZERO, WILD_DENSITY / (count + 0.5))) - ordinary
 
 
-def are_wild(odds: Array, posterior: Array, n_counts: Array) -> Array:
-    """Judge the suspects, given their `log_odds` and the `posterior` (B, G) of the dispersion without them."""
+def are_wild(odds: Array, posterior: Float[Array, "B G"], n_counts: Array) -> Bool[Array, " B"]:
+    """Judge the suspects, given their `log_odds` and the `posterior` of the dispersion without them."""
     xp = namespace(odds)
     ratio = (posterior * xp.exp(xp.minimum(-odds, 30))).sum(1)
     ratio = xp.where(xp.isnan(ratio), np.inf, ratio)
@@ -150,10 +157,9 @@ def solve_without(problem: Problem, outliers: Array, layout: Layout, solve: Call
     return solution._replace(objective=solution.objective * weights.sum(1) / np.where(outliers, 0, weights).sum(1))
 
 
-def _variances(rows: Rows, working: Array) -> Array:
-    """Return the variance of each row's fitted linear predictor."""
-    design = dot(rows.columns, rows.basis(working))
-    return namespace(design).einsum("bnr,bnr->bn", design, design)
+def _count_loss(dispersion: Array, mean: Array, count: Array) -> Array:
+    with following(dispersion, mean, count):
+        return NegativeBinomial().given(dispersion).loss(namespace(mean).log(mean), count)
 
 
 def _median(values: Array, seen: Array) -> Array:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxreg.arrays import Array, is_traced, masked, namespace, with_rank
+from jaxreg.arrays import Array, Bool, Float, is_traced, masked, namespace, with_rank
 from jaxreg.linalg.products import dot, einsum
 from jaxreg.linalg.roots import root
 from jaxreg.models.families.base import ANY
@@ -20,7 +20,8 @@ from jaxreg.solvers.problem import Status
 from jaxreg.statistics.corrections import has_failed
 from jaxreg.statistics.linearised import Linearised, family_of
 from jaxreg.statistics.saddlepoint import Residuals, are_normal, resampled_deviate
-from jaxreg.statistics.scores import NOTABLE, CountScore, Rows, count_loss, is_count, picked, where_needed
+from jaxreg.statistics.scores import NOTABLE, CountScore, Rows, is_count, picked, where_needed
+from jaxreg.statistics.terms import losses_at
 from jaxreg.statistics.uncertainty import Figures, Method
 
 Retest = Literal["single", "batch", "moderated"]
@@ -50,7 +51,7 @@ def retested(near: Linearised, figures: Figures, method: Method, which: Retest |
     if not which or method.covariance.kind != "classical" or fit.centred is not None:
         return None
     if family.quadratic and method.estimated:
-        test = _of_least_squares(near, figures, which)
+        test = _of_least_squares(near, figures, method, which)
     elif is_count(family) and family.eta_range == ANY and not (method.estimated or method.quasi):
         test = _of_counts(near, method, which)
     else:
@@ -64,16 +65,18 @@ def retested(near: Linearised, figures: Figures, method: Method, which: Retest |
     found = (_together if xp is np and not family.quadratic else _in_turn)(needed, function, *arguments)
     found = found.reshape(fit.last.shape)
     if which == "single" and not family.quadratic:  # Wald's z of counts mostly claims too little, and then it stays.
-        return masked(abs(found) < abs(_directions(near)[1]), found)
+        return masked(xp.abs(found) < xp.abs(_directions(near)[1]), found)
     return found
 
 
 def _in_turn(needed: Array, function: Callable[..., Array], by_member: Any, by_coefficient: Any) -> Array:
-    def one(j: Array) -> Array:
+    def one(j: Array | int) -> Array:
         return where_needed(needed[:, j], function, *by_member, *(part[:, j] for part in by_coefficient))
 
     places = np.arange(needed.shape[1])
-    return (jax.lax.map(one, places) if is_traced(needed) else namespace(needed).stack([one(j) for j in places])).T
+    return (
+        jax.lax.map(one, places) if is_traced(needed) else namespace(needed).stack([one(j) for j in places.tolist()])
+    ).T
 
 
 def _together(needed: Array, function: Callable[..., Array], by_member: Any, by_coefficient: Any) -> Array:
@@ -105,22 +108,33 @@ def _slopes(near: Linearised) -> Array:
     return with_rank(np.arange(near.fit.last.shape[-1]) >= near.sample.scaling.intercept, near.fit.last.ndim)
 
 
-def _own_parts(near: Linearised, directions: Array) -> Array:
-    """Return the part (..., k, n) of each column that the others leave."""
-    return dot(dot(directions, near.basis.mT), near.sample.columns.mT)
+def _own_parts(columns: Array, basis: Array, directions: Array) -> Float[Array, "*B k n"]:
+    """Return the part of each column that the others leave."""
+    return dot(dot(directions, basis.mT), columns.mT)
 
 
-def _reach(near: Linearised, directions: Array) -> Array:
-    """Bound those parts (..., k) in one pass over the rows, which spares most large fits any more."""
-    squares = einsum("...nk,...nk->...n", near.sample.columns, near.sample.columns).max(-1, keepdims=True)
-    return (squares * (dot(directions, near.basis.mT) ** 2).sum(-1)) ** 0.5
+def _reach(columns: Array, basis: Array, directions: Array) -> Float[Array, "*B k"]:
+    """Bound those parts in one pass over the rows, which spares most large fits any more."""
+    squares = einsum("...nk,...nk->...n", columns, columns).max(-1, keepdims=True)
+    return (squares * (dot(directions, basis.mT) ** 2).sum(-1)) ** 0.5
 
 
-def _in_doubt(z: Array, skewness: Array, kurtosis: Array, which: Retest) -> Array:
+def _among(possible: Array, judge: Callable[..., Array], *tile: Array) -> Bool[Array, "*B k"]:
+    """Tell which coefficients are in doubt. NumPy shows the `judge` only the members of which that is `possible`."""
+    if _nowhere(possible):
+        return possible
+    if not isinstance(possible, np.ndarray) or possible.ndim == 1:
+        return possible & judge(*tile)
+    needed, members = np.zeros_like(possible), np.flatnonzero(possible.any(1))
+    needed[members] = judge(*picked(tile, members))
+    return possible & needed
+
+
+def _in_doubt(z: Array, skewness: Array, kurtosis: Array | float, which: Retest) -> Array:
     """Judge a statistic that has these cumulants, by Cornish and Fisher's terms."""
-    max_error, max_z = DOUBT[which]
-    z = namespace(z).minimum(abs(z), max_z)
-    return (z > NOTABLE) & (abs(skewness) * z / 6 + abs(kurtosis) * z * z / 24 > max_error)
+    xp, (max_error, max_z) = namespace(z), DOUBT[which]
+    z = xp.minimum(xp.abs(z), max_z)
+    return (z > NOTABLE) & (xp.abs(skewness) * z / 6 + xp.abs(kurtosis) * z * z / 24 > max_error)
 
 
 def _nowhere(needed: Array) -> bool:
@@ -132,11 +146,16 @@ def _of_counts(near: Linearised, method: Method, which: Retest) -> _Test | None:
     directions, z = _directions(near)
     separated = (fit.status == Status.SEPARATED.value) & are_counted(near)
     needed = separated[..., None] & (fit.null_vector == 0) & _slopes(near)
+
+    def judge(z: Array, working: Array, *design: Array) -> Array:
+        if _nowhere(possible := _in_doubt(z, _reach(*design), 0, which)):
+            return possible
+        parts = _own_parts(*design)
+        return _in_doubt(z, einsum("...kn,...kn->...k", parts * parts, parts * working[..., None, :]), 0, which)
+
     # The t test that allows for theta is better than one which takes theta for known.
-    if not (method.allows_for_theta(fit.family) or _nowhere(_in_doubt(z, _reach(near, directions), 0, which))):
-        parts = _own_parts(near, directions)
-        skewness = einsum("...kn,...kn->...k", parts * parts, parts * near.working[..., None, :])
-        needed |= _in_doubt(z, skewness, 0, which)
+    if not method.allows_for_theta(fit.family):
+        needed |= _among(namespace(z).abs(z) > NOTABLE, judge, z, near.working, sample.columns, near.basis, directions)
     if _nowhere(needed):
         return None
     rows = Rows(family_of(fit), sample.columns, sample.y, sample.weights, sample.offset)
@@ -144,7 +163,7 @@ def _of_counts(near: Linearised, method: Method, which: Retest) -> _Test | None:
     return needed, functools.partial(_held_at_zero, which=which), (rows, near.basis, loss), (directions,)
 
 
-def _of_least_squares(near: Linearised, figures: Figures, which: Retest) -> _Test | None:
+def _of_least_squares(near: Linearised, figures: Figures, method: Method, which: Retest) -> _Test | None:
     """Normal residuals are independent of t, so to judge normality by those of the full fit keeps that test exact."""
     xp, sample = namespace(near.eta), near.sample
     counts = sample.counts
@@ -153,49 +172,66 @@ def _of_least_squares(near: Linearised, figures: Figures, which: Retest) -> _Tes
     spread = (figures.dispersion + (figures.dispersion == 0))[..., None] ** 0.5
     residuals = near.terms.slope * (factors / -spread)
     squares = residuals * residuals
-    weighted = squares * counts
-    second, third, fourth = (own.sum(-1) / sample.size for own in (weighted, weighted * residuals, weighted * squares))
+    weighted = squares if plain and not method.repeats else squares * counts
+    second = weighted.sum(-1) / sample.size
+    third, fourth = (einsum("...n,...n->...", weighted, own) / sample.size for own in (residuals, squares))
     skewness, kurtosis = third / second**1.5, fourth / second**2 - 3
     if _nowhere(suspected := ~(figures.exact | are_normal(sample.size, skewness, kurtosis))):
         return None
+
+    def judge(z: Array, skewness: Array, kurtosis: Array, counts: Array, factors: Array, *design: Array) -> Array:
+        reach = _reach(*design) * factors.max(-1, keepdims=True)
+        if _nowhere(possible := _in_doubt(z, skewness * reach, kurtosis * reach * reach, which)):
+            return possible
+        multipliers = _own_parts(*design) * factors[..., None, :]
+        cubes = counts[..., None, :] * multipliers * multipliers * multipliers
+        third, fourth = cubes.sum(-1), einsum("...kn,...kn->...k", cubes, multipliers)
+        rare = counts.sum(-1, keepdims=True) * fourth > MIN_RARITY
+        return rare & _in_doubt(z, skewness * third, kurtosis * fourth, which)
+
     directions, z = _directions(near)
-    z, skewness, kurtosis = masked(suspected, z / spread, 0), skewness[..., None], kurtosis[..., None]
-    reach = _reach(near, directions) * factors.max(-1, keepdims=True)
-    if _nowhere(_in_doubt(z, skewness * reach, kurtosis * reach * reach, which)):
+    z, design = masked(suspected, z / spread, 0), (sample.columns, near.basis)
+    shape = skewness[..., None], kurtosis[..., None]
+    if _nowhere(needed := _among(xp.abs(z) > NOTABLE, judge, z, *shape, counts, factors, *design, directions)):
         return None
-    multipliers = _own_parts(near, directions) * factors[..., None, :]
-    cubes = counts[..., None, :] * multipliers * multipliers * multipliers
-    third, fourth = cubes.sum(-1), einsum("...kn,...kn->...k", cubes, multipliers)
-    needed = _in_doubt(z, skewness * third, kurtosis * fourth, which) & (sample.size[..., None] * fourth > MIN_RARITY)
-    return None if _nowhere(needed) else (needed, _resampled, (counts, residuals, figures.df_resid), (multipliers, z))
+    return needed, _resampled, (counts, factors, residuals, figures.df_resid, *design), (directions, z)
 
 
-def _resampled(counts: Array, residuals: Array, df: Array, multipliers: Array, effect: Array) -> Array:
+def _resampled(
+    counts: Array,
+    factors: Array,
+    residuals: Array,
+    df: Array,
+    columns: Array,
+    basis: Array,
+    direction: Array,
+    effect: Array,
+) -> Array:
     xp = namespace(residuals)
+    multipliers = _own_parts(columns, basis, direction[:, None])[:, 0] * factors
     residuals = residuals + effect[:, None] * multipliers  # those of the fit without the column
     score = effect / xp.sqrt((counts * residuals * residuals).sum(1) / (df + 1))
     multipliers = xp.broadcast_to(multipliers, residuals.shape)
     return resampled_deviate(score, multipliers, counts, Residuals.of_each(residuals, counts))
 
 
-def _held_at_zero(rows: Rows, basis: Array, loss: Array, direction: Array, which: Retest) -> Array:
-    """Test the coefficient that is a multiple of `direction` (B, r), a unit vector in the orthonormal `basis`."""
+def _held_at_zero(rows: Rows, basis: Array, loss: Array, direction: Float[Array, "B r"], which: Retest) -> Array:
+    """Test the coefficient that is a multiple of `direction`, a unit vector in the orthonormal `basis`."""
     xp = namespace(direction)
     design = dot(rows.columns, basis)
     column = dot(design, direction[..., None])[..., 0]
 
     # Householder's reflection turns that direction into one of the axes. The other axes span the smaller model.
-    axis = xp.arange(direction.shape[1])[None] == abs(direction).argmax(1)[:, None]
+    axis = xp.arange(direction.shape[1])[None] == xp.abs(direction).argmax(1)[:, None]
     normal = direction + axis * xp.sign(direction)
     normal = normal / xp.sqrt((normal * normal).sum(1, keepdims=True) / 2)
     others = xp.where(axis[:, None], 0, design - dot(design, normal[..., None]) * normal[:, None])
     rows = rows._replace(columns=others)
 
     eta = rows.refit(xp.broadcast_to(rows.guess(), column.shape))
-    test = CountScore.of(rows, terms := rows.terms(eta), column)
+    test = CountScore.of(rows, rows.terms(eta), column)
     if which == "moderated":
-        return xp.sign(test.score) * xp.sqrt(
-            xp.maximum(2 * ((rows.weights * count_loss(rows.dispersion, terms.mean, rows.y)).sum(1) - loss), 1e-12)
-        )
-    notable = abs(test.score) > 1
+        rise = (rows.weights * losses_at(rows.family, eta, rows.y)).sum(1) - loss
+        return xp.sign(test.score) * xp.sqrt(xp.maximum(2 * rise, 1e-12))
+    notable = xp.abs(test.score) > 1
     return masked(notable, test.deviate(notable), test.score)

@@ -1,4 +1,4 @@
-"""From a linearised fit, or a tile of them, to the figures that an `Inference` holds."""
+"""The figures that an `Inference` holds, as measured on a linearised fit or a tile of them."""
 
 from numbers import Real
 from typing import Any, Literal, NamedTuple
@@ -17,21 +17,23 @@ from jaxreg.models.model import Model
 from jaxreg.models.penalties import Firth
 from jaxreg.solvers.normal_equations import orthonormal
 from jaxreg.solvers.problem import Status
+from jaxreg.statistics.clustering import segments
 from jaxreg.statistics.covariance import Covariance, Kind
 from jaxreg.statistics.inference import Inference, about_zero
 from jaxreg.statistics.likelihood import Likelihood
 from jaxreg.statistics.linearised import Linearised
 from jaxreg.statistics.profile import Profile
 from jaxreg.statistics.satterthwaite import Sandwich, kept_numbers, lengthened
+from jaxreg.statistics.scatter import Scatter
 
 Dispersion = Literal["pearson"] | float | None
 
 
 class Figures(NamedTuple):
-    """As in `Inference`."""
+    """The fields of an `Inference` that each member of a batch has for itself."""
 
     centred_root: Array
-    df: Array
+    df: Array | None
     n_rows: Array
     df_resid: Array
     dispersion: Array
@@ -43,6 +45,7 @@ class Figures(NamedTuple):
     n_clusters: Array | None
     sandwich: Sandwich | None
     profile: Profile | None
+    scatter: Scatter | None
     undetermined: Array | None
 
 
@@ -84,8 +87,12 @@ class Method(NamedTuple):
         estimated = dispersion == "pearson" or (dispersion is None and dispersed)
         return cls(covariance, dispersion, estimated, not dispersed and dispersion not in (None, 1), repeats, firth)
 
+    @property
+    def fixed_dispersion(self) -> float:
+        return 1 if self.dispersion is None or self.dispersion == "pearson" else self.dispersion
+
     def kept_numbers(self, family: Family, k: int, length: int) -> int:
-        """How many a member of a batch keeps for its contrasts, given `k` coefficients and `length` as below."""
+        """Count the numbers that a member of a batch keeps for its contrasts, given `length` as in `measure`."""
         covariance, rank = self.covariance, min(k, length)
         if covariance.kind == "classical":
             return length * (rank + 3) * self.firth
@@ -95,20 +102,16 @@ class Method(NamedTuple):
         return (k + rank) * rank + by_row * for_rows + by_cluster * for_clusters
 
     def allows_for_theta(self, family: Family) -> bool:
-        """Whether the errors take a negative binomial's estimate of theta for the truth, so that the tests must not."""
+        """Tell whether the errors take an estimate of theta for the truth, so that the tests must not."""
         return family.estimates and self.covariance.kind == "classical" and self.dispersion is None
 
     def measure(self, near: Linearised, intercepts: Array | None, clusters: Array | None, length: int = 0) -> Figures:
-        """`clusters` are the codes of all the rows that the sample was taken from.
+        """Measure a fit. The `clusters` are the codes of all the rows that the sample was taken from.
 
         A tile is given the `length` of the batch's longest member, in rows times classes, so that all have one shape.
         """
-        xp = namespace(near.eta)
-        fit = near.fit
-        family = near.family
-        sample = near.sample
+        xp, fit, family, sample = namespace(near.eta), near.fit, near.family, near.sample
         df_resid = sample.size * max(family.n_predictors - 1, 1) - near.rank
-        fixed: Any = np.nan if not isinstance(family, GLM) else self.dispersion or 1
         floor = xp.zeros_like(df_resid)
         if isinstance(family, GLM) and self.estimated:
             squares = near.over_classes(xp.square(near.pearson())).sum(-1)
@@ -116,19 +119,22 @@ class Method(NamedTuple):
             floor = near.rounding(squares) if family.n_predictors == 1 else floor
             scale = xp.where(df_resid > 0, xp.maximum(squares / xp.where(df_resid > 0, df_resid, 1), floor), np.nan)
         else:
-            scale = xp.full_like(df_resid, fixed)
+            scale = xp.full_like(df_resid, self.fixed_dispersion if isinstance(family, GLM) else np.nan)
         zeros = xp.zeros(fit.status.shape, near.eta.dtype)
 
         def each(matrix: Array) -> Array:
             return with_rank(matrix, zeros.ndim + 2) + zeros[..., None, None]
 
-        n_clusters = sandwich = profile = undetermined = None
+        n_clusters = sandwich = profile = scatter = undetermined = None
         if self.covariance.kind == "classical":
             known, df = scale == scale, _df_of_theta(near) if self.allows_for_theta(family) else df_resid
             basis, undetermined = _at_the_limit(near) if length and family.n_predictors == 1 else (near.basis, None)
             factor = masked(known, basis * root(scale)[..., None, None])
         else:
-            middle = self.covariance.middle(near, clusters)
+            ways = [] if clusters is None else segments(sample, clusters)
+            middle = self.covariance.middle(near, ways)
+            if isinstance(family, GLM) and not family.quadratic and family.n_predictors == 1:
+                scatter = Scatter(*((part + zeros)[()] for part in Scatter.of(near, ways, df_resid)))
             df = middle.df + zeros
             known = (df_resid > 0) & (df > 0) & xp.isfinite(middle.matrix).all((-2, -1))
             factor = masked(known, dot(near.basis, square_root(masked(known, middle.matrix, 0), floor)))
@@ -148,7 +154,7 @@ class Method(NamedTuple):
         loglik = loglik * np.nan if self.quasi else loglik
         df = df if df.ndim > zeros.ndim else (df + zeros)[()]
         figures = (sample.size, df_resid, scale + reached, deviance, null_deviance, loglik, n_parameters)
-        rest = ((floor + zeros > 0)[()], n_clusters, sandwich, profile, undetermined)
+        rest = ((floor + zeros > 0)[()], n_clusters, sandwich, profile, scatter, undetermined)
         return Figures._make((factor, df, *((part + zeros)[()] for part in figures), *rest))
 
     def report(self, fit: Fit, figures: Figures, corrected: Array | None, *, weighted: bool) -> Inference:
@@ -159,7 +165,7 @@ class Method(NamedTuple):
         return Inference(
             fit=fit,
             root=about_zero(fit, figures.centred_root),
-            **figures._asdict() | {"df": figures.df if students else None},
+            **figures._replace(df=figures.df if students else None)._asdict(),
             lr=None,
             corrected=corrected,
             cov_type=self.covariance.label(figures.n_rows),
@@ -169,7 +175,7 @@ class Method(NamedTuple):
 
 
 def refuse_penalties(verb: str, model: Model, *, firth: bool = False) -> None:
-    """With `firth`, that penalty is allowed."""
+    """Raise for a model with a penalty or bounds. With `firth`, that one penalty is allowed."""
     if (model.penalty is not None and not (firth and isinstance(model.penalty, Firth))) or model.bounds is not None:
         raise ValueError(f"the theory behind {verb} does not hold under a penalty or bounds; use jaxreg.bootstrap")
 
@@ -182,18 +188,17 @@ def _at_the_limit(near: Linearised) -> tuple[Array, Array]:
     least = float(np.finfo(near.eta.dtype).eps) ** 0.5
     working = masked(separated, near.sample.weights * near.terms.information, 0)
     basis, design, working = held((near.basis, near.design, xp.where(working > least**1.5, working, 0)))
-    turn = orthonormal(design, masked(separated, working, held(near.working)), 0 * basis.mT[..., :1], basis.shape[-1])[
-        0
-    ]
+    weights = masked(separated, working, held(near.working))
+    turn, _ = orthonormal(design, weights, 0 * basis.mT[..., :1], basis.shape[-1])
     arbitrary = with_rank(xp.sqrt(xp.arange(2, basis.shape[-1] + 2, dtype=basis.dtype))[:, None], 3)
     seen = dot(turn, dot(turn.mT, dot(design.mT, working[..., None] * dot(design, arbitrary))))
     free = dot(basis, arbitrary - seen)
-    free = near.sample.to_user(xp.where(abs(free) > least * abs(free).max(1, keepdims=True), free, 0))
+    free = near.sample.to_user(xp.where(xp.abs(free) > least * xp.abs(free).max(1, keepdims=True), free, 0))
     return masked(separated, dot(basis, turn), near.basis), masked(separated, free[..., 0], 0)
 
 
 def _df_of_theta(near: Linearised) -> Array:
-    """Degrees of freedom for variances that rest on theta's estimate by maximum likelihood.
+    """Return degrees of freedom for variances that rest on theta's estimate by maximum likelihood.
 
     Like a normal model's, they are too small by the residuals' share of the rows. A row counts for as much as its
     variance depends on theta, so that a few large counts among many small ones count as a few rows.
@@ -208,5 +213,5 @@ def _df_of_theta(near: Linearised) -> Array:
 
 
 def _for_each(values: Array, members: tuple[int, ...]) -> Array:
-    """A tile's `values`, which lead with its members or with 1."""
+    """Broadcast a tile's `values`, which lead with its members or with 1, to all its members."""
     return namespace(values).broadcast_to(values, members + values.shape[len(members) :])
