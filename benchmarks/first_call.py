@@ -36,7 +36,7 @@ def in_a_new_process(call: Callable[..., Any], *arguments: Any, single_threaded:
 
 
 def time_ours(name: str, scale: float, steady: bool) -> tuple[float, float, Answer, Weights]:
-    """The seconds of the first call and of one in the steady state, and the first's answer with any resamples behind it."""
+    """Time the first call and one in the steady state, and return the first's answer with any resamples too."""
     import pandas  # noqa: F401
 
     import jaxreg

@@ -120,7 +120,7 @@ class Batch:
         return self.executor.call(tiles.attempt, tile, shared=(self.frame,))
 
     def settle(self, solution: Solution, start: Array | None = None) -> Solution:
-        """Hand the members that the tiles left unsettled to the rest of the plan, and fill in their results in place."""
+        """Hand the members that the tiles left unsettled to the rest of the plan, and fill in their results."""
         if not len(pending := np.flatnonzero(solution.status).astype(np.int32)):
             return solution
         problem, draw = self.problem if start is None else self.problem.replace(start=start), self.draw

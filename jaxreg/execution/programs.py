@@ -20,7 +20,7 @@ from jaxreg.arrays import T, is_traced
 MAX_KEPT = 40
 
 savings: dict[Hashable, tuple[float, int]] = {}
-"""The seconds that each program would have saved so far, and in how many calls. Dropping a program starts the count again."""
+"""The seconds that each program would have saved so far, and in how many calls. Dropping it resets the count."""
 
 _kept: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 _lock = threading.Lock()

@@ -111,7 +111,7 @@ def _solve(problem: Problem, *, route: Route) -> Solution:
 
 
 def _solve_flat(numbers: Array, *, route: Route, layout: tuple[Any, tuple[tuple[int, ...], ...]]) -> Array:
-    """Take and give one array, since each that crosses to XLA and back costs as much as a Newton step of a small fit."""
+    """Take and give one array, since each that crosses to XLA and back costs as much as a small fit's Newton step."""
     structure, shapes = layout
     parts = jnp.split(numbers, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
     problem = jax.tree.unflatten(structure, [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)])

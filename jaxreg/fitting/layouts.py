@@ -131,7 +131,7 @@ class Partition:
         own["weights"] = xp.where(np.arange(length) < self.sizes[members, None], own["weights"], False)
         return problem.select(members).replace(**own)
 
-    def rows_of(self, values: Array, members: np.ndarray, length: int) -> Array:
+    def rows_of(self, values: Array, members: Array, length: int) -> Array:
         """A tile's share of the `values` (1, n) of all the rows."""
         return values[0][self._rows(members, length)]
 
@@ -171,7 +171,7 @@ class Partition:
         with lone_blas():  # NumPy's tiles can each have their own length.
             return batch.settle(self.only(members).map(lambda tile, _: batch.attempt(tile), problem))
 
-    def _rows(self, members: np.ndarray, length: int) -> np.ndarray:
+    def _rows(self, members: Array, length: int) -> np.ndarray:
         return self.order[self.starts[members, None] + np.minimum(np.arange(length), self.sizes[members, None] - 1)]
 
     def _buckets(self, members: np.ndarray, n_coef: int) -> list[tuple[np.ndarray, int]]:

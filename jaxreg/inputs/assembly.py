@@ -1,7 +1,7 @@
 """From a model and its data to a `Problem`."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -120,7 +120,7 @@ class _Layout:
             codes = np.array([numbers.setdefault(label, len(numbers)) for label in labels], int)
             factor = factor * self._spread("groups", np.sqrt(np.bincount(codes))[codes], 0)
             groups = ((0,) * self.intercept + tuple((codes + 1).tolist())) * self.n_classes
-        l1, l2 = penalty.strengths()
+        l1, l2 = cast(tuple[Array | None, Array | None], penalty.strengths())  # Its numbers are arrays by now.
         if not self.mode.traced:  # a term that is zero is better left out
             l1, l2 = (strength if strength is not None and strength.any() else None for strength in (l1, l2))
             groups = None if l1 is None else groups

@@ -80,7 +80,7 @@ class Spec(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, task: Task = "fit", *, batch: bool = False) -> "Spec":
-        """Describe a problem, or a batch of its kind. Only the host's numbers are looked at, as others may be traced."""
+        """Describe a problem, or a batch of its kind. Only the host's numbers are read, as others may be traced."""
         family, l2, bounds = problem.family, problem.l2, problem.bounds
         on_host = isinstance(problem.start, np.ndarray) and problem.dtype == np.float64
         uniform = on_host and l2 is not None and len(l2) == 1 and l2[0, problem.intercept : problem.n_columns].all()

@@ -31,5 +31,11 @@ ALL_MODELS = [
     if not (name in ROBUST and kind in ("group", "bounds"))
     and (name not in LINK_VARIANTS or kind in ("none", "elastic-net"))
 ]
-# Each pair takes seconds to compile. By default every family and every penalty is met, but not every pairing.
-MODELS = ALL_MODELS if EXHAUSTIVE else [pair for i, pair in enumerate(ALL_MODELS) if pair[1] == "none" or i % 4 == 1]
+# A traced pair takes seconds to compile. By default every family and every penalty is met, but not every pairing.
+USUAL = {
+    "ridge": ("gaussian", "poisson", "huber"),
+    "elastic-net": ("negative-binomial", "negative-binomial-sqrt", "quantile"),
+    "group": ("gamma-inverse", "tweedie", "multinomial"),
+    "bounds": ("binomial", "gamma", "inverse-gaussian", "custom"),
+}
+MODELS = [(name, kind) for name, kind in ALL_MODELS if EXHAUSTIVE or kind == "none" or name in USUAL[kind]]

@@ -6,6 +6,7 @@ coefficients of orthonormal columns. Arrays of rows lead with the classes, of wh
 
 import dataclasses
 import functools
+from typing import cast
 
 import numpy as np
 
@@ -45,7 +46,7 @@ class Influence:
         xp, n_classes, density = namespace(sample.y), fits.family.n_predictors, None
         eta = eta_of(fits, sample)
         if isinstance(fits.family, Quantile):
-            spacing = sparsity((sample.y - eta)[0], sample.weights[0] > 0, fits.family.tau[0])
+            spacing = sparsity((sample.y - eta)[0], sample.weights[0] > 0, cast(Array, fits.family.tau)[0])
             density = 1 / xp.where(spacing > 0, spacing, 1)
         terms = smoothed_terms(fits, eta, sample.y, sample.weights, density)
         working = terms.information * with_rank(sample.weights, eta.ndim)
