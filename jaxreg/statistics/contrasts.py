@@ -8,7 +8,7 @@ from jaxreg.arrays import Array, Float, masked, namespace, with_rank
 from jaxreg.distributions import Test
 from jaxreg.linalg.products import dot
 from jaxreg.linalg.roots import held, kept_orthonormal, row_lengths
-from jaxreg.statistics.corrections import overruled
+from jaxreg.statistics.corrections import against, overruled
 from jaxreg.statistics.effects import Effects, read_contrasts, read_values
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def wald(table: "Inference", contrasts: Any, value: Any) -> Test:
         known &= df <= table.sandwich.most_df
     chi2 = xp.where(known, chi2, np.nan)[()]
     if len(matrix) == 1 and (corrected := _corrected(table, matrix[0])) is not None:
-        corrected = xp.where(values[..., 0] == 0, corrected, np.nan)
+        corrected = against(values[..., 0], estimates[..., 0], corrected, chi2, df_resid)
         chi2 = overruled(chi2, corrected, xp.square)
         df_resid = None if df_resid is None else overruled(df_resid, corrected, lambda _: np.inf)
     return Test.of(chi2, df, df_resid)

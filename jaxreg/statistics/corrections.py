@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxreg.arrays import Array, namespace
-from jaxreg.distributions import critical, false_discovery_rates
+from jaxreg.arrays import Array, masked, namespace
+from jaxreg.distributions import critical, false_discovery_rates, log_tail
+from jaxreg.linalg.roots import held
 from jaxreg.solvers.problem import Status
 
 
@@ -33,15 +34,27 @@ def statistic_name(df: Array | None, corrected: Array | None) -> str:
 
 
 def wald_intervals(coef: Array, se: Array, df: Array | None, corrected: Array | None, level: float) -> Array:
-    """Return intervals (..., 2), widened to the error that their `corrected` deviates imply, as Miettinen's are."""
+    """Return intervals (..., 2). One whose `corrected` test accepts 0 is widened to the error that this implies.
+
+    That is Miettinen's interval. It grows with the estimate, so it would be absurd for a clear effect.
+    """
     xp = namespace(se, df)
     reach = critical(level, df) * se
     if corrected is not None:
+        bar = critical(level, None)
+        accepting = masked(xp.abs(corrected) <= bar, corrected)
         with np.errstate(divide="ignore", invalid="ignore"):
-            reach = xp.maximum(
-                reach, overruled(0 * reach, corrected, lambda z: critical(level, None) * xp.abs(coef / z))
-            )
+            reach = xp.maximum(reach, overruled(0 * reach, accepting, lambda z: bar * xp.abs(coef / z)))
     return xp.stack([coef - reach, coef + reach], axis=-1)
+
+
+def against(value: Array, coef: Array, corrected: Array, chi2: Array, df: Array | None) -> Array:
+    """Return the deviates that overrule Wald's `chi2` against a `value`, so that it agrees with `wald_intervals`."""
+    xp = namespace(coef, corrected)
+    stretch = xp.maximum(xp.abs(1 - value / xp.where(coef == 0, 1, coef)), 1)
+    deviates = overruled(corrected, corrected, lambda z: z * stretch)
+    milder = log_tail(held(deviates) ** 2, 1, None) > log_tail(held(chi2), 1, df)
+    return masked((value == 0) | milder, deviates)
 
 
 def has_failed(status: Array) -> Array:

@@ -149,7 +149,7 @@ class Inference:
         return 1 - (1 - self.r2) * df_null / namespace(df_null).where(self.df_resid > 0, self.df_resid, np.nan)
 
     def interval(self, level: float = 0.95) -> Float[Array, "*B k 2"]:
-        """Return Wald's intervals at `level`, widened to suit a `corrected` test, or profile ones under `Firth()`."""
+        """Return Wald's intervals, widened if a `corrected` test accepts 0, or profile ones under `Firth()`."""
         if self.profile is not None:
             return self._params[..., None] + self.profile.reaches(self._axes, self._params, critical(level, None))
         return wald_intervals(self._params, self.se, self._df, self.corrected, level)
@@ -170,7 +170,7 @@ class Inference:
         `value` is a number, one for each contrast, or a dict or a series that is matched to them by name.
 
         With CR2 or robust errors, this is the approximate Hotelling test. Under `Firth()` it is the penalised
-        likelihood ratio. One coefficient against 0 has its test in `pvalues`, even if that is `corrected`.
+        likelihood ratio. A test of one coefficient agrees with `pvalues` and `interval`, even if they are `corrected`.
         """
         return wald(self, contrasts, value)
 

@@ -30,6 +30,7 @@ Retest = Literal["single", "batch", "moderated"]
 # Wald's test stays unless the error in z, relative to z, passes the first number. A z beyond the second is judged as
 # if it were that. One fit is read near the 5% level, but a batch's discoveries are made far out in the tail.
 DOUBT = {"single": (0.12, 2.0), "batch": (0.06, 6.0), "moderated": (0.03, 6.0)}
+DECISIVE = 4.0  # Beyond this z both tests reject at any usual level, so a single fit keeps the familiar one.
 MIN_RARITY = 5.0  # the kurtosis of a rare column, such as a dummy for a seventh of the rows
 MAX_REFITS = 256  # that are made together
 
@@ -64,9 +65,11 @@ def retested(near: Linearised, figures: Figures, method: Method, which: Retest |
         needed, arguments = jax.tree.map(lambda leaf: xp.asarray(leaf)[None], (needed, arguments))
     found = (_together if xp is np and not family.quadratic else _in_turn)(needed, function, *arguments)
     found = found.reshape(fit.last.shape)
-    if which == "single" and not family.quadratic:  # Wald's z of counts mostly claims too little, and then it stays.
-        return masked(xp.abs(found) < xp.abs(_directions(near)[1]), found)
-    return found
+    if which != "single":
+        return found
+    # Wald's z of counts mostly claims too little, and then it stays.
+    ceiling = DECISIVE if family.quadratic else xp.minimum(xp.abs(_directions(near)[1]), DECISIVE)
+    return masked(xp.abs(found) < ceiling, found)
 
 
 def _in_turn(needed: Array, function: Callable[..., Array], by_member: Any, by_coefficient: Any) -> Array:

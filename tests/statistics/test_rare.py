@@ -5,6 +5,7 @@ import itertools
 import jax
 import numpy as np
 import pytest
+import statsmodels.api as sm
 from scipy import stats
 
 import jaxreg
@@ -52,7 +53,8 @@ def carried(rows, n):
 
 def test_the_default_scan_of_rare_variants_is_as_good_as_fishers_exact_test():
     doses = variants(ILL, 10)
-    hits, plain = (scan(LOGISTIC, X, ILL, doses, test=test) for test in (None, "wald"))
+    with jaxreg.engine("numpy"):  # One executor gives both the same bits.
+        hits, plain = (scan(LOGISTIC, X, ILL, doses, test=test) for test in (None, "wald"))
     assert_calibrated(hits[:NULL])
     assert (hits.status == Status.SEPARATED).sum() > 4000
     np.testing.assert_array_equal([hits.coef, hits.se], [plain.coef, plain.se])
@@ -222,3 +224,37 @@ def test_one_corrected_fit_has_the_same_values_and_finite_gradients_under_jit(x6
     value, gradient = jax.jit(jax.value_and_grad(log_pvalue))(design)
     np.testing.assert_allclose(value, log_pvalue(design), rtol=1e-6)
     assert np.isfinite(gradient).all()
+
+
+@pytest.mark.parametrize("carriers", [1, 3])
+def test_a_clear_effect_keeps_its_interval_however_large_it_is(carriers):
+    column, errors = 1.0 * (np.arange(200) < carriers), np.random.default_rng(0).exponential(size=200)
+    for effect in (100, 1e6):
+        y = effect * column + errors
+        expected = sm.OLS(y, sm.add_constant(column)).fit().conf_int()
+        np.testing.assert_allclose(jaxreg.infer(Model(), column[:, None], y).interval(), expected, rtol=1e-8)
+        np.testing.assert_allclose(
+            jaxreg.infer_many(Model(), column[:, None], y[None]).interval()[0], expected, rtol=1e-8
+        )
+        np.testing.assert_allclose(scan(Model(), None, y, column[:, None]).interval()[0], expected[1], rtol=1e-8)
+
+
+def test_engels_skewed_incomes_keep_the_textbook_table():
+    data = sm.datasets.engel.load_pandas().data
+    table = jaxreg.infer(Model(), data[["income"]], data.foodexp)
+    peer = sm.OLS(data.foodexp, sm.add_constant(data.income)).fit()
+    np.testing.assert_allclose(table.statistics, peer.tvalues)
+    np.testing.assert_allclose(table.interval(), peer.conf_int())
+
+
+@pytest.mark.parametrize("level", [0.8, 0.95, 0.999])
+def test_wald_rejects_the_values_that_a_corrected_interval_leaves_out(level):
+    y, column = 1.0 * (np.arange(1000) < 10), carried([0, *range(10, 19)], 1000)
+    errors = np.random.default_rng(0).exponential(size=1000)
+    for model, response in ((LOGISTIC, y), (Model(), errors**3 + 60 * column)):
+        table = jaxreg.infer(model, column[:, None], response)
+        assert np.isfinite(table.corrected[1])
+        low, high = table.interval(level)[1]
+        for value in low + (high - low) * np.linspace(-0.45, 1.45, 20):
+            assert (table.wald("x0", value).pvalue > 1 - level) == (low < value < high)
+        assert table.wald("x0", 1e-9).pvalue == pytest.approx(table.pvalues[1])
