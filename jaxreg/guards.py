@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import numpy as np
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -19,12 +20,13 @@ _forked = False
 
 
 def unguarded(function: Callable[P, T]) -> Callable[P, T]:
-    """Suspend `jax_debug_nans`, `jax_debug_infs` and the transfer guard in this thread while the function runs.
+    """Suspend `jax_debug_nans`, `jax_debug_infs`, the transfer guard and NumPy's underflow errors during a call.
 
     In a forked process, refuse any JAX array, which it could not even print.
     """
 
     @functools.wraps(function)
+    @np.errstate(under="ignore")
     def call(*arguments: P.args, **options: P.kwargs) -> T:
         if _forked and any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((arguments, options))):
             refuse_if_forked()

@@ -6,6 +6,7 @@ Some of NumPy's own are replaced, since on small arrays their checks cost severa
 # ruff: noqa: F401
 
 import importlib
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -29,9 +30,18 @@ eager = True
 MAX_DIRECT_SIDE = 48  # of a triangle that is inverted as any matrix would be
 
 
+class _Taken(threading.local):
+    steps = 0
+
+
+taken = _Taken()
+"""Counts the steps of each thread's loops, which XLA would have run without Python."""
+
+
 def while_loop(unfinished: Callable[[T], Any], advance: Callable[[T], T], state: T) -> T:
     while unfinished(state):
         checkpoint()
+        taken.steps += 1
         state = advance(state)
     return state
 

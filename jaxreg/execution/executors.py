@@ -15,14 +15,13 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxreg import backend, cancellation, machine
-from jaxreg.array_api import on_numpy
+from jaxreg.array_api import numpy_api, on_numpy
 from jaxreg.arrays import T, beside, fresh, is_jax
 from jaxreg.execution import devices, programs
 from jaxreg.solvers.plan import Work, elementwise_work, pays_to_compile
 
 MAX_BRIEF = 128  # members, which make only a few tiles
 MIN_PLACED = 2**14  # numbers
-MAX_COUNTED = 4096  # programs whose savings are remembered
 
 _pinned: ContextVar[str | None] = ContextVar("engine", default=None)
 
@@ -56,8 +55,8 @@ class NumPy:
     name = "NumPy"
     devices = ()
 
-    def __init__(self, size: int) -> None:
-        self.share = size
+    def __init__(self, size: int, savings: programs.Savings | None = None) -> None:
+        self.share, self.savings = size, savings or programs.Savings()
         self.threads = machine.cores() if size > 1 else 1
 
     def width(self, own: int) -> int:
@@ -72,8 +71,11 @@ class NumPy:
     def call(
         self, function: Callable[..., T], *own: Any, shared: tuple[Any, ...] = (), axis: int = 0, **static: Any
     ) -> T:
+        before = numpy_api.taken.steps
         with on_numpy():
-            return function(*own, *shared, **static)
+            results = function(*own, *shared, **static)
+        self.savings.add_steps(numpy_api.taken.steps - before)
+        return results
 
 
 class XLA:
@@ -134,13 +136,9 @@ def choose(data: object, work: Work, size: int = 1, *, program: Hashable = (), p
     if (pinned := _pinned.get()) is not None:
         return (NumPy if pinned == "numpy" else XLA)(size)
     key = program, structure, tuple((leaf.shape[1:], leaf.shape[:1] > (1,)) for leaf in leaves)
-    saved, calls = programs.savings.get(key, (0.0, 0))
-    saved, calls = saved + work.saving, calls + 1
-    if cancellation.scope.get() is None:  # A batch's threads run in no fixed order, so theirs must not count.
-        if len(programs.savings) >= MAX_COUNTED:
-            programs.savings.clear()
-        programs.savings[key] = saved, calls
-    return (XLA if pays_to_compile(saved, calls, work) else NumPy)(size)
+    # A batch's threads run in no fixed order, so their choices must not count.
+    saved = programs.counted(key, work.saving, keep=cancellation.scope.get() is None)
+    return XLA(size) if pays_to_compile(saved.seconds, saved.steps, saved.calls, work) else NumPy(size, saved)
 
 
 def elementwise(passes: int, cells: Callable[..., int] | None = None) -> Callable[[Callable[..., T]], Callable[..., T]]:

@@ -6,7 +6,9 @@ JAX's own caches, a loop over a hundred shapes would get there.
 
 import collections
 import contextlib
+import dataclasses
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -18,12 +20,38 @@ from jaxreg.array_api import on_jax
 from jaxreg.arrays import T, is_traced
 
 MAX_KEPT = 40
+MAX_COUNTED = 4096  # jobs whose savings are remembered
 
-savings: dict[Hashable, tuple[float, int]] = {}
-"""The seconds that each program would have saved so far, and in how many calls. Dropping it resets the count."""
 
-_kept: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
-_lock = threading.Lock()
+@dataclasses.dataclass
+class Savings:
+    """What compiling a job would have saved so far: an estimate in seconds, and the steps that NumPy took."""
+
+    seconds: float = 0.0
+    steps: int = 0
+    calls: int = 0
+    last_used: int = 0
+
+    def add_steps(self, steps: int) -> None:
+        with _lock:
+            self.steps += steps
+
+
+savings: dict[Hashable, Savings] = {}
+_kept: collections.OrderedDict[Hashable, tuple[Any, int]] = collections.OrderedDict()
+_lock, _uses = threading.Lock(), itertools.count()
+
+
+def counted(job: Hashable, seconds: float, *, keep: bool) -> Savings:
+    """Return a job's savings with one more call's `seconds`, and remember them if they are to `keep`."""
+    with _lock:
+        old = savings.get(job, Savings())
+        new = Savings(old.seconds + seconds, old.steps, old.calls + 1, next(_uses))
+        if keep:
+            if len(savings) >= MAX_COUNTED:
+                savings.clear()
+            savings[job] = new
+    return new
 
 
 def compiled(function: Callable[..., T]) -> Callable[..., T]:
@@ -46,12 +74,13 @@ def _call(function: Callable[..., T], arguments: Any, static: dict[str, Any], op
             return function(*jax.tree.unflatten(structure, leaves), **static)
 
     with _lock:
-        if key not in _kept:
-            flat.__name__ = function.__name__
-            _kept[key] = jax.jit(flat, compiler_options=dict(options or ()))
-        _kept.move_to_end(key)
-        program = _kept[key]
+        flat.__name__ = function.__name__
+        program = _kept.pop(key)[0] if key in _kept else jax.jit(flat, compiler_options=dict(options or ()))
+        _kept[key] = program, next(_uses)
         while len(_kept) > MAX_KEPT:
-            _kept.popitem(last=False)[1].clear_cache()
-            savings.clear()
+            dropped, last_used = _kept.popitem(last=False)[1]
+            dropped.clear_cache()
+            # A job that is as stale has lost its program too, and must earn another.
+            for job in [job for job, own in savings.items() if own.last_used < last_used]:
+                del savings[job]
     return program(*leaves)

@@ -32,6 +32,7 @@ MAX_NESTED_COLUMNS = (
 MIN_FLOAT32_CELLS = 2**14  # Below this, a lone fit's time goes to making calls, so a float32 copy saves nothing.
 MIN_FISTA_FITS = 12  # Fewer active sets than these are solved exactly sooner than FISTA is set going.
 MAX_FISTA_CONDITION = 1e3  # On a worse Gram matrix, FISTA takes longer than exact pivoting.
+SAMPLED_ROWS = 2000  # These show a design's conditioning well enough to choose a route.
 WARM_START_STRIDE = 8  # Along a path, one strength in so many is solved cold, and starts its neighbours.
 
 
@@ -77,6 +78,7 @@ class Spec(NamedTuple):
     firth: bool
     proximal: bool
     descent: bool
+    collinear: bool  # judged only where it decides the route
 
     @classmethod
     def of(cls, problem: Problem, task: Task = "fit", *, batch: bool = False) -> "Spec":
@@ -104,6 +106,7 @@ class Spec(NamedTuple):
             firth=problem.firth,
             proximal=problem.proximal,
             descent=problem.descent is not None,
+            collinear=on_host and task == "path" and kind == "regular" and _is_collinear(problem),
         )
 
     @property
@@ -114,6 +117,19 @@ class Spec(NamedTuple):
     def ridge(self) -> bool:
         """Whether the penalty is one ridge term that spares no column."""
         return self.l2 == "uniform" and not (self.l1 or self.bounds)
+
+
+def _is_collinear(problem: Problem) -> bool:
+    """Tell from a sample of the rows whether a narrow lasso's columns are too much alike for proximal steps."""
+    if problem.l1 is None or problem.X.shape[2] > MIN_WORKING_COLUMNS:
+        return False
+    with np.errstate(all="ignore"):
+        rows = np.nan_to_num(problem.X[0, :: problem.n_rows // SAMPLED_ROWS + 1].astype(float))
+        rows -= rows.mean(0)
+        rows /= np.linalg.norm(rows, axis=0)
+        rows = rows[:, np.isfinite(rows).all(0)]
+        values = np.linalg.eigvalsh(rows.T @ rows)
+    return bool(len(values) and values[-1] > MAX_FISTA_CONDITION * values[0])
 
 
 @functools.lru_cache(maxsize=256)
@@ -153,10 +169,10 @@ def _single_routes(spec: Spec) -> dict[Route, bool]:
 
 def _path_routes(spec: Spec) -> dict[Route, bool]:
     n, k, squares = spec.n_rows, spec.n_columns, spec.family == "least squares"
-    many = spec.family == "regular" and k > min(n // 2, MIN_WORKING_COLUMNS)
+    hard = spec.family == "regular" and (spec.collinear or k > min(n // 2, MIN_WORKING_COLUMNS))
     return {
         Route.GRAM: spec.l1 and squares and k < n,
-        Route.WORKING_SET: spec.l1 and (squares or many) and not spec.bounds,
+        Route.WORKING_SET: spec.l1 and (squares or hard) and not spec.bounds,
         Route.SVD: squares and spec.ridge,
     }
 
@@ -300,9 +316,13 @@ class Work(NamedTuple):
 LOOP_CALLS, LOOP_FACTOR = 50, 4
 
 
-def pays_to_compile(saved: float, calls: int, work: Work) -> bool:
+# No estimate can foresee how many steps hard data will take, so those that NumPy has taken count as well.
+STEP_SAVING = 8e-5
+
+
+def pays_to_compile(saved: float, steps: int, calls: int, work: Work) -> bool:
     """Decide from the seconds that compiling would have `saved` in all the `calls` so far, this one included."""
-    return saved * (LOOP_FACTOR if calls > LOOP_CALLS else 1) > work.compiling
+    return (saved + STEP_SAVING * steps) * (LOOP_FACTOR if calls > LOOP_CALLS else 1) > work.compiling
 
 
 def work_of(route: Route, problem: Problem, size: int, *, own_design: bool = False) -> Work:

@@ -71,7 +71,7 @@ def test_two_processes_share_the_work(tmp_path):
         assert code == 0, errors
     for rank in (0, 1):
         results, _ = pickle.loads((tmp_path / str(rank)).read_bytes())
-        assert results["tiles"] == 4 - rank  # the fit to the full data, and a share of 5 tiles
+        assert results["tiles"] == (4, 2)[rank]  # They share 5 tiles, and the first also fits the full data.
         assert "different calls" in results["unlike data"]
         assert "only here" in results["one fails"]
         for name in names:

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from hostile import KINDS, Reference, hostile, well_posed
 from oracle import CASES
+from sklearn.datasets import load_breast_cancer
 from support import EXHAUSTIVE, compilations, simulate
 
 import jaxreg
@@ -201,3 +202,29 @@ def doubled(values):
 def test_an_unknown_engine_is_refused():
     with pytest.raises(ValueError, match="engine must be 'numpy' or 'xla'"), jaxreg.engine("gpu"):
         pass
+
+
+@by_default
+def test_dropping_an_old_program_leaves_a_running_loop_compiled(routes, monkeypatch):
+    X, y = simulate("poisson")
+    for _ in range(300):
+        jaxreg.fit(POISSON, X, y)
+    monkeypatch.setattr(programs, "MAX_KEPT", 2)
+    routes()
+    for size in (1, 2, 3):
+        programs.run(jnp.sin, np.ones(size))
+        jaxreg.fit(POISSON, X, y)
+    assert routes() == ["batched on XLA"] * 3
+
+
+@by_default
+def test_hard_data_are_compiled_sooner_and_a_collinear_path_needs_no_compiling(routes):
+    X, y = load_breast_cancer(return_X_y=True)
+    model = Model(jaxreg.Binomial(), L1(1e-4))
+    jaxreg.path(model, X, y)
+    assert set(routes()) == {"working set on NumPy"}
+    for _ in range(20):  # The estimate alone would wait for 150.
+        jaxreg.bootstrap(model, X, y, n_resamples=8)
+        if "batched on XLA" in routes():
+            return
+    pytest.fail("the steps of these refits were not counted")
