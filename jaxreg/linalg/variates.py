@@ -1,6 +1,10 @@
 """Random numbers with one parameter each. JAX's gamma and Poisson samplers are several times slower on a CPU, and
 its Poisson one varies too much at large means. All are drawn in float32, so that x64 does not change them.
+
+Where a NumPy generator is given in place of a key, NumPy's own samplers do the work, and nothing is compiled.
 """
+
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +14,21 @@ from jax.scipy.special import ndtri
 
 from jaxreg.arrays import Array
 
+Key: TypeAlias = Array | np.random.Generator
+
 LARGE_MEAN = 64.0
+LARGEST_COUNT = 1e18  # NumPy's counts are 64-bit integers. Beyond this, the noise is a billionth of the mean.
 
 
-def uniform(key: Array, like: Array) -> Array:
+def split(key: Key) -> Any:
+    """Return two keys whose numbers are independent. A generator moves on by itself, so it serves as both."""
+    return (key, key) if isinstance(key, np.random.Generator) else jax.random.split(key)
+
+
+def uniform(key: Key, like: Array) -> Array:
     """Draw numbers strictly between 0 and 1, in the shape and dtype of `like`."""
+    if isinstance(key, np.random.Generator):
+        return open_uniform(key.integers(2**32, size=like.shape)).astype(like.dtype)
     return open_uniform(jax.random.bits(key, like.shape, jnp.uint32)).astype(like.dtype)
 
 
@@ -22,13 +36,17 @@ def open_uniform(bits: Array) -> Array:
     return ((bits >> 9).astype(np.float32) + 0.5) / 2**23
 
 
-def normal(key: Array, like: Array) -> Array:
+def normal(key: Key, like: Array) -> Array:
     """Draw standard normal numbers, in the shape and dtype of `like`."""
+    if isinstance(key, np.random.Generator):
+        return key.standard_normal(like.shape).astype(like.dtype)
     return jax.random.normal(key, like.shape, jnp.float32).astype(like.dtype)
 
 
-def gamma(key: Array, shape: Array) -> Array:
+def gamma(key: Key, shape: Array) -> Array:
     """Draw gamma numbers of scale 1, by Marsaglia and Tsang's method (2000)."""
+    if isinstance(key, np.random.Generator):
+        return np.maximum(key.standard_gamma(shape).astype(shape.dtype), np.finfo(shape.dtype).tiny ** 0.5)
     level = jnp.where(shape < 1, shape + 1, shape) - 1 / 3
     fixed = lax.stop_gradient(level)
 
@@ -47,9 +65,22 @@ def gamma(key: Array, shape: Array) -> Array:
     return jnp.maximum(level * (1 + z * lax.rsqrt(9 * level)) ** 3 * shrink, jnp.finfo(level.dtype).tiny ** 0.5)
 
 
-def poisson(key: Array, mean: Array) -> Array:
+def poisson(key: Key, mean: Array) -> Array:
     """Draw counts with this `mean`, as floats."""
+    if isinstance(key, np.random.Generator):
+        usable = mean < LARGEST_COUNT
+        return np.where(usable, key.poisson(np.where(usable, mean, 0)).astype(mean.dtype), mean)
     return poisson_quantile(uniform(key, mean), lax.stop_gradient(mean))
+
+
+def binomial(key: Key, trials: Array, chance: Array) -> Array:
+    """Draw the numbers of successes in whole numbers of `trials`, as floats."""
+    if isinstance(key, np.random.Generator):
+        usable = (trials < LARGEST_COUNT) & (chance >= 0) & (chance <= 1)
+        successes = key.binomial(np.where(usable, trials, 0).astype(np.int64), np.where(usable, chance, 0))
+        return np.where(usable, successes.astype(chance.dtype), trials * chance)
+    count, share = (lax.stop_gradient(each).astype(jnp.float32) for each in (trials, chance))
+    return jax.random.binomial(jnp.asarray(key), count, share, dtype=jnp.float32).astype(chance.dtype)
 
 
 def poisson_quantile(level: Array, mean: Array) -> Array:

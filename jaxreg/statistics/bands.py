@@ -1,11 +1,12 @@
 """Intervals for the mean, and for a new response, at new rows."""
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxreg.array_api import on_numpy
 from jaxreg.arrays import Array, Float, fresh, is_traced, namespace, special
 from jaxreg.distributions import check_level, critical
 from jaxreg.fitting.prediction import features_from, linear
@@ -55,7 +56,7 @@ def band(
         reach = critical(level, df)
         if kind == "prediction":
             precision = (xp.ones_like(se) if weights is None else mode.cast(data.weights)[0]) / table.dispersion
-            return xp.asarray(_predictive(table, eta, se, precision, level, df, counted=weights is not None))
+            return xp.asarray(_predictive(table, eta, se, precision, level, reach, counted=weights is not None))
         ends = xp.stack([eta - reach * se, eta + reach * se], axis=1)
         if scale == "link":
             return ends
@@ -64,8 +65,9 @@ def band(
 
 
 def _predictive(
-    table: "Inference", eta: Array, se: Array, precision: Array, level: float, df: Array | None, *, counted: bool
+    table: "Inference", eta: Array, se: Array, precision: Array, level: float, reach: Array | float, *, counted: bool
 ) -> Array:
+    """Return the band for a new response, where that for the mean would `reach` so many standard errors each way."""
     family, xp = table.fit.family, namespace(eta)
     if not isinstance(family, GLM) or table.quasi:
         raise ValueError("without a distribution, a prediction band comes from the bootstrap")
@@ -75,35 +77,51 @@ def _predictive(
         raise ValueError(FORGOTTEN_WEIGHTS)
     if family.quadratic:
         own = xp.where(se == se, 1 / precision, np.nan)
-        if table.sandwich is not None and table.sandwich.variabilities:  # Welch's, for a sum of two variances
-            share = xp.nan_to_num(se * se / (se * se + own))
-            df = 1 / (share**2 / df + (1 - share) ** 2 / table.df_resid)
-        reach = critical(level, df) * xp.sqrt(se * se + own)
-        return xp.stack([eta - reach, eta + reach], axis=1)
+        # Each variance is widened for its own degrees of freedom (Banerjee, 1961). Welch's pooled ones could make
+        # the band narrower than that for the mean.
+        apart = table.sandwich is not None and table.sandwich.variabilities
+        half = xp.sqrt((reach * se) ** 2 + (critical(level, table.df_resid) if apart else reach) ** 2 * own)
+        return xp.stack([eta - half, eta + half], axis=1)
     if not is_traced((family, precision)):
         family.check_drawable(precision)
     effect, beyond = None, xp.asarray((1 - level) / 2, eta.dtype)
     if (scatter := table.scatter) is not None:
         family, effect = without_effect(family, scatter.effect), scatter.effect
-        precision = precision * table.dispersion / scatter.dispersion if family.dispersed else precision
+        precision = precision * table.dispersion / scatter.dispersion
         if table.n_clusters is not None:  # The effect is learnt from few clusters, so the band reaches as far as a t.
             beyond = special(xp).ndtr(-xp.asarray(critical(level, scatter.df), eta.dtype))
-    return _simulated(*fresh((family, eta, se, precision, effect, beyond)))
+    last = (N_DRAWS * beyond).astype(np.int32)
+    # The means are drawn as normal, so they are spread until those at the band's ends span the confidence band.
+    se = se * xp.maximum(reach / -special(xp).ndtri((last.astype(eta.dtype) + 0.5) / N_DRAWS), 1)
+    if xp is not np or not family.portable:
+        return _compiled(*fresh((family, effect, last, (eta, se, precision))))
+    with on_numpy():
+        family, normal = jax.tree.map(np.asarray, family), _normal_scores(eta)
+        rows = zip(eta, se, precision, strict=True)
+        return np.reshape([_ends(family, effect, last, normal, np.random.default_rng(0), row) for row in rows], (-1, 2))
 
 
 @jax.jit
-def _simulated(
-    family: GLM, eta: Array, se: Array, precision: Array, effect: Array | None, beyond: Array
-) -> Float[Array, "m 2"]:
-    """Find the quantiles of responses about uncertain means, with this chance `beyond` each. Rows share one stream."""
-    normal = special(jnp).ndtri((jnp.arange(N_DRAWS, dtype=eta.dtype) + 0.5) / N_DRAWS)
-    last = (N_DRAWS * beyond).astype(np.int32)
+def _compiled(family: GLM, effect: Array | None, last: Array, rows: tuple[Array, ...]) -> Float[Array, "m 2"]:
+    key = jax.random.key(0, impl="threefry2x32")
+    return jax.lax.map(functools.partial(_ends, family, effect, last, _normal_scores(rows[0]), key), rows)
 
-    def ends(row: tuple[Array, Array, Array]) -> Array:
-        mean = family.mean(jnp.clip(row[0] + row[1] * normal, *family.eta_range))
-        if effect is not None:
-            mean = shifted(family, mean, normal[np.arange(N_DRAWS) * LATTICE % N_DRAWS], effect)
-        drawn = family.draw(jax.random.key(0, impl="threefry2x32"), mean, jnp.broadcast_to(row[2], N_DRAWS))
-        return jnp.where(jnp.isnan(row[0] + row[1]), jnp.nan, jnp.sort(drawn)[jnp.stack([last, N_DRAWS - 1 - last])])
 
-    return jax.lax.map(ends, (eta, se, precision))
+def _normal_scores(like: Array) -> Float[Array, " draws"]:
+    xp = namespace(like)
+    return special(xp).ndtri((xp.arange(N_DRAWS, dtype=like.dtype) + 0.5) / N_DRAWS)
+
+
+def _ends(
+    family: GLM, effect: Array | None, last: Array, normal: Array, key: Any, row: tuple[Array, ...]
+) -> Float[Array, " 2"]:
+    """Draw responses about one row's uncertain mean, and return those with `last` others beyond them.
+
+    Every row starts from the same `key`, so that its band does not depend on which other rows are asked for.
+    """
+    xp, (eta, se, precision) = namespace(normal), row
+    mean = family.mean(xp.clip(eta + se * normal, *family.eta_range))
+    if effect is not None:
+        mean = shifted(family, mean, normal[np.arange(N_DRAWS) * LATTICE % N_DRAWS], effect)
+    drawn = xp.sort(family.draw(key, mean, xp.broadcast_to(precision, N_DRAWS)))
+    return xp.where(xp.isnan(eta + se), np.nan, drawn[xp.stack([last, N_DRAWS - 1 - last])])

@@ -14,6 +14,7 @@ from jaxreg.statistics.linearised import Linearised
 TAIL_EFFICIENCY = 0.7  # Unless errors are normal, a few of them show their tails less well than their variance.
 MAX_CORRELATION = 0.9  # of the latent normals behind the trials of one cluster
 LEAST_SHOWN = 0.1  # of the clusters' effects, which the fit may otherwise have absorbed
+COUNT_ROUNDING = 1e-6  # A rate that was stored in float32, times its exposure, is relatively this near its count.
 
 
 class Scatter(NamedTuple):
@@ -41,7 +42,7 @@ class Scatter(NamedTuple):
             shared = shared + cluster_variance(way, residuals, loadings, counts) / xp.fmax(1 - absorbed, LEAST_SHOWN)
             n_clusters = (way.sums(counts[..., None]) > 0).sum((-2, -1)).astype(mean.dtype)
             least = xp.minimum(least, clustered_df(way, residuals, counts, n_clusters, df))
-        effect, dispersion = split_variance(family, residuals, loadings, weights, counts, shared)
+        effect, dispersion = split_variance(family, near.sample.y, residuals, loadings, weights, counts, shared)
         return cls(effect, dispersion, xp.maximum(TAIL_EFFICIENCY * held(least), 1))
 
 
@@ -63,22 +64,30 @@ def cluster_variance(clusters: Segments, residuals: Array, loadings: Array, coun
 
 
 def split_variance(
-    family: GLM, residuals: Array, loadings: Array, weights: Array, counts: Array, shared: Array
+    family: GLM, y: Array, residuals: Array, loadings: Array, weights: Array, counts: Array, shared: Array
 ) -> tuple[Float[Array, "*B"], Float[Array, "*B"]]:
     """Return the effect's variance and the dispersion that is left, given the variance `shared` within clusters.
 
-    If the family fixes its own variance, any excess in the squared residuals belongs to the effect too.
+    If the family fixes its own variance, any excess in the squared residuals belongs to the effect too. That
+    variance holds only for counts, so amounts in any other unit get a dispersion, as in a quasi-likelihood.
     """
     xp = namespace(residuals)
     gains = loadings * loadings * (1 - isinstance(family, Binomial) / xp.where(weights > 0, weights, 1))
+    squares = (counts * residuals * residuals).sum(-1)
+    taken = 0 if family.estimates else shared * (counts * gains).sum(-1)  # `without_effect` takes it from an estimate.
+    dispersion = xp.maximum(squares - taken, squares / 4) / counts.sum(-1)
     if family.dispersed:
-        squares = (counts * residuals * residuals).sum(-1)
-        return shared, xp.maximum(squares - shared * (counts * gains).sum(-1), squares / 4) / counts.sum(-1)
+        return shared, dispersion
+    counted = _are_whole(y, counts) | _are_whole(y * weights, counts)
     if not family.estimates:
         say = counts * gains / (1 + abs(gains))  # One event where next to none was expected must not decide it.
         excess, explained = (say * (residuals * residuals - 1)).sum(-1), (say * gains).sum(-1)
-        shared = xp.maximum(shared, excess / xp.where(explained > 0, explained, np.inf))
-    return shared, xp.ones_like(shared)
+        shared = xp.maximum(shared, excess / xp.where(counted & (explained > 0), explained, np.inf))
+    return shared, xp.where(counted, 1, dispersion)
+
+
+def _are_whole(values: Array, counts: Array) -> Array:
+    return ((abs(values - values.round()) <= COUNT_ROUNDING * values) | (counts == 0)).all(-1)
 
 
 def clustered_df(clusters: Segments, residuals: Array, counts: Array, n_clusters: Array, df: Array) -> Array:

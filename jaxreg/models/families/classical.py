@@ -3,8 +3,6 @@
 import math
 from typing import ClassVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.array_api import xp
@@ -94,9 +92,8 @@ class Binomial(GLM):
 
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:
         def in_many_trials() -> Array:
-            trials, chance = (xp.stop_gradient(each).astype(xp.float32) for each in (precision, mean))
-            successes = jax.random.binomial(jnp.asarray(key), trials, chance, dtype=xp.float32)
-            return successes.astype(mean.dtype) / precision
+            trials = xp.maximum(xp.round(precision), xp.sign(precision))  # A dispersion can leave a fraction of one.
+            return variates.binomial(key, trials, mean) / trials
 
         once = (variates.uniform(key, mean) < mean).astype(mean.dtype)
         return xp.cond((precision == 1).all(), lambda: once, in_many_trials)
@@ -254,7 +251,7 @@ class InverseGaussian(_PowerVariance):
 
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:
         """Draw by Michael, Schucany and Haas's method (1976)."""
-        first, second = jax.random.split(key)
+        first, second = variates.split(key)
         half = xp.square(variates.normal(first, mean)) * mean / (2 * precision)
         root = 1 + half + xp.sqrt(half * (half + 2))
         return mean * xp.where(variates.uniform(second, mean) * (1 + root) < 1, root, 1 / root)
@@ -289,7 +286,7 @@ class Tweedie(_PowerVariance):
 
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:
         """Draw the sum of a Poisson number of gamma amounts."""
-        first, second = jax.random.split(key)
+        first, second = variates.split(key)
         below, above = 2 - self.power, self.power - 1
         count = variates.poisson(first, precision * mean**below / below)
         total = variates.gamma(second, xp.maximum(count, 1) * below / above) * above * mean**above / precision

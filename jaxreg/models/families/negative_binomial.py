@@ -4,8 +4,6 @@ import dataclasses
 import math
 from typing import ClassVar, NamedTuple
 
-import jax
-
 from jaxreg.array_api import xp
 from jaxreg.arrays import Array, namespace, pytree, static
 from jaxreg.linalg import deviances, variates
@@ -70,7 +68,7 @@ class NegativeBinomial(GLM):
         return mean * (1 + self._dispersion * mean)
 
     def draw(self, key: Array, mean: Array, precision: Array) -> Array:
-        first, second = jax.random.split(key)
+        first, second = variates.split(key)
         shape = precision / xp.maximum(self._dispersion, 1e-12)
         return variates.poisson(second, precision * mean * variates.gamma(first, shape) / shape) / precision
 

@@ -45,10 +45,10 @@ class Predictive(NamedTuple):
         check_scheme(scheme, problem.replace(weights=rows.weights[None]))
         clustered = None if resampler.clusters is None else experiment.influence(fit)
         noise = Noise.of(fit, problem, scheme, repeats=resampler.repeats, clustered=None if drawn else clustered)
-        effect, estimated = None, is_additive(family) or family.estimates or getattr(family, "dispersed", False)
-        if not is_additive(family) and (clustered or not (estimated or resampler.scheme == "parametric")):
+        effect, dispersed = None, getattr(family, "dispersed", False)
+        if not is_additive(family) and (clustered or not (dispersed or resampler.scheme == "parametric")):
             noise, effect = _with_effects(noise, problem, resampler, clustered)
-        if not (estimated or clustered):
+        if not (is_additive(family) or family.estimates or dispersed or clustered):
             return cls(noise, resampler.words, None, effect)
         df = _freedom(noise, experiment) * (1 if drawn and is_additive(family) else scatter.TAIL_EFFICIENCY)
         return cls(noise, resampler.words, namespace(df).maximum(df, 1), effect)
@@ -84,7 +84,7 @@ def _with_effects(
         residuals = xp.where(counts > 0, widened[xp.argsort(places)], 0)
         clusters = Segments(resampler.clusters, len(resampler.counts))
         shared = scatter.cluster_variance(clusters, residuals, loadings, counts)
-    effect, dispersion = scatter.split_variance(family, residuals, loadings, weights, counts, shared)
+    effect, dispersion = scatter.split_variance(family, problem.y[0], residuals, loadings, weights, counts, shared)
     family = scatter.without_effect(family, effect)
     return replaced(noise, family=family, residuals=residuals, dispersion=dispersion), effect
 
