@@ -87,7 +87,8 @@ def split_variance(
 
 
 def _are_whole(values: Array, counts: Array) -> Array:
-    return ((abs(values - values.round()) <= COUNT_ROUNDING * values) | (counts == 0)).all(-1)
+    xp = namespace(values)
+    return ((xp.abs(values - xp.round(values)) <= COUNT_ROUNDING * values) | (counts == 0)).all(-1)
 
 
 def clustered_df(clusters: Segments, residuals: Array, counts: Array, n_clusters: Array, df: Array) -> Array:
