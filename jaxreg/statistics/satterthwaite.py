@@ -301,7 +301,7 @@ def degrees_of_freedom(directions: Array, variabilities: tuple[Variability, ...]
 
 
 def _least(found: list[Array], most: Array) -> Array:
-    xp = namespace(most)
+    xp = namespace(most, *found)
     return xp.minimum(xp.maximum(xp.stack(found).min(0), LEAST_DF), most)
 
 

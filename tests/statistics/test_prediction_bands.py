@@ -35,13 +35,14 @@ def test_rates_and_proportions_with_their_weights_are_counts(family):
 
 
 @pytest.mark.parametrize("family", [jaxreg.Gaussian(), jaxreg.Poisson()], ids=repr)
-def test_with_two_clusters_a_prediction_band_holds_the_confidence_band(family):
+@pytest.mark.parametrize("verb", [infer, bootstrap])
+def test_with_two_clusters_a_prediction_band_holds_the_confidence_band(family, verb):
     clusters = np.arange(N) % 2
     y = np.random.default_rng(3).poisson(MEAN * (1 + 0.3 * clusters))
-    table = infer(Model(family), X, y, clusters=clusters)
+    table = verb(Model(family), X, y, clusters=clusters)
     mean, new = table.band(X[:9]), table.band(X[:9], kind="prediction")
-    assert (new[:, 0] < mean[:, 0]).all()
-    assert (new[:, 1] > mean[:, 1]).all()
+    assert (new[:, 0] <= mean[:, 0]).all()
+    assert (new[:, 1] >= mean[:, 1]).all()
 
 
 @pytest.mark.parametrize(
@@ -67,3 +68,9 @@ def test_a_band_on_numpy_compiles_nothing_and_agrees_with_a_traced_one(family, x
     assert not names
     traced = jax.jit(lambda table: table.band(X[:3], kind="prediction", weights=50))(table)
     np.testing.assert_allclose(traced, ends, atol=1.01 / 50)
+
+
+@pytest.mark.parametrize("options", [{"cov": "robust"}, {"clusters": np.arange(N) % 6}], ids=["robust", "clusters"])
+def test_a_table_of_numpy_data_gives_its_band_under_jit(options):
+    table = infer(POISSON, X, COUNTS, **options)
+    np.testing.assert_allclose(jax.jit(lambda rows: table.band(rows))(X[:2]), table.band(X[:2]), rtol=1e-5)

@@ -153,6 +153,10 @@ class Bootstrap:
                     continue
                 whole, refits = evaluate(statistics.as_batch(self.fit)), evaluate(self.fits)
                 ends = predictive.ends(refits, block.weights, level)
+                if self.experiment.resampler.clusters is not None:  # A few clusters' refits vary too little.
+                    mean = mode.xp.clip(self._interval(evaluate, level, None)[0], *self.fit.family.functions.asymptotes)
+                    wider = mode.xp.stack([mean[:, 0] < ends[:, 0], mean[:, 1] > ends[:, 1]], 1)
+                    ends = mode.xp.where(wider, mean, ends)
                 blocks.append(masked((whole.determined & whole.ok)[0], ends))
             ends = mode.xp.concatenate(blocks)
             if scale == "mean" and predictive is None:
