@@ -14,13 +14,17 @@ from jaxreg.arrays import Array, is_traced
 
 MAX_DENSIFIED = 2**28
 
-_PLAIN = (type(None), np.ndarray, float, jax.Array)
+_PLAIN = (type(None), np.ndarray, float, int, str, list, tuple, jax.Array)
 
 
 def is_frame(value: object) -> bool:
     if isinstance(value, _PLAIN) or nw.dependencies.is_pandas_series(value):
         return False  # which narwhals takes far longer to tell
     return nw.dependencies.is_pandas_dataframe(value) or nw.dependencies.is_into_dataframe(value)
+
+
+def is_series(value: object) -> bool:
+    return not isinstance(value, _PLAIN) and nw.dependencies.is_into_series(value)
 
 
 def column_names(value: Any) -> tuple[str, ...] | None:
@@ -130,7 +134,7 @@ def _to_numpy(name: str, value: Any) -> np.ndarray:
         frame = nw.from_native(value, eager_only=True)
         columns = [_numbers(f"{name} column {column.name!r}", column) for column in frame.iter_columns()]
         return np.stack(columns, axis=1) if columns else np.empty((len(frame), 0))
-    if nw.dependencies.is_into_series(value):
+    if is_series(value):
         return _numbers(name, nw.from_native(value, series_only=True))
     if nw.dependencies.is_polars_lazyframe(value):
         raise ValueError(f"{name} is a lazy frame; call its collect() first")

@@ -9,7 +9,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxreg.arrays import Array, is_traced
-from jaxreg.inputs.convert import is_frame
+from jaxreg.inputs.convert import is_frame, is_series
 from jaxreg.inputs.frames import is_missing, is_present
 from jaxreg.inputs.levels import find_levels
 
@@ -117,7 +117,7 @@ def _factorise(name: str, labels: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
     if getattr(held, "ordered", False):  # pandas' categories have an order of their own, and so do polars' enums
         codes, used = _factorise(name, np.where(held.codes < 0, np.nan, held.codes), n)
         return codes, np.asarray(held.categories)[used.astype(int)]
-    if nw.dependencies.is_into_series(labels):
+    if is_series(labels):
         series = nw.from_native(labels, series_only=True)
         if series.dtype == nw.Enum and held is labels:
             codes, used = _factorise(name, labels.to_physical(), n)
