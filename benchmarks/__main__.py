@@ -10,7 +10,7 @@ from benchmarks.accuracy import ACCURACY
 from benchmarks.race import Result, race
 from benchmarks.workloads import GROUPS, LARGEST_DATA, VARIANTS, WORKLOADS
 
-HEADINGS = ("Workload", "Fits", "jaxreg", "Fastest peer", "Ratio", "Target", "Error", "First call", "Memory", "Others")
+HEADINGS = ("Workload", "Fits", "jaxreg", "Fastest peer", "Ratio", "Target", "Error", "Compiling", "Memory", "Others")
 
 
 def milliseconds(result: Result) -> str:
