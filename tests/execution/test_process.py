@@ -225,3 +225,12 @@ def test_the_guards_pass_a_gradient_and_still_watch_the_callers_code():
         with pytest.raises(RuntimeError, match="Disallowed"):
             jnp.sin(X)
     np.testing.assert_allclose(gradient, np.linalg.pinv(np.c_[np.ones(40), X])[0], atol=1e-6)
+
+
+def test_a_harmless_underflow_is_no_error_under_numpys_strictest_setting():
+    rng = np.random.default_rng(0)
+    stamps = rng.normal(size=(200, 1))
+    counts = rng.poisson(np.exp(stamps[:, 0] / 2))
+    with np.errstate(all="raise"):
+        ratios = jaxreg.infer(jaxreg.Model(jaxreg.Poisson()), 1.7e9 + stamps, counts).ratios()
+    assert ratios[0, 0] == 0
